@@ -1,0 +1,37 @@
+# Settings that all of this project's targets share.
+
+function(offgrid_configure target)
+  set_target_properties(${target} PROPERTIES
+    CXX_STANDARD 20 CXX_STANDARD_REQUIRED ON CXX_EXTENSIONS OFF
+    CUDA_STANDARD 17 # CMake 3.25 knows no later one
+    CUDA_RUNTIME_LIBRARY Shared
+    POSITION_INDEPENDENT_CODE ON VISIBILITY_INLINES_HIDDEN ON)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include)
+  target_compile_definitions(${target} PRIVATE OFFGRID_CUDA=$<BOOL:${OFFGRID_CUDA}>)
+  # Parameter structs leave unused members out of their initialisers on purpose.
+  target_compile_options(${target} PRIVATE
+    $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wshadow -Wno-missing-field-initializers>
+    $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra>)
+  if(OFFGRID_WERROR)
+    target_compile_options(${target} PRIVATE
+      $<$<COMPILE_LANGUAGE:CXX>:-Werror>
+      $<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings -Xcompiler=-Werror>)
+  endif()
+endfunction()
+
+# For code that includes libtorch. Its time goes into kernels, so it is built for quick compilation
+# and shares one precompiled header.
+function(offgrid_configure_host target)
+  offgrid_configure(${target})
+  target_link_libraries(${target} PUBLIC torch)
+  target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1> -fPIC)
+  set_target_properties(${target} PROPERTIES DEFINE_SYMBOL "")
+  if(NOT target STREQUAL "offgrid_header")
+    target_precompile_headers(${target} REUSE_FROM offgrid_header)
+  endif()
+endfunction()
+
+file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/header_owner.cpp CONTENT "")
+add_library(offgrid_header OBJECT ${PROJECT_BINARY_DIR}/header_owner.cpp)
+offgrid_configure_host(offgrid_header)
+target_precompile_headers(offgrid_header PRIVATE <torch/torch.h> <torch/library.h>)

@@ -1,0 +1,40 @@
+# Examples see include/ alone, as any user's program does.
+function(offgrid_example_library target)
+  add_library(${target} STATIC ${ARGN})
+  offgrid_configure_host(${target})
+  target_include_directories(${target} PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+endfunction()
+
+function(offgrid_example target)
+  add_executable(${target} ${ARGN})
+  offgrid_configure_host(${target})
+  target_link_libraries(${target} PRIVATE offgrid_examples_common)
+  # The torch wheel's libtorch.so exports a std::filesystem::remove_all that crashes. The first
+  # library on the link line wins.
+  target_link_options(${target} PRIVATE
+    $<$<CXX_COMPILER_ID:GNU>:LINKER:--push-state,--no-as-needed,-lstdc++,--pop-state>)
+  # For the precompiled header, which was built for a shared library.
+  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE OFF)
+endfunction()
+
+offgrid_example_library(offgrid_examples_common
+  common/command_line.cpp
+  common/learning_curve.cpp
+  common/progress.cpp
+  common/weights.cpp)
+target_link_libraries(offgrid_examples_common
+  PUBLIC offgrid::offgrid offgrid::io cxxopts::cxxopts nlohmann_json::nlohmann_json)
+# Without std::regex, cxxopts compiles in a third of the time.
+target_compile_definitions(offgrid_examples_common PUBLIC CXXOPTS_NO_REGEX)
+
+offgrid_example_library(offgrid_graph_data train_graph/graphs.cpp)
+target_link_libraries(offgrid_graph_data PUBLIC offgrid::io)
+
+offgrid_example(train_graph train_graph/classifier.cpp train_graph/main.cpp)
+target_link_libraries(train_graph PRIVATE offgrid_graph_data)
+
+offgrid_example(offgrid_bench
+  benchmark/main.cpp
+  benchmark/measure.cpp
+  benchmark/report.cpp
+  benchmark/scatter.cpp)

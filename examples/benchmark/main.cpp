@@ -1,0 +1,65 @@
+// Times each op through the public API, beside plain libtorch and the device's copy bandwidth.
+#include <cstdlib>
+#include <iostream>
+
+#include <ATen/Parallel.h>
+#include <c10/core/DeviceGuard.h>
+#include <torch/utils.h>
+
+#include "benchmark/report.h"
+#include "common/command_line.h"
+
+namespace offgrid::bench {
+namespace {
+
+cxxopts::Options declare_options() {
+  cxxopts::Options options("offgrid_bench", "Times offgrid's ops against plain libtorch.");
+  const auto text = [] { return cxxopts::value<std::string>()->default_value(""); };
+  options.add_options(
+      "", {{"family", "Only this family's rows", text(), "NAME"},
+           {"filter", "Only rows whose family,workload,op,dtype contains this", text(), "TEXT"},
+           {"csv", "Write the times to this file", text(), "FILE"},
+           {"bars", "Fail unless an H100 or H200 meets the bars in this file", text(), "FILE"},
+           {"threads", "CPU threads; 0 leaves libtorch's choice", examples::number_value("0"), "N"},
+           {"no-rivals", "Neither time libtorch nor check against it"}});
+  return options;
+}
+
+int run_rows(const cxxopts::ParseResult& arguments) {
+  const auto text = [&](const char* name) { return arguments[name].as<std::string>(); };
+  const at::Device device = examples::chosen_device(arguments);
+  const c10::DeviceGuard guard(device);
+  if (const int64_t threads = examples::integer_option(arguments, "threads", 0); threads > 0) {
+    at::set_num_threads(static_cast<int>(threads));
+  }
+
+  std::vector<Row> rows = scatter_rows();
+  std::erase_if(rows, [&](const Row& row) {
+    return (!text("family").empty() && row.family != text("family")) ||
+           row.key().find(text("filter")) == std::string::npos;
+  });
+  TORCH_CHECK(!rows.empty(), "no row matches --family '", text("family"), "' and --filter '",
+              text("filter"), "'");
+
+  const bool with_rivals = arguments.count("no-rivals") == 0;
+  const double bytes_per_ms = copy_bytes_per_ms(device);
+  Report report(device_name(device), bytes_per_ms, text("csv"), text("bars"));
+  for (const Row& row : rows) {
+    torch::manual_seed(0);
+    const Contest contest = row.prepare(device);
+    report.add(row, measure(contest, device, bytes_per_ms, with_rivals));
+    if (with_rivals) {
+      check_against_rival(contest);
+    }
+  }
+  TORCH_CHECK(report.missed_bars() == 0, report.missed_bars(), " rows missed their bars");
+  return EXIT_SUCCESS;
+}
+
+}  // namespace
+}  // namespace offgrid::bench
+
+int main(int argc, char** argv) {
+  return offgrid::examples::run_program(offgrid::bench::declare_options, argc, argv,
+                                        offgrid::bench::run_rows);
+}

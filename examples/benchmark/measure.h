@@ -1,0 +1,37 @@
+// Timing, peak memory, and the check of our result.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "benchmark/rows.h"
+
+namespace offgrid::bench {
+
+// Medians. `train` is forward plus backward, from a cotangent made beforehand.
+struct Times {
+  double forward_ms = 0;
+  std::optional<double> train_ms;
+};
+
+struct Measurement {
+  Times ours;
+  std::optional<double> peak_mb;    // CUDA: extra memory, results and gradients included
+  std::optional<Times> one_thread;  // CPU
+  std::optional<Times> rival;       // the best of the rivals in each column
+  std::string rival_names;
+  Times floor;  // at the measured copy bandwidth
+};
+
+// Bytes read plus bytes written by a large copy, in each millisecond.
+double copy_bytes_per_ms(at::Device device);
+
+std::string device_name(at::Device device);
+
+// Throws if our result or gradients differ from the first rival's in float32.
+void check_against_rival(const Contest& contest);
+
+Measurement measure(const Contest& contest, at::Device device, double bytes_per_ms,
+                    bool with_rivals);
+
+}  // namespace offgrid::bench

@@ -1,0 +1,44 @@
+// What the benchmark runs.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+namespace offgrid::bench {
+
+// From the differentiable inputs to the result. Everything else is captured.
+using Computation = std::function<at::Tensor(const std::vector<at::Tensor>&)>;
+
+struct Rival {
+  std::string name;
+  Computation run;
+};
+
+// Our op, and the ways to get the same result from plain libtorch.
+struct Contest {
+  std::vector<at::Tensor> inputs;  // none if there is no backward pass
+  Computation ours;
+  std::vector<Rival> rivals;  // the first also checks our result
+  // The fewest bytes that any implementation must move.
+  double forward_bytes = 0;
+  double train_bytes = 0;
+  // Ties may share a gradient out differently, which leaves its product with the input alone.
+  bool has_ties = false;
+};
+
+struct Row {
+  std::string family;
+  std::string workload;
+  std::string op;
+  std::string dtype;
+  std::function<Contest(at::Device)> prepare;
+
+  [[nodiscard]] std::string key() const { return family + "," + workload + "," + op + "," + dtype; }
+};
+
+std::vector<Row> scatter_rows();
+
+}  // namespace offgrid::bench

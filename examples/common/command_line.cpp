@@ -1,0 +1,90 @@
+#include "common/command_line.h"
+
+#include <charconv>
+#include <cmath>
+#include <cstdlib>
+#include <iostream>
+#include <optional>
+
+#include <torch/cuda.h>
+
+namespace offgrid::examples {
+namespace {
+
+template <class Number>
+std::optional<Number> parse(const std::string& text) {
+  Number value{};
+  const char* end = text.data() + text.size();
+  const auto parsed = std::from_chars(text.data(), end, value);
+  return parsed.ec == std::errc() && parsed.ptr == end ? std::optional(value) : std::nullopt;
+}
+
+int64_t gpu_count() { return OFFGRID_CUDA ? static_cast<int64_t>(torch::cuda::device_count()) : 0; }
+
+}  // namespace
+
+int run_program(cxxopts::Options (*declare_options)(), int argc, const char* const* argv,
+                const std::function<int(const cxxopts::ParseResult&)>& body) {
+  cxxopts::Options options = declare_options();
+  options.set_width(100);
+  options.add_option("", {"device", "cpu, cuda or cuda:N (default: the GPU if there is one)",
+                          cxxopts::value<std::string>(), "NAME"});
+  options.add_option("", {"h,help", "Print this help"});
+  try {
+    const cxxopts::ParseResult arguments = options.parse(argc, argv);
+    if (arguments.count("help") > 0) {
+      std::cout << options.help();
+      return EXIT_SUCCESS;
+    }
+    TORCH_CHECK(arguments.unmatched().empty(), "unexpected argument '",
+                arguments.unmatched().front(), "'; see --help");
+    return body(arguments);
+  } catch (const c10::Error& error) {
+    std::cerr << options.program() << ": " << error.what_without_backtrace() << '\n';
+  } catch (const std::exception& error) {
+    std::cerr << options.program() << ": " << error.what() << '\n';
+  }
+  return EXIT_FAILURE;
+}
+
+c10::Device chosen_device(const cxxopts::ParseResult& arguments) {
+  if (arguments.count("device") == 0) {
+    return gpu_count() > 0 ? c10::Device(c10::kCUDA, 0) : c10::Device(c10::kCPU);
+  }
+  const auto name = arguments["device"].as<std::string>();
+  if (name == "cpu") {
+    return c10::kCPU;
+  }
+  const std::string prefix = "cuda:";
+  const std::string numbered = name == "cuda" ? prefix + "0" : name;
+  const int64_t index = numbered.starts_with(prefix)
+                            ? parse<int64_t>(numbered.substr(prefix.size())).value_or(-1)
+                            : -1;
+  TORCH_CHECK(index >= 0, "--device must be cpu, cuda or cuda:N, but is '", name, "'");
+  TORCH_CHECK(OFFGRID_CUDA, "--device ", name, ": this program was built without CUDA");
+  TORCH_CHECK(index < gpu_count(), "--device ", name, ": this machine has ", gpu_count(), " GPUs");
+  return {c10::kCUDA, static_cast<c10::DeviceIndex>(index)};
+}
+
+std::shared_ptr<cxxopts::Value> number_value(const std::string& default_value) {
+  return cxxopts::value<std::string>()->default_value(default_value);
+}
+
+int64_t integer_option(const cxxopts::ParseResult& arguments, const std::string& name,
+                       int64_t least) {
+  const auto text = arguments[name].as<std::string>();
+  const int64_t value = parse<int64_t>(text).value_or(least - 1);
+  TORCH_CHECK(value >= least, "--", name, " must be a whole number of at least ", least,
+              ", but is '", text, "'");
+  return value;
+}
+
+double positive_option(const cxxopts::ParseResult& arguments, const std::string& name) {
+  const auto text = arguments[name].as<std::string>();
+  const double value = parse<double>(text).value_or(0);
+  TORCH_CHECK(value > 0 && std::isfinite(value), "--", name, " must be a positive number, but is '",
+              text, "'");
+  return value;
+}
+
+}  // namespace offgrid::examples

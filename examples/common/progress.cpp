@@ -1,0 +1,24 @@
+#include "common/progress.h"
+
+#include <iostream>
+
+#include <unistd.h>
+
+namespace offgrid::examples {
+
+void show_progress(const std::string& task, int64_t done, int64_t total,
+                   const std::string& status) {
+  constexpr int64_t kBarWidth = 24;
+  constexpr int64_t kPipeLines = 4;
+  const std::string count = std::to_string(done) + "/" + std::to_string(total);
+  if (isatty(STDERR_FILENO) != 0) {
+    const int64_t filled = kBarWidth * done / total;
+    std::cerr << '\r' << task << " [" << std::string(filled, '#')
+              << std::string(kBarWidth - filled, '.') << "] " << count << "  " << status << "\x1b[K"
+              << (done == total ? "\n" : "");
+  } else if (kPipeLines * done / total > kPipeLines * (done - 1) / total) {
+    std::cerr << task << ' ' << count << "  " << status << '\n';
+  }
+}
+
+}  // namespace offgrid::examples

@@ -1,0 +1,17 @@
+// Saving a trained model.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+
+#include <torch/nn/module.h>
+
+namespace offgrid::examples {
+
+// Writes the parameters and buffers by name, as safetensors. Throws instead if a kernel has met bad
+// data, since the weights would then be unspecified.
+void save_weights(const torch::nn::Module& model, const std::filesystem::path& path,
+                  std::map<std::string, std::string> metadata);
+
+}  // namespace offgrid::examples

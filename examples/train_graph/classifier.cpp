@@ -1,0 +1,49 @@
+#include "train_graph/classifier.h"
+
+#include <torch/nn/modules.h>
+
+namespace offgrid::examples {
+
+using torch::nn::BatchNorm1d;
+using torch::nn::Linear;
+using torch::nn::ReLU;
+using torch::nn::Sequential;
+
+GraphClassifier::GraphClassifier(const ClassifierOptions& options, const GraphSet& set,
+                                 std::span<const int64_t> training) {
+  const at::Tensor features = join(set, training, at::kCPU).features;
+  const int64_t channels = features.size(1);
+  input_mean_ = register_buffer("input_mean", at::zeros({channels}));
+  input_scale_ = register_buffer("input_scale", at::ones({channels}));
+  if (set.attributes > 0) {
+    const auto attributes = [&](const at::Tensor& all) { return all.slice(-1, -set.attributes); };
+    const auto [deviation, mean] = at::std_mean(attributes(features), 0, /*unbiased=*/false);
+    attributes(input_mean_).copy_(mean);
+    attributes(input_scale_).copy_(at::where(deviation > 0, deviation.reciprocal(), 1));
+  }
+
+  const int64_t hidden = options.hidden;
+  auto convs = register_module("convs", torch::nn::ModuleList());
+  for (int64_t layer = 0; layer < options.layers; ++layer) {
+    convs_.emplace_back(Sequential(Linear(layer == 0 ? channels : hidden, hidden),
+                                   BatchNorm1d(hidden), ReLU(), Linear(hidden, hidden), ReLU()));
+    convs->push_back(convs_.back());
+  }
+  pool_ = register_module("pool", nn::ScatterPool(options.pool));
+  head_ = register_module(
+      "head", Sequential(Linear(options.layers * hidden, hidden), ReLU(), torch::nn::Dropout(0.5),
+                         Linear(hidden, std::ssize(set.class_labels))));
+}
+
+at::Tensor GraphClassifier::forward(const Batch& batch) {
+  const auto graphs = ops::Groups::from_indptr(batch.graph_indptr);
+  at::Tensor x = (batch.features - input_mean_) * input_scale_;
+  std::vector<at::Tensor> summaries;
+  for (nn::GINConv& conv : convs_) {
+    x = conv(x, batch.edge_index);
+    summaries.push_back(pool_(x, graphs));
+  }
+  return head_->forward(at::cat(summaries, 1));
+}
+
+}  // namespace offgrid::examples

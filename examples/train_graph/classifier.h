@@ -1,0 +1,41 @@
+// A graph isomorphism network (Xu et al., 2019) that classifies whole graphs.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include <torch/nn/modules/container/sequential.h>
+
+#include "offgrid/nn/graph.h"
+#include "offgrid/nn/scatter.h"
+
+#include "train_graph/graphs.h"
+
+namespace offgrid::examples {
+
+struct ClassifierOptions {
+  int64_t layers;
+  int64_t hidden;
+  std::string pool;
+};
+
+// Pools the nodes after every layer, and classifies from all those summaries together.
+class GraphClassifier : public torch::nn::Module {
+ public:
+  // The attributes are standardised with the statistics of the `training` graphs alone.
+  GraphClassifier(const ClassifierOptions& options, const GraphSet& set,
+                  std::span<const int64_t> training);
+
+  // Logits, [graphs, classes].
+  at::Tensor forward(const Batch& batch);
+
+ private:
+  at::Tensor input_mean_;
+  at::Tensor input_scale_;
+  std::vector<nn::GINConv> convs_;
+  nn::ScatterPool pool_{nullptr};
+  torch::nn::Sequential head_{nullptr};
+};
+
+}  // namespace offgrid::examples

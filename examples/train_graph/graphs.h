@@ -1,0 +1,52 @@
+// Labelled graphs: generated or read, split into folds, and joined into batches.
+#pragma once
+
+#include <cstdint>
+#include <random>
+#include <span>
+#include <string>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+#include "offgrid/io/tu_dataset.h"
+
+namespace offgrid::examples {
+
+struct Graph {
+  at::Tensor features;  // float32 [nodes, channels]
+  at::Tensor edges;     // int64 [2, edges], counting this graph's nodes from 0
+  int64_t label;        // a position in GraphSet::class_labels
+};
+
+// A node's features are its one-hot labels, then `attributes` measured values.
+struct GraphSet {
+  std::string name;
+  std::vector<Graph> graphs;
+  std::vector<int64_t> class_labels;
+  std::vector<std::vector<int64_t>> node_labels;  // the label of each one-hot channel, by column
+  int64_t attributes = 0;
+};
+
+// Nodes get one of four colours at random, and the class says which colours tend to be linked. Only
+// a model that passes messages can tell the classes apart.
+GraphSet generate_graphs(std::mt19937_64& random);
+
+// Nodes with neither labels nor attributes get the single feature 1.
+GraphSet graphs_of(const io::TuDataset& data);
+
+// Deals the graphs into `count` folds of nearly equal size and class balance.
+std::vector<std::vector<int64_t>> stratified_folds(const GraphSet& set, int64_t count,
+                                                   std::mt19937_64& random);
+
+// Several graphs as one.
+struct Batch {
+  at::Tensor features;
+  at::Tensor edge_index;
+  at::Tensor graph_indptr;  // [graphs + 1]: where each graph's nodes start
+  at::Tensor labels;
+};
+
+Batch join(const GraphSet& set, std::span<const int64_t> members, at::Device device);
+
+}  // namespace offgrid::examples

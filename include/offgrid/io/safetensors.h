@@ -1,0 +1,26 @@
+// The safetensors format: named tensors, with string metadata.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+
+#include <ATen/core/Tensor.h>
+
+namespace offgrid::io {
+
+struct TensorFile {
+  std::map<std::string, at::Tensor> tensors;
+  std::map<std::string, std::string> metadata;
+};
+
+/// Reads every tensor to the CPU. Dtypes: bool, uint8 to uint64, int8 to int64, float16, bfloat16,
+/// float32 and float64. A malformed or truncated file, or a header over 100 MB, throws `c10::Error`
+/// naming the file and the cause, before any tensor is allocated.
+TensorFile read_safetensors(const std::filesystem::path& path);
+
+/// Tensors may have any device and strides. The file appears by rename once it is complete, so a
+/// failure leaves an earlier file at `path` whole.
+void write_safetensors(const std::filesystem::path& path, const TensorFile& file);
+
+}  // namespace offgrid::io

@@ -1,0 +1,11 @@
+// Every op and module. The file formats, in offgrid/io, are a library of their own.
+#pragma once
+
+// IWYU pragma: begin_exports
+#include "offgrid/nn/graph.h"
+#include "offgrid/nn/scatter.h"
+#include "offgrid/ops/indptr.h"
+#include "offgrid/ops/scatter.h"
+#include "offgrid/ops/segment.h"
+#include "offgrid/runtime.h"
+// IWYU pragma: end_exports

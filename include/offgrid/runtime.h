@@ -1,0 +1,18 @@
+// Library-wide controls.
+#pragma once
+
+namespace offgrid {
+
+/// Waits for every CUDA device that offgrid has used, then throws `c10::Error` if a kernel met bad
+/// data, such as an index out of range. The message names the op and the cause. The fault is
+/// cleared and the program can go on; the outputs of the faulty call are unspecified.
+///
+/// Without this call, the first op on that device after the faulty kernel has finished throws
+/// instead, unless a CUDA graph is being captured. CPU ops throw at once.
+void synchronize();
+
+/// Makes ops avoid instructions that only some processors have, such as AVX2. For tests.
+void set_portable_kernels(bool portable);
+bool portable_kernels();
+
+}  // namespace offgrid

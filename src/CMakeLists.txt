@@ -1,0 +1,66 @@
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+# Kernels see pointers, sizes and a stream, and no libtorch, which keeps them quick to compile.
+add_library(offgrid_kernels OBJECT
+  segment/cpu/gather.cpp
+  segment/cpu/indices.cpp
+  segment/cpu/reduce.cpp
+  scatter/cpu/deviation.cpp
+  scatter/cpu/exponential.cpp
+  scatter/cpu/product.cpp)
+offgrid_configure(offgrid_kernels)
+target_include_directories(offgrid_kernels PRIVATE .)
+# SIMD packs never cross a call that is not inlined, so their calling convention does not matter.
+target_compile_options(offgrid_kernels PRIVATE
+  $<$<COMPILE_LANGUAGE:CXX>:-Wno-psabi -fno-math-errno $<$<CONFIG:Release>:-O2>>)
+
+add_library(offgrid SHARED
+  core/checks.cpp
+  core/faults.cpp
+  core/launch.cpp
+  core/parallel.cpp
+  core/runtime.cpp
+  segment/grouping.cpp
+  segment/index_plan.cpp
+  segment/indptr.cpp
+  segment/primitives.cpp
+  scatter/calls.cpp
+  scatter/composed_gradients.cpp
+  scatter/grouped_axis.cpp
+  scatter/ops.cpp
+  scatter/schemas.cpp
+  scatter/statistics.cpp)
+add_library(offgrid::offgrid ALIAS offgrid)
+offgrid_configure_host(offgrid)
+target_include_directories(offgrid PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)
+target_compile_features(offgrid PUBLIC cxx_std_17)
+target_link_libraries(offgrid PRIVATE offgrid_kernels)
+target_link_options(offgrid PRIVATE ${OpenMP_CXX_FLAGS})
+set_source_files_properties(core/parallel.cpp PROPERTIES
+  COMPILE_FLAGS "${OpenMP_CXX_FLAGS}" SKIP_PRECOMPILE_HEADERS ON)
+set_source_files_properties(core/faults.cpp core/runtime.cpp core/cuda_faults.cpp PROPERTIES
+  SKIP_PRECOMPILE_HEADERS ON)
+
+if(OFFGRID_CUDA)
+  target_sources(offgrid PRIVATE core/cuda_faults.cpp)
+  target_sources(offgrid_kernels PRIVATE
+    core/claim_word.cu
+    segment/cuda/extreme.cu
+    segment/cuda/gather.cu
+    segment/cuda/indices.cu
+    segment/cuda/reduce.cu
+    segment/cuda/sum.cu
+    scatter/cuda/deviation.cu
+    scatter/cuda/exponential.cu
+    scatter/cuda/product.cu)
+endif()
+
+add_library(offgrid_io SHARED
+  io/files.cpp
+  io/number_table.cpp
+  io/safetensors.cpp
+  io/tu_dataset.cpp)
+add_library(offgrid::io ALIAS offgrid_io)
+offgrid_configure_host(offgrid_io)
+target_include_directories(offgrid_io PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)
+target_link_libraries(offgrid_io PRIVATE nlohmann_json::nlohmann_json)

@@ -1,0 +1,15 @@
+// A static device variable needs no allocation or memset, so an op's first call can be captured.
+#include <cuda_runtime.h>
+
+namespace offgrid::core {
+namespace {
+
+__device__ int claim_word = 0;
+
+}  // namespace
+
+int claim_word_address(int** address) {
+  return cudaGetSymbolAddress(reinterpret_cast<void**>(address), claim_word);
+}
+
+}  // namespace offgrid::core

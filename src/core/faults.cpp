@@ -1,0 +1,51 @@
+#include "core/faults.h"
+
+#include <functional>
+#include <mutex>
+#include <set>
+
+#include <c10/util/StringUtil.h>
+
+namespace offgrid::core {
+namespace {
+
+std::string cause(const kernel::Fault& fault) {
+  using kernel::FaultKind;
+  const auto [kind, position, value, limit] = fault;
+  switch (kind) {
+    case FaultKind::kIndexOutOfRange:
+      return c10::str("index ", value, " at position ", position, " is out of range [0, ", limit,
+                      ")");
+    case FaultKind::kIndexNotSorted:
+      return c10::str("index is not sorted: ", value, " at position ", position, " follows ",
+                      limit);
+    case FaultKind::kOffsetOutOfRange:
+      return c10::str("indptr value ", value, " at position ", position, " is out of range [0, ",
+                      limit, "]");
+    case FaultKind::kOffsetDecreases:
+      return c10::str("indptr decreases: ", value, " at position ", position, " follows ", limit);
+    case FaultKind::kFirstOffset:
+      return c10::str("indptr must start at 0, but starts at ", value);
+    case FaultKind::kLastOffset:
+      return c10::str("output_size is ", limit, ", but indptr ends at ", value);
+    case FaultKind::kZeroDivisor:
+      return c10::str("integer division by zero in group ", position);
+  }
+  return "unknown fault";
+}
+
+}  // namespace
+
+const char* lasting_name(std::string_view op) {
+  static std::mutex mutex;
+  static std::set<std::string, std::less<>> names;
+  const std::scoped_lock lock(mutex);
+  const auto known = names.find(op);
+  return (known != names.end() ? known : names.emplace(op).first)->c_str();
+}
+
+std::string describe(const kernel::FaultRecord& record) {
+  return std::string(record.op) + ": " + cause(record.fault);
+}
+
+}  // namespace offgrid::core

@@ -1,0 +1,42 @@
+// Spellings that let one header hold code for both the CPU and the CUDA kernels.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define OFFGRID_KERNEL_FN __device__ __forceinline__
+#define OFFGRID_SHARED_FN __host__ __device__ __forceinline__
+#else
+#define OFFGRID_KERNEL_FN inline
+#define OFFGRID_SHARED_FN inline
+#endif
+
+namespace offgrid::kernel {
+
+template <class T>
+OFFGRID_SHARED_FN constexpr T ceil_div(T count, T step) {
+  return (count + step - 1) / step;
+}
+
+// std::min and its kin are host functions.
+template <class T>
+OFFGRID_SHARED_FN constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+OFFGRID_SHARED_FN constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class T>
+OFFGRID_SHARED_FN constexpr T clamp(T value, T low, T high) {
+  return lesser(greater(value, low), high);
+}
+
+// True for 0 <= value < bound, in one comparison.
+OFFGRID_SHARED_FN constexpr bool in_range(int64_t value, int64_t bound) {
+  return static_cast<uint64_t>(value) < static_cast<uint64_t>(bound);
+}
+
+}  // namespace offgrid::kernel

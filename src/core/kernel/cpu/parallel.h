@@ -1,0 +1,33 @@
+// Threads and instruction sets for CPU kernels, without libtorch's headers.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+namespace offgrid::kernel::cpu {
+
+// Calls body(begin, end) on disjoint parts of [0, count), of `grain` or more items each, on
+// libtorch's intra-op threads.
+void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body);
+
+int thread_count();
+
+// Whether the processor has AVX2 and FMA, and portable kernels are not being forced.
+bool use_avx2();
+
+// The two wrappers inline all that `body` calls, so one source serves both instruction sets and no
+// AVX2 copy of an inline function can reach the linker.
+template <class Body>
+[[gnu::flatten, gnu::noinline]] void with_baseline(const Body& body) {
+  body();
+}
+
+template <class Body>
+#ifdef __x86_64__
+[[gnu::target("avx2,fma")]]
+#endif
+[[gnu::flatten, gnu::noinline]] void with_avx2(const Body& body) {
+  body();
+}
+
+}  // namespace offgrid::kernel::cpu

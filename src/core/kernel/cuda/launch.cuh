@@ -1,0 +1,75 @@
+// The one way to start a CUDA kernel, and warp-level helpers that several kernels share.
+#pragma once
+
+#include <cstdint>
+
+#include <cuda_runtime.h>
+
+#include "core/kernel/context.h"
+#include "core/kernel/dtype.h"
+
+namespace offgrid::kernel::cuda {
+
+constexpr int kWarpSize = 32;
+constexpr unsigned kWholeWarp = 0xffffffffU;
+
+// Both throw c10::Error, naming the op.
+void check_status(int status, const CudaContext& context);
+void check_grid(int64_t blocks, const CudaContext& context);
+
+// Runs a one-dimensional grid on the context's stream; no blocks means no work.
+template <class... Params, class... Args>
+void launch(void (*entry)(Params...), int64_t blocks, int threads, const CudaContext& context,
+            const Args&... args) {
+  if (blocks == 0) {
+    return;
+  }
+  check_grid(blocks, context);
+  entry<<<static_cast<unsigned>(blocks), threads, 0, context.stream>>>(args...);
+  check_status(cudaGetLastError(), context);
+}
+
+template <class T>
+void fill_zero(T* data, int64_t count, const CudaContext& context) {
+  check_status(cudaMemsetAsync(data, 0, count * sizeof(T), context.stream), context);
+}
+
+__device__ __forceinline__ int thread_in_block() { return static_cast<int>(threadIdx.x); }
+__device__ __forceinline__ int thread_in_warp() { return thread_in_block() % kWarpSize; }
+__device__ __forceinline__ int64_t thread_in_grid() {
+  return static_cast<int64_t>(blockIdx.x) * blockDim.x + threadIdx.x;
+}
+
+// Keeps `value` in registers. The compiler would otherwise repeat the 64-bit arithmetic behind it
+// at every use.
+__device__ __forceinline__ int64_t keep(int64_t value) {
+  asm volatile("" : "+l"(value));
+  return value;
+}
+
+// An entry that is not read again, and so should not push anything out of the cache.
+__device__ __forceinline__ int64_t read_once(const IndexView& index, int64_t i) {
+  return index.is_int64 ? __ldcs(static_cast<const int64_t*>(index.data) + i)
+                        : __ldcs(static_cast<const int32_t*>(index.data) + i);
+}
+
+// The first i in [low, high) for which reached(i), else high. A whole warp probes 32 places at a
+// time, so a million entries take four dependent loads. If `reached` is not monotonic, the result
+// still lies in [low, high] and is the same for every caller.
+template <class Predicate>
+__device__ __forceinline__ int64_t warp_search(int64_t low, int64_t high,
+                                               const Predicate& reached) {
+  while (low < high) {
+    const int64_t step = ceil_div<int64_t>(high - low, kWarpSize);
+    const int64_t probe = low + (thread_in_warp() + 1) * step - 1;
+    const unsigned votes = __ballot_sync(kWholeWarp, probe >= high || reached(probe));
+    if (votes == 0) {
+      return high;
+    }
+    low += (__ffs(static_cast<int>(votes)) - 1) * step;
+    high = lesser(high, low + step - 1);
+  }
+  return high;
+}
+
+}  // namespace offgrid::kernel::cuda

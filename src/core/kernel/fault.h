@@ -1,0 +1,54 @@
+// How a kernel reports bad data without touching memory out of bounds or stopping the device.
+#pragma once
+
+#include <cstdint>
+
+#include "core/kernel/config.h"
+
+namespace offgrid::kernel {
+
+enum class FaultKind : uint8_t {
+  kIndexOutOfRange,   // value is outside [0, limit)
+  kIndexNotSorted,    // value follows the larger limit
+  kOffsetOutOfRange,  // value is outside [0, limit]
+  kOffsetDecreases,   // value follows the larger limit
+  kFirstOffset,       // value is not 0
+  kLastOffset,        // value is not the output size, limit
+  kZeroDivisor,
+};
+
+struct Fault {
+  FaultKind kind;
+  int64_t position;
+  int64_t value;
+  int64_t limit;
+};
+
+// Host-visible. A non-null `op` means that there is a fault; the rest is complete once the kernel
+// has ended. A fence between the two would turn every kernel's reductions into slower atomics.
+struct FaultRecord {
+  Fault fault;
+  const char* volatile op;
+};
+
+struct FaultSink {
+  // The first reporter sets this word. For CUDA it lives on the device, so that a million bad
+  // indices cost one write to the host.
+  int* claimed = nullptr;
+  FaultRecord* record = nullptr;
+  const char* op = nullptr;  // a host address, which the device only copies
+
+  OFFGRID_KERNEL_FN void report(const Fault& fault) const {
+#ifdef __CUDACC__
+    const bool is_first = atomicExch(claimed, 1) == 0;
+#else
+    const bool is_first = __atomic_exchange_n(claimed, 1, __ATOMIC_RELAXED) == 0;
+#endif
+    if (is_first) {
+      record->fault = fault;
+      record->op = op;
+    }
+  }
+};
+
+}  // namespace offgrid::kernel

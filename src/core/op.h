@@ -1,0 +1,105 @@
+// Registers a host function as an op and calls it through the dispatcher.
+//
+//   at::Tensor twice(const at::Tensor& x);                     // checks, allocates, launches
+//   struct Twice : core::Function<Twice> { ... };              // forward calls core::below<twice>
+//   core::define<twice, Twice>(library, "twice(Tensor x) -> Tensor");
+//   at::Tensor y = core::call<twice>(x);
+#pragma once
+
+#include <initializer_list>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
+#include <torch/csrc/autograd/custom_function.h>
+#include <torch/library.h>
+
+namespace offgrid::core {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::Function;
+using torch::autograd::variable_list;
+
+template <auto kHost>
+struct Op;
+
+template <class Result, class... Args, Result (*kHost)(Args...)>
+struct Op<kHost> {
+  static std::string& name() {
+    static std::string qualified;
+    return qualified;
+  }
+
+  static Result call(Args... args) {
+    static const auto handle = c10::Dispatcher::singleton()
+                                   .findSchemaOrThrow(name().c_str(), "")
+                                   .template typed<Result(Args...)>();
+    return handle.call(args...);
+  }
+
+  template <class Derivative>
+  static Result differentiate(Args... args) {
+    if constexpr (std::is_same_v<Result, at::Tensor>) {
+      return Derivative::apply(args...);
+    } else {
+      variable_list pair = Derivative::apply(args...);
+      return {std::move(pair[0]), std::move(pair[1])};
+    }
+  }
+};
+
+template <auto kHost, class... Args>
+auto call(Args&&... args) {
+  return Op<kHost>::call(std::forward<Args>(args)...);
+}
+
+// The same call from inside the op's own Function::forward.
+template <auto kHost, class... Args>
+auto below(Args&&... args) {
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  return Op<kHost>::call(std::forward<Args>(args)...);
+}
+
+// Declares the schema and returns the op's name.
+inline std::string declare(torch::Library& library, const char* schema) {
+  library.def(schema);
+  const std::string_view text(schema);
+  return std::string(text.substr(0, text.find('(')));
+}
+
+// An op with kernels of its own; `kHost` serves CPU, CUDA and Meta. Without a `Derivative`,
+// differentiating it throws.
+template <auto kHost, class Derivative = void>
+void define(torch::Library& library, const char* schema) {
+  const std::string name = declare(library, schema);
+  Op<kHost>::name() = "offgrid::" + name;
+  library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, kHost));
+  if constexpr (std::is_void_v<Derivative>) {
+    library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::Autograd,
+                                               torch::autograd::autogradNotImplementedFallback()));
+  } else {
+    library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::Autograd,
+                                               &Op<kHost>::template differentiate<Derivative>));
+  }
+}
+
+// An op made of other ops, whose derivatives it inherits.
+template <class Result, class... Args>
+void define_composite(torch::Library& library, const char* schema, Result (*host)(Args...)) {
+  library.impl(declare(library, schema).c_str(),
+               torch::dispatch(c10::DispatchKey::CompositeImplicitAutograd, host));
+}
+
+// What Function::backward returns when the differentiable arguments come first.
+template <class Result, class... Args>
+variable_list leading_gradients(Result (* /*host*/)(Args...),
+                                std::initializer_list<at::Tensor> gradients) {
+  variable_list all(gradients);
+  all.resize(sizeof...(Args));
+  return all;
+}
+
+}  // namespace offgrid::core

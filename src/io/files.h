@@ -1,0 +1,16 @@
+// Opening and replacing files, with errors that name the file and the system's reason.
+#pragma once
+
+#include <filesystem>
+#include <fstream>
+#include <functional>
+
+namespace offgrid::io {
+
+std::ifstream open_for_reading(const std::filesystem::path& path);
+
+// Calls `write` on a temporary file beside `path`, and renames that if all went well.
+void replace_file(const std::filesystem::path& path,
+                  const std::function<void(std::ostream&)>& write);
+
+}  // namespace offgrid::io

@@ -1,0 +1,46 @@
+// Text files that hold one row of numbers on each line.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+namespace offgrid::io {
+
+// Fields are separated by semicolons, commas or white space, and may be quoted. A byte-order mark,
+// any line ending, blank lines, comments after '#' and one header row of words are skipped.
+class NumberTable {
+ public:
+  explicit NumberTable(const std::filesystem::path& path);
+
+  [[nodiscard]] int64_t rows() const { return static_cast<int64_t>(lines_.size()); }
+  [[nodiscard]] int64_t columns() const { return columns_; }
+  [[nodiscard]] const std::string& file() const { return file_; }
+
+  // "FILE, line N", to begin a message about a row.
+  [[nodiscard]] std::string where(int64_t row) const;
+
+  // `meaning` says what the columns should have been.
+  void expect_columns(int64_t count, std::string_view meaning);
+
+  // [rows, columns], as int64 or float32. Both throw at a value that the type cannot hold.
+  [[nodiscard]] at::Tensor integers() const;
+  [[nodiscard]] at::Tensor floats() const;
+
+ private:
+  void add_line(std::string_view line, int64_t number);
+  [[nodiscard]] std::string at_line(int64_t number) const;
+
+  std::string file_;
+  int64_t columns_ = 0;
+  bool has_header_ = false;
+  std::vector<double> values_;
+  std::vector<int64_t> lines_;
+  std::vector<std::string_view> fields_;  // of the line being read
+};
+
+}  // namespace offgrid::io

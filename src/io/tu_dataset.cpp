@@ -1,0 +1,110 @@
+#include "offgrid/io/tu_dataset.h"
+
+#include <algorithm>
+#include <string_view>
+#include <system_error>
+#include <vector>
+
+#include <c10/util/StringUtil.h>
+
+#include "io/number_table.h"
+
+namespace offgrid::io {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string find_name(const fs::path& folder) {
+  constexpr std::string_view kEdgeSuffix = "_A.txt";
+  std::error_code error;
+  const fs::directory_iterator entries(folder, error);
+  TORCH_CHECK(!error, folder.string(), ": cannot be read as a folder: ", error.message());
+  std::vector<std::string> names;
+  for (const fs::directory_entry& entry : entries) {
+    const std::string file = entry.path().filename().string();
+    // Archives made on macOS carry a hidden twin of each file.
+    if (file.ends_with(kEdgeSuffix) && !file.starts_with('.')) {
+      names.push_back(file.substr(0, file.size() - kEdgeSuffix.size()));
+    }
+  }
+  std::ranges::sort(names);
+  TORCH_CHECK(!names.empty(), folder.string(), ": is not a TU data set: it has no file NAME_A.txt");
+  TORCH_CHECK(names.size() == 1, folder.string(), ": holds several data sets (",
+              c10::Join(", ", names), "); give each a folder of its own");
+  return names.front();
+}
+
+// The table's ids, which count from 1 to `count`, counted from 0.
+at::Tensor zero_based(const NumberTable& table, std::string_view kind, int64_t count,
+                      const NumberTable& defining) {
+  const at::Tensor ids = table.integers();
+  const int64_t* begin = ids.const_data_ptr<int64_t>();
+  const int64_t* end = begin + ids.numel();
+  const int64_t* bad = std::find_if(begin, end, [&](int64_t id) { return id < 1 || id > count; });
+  TORCH_CHECK(bad == end, table.where((bad - begin) / table.columns()), ": ", kind, " ", *bad,
+              " does not exist: ids count from 1, and ", defining.file(), " lists ", count, " ",
+              kind, "s");
+  return ids - 1;
+}
+
+void check_graphs(const TuDataset& data, const NumberTable& edges, const NumberTable& indicator,
+                  const NumberTable& labels) {
+  const auto graph_of = data.graph_of_node.accessor<int64_t, 1>();
+  std::vector<bool> has_node(labels.rows());
+  for (int64_t node = 0; node < indicator.rows(); ++node) {
+    has_node[graph_of[node]] = true;
+  }
+  const auto empty = std::find(has_node.begin(), has_node.end(), false) - has_node.begin();
+  TORCH_CHECK(empty == labels.rows(), labels.where(empty), ": graph ", empty + 1,
+              " has a label, but no node in ", indicator.file());
+
+  const auto ends = data.edge_index.accessor<int64_t, 2>();
+  for (int64_t edge = 0; edge < edges.rows(); ++edge) {
+    const int64_t from = ends[0][edge];
+    const int64_t to = ends[1][edge];
+    TORCH_CHECK(graph_of[from] == graph_of[to], edges.where(edge), ": the edge joins node ",
+                from + 1, " of graph ", graph_of[from] + 1, " to node ", to + 1, " of graph ",
+                graph_of[to] + 1);
+  }
+}
+
+// A file with a row for each row of `owner`; undefined if there is no such file.
+at::Tensor read_optional(const fs::path& path, const NumberTable& owner,
+                         at::Tensor (NumberTable::*convert)() const) {
+  if (!fs::exists(fs::symlink_status(path))) {
+    return {};
+  }
+  const NumberTable table(path);
+  TORCH_CHECK(table.rows() == owner.rows(), table.file(), ": has ", table.rows(), " rows, but ",
+              owner.file(), " has ", owner.rows());
+  return (table.*convert)();
+}
+
+}  // namespace
+
+TuDataset read_tu_dataset(const fs::path& folder) {
+  const std::string name = find_name(folder);
+  const auto path = [&](const char* part) { return folder / (name + "_" + part + ".txt"); };
+
+  NumberTable edges(path("A"));
+  NumberTable indicator(path("graph_indicator"));
+  NumberTable labels(path("graph_labels"));
+  edges.expect_columns(2, "the two nodes of an edge");
+  indicator.expect_columns(1, "one graph id");
+  labels.expect_columns(1, "one label");
+  TORCH_CHECK(labels.rows() > 0, labels.file(), ": lists no graphs");
+
+  TuDataset data{
+      .name = name,
+      .edge_index = zero_based(edges, "node", indicator.rows(), indicator).t().contiguous(),
+      .graph_of_node = zero_based(indicator, "graph", labels.rows(), labels).flatten(),
+      .graph_labels = labels.integers().flatten(),
+      .node_labels = read_optional(path("node_labels"), indicator, &NumberTable::integers),
+      .node_attributes = read_optional(path("node_attributes"), indicator, &NumberTable::floats),
+      .edge_labels = read_optional(path("edge_labels"), edges, &NumberTable::integers),
+      .edge_attributes = read_optional(path("edge_attributes"), edges, &NumberTable::floats)};
+  check_graphs(data, edges, indicator, labels);
+  return data;
+}
+
+}  // namespace offgrid::io

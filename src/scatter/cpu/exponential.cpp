@@ -1,0 +1,11 @@
+#include "scatter/exponential.h"
+
+#include "segment/cpu/engine.h"
+
+namespace offgrid::scatter {
+
+void run(const ExponentialParams& params, const kernel::CpuContext& context) {
+  dispatch(params, segment::cpu::Engine{context});
+}
+
+}  // namespace offgrid::scatter

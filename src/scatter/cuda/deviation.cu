@@ -1,0 +1,11 @@
+#include "scatter/deviation.h"
+
+#include "segment/cuda/engine.cuh"
+
+namespace offgrid::scatter {
+
+void run(const DeviationParams& params, const kernel::CudaContext& context) {
+  dispatch(params, segment::cuda::Engine{context});
+}
+
+}  // namespace offgrid::scatter

@@ -1,0 +1,73 @@
+// Brings any broadcast index to the form that the primitives take: one 1-D grouping along one axis.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include <ATen/core/Tensor.h>
+
+#include "offgrid/ops/groups.h"
+
+#include "segment/grouping.h"
+
+namespace offgrid::scatter {
+
+// Where an index varies along other axes too, those become batches: independent problems laid end
+// to end along the grouped axis. Axes along which it is only broadcast are never materialised. In
+// the usual case, an index that varies along `dim` alone, tensors pass through untouched.
+class GroupedAxis {
+ public:
+  struct Request {
+    std::string_view op;
+    int64_t dim;                    // counted from the front
+    std::optional<int64_t> rows;    // if absent, read from the index or indptr
+    std::optional<int64_t> groups;  // likewise
+    bool sorted;                    // an index tensor must be non-decreasing
+  };
+
+  // `values` gives the device, and the sizes of the other axes.
+  GroupedAxis(const Request& request, const at::Tensor& values, const ops::Groups& index);
+
+  [[nodiscard]] const segment::Grouping& grouping() const { return grouping_; }
+
+  // The caller's shapes with rows, or groups, along dim.
+  [[nodiscard]] at::DimVector row_sizes() const { return sizes_with(rows_); }
+  [[nodiscard]] at::DimVector group_sizes() const { return sizes_with(groups_); }
+
+  // From the caller's form to the primitives', and back. All are differentiable.
+  [[nodiscard]] at::Tensor rows_in(const at::Tensor& tensor) const;
+  [[nodiscard]] at::Tensor groups_in(const at::Tensor& tensor) const;
+  [[nodiscard]] at::Tensor arg_in(const at::Tensor& arg) const;
+  [[nodiscard]] at::Tensor rows_out(const at::Tensor& tensor) const;
+  [[nodiscard]] at::Tensor groups_out(const at::Tensor& tensor) const;
+  [[nodiscard]] at::Tensor arg_out(const at::Tensor& arg) const;
+
+ private:
+  void use_plan(const Request& request, const at::Tensor& values, const ops::IndexPlan& plan);
+  void use_index(const Request& request, const at::Tensor& values, const at::Tensor& index);
+  void use_indptr(const Request& request, const at::Tensor& values, const at::Tensor& indptr);
+  at::Tensor split_batches(std::string_view name, const at::Tensor& keys);
+  void arrange_axes(const at::Tensor& values);
+
+  [[nodiscard]] at::DimVector sizes_with(int64_t length) const;
+  [[nodiscard]] at::Tensor to_batches(const at::Tensor& tensor) const;
+  [[nodiscard]] at::Tensor from_batches(const at::Tensor& batched) const;
+  [[nodiscard]] at::Tensor first_rows(const at::Tensor& like) const;
+
+  at::DimVector sizes_;
+  int64_t dim_;
+  int64_t rows_ = 0;
+  int64_t groups_ = 0;
+  int64_t batches_ = 1;
+  // Batched indptrs get one more group each, for the rows between two batches' groups.
+  int64_t gap_groups_ = 0;
+  at::DimVector batch_axes_;
+  // Slice axes, batch axes, dim, column axes. Empty if tensors pass through untouched.
+  at::DimVector axes_;
+  int64_t slices_ = 1;
+  int64_t width_ = 1;
+  segment::Grouping grouping_;
+};
+
+}  // namespace offgrid::scatter

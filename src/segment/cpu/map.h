@@ -1,0 +1,96 @@
+// Writes every row from its group, walking either the groups or the index.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+
+#include "segment/cpu/tiles.h"
+
+namespace offgrid::segment::cpu {
+
+// By value, since a local mapper cannot alias the rows that it writes.
+template <class T, class W, class Mapper>
+void map_tile(const Mapper mapper, int64_t slice, const Tile tile, const Packs<W> packs) {
+  const Segments& segments = mapper.params.segments;
+  const auto input = mapper.input();
+  std::array<typename Mapper::Shared, kMaxPacks> shared;
+
+  int64_t row = tile.first_row;
+  for (int64_t slot = tile.first_slot; slot <= tile.last_slot; ++slot) {
+    const int64_t end = slot < tile.last_slot ? segments.indptr[slot] : tile.end_row;
+    if (row == end) {
+      continue;
+    }
+    if (!segments.slot_is_group(slot)) {
+      for (; row < end; ++row) {
+        for (int64_t pack = 0; pack < packs.count; ++pack) {
+          mapper.clear(segments.row_offset(slice, segments.position(row)) + packs.column(pack));
+        }
+      }
+      continue;
+    }
+    for (int64_t pack = 0; pack < packs.count; ++pack) {
+      shared[pack] =
+          mapper.share(slot - 1, segments.group_offset(slice, slot - 1) + packs.column(pack));
+    }
+    for (; row < end; ++row) {
+      prefetch_ahead<T>(segments, slice, row, packs, [&](int64_t at) {
+        input.prefetch(at);
+        __builtin_prefetch(static_cast<T*>(mapper.params.out) + at, 1);
+      });
+      const int64_t position = segments.position(row);
+      for (int64_t pack = 0; pack < packs.count; ++pack) {
+        const int64_t offset = segments.row_offset(slice, position) + packs.column(pack);
+        mapper.write(offset, shared[pack], input.load(offset), position);
+      }
+    }
+  }
+}
+
+template <class T, class W, class Mapper>
+void map_sorted(const Mapper& mapper) {
+  const Tiling<W> tiling(mapper.params.segments);
+  run_tasks<W, T>(tiling.tasks(), tiling.elements_per_task(), [&](int64_t number) {
+    const auto task = tiling.task(number);
+    task.packs.specialize([&](const Packs<W>& packs) {
+      map_tile<T>(mapper, task.slice, tiling.tile(task.tile), packs);
+    });
+  });
+}
+
+template <class W, class Mapper>
+void map_rows(const Mapper mapper, int64_t slice, int64_t begin, int64_t end, const Packs<W> packs,
+              const kernel::FaultSink& faults) {
+  const Segments& segments = mapper.params.segments;
+  const auto input = mapper.input();
+  for (int64_t row = begin; row < end; ++row) {
+    const int64_t group = segments.index[row];
+    if (!segments.check_group(row, group, faults)) {
+      return;
+    }
+    for (int64_t pack = 0; pack < packs.count; ++pack) {
+      const int64_t column = packs.column(pack);
+      const int64_t offset = segments.row_offset(slice, row) + column;
+      mapper.write(offset, mapper.share(group, segments.group_offset(slice, group) + column),
+                   input.load(offset), row);
+    }
+  }
+}
+
+template <class T, class W, class Mapper>
+void map_by_index(const Mapper& mapper, const kernel::FaultSink& faults) {
+  const Segments& segments = mapper.params.segments;
+  const int64_t task_rows = kernel::ceil_div(kGrainElements, segments.width);
+  const int64_t tasks_per_slice = kernel::ceil_div(segments.rows, task_rows);
+  const int64_t elements = std::min(task_rows, segments.rows) * segments.width;
+  run_tasks<W, T>(segments.slices * tasks_per_slice, elements, [&](int64_t task) {
+    const int64_t begin = task % tasks_per_slice * task_rows;
+    const int64_t end = std::min(begin + task_rows, segments.rows);
+    Packs<W>::whole_row(segments.width).specialize([&](const Packs<W>& packs) {
+      map_rows(mapper, task / tasks_per_slice, begin, end, packs, faults);
+    });
+  });
+}
+
+}  // namespace offgrid::segment::cpu

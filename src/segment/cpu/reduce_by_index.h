@@ -1,0 +1,104 @@
+// Reduction over an unsorted index, for results that stay in cache. Each task folds a range of rows
+// into its own copy of the states; a second pass merges the copies in order.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/kernel/context.h"
+#include "segment/cpu/tiles.h"
+
+namespace offgrid::segment::cpu {
+
+template <class T, class W, class Reducer>
+class IndexedReduction {
+ public:
+  IndexedReduction(const Reducer& reducer, const kernel::CpuContext& context)
+      : reducer_(reducer),
+        faults_(context.faults),
+        packs_(Packs<W>::whole_row(segments().width)),
+        parts_(part_count(segments())),
+        states_(context.scratch->take<State>(tasks() * segments().groups * packs_.count)),
+        counts_(reducer.needs_count() ? context.scratch->take<int64_t>(tasks() * segments().groups)
+                                      : nullptr) {}
+
+  void run() const {
+    run_tasks<W, T>(tasks(), segments().rows * segments().width / parts_, [this](int64_t task) {
+      packs_.specialize([&](const Packs<W>& packs) { fold_rows(task, packs); });
+    });
+    for (int64_t slice = 0; slice < segments().slices; ++slice) {
+      run_tasks<W, T>(segments().groups, parts_ * segments().width,
+                      [this, slice](int64_t group) { finish_group(slice, group); });
+    }
+  }
+
+ private:
+  using State = typename Reducer::State;
+
+  // Another copy pays only if it takes several rows for each state.
+  static int64_t part_count(const Segments& segments) {
+    const int64_t least_rows = std::max(4 * segments.groups, kGrainElements / segments.width + 1);
+    const auto threads = kernel::ceil_div<int64_t>(kernel::cpu::thread_count(), segments.slices);
+    return std::clamp<int64_t>(segments.rows / least_rows, 1, threads);
+  }
+
+  [[nodiscard]] const Segments& segments() const { return reducer_.params.segments; }
+  [[nodiscard]] int64_t tasks() const { return segments().slices * parts_; }
+
+  void fold_rows(int64_t task, const Packs<W> packs) const {
+    const Reducer reducer = reducer_;  // a local copy cannot alias the states
+    const Segments& local = reducer.params.segments;
+    const auto input = reducer.input();
+    State* states = states_ + task * local.groups * packs.count;
+    int64_t* counts = counts_ == nullptr ? nullptr : counts_ + task * local.groups;
+    std::fill_n(states, local.groups * packs.count, Reducer::identity());
+    if (counts != nullptr) {
+      std::fill_n(counts, local.groups, 0);
+    }
+
+    const int64_t share = kernel::ceil_div(local.rows, parts_);
+    const int64_t slice = task / parts_;
+    const int64_t begin = task % parts_ * share;
+    const int64_t end = std::min(begin + share, local.rows);
+    for (int64_t row = begin; row < end; ++row) {
+      const int64_t group = local.index[row];
+      if (!local.check_group(row, group, faults_)) {
+        return;
+      }
+      const int64_t offset = local.row_offset(slice, row);
+      for (int64_t pack = 0; pack < packs.count; ++pack) {
+        reducer.add(states[group * packs.count + pack], input.load(offset + packs.column(pack)),
+                    static_cast<uint32_t>(row));
+      }
+      if (counts != nullptr) {
+        ++counts[group];
+      }
+    }
+  }
+
+  void finish_group(int64_t slice, int64_t group) const {
+    const int64_t first = slice * parts_ * segments().groups + group;
+    int64_t count = counts_ == nullptr ? 1 : 0;
+    for (int64_t part = 0; counts_ != nullptr && part < parts_; ++part) {
+      count += counts_[first + part * segments().groups];
+    }
+    for (int64_t pack = 0; pack < packs_.count; ++pack) {
+      State state = states_[first * packs_.count + pack];
+      for (int64_t part = 1; part < parts_; ++part) {
+        const int64_t copy = first + part * segments().groups;
+        state = Reducer::merge(state, states_[copy * packs_.count + pack]);
+      }
+      const int64_t offset = segments().group_offset(slice, group) + packs_.column(pack);
+      reducer_.finish(state, {group, offset, count});
+    }
+  }
+
+  Reducer reducer_;
+  kernel::FaultSink faults_;
+  Packs<W> packs_;
+  int64_t parts_;
+  State* states_;
+  int64_t* counts_;
+};
+
+}  // namespace offgrid::segment::cpu

@@ -1,0 +1,104 @@
+// Reduction over an indptr. Each task finishes the groups that lie inside its tile, and leaves the
+// parts of the two that may cross its edges to a second pass, which joins them in order.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+
+#include "core/kernel/context.h"
+#include "segment/cpu/tiles.h"
+
+namespace offgrid::segment::cpu {
+
+template <class T, class W, class Reducer>
+class SortedReduction {
+ public:
+  SortedReduction(const Reducer& reducer, const kernel::CpuContext& context)
+      : reducer_(reducer),
+        tiling_(reducer.params.segments),
+        stride_(std::min<int64_t>(Packs<W>::in_row(reducer.params.segments.width), kMaxPacks)),
+        heads_(context.scratch->take<State>(2 * tiling_.tasks() * stride_)),
+        tails_(heads_ + tiling_.tasks() * stride_) {}
+
+  void run() const {
+    run_tasks<W, T>(tiling_.tasks(), tiling_.elements_per_task(), [this](int64_t task) {
+      tiling_.task(task).packs.specialize([&](const Packs<W>& packs) { reduce_tile(task, packs); });
+    });
+    run_tasks<W, T>(tiling_.tasks(), stride_ * W::kLanes,
+                    [this](int64_t task) { finish_head(task); });
+  }
+
+ private:
+  using State = typename Reducer::State;
+
+  void reduce_tile(int64_t task, const Packs<W> packs) const {
+    const Reducer reducer = reducer_;  // a local copy cannot alias the results
+    const Segments& segments = reducer.params.segments;
+    const auto input = reducer.input();
+    const int64_t slice = tiling_.task(task).slice;
+    const Tile tile = tiling_.tile(tiling_.task(task).tile);
+    std::array<State, kMaxPacks> states;
+
+    int64_t row = tile.first_row;
+    for (int64_t slot = tile.first_slot; slot <= tile.last_slot; ++slot) {
+      const int64_t begin = row;
+      const int64_t end = slot < tile.last_slot ? segments.indptr[slot] : tile.end_row;
+      if (!segments.slot_is_group(slot)) {
+        row = end;
+        continue;
+      }
+      std::fill_n(states.begin(), packs.count, Reducer::identity());
+      for (; row < end; ++row) {
+        prefetch_ahead<T>(segments, slice, row, packs, [&](int64_t at) { input.prefetch(at); });
+        const int64_t position = segments.position(row);
+        const int64_t offset = segments.row_offset(slice, position);
+        for (int64_t pack = 0; pack < packs.count; ++pack) {
+          reducer.add(states[pack], input.load(offset + packs.column(pack)),
+                      static_cast<uint32_t>(position));
+        }
+      }
+      for (int64_t pack = 0; pack < packs.count; ++pack) {
+        if (slot == tile.last_slot) {
+          tails_[task * stride_ + pack] = states[pack];
+        } else if (slot == tile.first_slot) {
+          heads_[task * stride_ + pack] = states[pack];
+        } else {
+          const int64_t offset = segments.group_offset(slice, slot - 1) + packs.column(pack);
+          reducer.finish(states[pack], {slot - 1, offset, end - begin});
+        }
+      }
+    }
+  }
+
+  // Finishes the first group that closes in the task's tile.
+  void finish_head(int64_t task) const {
+    const Segments& segments = reducer_.params.segments;
+    const auto [slice, tile_number, packs] = tiling_.task(task);
+    const Tile tile = tiling_.tile(tile_number);
+    const int64_t slot = tile.first_slot;
+    if (slot == tile.last_slot || !segments.slot_is_group(slot)) {
+      return;
+    }
+    const int64_t step = tiling_.tasks_per_tile();
+    const int64_t first_task = task - (tile_number - tiling_.first_tile_of(slot)) * step;
+    const int64_t count = segments.indptr[slot] - segments.indptr[slot - 1];
+    for (int64_t pack = 0; pack < packs.count; ++pack) {
+      State state = Reducer::identity();
+      for (int64_t earlier = first_task; earlier < task; earlier += step) {
+        state = Reducer::merge(state, tails_[earlier * stride_ + pack]);
+      }
+      const int64_t offset = segments.group_offset(slice, slot - 1) + packs.column(pack);
+      reducer_.finish(Reducer::merge(state, heads_[task * stride_ + pack]),
+                      {slot - 1, offset, count});
+    }
+  }
+
+  Reducer reducer_;
+  Tiling<W> tiling_;
+  int64_t stride_;
+  State* heads_;
+  State* tails_;
+};
+
+}  // namespace offgrid::segment::cpu

@@ -1,0 +1,195 @@
+// How the CPU engine cuts a problem into tasks: a slice, a tile of the merged list of rows and
+// offsets, and a block of columns. The cut depends on sizes alone, so results do not depend on the
+// number of threads.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+
+#include "core/kernel/cpu/parallel.h"
+#include "core/kernel/cpu/simd.h"
+#include "segment/segments.h"
+
+namespace offgrid::segment::cpu {
+
+constexpr int kMaxPacks = 64;               // a task's states stay in the L1 cache
+constexpr int64_t kGrainElements = 1 << 15;  // less is not worth waking a thread
+constexpr int64_t kCacheLine = 64;
+
+template <class W, class T>
+constexpr bool kNeedsAvx2 = W::kLanes * sizeof(kernel::Comparable<T>) == 32;
+
+// Calls visitor(W{}) with the widest lane policy that the processor and `width` allow.
+template <class T, bool kVectorizes, class Visitor>
+void visit_lanes(int64_t width, const Visitor& visitor) {
+  constexpr int kNarrow = 16 / sizeof(kernel::Comparable<T>);
+  if constexpr (kVectorizes) {
+    if (width >= 2 * kNarrow && kernel::cpu::use_avx2()) {
+      visitor(kernel::cpu::Simd<2 * kNarrow>{});
+      return;
+    }
+    if (width >= kNarrow) {
+      visitor(kernel::cpu::Simd<kNarrow>{});
+      return;
+    }
+  }
+  visitor(kernel::cpu::Simd<1>{});
+}
+
+// Runs body(task) for every task, compiled for the instruction set that W needs.
+template <class W, class T, class Body>
+void run_tasks(int64_t tasks, int64_t elements_per_task, const Body& body) {
+  const int64_t grain = kernel::ceil_div(kGrainElements, std::max<int64_t>(elements_per_task, 1));
+  kernel::cpu::parallel_for(tasks, grain, [&](int64_t begin, int64_t end) {
+    const auto loop = [&] {
+      for (int64_t task = begin; task < end; ++task) {
+        body(task);
+      }
+    };
+    if constexpr (kNeedsAvx2<W, T>) {
+      kernel::cpu::with_avx2(loop);
+    } else {
+      kernel::cpu::with_baseline(loop);
+    }
+  });
+}
+
+// Consecutive packs of a row. A row's last pack is moved back to end at the last column, so no
+// scalar tail is needed: the columns it shares are simply computed twice.
+template <class W>
+struct Packs {
+  int64_t first_column;
+  int64_t last_column;  // where the row's last pack starts
+  int64_t count;
+
+  static int64_t in_row(int64_t width) { return kernel::ceil_div<int64_t>(width, W::kLanes); }
+  static Packs whole_row(int64_t width) { return {0, width - W::kLanes, in_row(width)}; }
+
+  // The last two packs may overlap, so they stay in one block.
+  static int64_t blocks(int64_t width) { return (in_row(width) - 2) / kStride + 1; }
+  static Packs block(int64_t width, int64_t block) {
+    const int64_t first = block * kStride;
+    return {first * W::kLanes, width - W::kLanes,
+            block + 1 < blocks(width) ? kStride : in_row(width) - first};
+  }
+
+  [[nodiscard]] int64_t column(int64_t pack) const {
+    return std::min(first_column + pack * W::kLanes, last_column);
+  }
+
+  // Calls body(*this), inlined twice: knowing that there is one pack keeps its state in registers.
+  template <class Body>
+  void specialize(const Body& body) const {
+    if (count == 1) {
+      body(Packs{first_column, last_column, 1});
+    } else {
+      body(*this);
+    }
+  }
+
+ private:
+  static constexpr int64_t kStride = kMaxPacks / 2;
+};
+
+// Slots [first_slot, last_slot) close inside the tile; last_slot is still open at its end.
+struct Tile {
+  int64_t first_slot;
+  int64_t last_slot;
+  int64_t first_row;
+  int64_t end_row;
+};
+
+template <class W>
+class Tiling {
+ public:
+  struct Task {
+    int64_t slice;
+    int64_t tile;
+    Packs<W> packs;
+  };
+
+  explicit Tiling(const Segments& segments)
+      : segments_(segments),
+        blocks_(Packs<W>::blocks(segments.width)),
+        tile_items_(std::clamp<int64_t>(kTileElements / segments.width, 256, 8192)),
+        tiles_(kernel::ceil_div(segments.items(), tile_items_)) {}
+
+  [[nodiscard]] int64_t tasks() const { return segments_.slices * blocks_ * tiles_; }
+  [[nodiscard]] int64_t elements_per_task() const {
+    return std::min(tile_items_, segments_.items()) * segments_.width / blocks_;
+  }
+
+  // Column blocks run fastest, so that a thread reads whole rows.
+  [[nodiscard]] Task task(int64_t task) const {
+    return {task / blocks_ / tiles_, task / blocks_ % tiles_,
+            Packs<W>::block(segments_.width, task % blocks_)};
+  }
+  [[nodiscard]] int64_t tasks_per_tile() const { return blocks_; }
+
+  [[nodiscard]] Tile tile(int64_t tile) const {
+    const int64_t begin = tile * tile_items_;
+    const int64_t end = std::min(begin + tile_items_, segments_.items());
+    const int64_t first_slot = slot_at(begin);
+    const int64_t last_slot = slot_at(end);
+    return {first_slot, last_slot, begin - first_slot, end - last_slot};
+  }
+
+  [[nodiscard]] int64_t first_tile_of(int64_t slot) const {
+    return (segments_.indptr[slot - 1] + slot) / tile_items_;
+  }
+
+ private:
+  static constexpr int64_t kTileElements = 1 << 16;
+
+  // The number of offsets among the first `item` items.
+  [[nodiscard]] int64_t slot_at(int64_t item) const {
+    int64_t low = 0;
+    int64_t high = segments_.groups + 1;
+    while (low < high) {
+      const int64_t middle = low + (high - low) / 2;
+      if (segments_.indptr[middle] + middle < item) {
+        low = middle + 1;
+      } else {
+        high = middle;
+      }
+    }
+    return low;
+  }
+
+  Segments segments_;
+  int64_t blocks_;
+  int64_t tile_items_;
+  int64_t tiles_;
+};
+
+// Reports a bad offset, if there is one, and returns false.
+inline bool check_indptr(const Segments& segments, const kernel::FaultSink& faults) {
+  std::atomic<bool> valid{true};
+  kernel::cpu::parallel_for(segments.groups + 1, kGrainElements, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      if (!segments.check_offset(i, segments.indptr[i], faults)) {
+        valid = false;
+        return;
+      }
+    }
+  });
+  return valid;
+}
+
+// Rows reached through `order` are scattered, and the hardware cannot guess the next one. Calls
+// prefetch(offset) for each cache line of a row that is needed soon.
+template <class T, class W, class Prefetch>
+void prefetch_ahead(const Segments& segments, int64_t slice, int64_t row, const Packs<W>& packs,
+                    const Prefetch& prefetch) {
+  constexpr int64_t kRowsAhead = 12;
+  if (segments.order != nullptr && row + kRowsAhead < segments.rows) {
+    const int64_t offset =
+        segments.row_offset(slice, segments.position(row + kRowsAhead)) + packs.first_column;
+    for (int64_t column = 0; column < packs.count * W::kLanes; column += kCacheLine / sizeof(T)) {
+      prefetch(offset + column);
+    }
+  }
+}
+
+}  // namespace offgrid::segment::cpu

@@ -1,0 +1,185 @@
+// Conversions between indices, indptrs and sorted orders.
+#include <cstddef>
+#include <cstdint>
+
+#include <cub/device/device_radix_sort.cuh>
+
+#include "core/kernel/cuda/launch.cuh"
+#include "segment/elementwise.h"
+
+namespace offgrid::segment {
+namespace {
+
+using kernel::ceil_div;
+using kernel::FaultKind;
+using kernel::cuda::kWarpSize;
+using kernel::cuda::kWholeWarp;
+using kernel::cuda::launch;
+using kernel::cuda::thread_in_block;
+using kernel::cuda::thread_in_grid;
+using kernel::cuda::thread_in_warp;
+
+constexpr int kThreads = 256;
+constexpr int kRowsPerThread = 4;
+constexpr int kRowsPerBlock = kThreads * kRowsPerThread;
+
+// Offsets come in aligned pages. One that lies wholly in a run of empty groups has a warp of its
+// own, so that no row has to write a long run.
+constexpr int64_t kPage = 1024;
+
+template <class Offset>
+__device__ void fill_by_warp(Offset* indptr, int64_t begin, int64_t end, int64_t row) {
+  for (int64_t i = begin + thread_in_warp(); i < end; i += kWarpSize) {
+    indptr[i] = static_cast<Offset>(row);
+  }
+}
+
+// Called by whole warps: each thread's offsets [begin, end) become its `row`, less whole pages.
+template <class Offset>
+__device__ void write_run(Offset* indptr, int64_t begin, int64_t end, int64_t row) {
+  constexpr int64_t kShortRun = 8;
+  const bool is_long = end - begin > kShortRun;
+  for (int64_t i = begin; !is_long && i < end; ++i) {
+    indptr[i] = static_cast<Offset>(row);
+  }
+  for (unsigned waiting = __ballot_sync(kWholeWarp, is_long); waiting != 0; waiting &= waiting - 1) {
+    const int owner = __ffs(static_cast<int>(waiting)) - 1;
+    const int64_t first = __shfl_sync(kWholeWarp, begin, owner);
+    const int64_t last = __shfl_sync(kWholeWarp, end, owner);
+    const int64_t value = __shfl_sync(kWholeWarp, row, owner);
+    const int64_t first_page = kernel::lesser(ceil_div(first, kPage) * kPage, last);
+    fill_by_warp(indptr, first, first_page, value);
+    fill_by_warp(indptr, kernel::greater(last / kPage * kPage, first_page), last, value);
+  }
+}
+
+template <class Key, class Offset>
+__device__ void fill_empty_page(const Key* keys, int64_t rows, int64_t groups, Offset* indptr,
+                                int64_t page) {
+  const int64_t begin = page * kPage;
+  if (begin + kPage > groups + 1) {
+    return;
+  }
+  const int64_t row = kernel::cuda::warp_search(
+      0, rows, [&](int64_t i) { return static_cast<int64_t>(keys[i]) >= begin; });
+  if (row == rows || static_cast<int64_t>(keys[row]) >= begin + kPage - 1) {
+    fill_by_warp(indptr, begin, begin + kPage, row);
+  }
+}
+
+// In the first blocks a warp owns a page. In the others a thread owns a few rows, and writes the
+// offsets of the groups that start at them; the row past the end writes the rest.
+template <class Key, class Offset>
+__global__ void __launch_bounds__(kThreads)
+    find_offsets(const Key* __restrict__ keys, int64_t rows, int64_t groups, Offset* indptr,
+                 int64_t page_blocks, const kernel::FaultSink faults) {
+  if (blockIdx.x < page_blocks) {
+    fill_empty_page(keys, rows, groups, indptr, thread_in_grid() / kWarpSize);
+    return;
+  }
+  const int64_t first = (blockIdx.x - page_blocks) * kRowsPerBlock + thread_in_block();
+  int64_t current[kRowsPerThread];
+  int64_t previous[kRowsPerThread];
+#pragma unroll
+  for (int i = 0; i < kRowsPerThread; ++i) {
+    const int64_t row = first + int64_t{i} * kThreads;
+    current[i] = row < rows ? static_cast<int64_t>(keys[row]) : groups;
+    previous[i] = row > 0 && row <= rows ? static_cast<int64_t>(keys[row - 1]) : -1;
+  }
+#pragma unroll
+  for (int i = 0; i < kRowsPerThread; ++i) {
+    const int64_t row = first + int64_t{i} * kThreads;
+    // A bad key before this one is reported by its own row.
+    bool valid = row <= rows && (row == 0 || kernel::in_range(previous[i], groups));
+    if (row < rows && !kernel::in_range(current[i], groups)) {
+      faults.report({FaultKind::kIndexOutOfRange, row, current[i], groups});
+      valid = false;
+    } else if (valid && current[i] < previous[i]) {
+      faults.report({FaultKind::kIndexNotSorted, row, current[i], previous[i]});
+      valid = false;
+    }
+    write_run(indptr, valid ? previous[i] + 1 : 0, valid ? current[i] + 1 : 0, row);
+  }
+}
+
+template <class Key, class Offset>
+void write_indptr(const Key* keys, int64_t rows, int64_t groups, Offset* indptr,
+                  const kernel::CudaContext& context) {
+  const auto page_blocks = ceil_div<int64_t>((groups + 1) / kPage, kThreads / kWarpSize);
+  launch(find_offsets<Key, Offset>, page_blocks + ceil_div<int64_t>(rows + 1, kRowsPerBlock),
+         kThreads, context, keys, rows, groups, indptr, page_blocks, context.faults);
+}
+
+// A thread checks and narrows a few keys, and pairs them with their positions.
+__global__ void __launch_bounds__(kThreads)
+    make_pairs(const SortParams params, uint32_t* keys, uint32_t* positions,
+               const kernel::FaultSink faults) {
+  const int64_t first = static_cast<int64_t>(blockIdx.x) * kRowsPerBlock + thread_in_block();
+  int64_t groups[kRowsPerThread];
+#pragma unroll
+  for (int i = 0; i < kRowsPerThread; ++i) {
+    const int64_t row = first + int64_t{i} * kThreads;
+    groups[i] = row < params.rows ? kernel::cuda::read_once(params.index, row) : 0;
+  }
+#pragma unroll
+  for (int i = 0; i < kRowsPerThread; ++i) {
+    if (const int64_t row = first + int64_t{i} * kThreads; row < params.rows) {
+      const bool valid = kernel::in_range(groups[i], params.groups);
+      if (!valid) {
+        faults.report({FaultKind::kIndexOutOfRange, row, groups[i], params.groups});
+      }
+      keys[row] = valid ? static_cast<uint32_t>(groups[i]) : 0;
+      positions[row] = static_cast<uint32_t>(row);
+    }
+  }
+}
+
+// A thread owns one value.
+__global__ void join_elements(const JoinParams params, const kernel::FaultSink faults) {
+  if (const int64_t i = thread_in_grid(); i < params.batches * params.length) {
+    join_element(params, i, faults);
+  }
+}
+
+}  // namespace
+
+void run(const IndptrParams& params, const kernel::CudaContext& context) {
+  kernel::visit_integer(params.index.is_int64, [&](auto key) {
+    kernel::visit_integer(params.indptr_is_int64, [&](auto offset) {
+      write_indptr(static_cast<const decltype(key)*>(params.index.data), params.rows, params.groups,
+                   static_cast<decltype(offset)*>(params.indptr), context);
+    });
+  });
+}
+
+// A radix sort of 32-bit pairs, on only the bits that a group number can have.
+void run(const SortParams& params, const kernel::CudaContext& context) {
+  uint32_t* keys = context.scratch->take<uint32_t>(params.rows);
+  uint32_t* positions = context.scratch->take<uint32_t>(params.rows);
+  uint32_t* sorted_keys = context.scratch->take<uint32_t>(params.rows);
+  launch(make_pairs, ceil_div<int64_t>(params.rows, kRowsPerBlock), kThreads, context, params, keys,
+         positions, context.faults);
+
+  int bits = 1;
+  while ((int64_t{1} << bits) < params.groups) {
+    ++bits;
+  }
+  size_t bytes = 0;
+  const auto sort = [&](void* workspace) {
+    kernel::cuda::check_status(
+        cub::DeviceRadixSort::SortPairs(workspace, bytes, keys, sorted_keys, positions,
+                                        params.order, static_cast<uint32_t>(params.rows), 0, bits,
+                                        context.stream),
+        context);
+  };
+  sort(nullptr);
+  sort(context.scratch->take<std::byte>(static_cast<int64_t>(bytes)));
+  write_indptr(sorted_keys, params.rows, params.groups, params.indptr, context);
+}
+
+void run(const JoinParams& params, const kernel::CudaContext& context) {
+  launch(join_elements, ceil_div<int64_t>(params.batches * params.length, kThreads), kThreads,
+         context, params, context.faults);
+}
+
+}  // namespace offgrid::segment

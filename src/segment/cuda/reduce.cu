@@ -1,0 +1,255 @@
+// Reduction over an unsorted index with atomics, for rows too narrow or too few to pay for a sort.
+#include <cstdint>
+#include <cstdlib>
+#include <type_traits>
+
+#include "segment/cuda/reduce.h"
+#include "segment/cuda/tiles.cuh"
+#include "segment/reducers.h"
+
+namespace offgrid::segment {
+namespace cuda {
+int knob(const char* name, int otherwise) { const char* v = std::getenv(name); return v ? std::atoi(v) : otherwise; }
+namespace {
+
+using One = Unrolled<1>;
+using Word = unsigned long long;  // NOLINT(google-runtime-int): the type that CUDA's atomics take
+
+// An accumulation keeps a Cell for each result. A Cell of zero bits is empty.
+template <class T>
+struct AtomicSum {
+  using Reducer = Sum<T, One>;
+  using Cell = std::conditional_t<std::is_integral_v<T>, Word, kernel::Accumulator<T>>;
+
+  Reducer reducer;
+
+  [[nodiscard]] __device__ Cell encode(typename Reducer::Input::Row row,
+                                       int64_t /*position*/) const {
+    return Reducer::Values::widen(row).lane[0];
+  }
+  static __device__ Cell fold(Cell a, Cell b) { return a + b; }
+  static __device__ void commit(Cell* cell, Cell value, bool /*shared*/) { atomicAdd(cell, value); }
+  [[nodiscard]] __device__ typename Reducer::State decode(Cell cell, int64_t /*origin*/) const {
+    return Reducer::Values::splat(cell);
+  }
+};
+
+// The value's rank above the position's, so that one atomicMax is exact and repeatable.
+template <class T, bool kLastTie>
+struct AtomicExtreme {
+  using Reducer = Extreme<T, One, kLastTie>;
+  using Cell = Word;
+
+  Reducer reducer;
+
+  [[nodiscard]] __device__ Cell encode(typename Reducer::Input::Row row, int64_t position) const {
+    const auto value = reducer.mirror(Reducer::Values::widen(row)).lane[0];
+    const auto low = static_cast<uint32_t>(position);
+    return static_cast<Cell>(rank(value)) << 32U | (kLastTie ? low + 1 : ~low);
+  }
+  static __device__ Cell fold(Cell a, Cell b) { return greater(a, b); }
+  // Few members are a new best, and a read is cheaper than an atomic. A stale one is only too low.
+  static __device__ void commit(Cell* cell, Cell value, bool shared) {
+    if (shared || __ldcg(cell) < value) {
+      atomicMax(cell, value);
+    }
+  }
+  [[nodiscard]] __device__ typename Reducer::State decode(Cell cell, int64_t origin) const {
+    auto state = Reducer::identity();
+    if (cell != 0) {
+      const auto low = static_cast<uint32_t>(cell);
+      const uint32_t position = kLastTie ? low - 1 : ~low;
+      const int64_t offset = origin + position * reducer.params.segments.width;
+      reducer.add(state, reducer.input().load(offset), position);
+    }
+    return state;
+  }
+
+ private:
+  static constexpr uint32_t kSign = 0x80000000U;
+
+  static __device__ uint32_t rank(int32_t value) { return static_cast<uint32_t>(value) ^ kSign; }
+  static __device__ uint32_t rank(float value) {
+    const uint32_t bits = value == 0 ? 0 : __float_as_uint(value);
+    const uint32_t ordered = (bits & kSign) != 0 ? ~bits : bits | kSign;
+    return isnan(value) ? ~0U : ordered;
+  }
+};
+
+template <class Cell>
+struct Cells {
+  Cell* values;  // [slices, groups, width]
+  Word* counts;  // [groups], or null
+};
+
+constexpr int kBatch = 4;
+constexpr int kSharedCells = 2048;
+
+// A block owns consecutive rows, and its teams take turns at a batch of them. A thread folds its
+// rows for as long as they stay in one group, which spares sorted input most atomics. With kShared, the block collects
+// in shared memory first, so that few groups do not make every block queue at the same addresses.
+template <class Accumulation, bool kShared>
+__global__ void __launch_bounds__(kThreads)
+    accumulate(const __grid_constant__ Accumulation accumulation, const Grid grid,
+               const Cells<typename Accumulation::Cell> cells, const kernel::FaultSink faults, int run) {
+  using Cell = typename Accumulation::Cell;
+  __shared__ Cell block_cells[kShared ? kSharedCells : 1];
+  __shared__ unsigned block_counts[kShared ? kSharedCells : 1];
+
+  const Segments& segments = accumulation.reducer.params.segments;
+  const auto input = accumulation.reducer.input();
+  const Place place = grid.place();
+  Cell* column_cells = cells.values + segments.group_offset(place.slice, 0) + place.column;
+  const bool counts = cells.counts != nullptr && place.slice == 0 && place.column == 0;
+  if constexpr (kShared) {
+    for (int i = thread_in_block(); i < segments.groups * grid.lanes; i += kThreads) {
+      block_cells[i] = 0;
+      block_counts[i] = 0;
+    }
+    __syncthreads();
+  }
+
+  int64_t run_group = -1;
+  Cell run_cell = 0;
+  unsigned run_rows = 0;
+  const auto commit_run = [&] {
+    if (run_rows == 0) {
+      return;
+    }
+    if constexpr (kShared) {
+      Accumulation::commit(block_cells + run_group * grid.lanes + place.lane, run_cell, true);
+      if (counts) {
+        atomicAdd(block_counts + run_group, run_rows);
+      }
+    } else {
+      Accumulation::commit(column_cells + run_group * segments.width, run_cell, false);
+      if (counts) {
+        atomicAdd(cells.counts + run_group, Word{run_rows});
+      }
+    }
+  };
+
+  const int64_t begin = place.tile * grid.tile_items();
+  const int64_t end = place.active ? lesser(begin + grid.tile_items(), segments.rows) : 0;
+  for (int64_t first = begin + place.team * (run ? kBatch : 1); first < end; first += int64_t{kBatch} * grid.teams) {
+    int64_t groups[kBatch];
+    typename decltype(input)::Row rows[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (const int64_t row = first + i * (run ? 1 : grid.teams); row < end) {
+        groups[i] = kernel::cuda::read_once(segments.index, row);
+        rows[i] = input.load(segments.row_offset(place.slice, row) + place.column);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int64_t row = first + i * (run ? 1 : grid.teams);
+      if (row >= end || !segments.check_group(row, groups[i], faults)) {
+        continue;
+      }
+      if (groups[i] != run_group) {
+        commit_run();
+        run_group = groups[i];
+        run_cell = 0;
+        run_rows = 0;
+      }
+      run_cell = Accumulation::fold(run_cell, accumulation.encode(rows[i], row));
+      ++run_rows;
+    }
+  }
+  commit_run();
+
+  if constexpr (kShared) {
+    __syncthreads();
+    for (int group = place.team; place.active && group < segments.groups; group += grid.teams) {
+      if (const Cell cell = block_cells[group * grid.lanes + place.lane]; cell != 0) {
+        Accumulation::commit(column_cells + group * segments.width, cell, false);
+      }
+      if (counts && block_counts[group] != 0) {
+        atomicAdd(cells.counts + group, Word{block_counts[group]});
+      }
+    }
+  }
+}
+
+// A thread owns one result.
+template <class Accumulation>
+__global__ void __launch_bounds__(kThreads)
+    finish_cells(const __grid_constant__ Accumulation accumulation, const Grid grid,
+                 const Cells<typename Accumulation::Cell> cells) {
+  const Segments& segments = accumulation.reducer.params.segments;
+  const Place place = grid.place();
+  const int64_t group = place.tile * grid.teams + place.team;
+  if (place.active && group < segments.groups) {
+    const int64_t offset = segments.group_offset(place.slice, group) + place.column;
+    const int64_t count = cells.counts != nullptr ? static_cast<int64_t>(cells.counts[group]) : 1;
+    const int64_t origin = segments.row_offset(place.slice, 0) + place.column;
+    accumulation.reducer.finish(accumulation.decode(cells.values[offset], origin),
+                                {group, offset, count});
+  }
+}
+
+// `in_place`: the cells are the results already.
+template <class Accumulation>
+void reduce_by_index(const ReduceParams& params, bool in_place,
+                     const kernel::CudaContext& context) {
+  using Cell = typename Accumulation::Cell;
+  using kernel::cuda::launch;
+  const Accumulation accumulation{{params}};
+  const Segments& segments = params.segments;
+  const int64_t results = segments.group_offset(segments.slices, 0);
+
+  Cells<Cell> cells{in_place ? static_cast<Cell*>(params.out) : context.scratch->take<Cell>(results),
+                    nullptr};
+  kernel::cuda::fill_zero(cells.values, results, context);
+  if (accumulation.reducer.needs_count()) {
+    cells.counts = context.scratch->take<Word>(segments.groups);
+    kernel::cuda::fill_zero(cells.counts, segments.groups, context);
+  }
+
+  const Grid across = Grid::across(segments.width, 1);
+  const Grid long_tiles = across.split(segments.rows, segments.slices, kBatch, 256);
+  if (segments.groups * across.lanes <= kSharedCells &&
+      long_tiles.tile_items() >= 2 * segments.groups) {
+    launch(accumulate<Accumulation, true>, long_tiles.blocks(segments.slices), kThreads, context,
+           accumulation, long_tiles, cells, context.faults, knob("OG_RUN", 1));
+  } else {
+    const Grid grid = across.split(segments.rows, segments.slices, kBatch, knob("OG_AK", 16));
+    launch(accumulate<Accumulation, false>, grid.blocks(segments.slices), kThreads, context,
+           accumulation, grid, cells, context.faults, knob("OG_RUN", 1));
+  }
+  if (!in_place) {
+    const Grid grid = across.split(segments.groups, 1, 1, 1);
+    launch(finish_cells<Accumulation>, grid.blocks(segments.slices), kThreads, context,
+           accumulation, grid, cells);
+  }
+}
+
+template <class T>
+void reduce_by_index(const ReduceParams& params, const kernel::CudaContext& context) {
+  if (params.arg == nullptr) {
+    const bool in_place = sizeof(T) == sizeof(typename AtomicSum<T>::Cell) &&
+                          params.start == nullptr && !Sum<T, One>{params}.needs_count();
+    reduce_by_index<AtomicSum<T>>(params, in_place, context);
+  } else if constexpr (sizeof(T) <= 4) {
+    params.last_tie ? reduce_by_index<AtomicExtreme<T, true>>(params, false, context)
+                    : reduce_by_index<AtomicExtreme<T, false>>(params, false, context);
+  }
+}
+
+}  // namespace
+}  // namespace cuda
+
+void run(const ReduceParams& params, const kernel::CudaContext& context) {
+  if (!params.segments.indptr) {
+    kernel::visit_arithmetic(params.dtype, [&](auto element) {
+      cuda::reduce_by_index<decltype(element)>(params, context);
+    });
+  } else if (params.arg != nullptr) {
+    cuda::extreme_sorted(params, context);
+  } else {
+    cuda::sum_sorted(params, context);
+  }
+}
+
+}  // namespace offgrid::segment

@@ -1,0 +1,219 @@
+// Seeded problems that cross the engines' path boundaries: pack widths, column chunks, tiles, hubs,
+// runs of empty groups, and sorting against going by index.
+#include <ATen/Parallel.h>
+#include <c10/util/ScopeExit.h>
+
+#include "offgrid/offgrid.h"
+
+#include "scatter/plain.h"
+#include "support/gradcheck.h"
+
+namespace offgrid::test {
+namespace {
+
+using ops::Groups;
+
+Tensor apply_op(const std::string& name, const Tensor& x, const Groups& groups, int64_t size) {
+  if (name.ends_with("softmax")) {
+    return (name == "softmax" ? ops::scatter_softmax : ops::scatter_log_softmax)(x, groups, -2,
+                                                                                 size);
+  }
+  if (name == "logsumexp") {
+    return ops::scatter_logsumexp(x, groups, -2, {}, size);
+  }
+  return name == "std" ? ops::scatter_std(x, groups, -2, size)
+                       : ops::scatter(x, groups, -2, {}, size, name);
+}
+
+// About `rows` rows: a hub with a third of them, many short groups, and a long run of empty ones.
+Tensor skewed_lengths(int64_t rows) {
+  const auto some = [](int64_t below, int64_t count) {
+    return at::randint(below, {count}, at::kLong);
+  };
+  return at::cat({some(4, rows / 9), at::tensor({rows / 3}), some(1, rows / 4), some(40, rows / 60),
+                  some(300, rows / 900), some(1, 3)});
+}
+
+class Engine : public DeviceTest {
+ protected:
+  struct Problem {
+    Tensor index;  // on the CPU
+    int64_t groups;
+    std::vector<std::pair<std::string, Groups>> forms;
+  };
+
+  static Problem make_problem(const Tensor& lengths, bool shuffled) {
+    Tensor index = at::repeat_interleave(lengths);
+    index = shuffled ? index.index({at::randperm(index.numel())}) : index;
+    const Tensor keys = index.to(device());
+    Problem problem{index, lengths.numel(), {{"index", keys}}};
+    if (shuffled) {
+      problem.forms.emplace_back("plan", ops::IndexPlan(keys, problem.groups));
+    } else {
+      const Tensor indptr = at::constant_pad_nd(lengths.cumsum(0), {1, 0});
+      problem.forms.emplace_back("indptr", Groups::from_indptr(indptr.to(device(), at::kInt)));
+    }
+    return problem;
+  }
+
+  // Small whole numbers make sums exact in any order, and give max many ties.
+  static void check_exact_ops(const Problem& problem, int64_t slices, int64_t width,
+                              at::ScalarType dtype) {
+    const Tensor x = at::randint(-9, 10, {slices, problem.index.numel(), width}, dtype);
+    const Tensor sum = plain::scatter("sum", x, problem.index, 1, problem.groups)[0].to(dtype);
+    const Tensor spread = plain::gather(sum, problem.index, 1);
+    const bool last = width % 3 == 0;
+    const Tensors max =
+        plain::scatter("max", x, problem.index, 1, problem.groups, {.last_tie = last});
+    const Tensor winners = plain::gather(sum, problem.index, 1, max[1]);
+    for (const auto& [form, groups] : problem.forms) {
+      SCOPED_TRACE(c10::str(form, ", ", dtype, " ", x.sizes()));
+      const Tensor src = x.to(device()).requires_grad_(x.is_floating_point());
+      EXPECT_TRUE(close(ops::scatter_sum(src, groups, 1, {}, problem.groups), sum, 0, 0));
+      EXPECT_TRUE(close(ops::gather_groups(sum.to(device()), groups, 1), spread, 0, 0));
+      const auto [values, arg] = ops::scatter_max(
+          src, groups, 1, {}, problem.groups, {.tie = last ? ops::Tie::kLast : ops::Tie::kFirst});
+      EXPECT_TRUE(close(values, max[0], 0, 0));
+      EXPECT_TRUE(same(arg, max[1]));
+      EXPECT_TRUE(close(x.is_floating_point()
+                            ? gradient(values * sum.to(device()), src)
+                            : ops::index_backward(sum.to(device()), groups, arg, 1),
+                        winners, 0, 0));
+    }
+  }
+
+  // Gradients are held against the float64 composition, which shares no kernel with the fused ones.
+  static void check_statistics(const Problem& problem, int64_t width) {
+    for (const std::string name : {"mean", "mul", "softmax", "log_softmax", "logsumexp", "std"}) {
+      const Tensor noise = at::randn({problem.index.numel(), width});
+      const Tensor x = name == "mul" ? (noise * 0.01).exp() : noise * 3;
+      const Tensor expected = plain::scatter(name, x, problem.index, 0, problem.groups)[0];
+      const Tensor cotangent = at::rand_like(expected);
+      const auto on = [&](const Groups& groups) -> Function {
+        return [&](const Tensors& in) {
+          return Tensors{apply_op(name, in[0], groups, problem.groups)};
+        };
+      };
+      const Tensor expected_gradient =
+          gradients(on(problem.index), {x.to(at::kDouble)}, cotangent, /*create_graph=*/true)[0];
+      for (const auto& [form, groups] : problem.forms) {
+        SCOPED_TRACE(c10::str(name, " by ", form, " of ", x.sizes()));
+        EXPECT_TRUE(close(on(groups)({x.to(device())})[0], expected, 1e-4, 1e-5));
+        EXPECT_TRUE(
+            close(gradients(on(groups), {x.to(device())}, cotangent.to(device(), at::kFloat))[0],
+                  expected_gradient, 1e-3, 1e-3));
+      }
+    }
+  }
+};
+
+TEST_P(Engine, HandlesEveryWidth) {
+  for (const int64_t width : {1, 2, 3, 4, 7, 8, 12, 17, 64, 65, 100, 260, 520}) {
+    const int64_t rows = width == 1 ? 60'000 : 2000 + 40'000 / width;
+    const Problem problem = make_problem(skewed_lengths(rows), width % 5 != 0);
+    check_exact_ops(problem, width < 5 ? 2 : 1, width, at::kFloat);
+  }
+}
+
+TEST_P(Engine, HandlesEveryElementSize) {
+  for (const at::ScalarType dtype :
+       {at::kBFloat16, at::kHalf, at::kDouble, at::kInt, at::kLong, at::kChar}) {
+    for (const int64_t width : {1, 6, 16}) {
+      check_exact_ops(make_problem(skewed_lengths(9000), width != 6), 1, width, dtype);
+    }
+  }
+}
+
+TEST_P(Engine, HandlesGroupsThatEndOnTileEdges) {
+  for (const int64_t length : {1, 7, 31, 127, 255, 256, 1023, 8191}) {
+    const Problem problem = make_problem(at::full({17'000 / length}, length, at::kLong), false);
+    check_exact_ops(problem, 1, 1, at::kFloat);
+    check_exact_ops(problem, 1, 8, at::kFloat);
+  }
+}
+
+// Large enough that tiles reach their full size, and that an index is sorted first.
+TEST_P(Engine, HandlesFullSizeTiles) {
+  for (const auto& [rows, width] : {std::pair{8'000'000, 1}, {1'500'000, 4}, {600'000, 32}}) {
+    const Tensor lengths = skewed_lengths(rows).to(device());
+    const Tensor sorted = at::repeat_interleave(lengths);
+    for (const Tensor& index : {sorted, sorted.index({at::randperm(sorted.numel(), device())})}) {
+      const Tensor x =
+          at::randint(-9, 10, {index.numel(), width}, at::device(device()).dtype(at::kFloat));
+      const Tensor sum = x.new_zeros({lengths.numel(), width}).index_add_(0, index, x);
+      const ops::IndexPlan plan(index, lengths.numel());
+      EXPECT_TRUE(ops::scatter_sum(x, index, 0, {}, lengths.numel()).equal(sum));
+      EXPECT_TRUE(ops::scatter_sum(x, plan, 0).equal(sum));
+      EXPECT_TRUE(ops::gather_groups(sum, plan, 0).equal(sum.index_select(0, index)));
+    }
+  }
+}
+
+TEST_P(Engine, ComputesStatisticsAcrossTiles) {
+  for (const int64_t width : {1, 5, 24}) {
+    check_statistics(make_problem(skewed_lengths(width == 1 ? 30'000 : 9000), width != 5), width);
+  }
+}
+
+TEST_P(Engine, HasPortableKernelsThatAgree) {
+  set_portable_kernels(true);
+  const auto restore = c10::make_scope_exit([] { set_portable_kernels(false); });
+  const Problem problem = make_problem(skewed_lengths(5000), true);
+  check_exact_ops(problem, 1, 19, at::kHalf);
+  check_statistics(problem, 16);
+}
+
+TEST_P(Engine, RepeatsBitForBitWithAnyThreadCount) {
+  const Problem problem = make_problem(skewed_lengths(100'000), true);
+  const int threads = at::get_num_threads();
+  const auto restore = c10::make_scope_exit([&] { at::set_num_threads(threads); });
+  const Deterministic deterministic;
+  for (const int64_t width : {1, 8}) {
+    const Tensor x = at::randn({problem.index.numel(), width}, device());
+    const auto run = [&] {
+      return ops::scatter_sum(x, problem.forms[0].second, 0, {}, problem.groups);
+    };
+    const Tensor first = run();
+    for (int repeat = 0; repeat < 12; ++repeat) {
+      at::set_num_threads(1 + repeat % 3);
+      EXPECT_TRUE(run().equal(first));
+    }
+  }
+}
+
+TEST_P(Engine, ConvertsEvery16BitValue) {
+  for (const at::ScalarType dtype : {at::kHalf, at::kBFloat16}) {
+    for (const int64_t width : {1, 8}) {
+      const Tensor all = at::arange(-32768, 32768, at::kShort).view(dtype).view({-1, width});
+      const Tensor pairs = at::stack({all, all.roll(1234, 0)}, 1);
+      const Tensor index = at::arange(all.size(0)).repeat_interleave(2);
+      EXPECT_TRUE(same(ops::segment_sum_coo(pairs.flatten(0, 1).to(device()), index.to(device())),
+                       pairs.to(at::kFloat).sum(1).to(dtype)));
+    }
+  }
+}
+
+// Garbage must give an error and stay in bounds, which the sanitizers check.
+TEST_P(Engine, SurvivesRandomIndices) {
+  for (const int64_t width : {1, 3, 32}) {
+    const Tensor x = at::randn({20'000, width}, device());
+    for (const int64_t low : {0, -30'000}) {
+      const Tensor junk =
+          at::randint(low, 20'000 - low, {9000}, at::device(device()).dtype(at::kLong));
+      const Tensor rows = x.slice(0, 0, junk.numel());
+      EXPECT_TRUE(fails_with([&] { ops::segment_max_csr(x, junk); }, {"indptr"}));
+      EXPECT_TRUE(
+          fails_with([&] { ops::gather_csr(rows.slice(0, 1), junk, {}, 20'000); }, {"indptr"}));
+      EXPECT_TRUE(
+          fails_with([&] { ops::scatter_softmax(x, Groups::from_indptr(junk), 0); }, {"indptr"}));
+      EXPECT_TRUE(fails_with([&] { ops::segment_mean_coo(rows, junk, {}, 20'000); }, {"index"}));
+      EXPECT_TRUE(fails_with([&] { ops::scatter_std(rows, junk, 0, 100); }, {"out of range"}));
+      EXPECT_TRUE(fails_with([&] { ops::scatter_min(rows, junk, 0, {}, 100); }, {"out of range"}));
+    }
+  }
+}
+
+OFFGRID_ON_EACH_DEVICE(Engine);
+
+}  // namespace
+}  // namespace offgrid::test

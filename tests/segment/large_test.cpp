@@ -1,0 +1,59 @@
+// Tensors of more than 2^31 elements. These need OFFGRID_LARGE=1 and a GPU with 40 GB.
+#include "offgrid/offgrid.h"
+
+#include "support/testing.h"
+
+namespace offgrid::test {
+namespace {
+
+class Large : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (environment("OFFGRID_LARGE") != "1") {
+      GTEST_SKIP() << "set OFFGRID_LARGE=1";
+    }
+    require_device(at::kCUDA);
+  }
+
+  static at::TensorOptions of(at::ScalarType dtype) { return at::device(at::kCUDA).dtype(dtype); }
+};
+
+TEST_F(Large, ScatterMaxOfWideRows) {
+  constexpr int64_t kRows = 12'500'000;
+  constexpr int64_t kWidth = 176;
+  constexpr int64_t kGroups = 1000;
+  const Tensor x = at::rand({kRows, kWidth}, of(at::kFloat)).requires_grad_();
+  const auto [values, arg] = ops::scatter_max(x, at::arange(kRows, of(at::kLong)) % kGroups, 0);
+  EXPECT_TRUE(same(values, x.detach().view({-1, kGroups, kWidth}).amax(0)));
+  EXPECT_TRUE(same(x.gather(0, arg), values));
+  const Tensor grad = gradient(values, x);
+  EXPECT_TRUE(grad.gather(0, arg).eq(1).all().item<bool>());
+  EXPECT_EQ(grad.sum().item<double>(), kGroups * kWidth);
+}
+
+TEST_F(Large, SoftmaxOfWideRows) {
+  const Tensor x = at::randn({12'500'000, 176}, of(at::kBFloat16));
+  const Tensor y = ops::scatter_softmax(x, at::arange(x.size(0), of(at::kInt)).floor_divide(10), 0);
+  const Tensor last = x.slice(0, -1000).view({100, 10, 176}).to(at::kFloat);
+  EXPECT_TRUE(close(y.slice(0, -1000), last.softmax(1).flatten(0, 1), 0x1p-8, 0));
+}
+
+TEST_F(Large, OneColumnOfManyRows) {
+  constexpr int64_t kRows = (int64_t{1} << 31) + 1000;
+  const Tensor indptr = at::tensor({int64_t{0}, int64_t{5}, kRows - 10, kRows}).cuda();
+  const Tensor index = ops::expand_indptr(indptr, at::kInt, {}, kRows);
+  EXPECT_TRUE(holds(index.slice(0, -11, -9), {1, 2}));
+  EXPECT_TRUE(same(ops::index_to_indptr(index, 3, at::kLong), indptr));
+
+  const Tensor x = at::zeros({kRows}, of(at::kHalf));
+  x[kRows - 20] = 3;
+  x[kRows - 2] = 5;
+  EXPECT_TRUE(holds(ops::segment_sum_csr(x, indptr), {0, 3, 5}));
+  EXPECT_TRUE(holds(ops::scatter_sum(x, index, 0, {}, 3), {0, 3, 5}));
+  EXPECT_TRUE(holds(std::get<1>(ops::segment_max_csr(x, indptr)), {0, kRows - 20, kRows - 2}));
+  EXPECT_TRUE(holds(std::get<1>(ops::scatter_max(x, index, 0, {}, 3)), {0, kRows - 20, kRows - 2}));
+  EXPECT_TRUE(holds(ops::gather_csr(x.slice(0, -3), indptr).slice(0, -11, -9), {5, 0}));
+}
+
+}  // namespace
+}  // namespace offgrid::test

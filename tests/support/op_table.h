@@ -1,0 +1,43 @@
+// The table of ops. op_table_test.cpp runs every row on every device.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "support/gradcheck.h"
+
+namespace offgrid::test {
+
+struct Sample {
+  std::string label;
+  // On the CPU. Float64 tensors are values, which tests cast; all others are indices.
+  Tensors inputs;
+  Function run;
+  // Plain loops over CPU inputs. Floating results are float64, whatever the inputs.
+  Function reference;
+  // For the call by name: the inputs fill the schema's tensor parameters in order, and these or
+  // the defaults fill the rest.
+  std::map<std::string, c10::IValue> keywords;
+  bool callable_by_name = true;
+  bool reads_size_from_data = false;  // so it can be neither captured nor run on Meta
+};
+
+struct BadInput {
+  std::vector<std::string> message;  // besides the op's name
+  std::function<void(at::Device)> action;
+};
+
+struct OpRow {
+  std::string name;  // without "offgrid::"
+  // Of the values. Empty for an op that has only indices.
+  std::vector<at::ScalarType> dtypes;
+  std::function<std::vector<Sample>()> samples;
+  std::vector<BadInput> bad_inputs;
+};
+
+std::vector<OpRow> indptr_rows();
+std::vector<OpRow> scatter_rows();
+
+}  // namespace offgrid::test

@@ -1,0 +1,56 @@
+#include "support/reference_case.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace offgrid::test {
+
+ReferenceCase::ReferenceCase(io::TensorFile file, at::Device device)
+    : file_(std::move(file)),
+      device_(device),
+      args_(nlohmann::json::parse(file_.metadata.at("args"))) {}
+
+Tensor ReferenceCase::input(const std::string& name) {
+  const Tensor tensor = file_.tensors.at("in." + name).to(device_).clone();
+  return leaves_[name] = tensor.requires_grad_(file_.tensors.contains("grad." + name));
+}
+
+std::optional<Tensor> ReferenceCase::optional_input(const std::string& name) {
+  return file_.tensors.contains("in." + name) ? std::optional(input(name)) : std::nullopt;
+}
+
+void ReferenceCase::load(torch::nn::Module& module) {
+  const at::NoGradGuard no_grad;
+  module.to(device_);
+  module.eval();
+  auto state = module.named_parameters();
+  state.update(module.named_buffers());
+  for (const auto& item : state) {
+    const Tensor& stored = file_.tensors.at("param." + item.key());
+    ASSERT_EQ(item.value().sizes(), stored.sizes()) << item.key();
+    leaves_[item.key()] = item.value().copy_(stored);
+  }
+  const auto is_state = [](const auto& named) { return named.first.starts_with("param."); };
+  EXPECT_EQ(std::ranges::count_if(file_.tensors, is_state), state.size());
+}
+
+void ReferenceCase::check(const Outputs& outputs, const std::string& main) const {
+  const double rtol = std::stod(file_.metadata.at("rtol"));
+  const double atol = std::stod(file_.metadata.at("atol"));
+  if (file_.tensors.contains("cotangent") && outputs.at(main).requires_grad()) {
+    outputs.at(main).backward(file_.tensors.at("cotangent").to(device_));
+  }
+  int checked = 0;
+  for (const auto& [key, expected] : file_.tensors) {
+    const std::string name = key.substr(key.find('.') + 1);
+    if (key.starts_with("out.") || key.starts_with("grad.")) {
+      const Tensor actual = key.starts_with("out.") ? outputs.at(name) : leaves_.at(name).grad();
+      EXPECT_TRUE(close(actual, expected, rtol, atol)) << key;
+      EXPECT_EQ(actual.dtype(), expected.dtype()) << key;
+      ++checked;
+    }
+  }
+  EXPECT_GT(checked, 0);
+}
+
+}  // namespace offgrid::test
