@@ -11,6 +11,7 @@ add_library(offgrid_kernels OBJECT
 offgrid_configure(offgrid_kernels)
 target_include_directories(offgrid_kernels PRIVATE .)
 # SIMD packs never cross a call that is not inlined, so their calling convention does not matter.
+# The kernels vectorise by hand, and g++ 12's -O3 vectoriser crashes on them.
 target_compile_options(offgrid_kernels PRIVATE
   $<$<COMPILE_LANGUAGE:CXX>:-Wno-psabi -fno-math-errno $<$<CONFIG:Release>:-O2>>)
 
@@ -50,6 +51,7 @@ if(OFFGRID_CUDA)
     segment/cuda/indices.cu
     segment/cuda/reduce.cu
     segment/cuda/sum.cu
+    segment/cuda/tiles.cu
     scatter/cuda/deviation.cu
     scatter/cuda/exponential.cu
     scatter/cuda/product.cu)

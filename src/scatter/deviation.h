@@ -8,6 +8,12 @@
 
 namespace offgrid::scatter {
 
+template <class Pack>
+struct Pivoted {
+  Pack pivot;
+  ShiftAndScale<Pack> moments;
+};
+
 // Welford's running mean and sum of squared deviations. The mean is kept relative to the first
 // member, so that members far from zero lose nothing to its rounding.
 template <class T, class W>
@@ -48,18 +54,29 @@ struct Moments : SourceReader<T, W> {
 
   OFFGRID_KERNEL_FN void finish(const State& state, const Group& group) const {
     const StatisticParams& p = this->params;
-    const int64_t freedom = group.count - (p.statistic == Statistic::kStd ? 1 : 0);
-    const Pack divisor = Values::splat(static_cast<A>(kernel::greater<int64_t>(freedom, 1)));
-    const Pack deviation = W::each(state.squares / divisor, [](A lane) { return std::sqrt(lane); });
     if (p.grad == nullptr) {
-      Values::store(p.out, group.offset, deviation);
+      Values::store(p.out, group.offset, deviation(state, group));
       return;
     }
-    const Pack zero = Values::splat(0);
-    const Pack scale = Values::load(p.grad, group.offset) / (divisor * deviation);
     Coefficients::store(p.pivot, group.offset, state.pivot);
-    Coefficients::store(p.shift, group.offset, state.mean);
-    Coefficients::store(p.scale, group.offset, W::select(deviation == zero, zero, scale));
+    this->keep(conclude(state, group).moments, group);
+  }
+
+  [[nodiscard]] OFFGRID_KERNEL_FN Pivoted<Pack> conclude(const State& state,
+                                                         const Group& group) const {
+    const Pack zero = Values::splat(0);
+    const Pack spread = deviation(state, group);
+    const Pack scale = Values::load(this->params.grad, group.offset) / (divisor(group) * spread);
+    return {state.pivot, {state.mean, W::select(spread == zero, zero, scale)}};
+  }
+
+ private:
+  [[nodiscard]] OFFGRID_KERNEL_FN Pack divisor(const Group& group) const {
+    const int64_t freedom = group.count - (this->params.statistic == Statistic::kStd ? 1 : 0);
+    return Values::splat(static_cast<A>(kernel::greater<int64_t>(freedom, 1)));
+  }
+  [[nodiscard]] OFFGRID_KERNEL_FN Pack deviation(const State& state, const Group& group) const {
+    return W::each(state.squares / divisor(group), [](A lane) { return std::sqrt(lane); });
   }
 };
 
@@ -67,11 +84,7 @@ template <class T, class W>
 struct DeviationGradient : SourceMapper<T, W> {
   using Base = SourceMapper<T, W>;
   using typename Base::Values;
-
-  struct Shared {
-    typename Base::Pack pivot;
-    typename Base::Shared moments;
-  };
+  using Shared = Pivoted<typename Base::Pack>;
 
   [[nodiscard]] OFFGRID_KERNEL_FN Shared share(int64_t group, int64_t offset) const {
     return {Base::Coefficients::load(this->params.pivot, offset), Base::share(group, offset)};

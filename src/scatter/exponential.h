@@ -13,7 +13,7 @@ namespace offgrid::scatter {
 template <class T, class W>
 struct SumOfExponentials : SourceReader<T, W> {
   using Base = SourceReader<T, W>;
-  using typename Base::A, typename Base::Values, typename Base::Coefficients, typename Base::Pack;
+  using typename Base::A, typename Base::Values, typename Base::Pack;
 
   struct State {
     Pack highest;
@@ -37,34 +37,43 @@ struct SumOfExponentials : SourceReader<T, W> {
                          W::select(rises, later.sum, earlier.sum)};
   }
 
-  OFFGRID_KERNEL_FN void finish(State state, const Group& group) const {
+  OFFGRID_KERNEL_FN void finish(const State& members, const Group& group) const {
     const StatisticParams& p = this->params;
-    if (p.start != nullptr) {
-      state = merge({Values::load(p.start, group.offset), Values::splat(1)}, state);
-    }
-    if (p.shift == nullptr) {
-      const bool is_empty = group.count == 0 && p.start == nullptr;
-      Values::store(p.out, group.offset,
-                    is_empty ? Values::splat(p.fill.as<A>()) : state.highest + log_of(state.sum));
+    if (p.shift != nullptr) {
+      this->keep(conclude(members, group), group);
       return;
     }
-    // A group of -inf alone is not shifted, which makes its softmax 0. With +inf in it, the
-    // formula gives NaN throughout.
+    const State state = with_start(members, group);
+    const bool is_empty = group.count == 0 && p.start == nullptr;
+    Values::store(p.out, group.offset,
+                  is_empty ? Values::splat(p.fill.as<A>()) : state.highest + log_of(state.sum));
+  }
+
+  // A group of -inf alone is not shifted, which makes its softmax 0. With +inf in it, the formula
+  // gives NaN throughout.
+  [[nodiscard]] OFFGRID_KERNEL_FN typename Base::Shared conclude(const State& members,
+                                                                 const Group& group) const {
+    const StatisticParams& p = this->params;
+    const State state = with_start(members, group);
     const Pack infinity = Values::splat(kernel::kInfinity<A>);
     const Pack zero = Values::splat(0);
+    const Pack shift = W::select(state.highest == zero - infinity, zero, state.highest);
     const Pack sum =
         W::select(state.highest == infinity, Values::splat(kernel::kNotANumber<A>), state.sum);
-    Coefficients::store(p.shift, group.offset,
-                        W::select(state.highest == zero - infinity, zero, state.highest));
     if (p.statistic == Statistic::kLogSoftmax) {
-      Coefficients::store(p.scale, group.offset, log_of(sum));
-    } else {
-      const Pack weight = p.grad != nullptr ? Values::load(p.grad, group.offset) : Values::splat(1);
-      Coefficients::store(p.scale, group.offset, W::quick_divide(weight, sum));
+      return {shift, log_of(sum)};
     }
+    const Pack weight = p.grad != nullptr ? Values::load(p.grad, group.offset) : Values::splat(1);
+    return {shift, W::quick_divide(weight, sum)};
   }
 
  private:
+  [[nodiscard]] OFFGRID_KERNEL_FN State with_start(const State& state, const Group& group) const {
+    const void* start = this->params.start;
+    return start == nullptr ? state
+                            : merge({Values::load(start, group.offset), Values::splat(1)}, state);
+  }
+
   static OFFGRID_KERNEL_FN Pack log_of(Pack x) {
     return W::each(x, [](A lane) { return std::log(lane); });
   }
@@ -90,7 +99,7 @@ struct Exponentiate : SourceMapper<T, W> {
 template <class T, class W>
 struct SoftmaxGradientSum : SourceReader<T, W> {
   using Base = SourceReader<T, W>;
-  using typename Base::A, typename Base::Values, typename Base::Coefficients, typename Base::Pack;
+  using typename Base::A, typename Base::Values, typename Base::Pack;
   using Input = segment::TwoInputs<T, W>;
 
   struct State {
@@ -117,10 +126,11 @@ struct SoftmaxGradientSum : SourceReader<T, W> {
     return {earlier.sum + later.sum, earlier.live + later.live};
   }
   OFFGRID_KERNEL_FN void finish(const State& state, const Group& group) const {
-    Coefficients::store(this->params.scale, group.offset, state.sum);
-    if (this->params.statistic == Statistic::kLogSoftmax) {
-      Coefficients::store(this->params.shift, group.offset, state.live);
-    }
+    this->keep(conclude(state, group), group);
+  }
+  static OFFGRID_KERNEL_FN typename Base::Shared conclude(const State& state,
+                                                          const Group& /*group*/) {
+    return {state.live, state.sum};
   }
 };
 
@@ -133,22 +143,16 @@ struct SoftmaxGradient : SourceMapper<T, W> {
   [[nodiscard]] OFFGRID_KERNEL_FN Input input() const {
     return {{this->params.grad}, {this->params.result}};
   }
-  [[nodiscard]] OFFGRID_KERNEL_FN Shared share(int64_t group, int64_t offset) const {
-    if (this->params.statistic == Statistic::kLogSoftmax) {
-      return Base::share(group, offset);
-    }
-    return {Values::splat(1), Base::Coefficients::load(this->params.scale, offset)};
-  }
   OFFGRID_KERNEL_FN void write(int64_t offset, const Shared& shared, const typename Input::Row& row,
                                int64_t /*position*/) const {
     const Pack g = Values::widen(row.first);
     const Pack y = Values::widen(row.second);
     const Pack zero = Values::splat(0);
-    Values::store(this->params.out, offset,
-                  this->params.statistic == Statistic::kLogSoftmax
-                      ? W::select(shared.shift == zero, zero,
-                                  g - W::exp_nonpositive(y) * shared.scale)
-                      : y * (g - shared.scale));
+    Values::store(
+        this->params.out, offset,
+        this->params.statistic == Statistic::kLogSoftmax
+            ? W::select(shared.shift == zero, zero, g - W::exp_nonpositive(y) * shared.scale)
+            : y * (g - shared.scale));
   }
 };
 

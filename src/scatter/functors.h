@@ -10,6 +10,13 @@ namespace offgrid::scatter {
 
 using segment::Group;
 
+// What a group's rows share in the second pass.
+template <class Pack>
+struct ShiftAndScale {
+  Pack shift;
+  Pack scale;
+};
+
 template <class T, class W>
 struct SourceReader {
   using A = kernel::Wrapping<T>;
@@ -18,11 +25,16 @@ struct SourceReader {
   using Pack = typename Values::Pack;
   using Input = segment::OneInput<T, W>;
   using Row = typename Input::Row;
+  using Shared = ShiftAndScale<Pack>;
   static constexpr bool kVectorizes = true;
 
   StatisticParams params;
 
   [[nodiscard]] OFFGRID_KERNEL_FN Input input() const { return {params.src}; }
+  OFFGRID_KERNEL_FN void keep(const Shared& shared, const Group& group) const {
+    Coefficients::store(params.shift, group.offset, shared.shift);
+    Coefficients::store(params.scale, group.offset, shared.scale);
+  }
 };
 
 template <class T, class W>
@@ -33,11 +45,7 @@ struct SourceMapper : segment::RowWriter<T, W, StatisticParams> {
   using Pack = typename Values::Pack;
   using Input = segment::OneInput<T, W>;
   using Row = typename Input::Row;
-
-  struct Shared {
-    Pack shift;
-    Pack scale;
-  };
+  using Shared = ShiftAndScale<Pack>;
 
   [[nodiscard]] OFFGRID_KERNEL_FN Input input() const { return {this->params.src}; }
   [[nodiscard]] OFFGRID_KERNEL_FN Shared share(int64_t /*group*/, int64_t offset) const {
@@ -59,8 +67,7 @@ template <template <class, class> class Reducer, template <class, class> class M
 void reduce_then_map(StatisticParams params, const Engine& engine) {
   params.shift = take_coefficients<kernel::Accumulator<T>>(params, engine);
   params.scale = take_coefficients<kernel::Accumulator<T>>(params, engine);
-  engine.template reduce<Reducer, T>(params);
-  engine.template map<Mapper, T>(params);
+  engine.template reduce_then_map<Reducer, Mapper, T>(params);
 }
 
 }  // namespace offgrid::scatter

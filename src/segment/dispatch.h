@@ -8,9 +8,8 @@ namespace offgrid::segment {
 
 template <class Engine>
 void dispatch_sum(const ReduceParams& params, const Engine& engine) {
-  kernel::visit_arithmetic(params.dtype, [&](auto element) {
-    engine.template reduce<Sum, decltype(element)>(params);
-  });
+  kernel::visit_arithmetic(
+      params.dtype, [&](auto element) { engine.template reduce<Sum, decltype(element)>(params); });
 }
 
 template <class Engine>

@@ -41,7 +41,8 @@ struct GatherParams {
   void* out;
 };
 
-// out = 0, then out[arg[group]] = src[group] wherever arg is a row. Only sizes of segments are read.
+// out = 0, then out[arg[group]] = src[group] wherever arg is a row. Only sizes of segments are
+// read.
 struct PlaceParams {
   Segments segments;
   int64_t element_bytes;

@@ -15,9 +15,6 @@
 #include "segment/kernels.h"
 
 namespace offgrid::segment {
-namespace cuda {
-int knob(const char*, int);
-}
 namespace {
 
 using at::Tensor;
@@ -57,11 +54,8 @@ bool sorting_pays(const Tensor& src, const Grouping& grouping, Reduce reduce) {
   if (!src.is_cuda()) {
     return state_bytes > (1 << 20);
   }
-  if (cuda::knob("OG_SORT", -1) >= 0) {
-    return cuda::knob("OG_SORT", -1);
-  }
-  const bool is_small = src.numel() <= (has_arg(reduce) ? 4 << 20 : 16 << 20);
-  return !is_small && (width > 16 || state_bytes > (24 << 20));
+  const bool is_small = src.numel() <= (has_arg(reduce) ? 12 << 20 : 24 << 20);
+  return !is_small && (width > (has_arg(reduce) ? 8 : 16) || state_bytes > (24 << 20));
 }
 
 std::tuple<Tensor, Tensor> segment_reduce(const Tensor& src, const OptionalTensor& start,
@@ -178,12 +172,13 @@ Tensor divide_groups(const Tensor& values, const Tensor& divisor, int64_t dim) {
   return (values / divisor.view(sizes)).to(values.scalar_type());
 }
 
-// Clearing all rows and then storing the winners needs no index. It is slower only where the
-// winners are so dense that storing them touches most of the result again.
+// Clearing all rows and then storing the winners needs no index, but touches memory twice. One pass
+// over sorted rows is faster, if they fill whole sectors or lie in order.
 Tensor gradient_of_winners(const Tensor& grad, const Tensor& arg, const Grouping& grouping) {
-  const bool is_wide = grouping.width(grad) * grad.element_size() >= 32;
-  if (grouping.indptr.defined() && is_wide &&
-      grouping.rows < int64_t{cuda::knob("OG_PLACE", 256)} * grouping.groups) {
+  const int64_t row_bytes = grouping.width(grad) * grad.element_size();
+  const bool streams =
+      grouping.order.defined() ? row_bytes % kSectorBytes == 0 : row_bytes >= kSectorBytes;
+  if (grouping.indptr.defined() && streams) {
     return gather(grad, grouping, arg);
   }
   return core::call<place_at_arg>(grad, arg, grouping.dim, grouping.rows, grouping.op);

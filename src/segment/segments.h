@@ -17,6 +17,9 @@
 //   void write(int64_t offset, Shared, Row, int64_t position)
 //   void clear(int64_t offset)                   for a row that belongs to no group
 //
+// A reducer whose finish only leaves something for a mapper can hand it over directly instead:
+//   Shared conclude(State, Group)
+//
 // Both have kVectorizes, false if W must have a single lane.
 #pragma once
 
@@ -33,6 +36,9 @@ constexpr int64_t kMaxPositions = 0xfffffffe;
 
 // So is a row's width.
 constexpr int64_t kMaxWidth = 0xffffffff;
+
+// The unit in which a GPU reads and writes its memory.
+constexpr int64_t kSectorBytes = 32;
 
 // Rows are grouped by `index`, by `indptr` (through `order`, if given), or by both alike.
 struct Segments {
@@ -107,7 +113,7 @@ struct Group {
 struct NoInput {
   struct Row {};
   [[nodiscard]] OFFGRID_KERNEL_FN static Row load(int64_t /*offset*/) { return {}; }
-  static void prefetch(int64_t /*offset*/) {}
+  static OFFGRID_KERNEL_FN void prefetch(int64_t /*offset*/) {}
 };
 
 // Rows stay raw until they are used, so that many loads can be in flight in few registers.
@@ -119,7 +125,9 @@ struct OneInput {
   [[nodiscard]] OFFGRID_KERNEL_FN Row load(int64_t offset) const {
     return W::fetch(static_cast<const T*>(data) + offset);
   }
-  void prefetch(int64_t offset) const { __builtin_prefetch(static_cast<const T*>(data) + offset); }
+  OFFGRID_KERNEL_FN void prefetch(int64_t offset) const {
+    kernel::prefetch(static_cast<const T*>(data) + offset);
+  }
 };
 
 template <class T, class W>
@@ -134,7 +142,7 @@ struct TwoInputs {
   [[nodiscard]] OFFGRID_KERNEL_FN Row load(int64_t offset) const {
     return {first.load(offset), second.load(offset)};
   }
-  void prefetch(int64_t offset) const {
+  OFFGRID_KERNEL_FN void prefetch(int64_t offset) const {
     first.prefetch(offset);
     second.prefetch(offset);
   }

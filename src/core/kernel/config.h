@@ -34,6 +34,16 @@ OFFGRID_SHARED_FN constexpr T clamp(T value, T low, T high) {
   return lesser(greater(value, low), high);
 }
 
+// Starts moving a cache line toward the processor.
+OFFGRID_KERNEL_FN void prefetch(const void* address) {
+#ifdef __CUDACC__
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#else
+  __builtin_prefetch(address);
+  asm volatile("");  // g++ deletes a loop that only prefetches
+#endif
+}
+
 // True for 0 <= value < bound, in one comparison.
 OFFGRID_SHARED_FN constexpr bool in_range(int64_t value, int64_t bound) {
   return static_cast<uint64_t>(value) < static_cast<uint64_t>(bound);

@@ -67,6 +67,9 @@ struct IndexView {
   bool is_int64 = false;
 
   OFFGRID_SHARED_FN explicit operator bool() const { return data != nullptr; }
+  [[nodiscard]] OFFGRID_SHARED_FN const void* address(int64_t i) const {
+    return static_cast<const char*>(data) + i * (is_int64 ? 8 : 4);
+  }
   OFFGRID_SHARED_FN int64_t operator[](int64_t i) const {
     return is_int64 ? static_cast<const int64_t*>(data)[i] : static_cast<const int32_t*>(data)[i];
   }

@@ -1,5 +1,4 @@
 #include "scatter/exponential.h"
-
 #include "segment/cuda/engine.cuh"
 
 namespace offgrid::scatter {

@@ -1,5 +1,4 @@
 #include "scatter/product.h"
-
 #include "segment/cuda/engine.cuh"
 
 namespace offgrid::scatter {

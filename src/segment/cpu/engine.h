@@ -44,6 +44,13 @@ struct Engine {
     });
   }
 
+  template <template <class, class> class Reducer, template <class, class> class Mapper, class T,
+            class Params>
+  void reduce_then_map(const Params& params) const {
+    reduce<Reducer, T>(params);
+    map<Mapper, T>(params);
+  }
+
   // For one column and an indptr without an order; it instantiates only that loop.
   template <template <class, class> class Mapper, class T, class Params>
   void map_column(const Params& params) const {

@@ -9,9 +9,8 @@
 
 namespace offgrid::segment::cpu {
 
-// By value, since a local mapper cannot alias the rows that it writes.
 template <class T, class W, class Mapper>
-void map_tile(const Mapper mapper, int64_t slice, const Tile tile, const Packs<W> packs) {
+void map_tile(const Mapper& mapper, int64_t slice, const Tile tile, const Packs<W>& packs) {
   const Segments& segments = mapper.params.segments;
   const auto input = mapper.input();
   std::array<typename Mapper::Shared, kMaxPacks> shared;
@@ -37,7 +36,7 @@ void map_tile(const Mapper mapper, int64_t slice, const Tile tile, const Packs<W
     for (; row < end; ++row) {
       prefetch_ahead<T>(segments, slice, row, packs, [&](int64_t at) {
         input.prefetch(at);
-        __builtin_prefetch(static_cast<T*>(mapper.params.out) + at, 1);
+        kernel::prefetch(static_cast<T*>(mapper.params.out) + at);
       });
       const int64_t position = segments.position(row);
       for (int64_t pack = 0; pack < packs.count; ++pack) {
@@ -53,15 +52,15 @@ void map_sorted(const Mapper& mapper) {
   const Tiling<W> tiling(mapper.params.segments);
   run_tasks<W, T>(tiling.tasks(), tiling.elements_per_task(), [&](int64_t number) {
     const auto task = tiling.task(number);
-    task.packs.specialize([&](const Packs<W>& packs) {
-      map_tile<T>(mapper, task.slice, tiling.tile(task.tile), packs);
+    specialize(mapper, task.packs, [&](const Mapper& local, const Packs<W>& packs) {
+      map_tile<T>(local, task.slice, tiling.tile(task.tile), packs);
     });
   });
 }
 
 template <class W, class Mapper>
-void map_rows(const Mapper mapper, int64_t slice, int64_t begin, int64_t end, const Packs<W> packs,
-              const kernel::FaultSink& faults) {
+void map_rows(const Mapper& mapper, int64_t slice, int64_t begin, int64_t end,
+              const Packs<W>& packs, const kernel::FaultSink& faults) {
   const Segments& segments = mapper.params.segments;
   const auto input = mapper.input();
   for (int64_t row = begin; row < end; ++row) {
@@ -79,7 +78,8 @@ void map_rows(const Mapper mapper, int64_t slice, int64_t begin, int64_t end, co
 }
 
 template <class T, class W, class Mapper>
-void map_by_index(const Mapper& mapper, const kernel::FaultSink& faults) {
+void map_by_index(Mapper mapper, const kernel::FaultSink& faults) {
+  mapper.params.segments.order = nullptr;
   const Segments& segments = mapper.params.segments;
   const int64_t task_rows = kernel::ceil_div(kGrainElements, segments.width);
   const int64_t tasks_per_slice = kernel::ceil_div(segments.rows, task_rows);
@@ -87,9 +87,10 @@ void map_by_index(const Mapper& mapper, const kernel::FaultSink& faults) {
   run_tasks<W, T>(segments.slices * tasks_per_slice, elements, [&](int64_t task) {
     const int64_t begin = task % tasks_per_slice * task_rows;
     const int64_t end = std::min(begin + task_rows, segments.rows);
-    Packs<W>::whole_row(segments.width).specialize([&](const Packs<W>& packs) {
-      map_rows(mapper, task / tasks_per_slice, begin, end, packs, faults);
-    });
+    specialize(mapper, Packs<W>::whole_row(segments.width),
+               [&](const Mapper& local, const Packs<W>& packs) {
+                 map_rows(local, task / tasks_per_slice, begin, end, packs, faults);
+               });
   });
 }
 

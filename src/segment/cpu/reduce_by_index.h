@@ -24,7 +24,9 @@ class IndexedReduction {
 
   void run() const {
     run_tasks<W, T>(tasks(), segments().rows * segments().width / parts_, [this](int64_t task) {
-      packs_.specialize([&](const Packs<W>& packs) { fold_rows(task, packs); });
+      specialize(reducer_, packs_, [&](const Reducer& reducer, const Packs<W>& packs) {
+        fold_rows(reducer, task, packs);
+      });
     });
     for (int64_t slice = 0; slice < segments().slices; ++slice) {
       run_tasks<W, T>(segments().groups, parts_ * segments().width,
@@ -45,8 +47,7 @@ class IndexedReduction {
   [[nodiscard]] const Segments& segments() const { return reducer_.params.segments; }
   [[nodiscard]] int64_t tasks() const { return segments().slices * parts_; }
 
-  void fold_rows(int64_t task, const Packs<W> packs) const {
-    const Reducer reducer = reducer_;  // a local copy cannot alias the states
+  void fold_rows(const Reducer& reducer, int64_t task, const Packs<W>& packs) const {
     const Segments& local = reducer.params.segments;
     const auto input = reducer.input();
     State* states = states_ + task * local.groups * packs.count;

@@ -23,7 +23,10 @@ class SortedReduction {
 
   void run() const {
     run_tasks<W, T>(tiling_.tasks(), tiling_.elements_per_task(), [this](int64_t task) {
-      tiling_.task(task).packs.specialize([&](const Packs<W>& packs) { reduce_tile(task, packs); });
+      specialize(reducer_, tiling_.task(task).packs,
+                 [&](const Reducer& reducer, const Packs<W>& packs) {
+                   reduce_tile(reducer, task, packs);
+                 });
     });
     run_tasks<W, T>(tiling_.tasks(), stride_ * W::kLanes,
                     [this](int64_t task) { finish_head(task); });
@@ -32,10 +35,31 @@ class SortedReduction {
  private:
   using State = typename Reducer::State;
 
-  void reduce_tile(int64_t task, const Packs<W> packs) const {
-    const Reducer reducer = reducer_;  // a local copy cannot alias the results
+  // Several rows at a time, so that a state is loaded and stored once for all of them.
+  template <int kRows>
+  static void add_rows(const Reducer& reducer, int64_t slice, int64_t first, const Packs<W>& packs,
+                       State* states) {
     const Segments& segments = reducer.params.segments;
     const auto input = reducer.input();
+    std::array<int64_t, kRows> positions;
+    for (int i = 0; i < kRows; ++i) {
+      prefetch_ahead<T>(segments, slice, first + i, packs, [&](int64_t at) { input.prefetch(at); });
+      positions[i] = segments.position(first + i);
+    }
+    for (int64_t pack = 0; pack < packs.count; ++pack) {
+      State state = states[pack];
+#pragma GCC unroll 4
+      for (const int64_t position : positions) {
+        reducer.add(state, input.load(segments.row_offset(slice, position) + packs.column(pack)),
+                    static_cast<uint32_t>(position));
+      }
+      states[pack] = state;
+    }
+  }
+
+  void reduce_tile(const Reducer& reducer, int64_t task, const Packs<W>& packs) const {
+    constexpr int kBatch = 4;
+    const Segments& segments = reducer.params.segments;
     const int64_t slice = tiling_.task(task).slice;
     const Tile tile = tiling_.tile(tiling_.task(task).tile);
     std::array<State, kMaxPacks> states;
@@ -49,14 +73,11 @@ class SortedReduction {
         continue;
       }
       std::fill_n(states.begin(), packs.count, Reducer::identity());
+      for (; row + kBatch <= end; row += kBatch) {
+        add_rows<kBatch>(reducer, slice, row, packs, states.data());
+      }
       for (; row < end; ++row) {
-        prefetch_ahead<T>(segments, slice, row, packs, [&](int64_t at) { input.prefetch(at); });
-        const int64_t position = segments.position(row);
-        const int64_t offset = segments.row_offset(slice, position);
-        for (int64_t pack = 0; pack < packs.count; ++pack) {
-          reducer.add(states[pack], input.load(offset + packs.column(pack)),
-                      static_cast<uint32_t>(position));
-        }
+        add_rows<1>(reducer, slice, row, packs, states.data());
       }
       for (int64_t pack = 0; pack < packs.count; ++pack) {
         if (slot == tile.last_slot) {

@@ -13,7 +13,7 @@
 
 namespace offgrid::segment::cpu {
 
-constexpr int kMaxPacks = 64;               // a task's states stay in the L1 cache
+constexpr int kMaxPacks = 64;                // a task's states stay in the L1 cache
 constexpr int64_t kGrainElements = 1 << 15;  // less is not worth waking a thread
 constexpr int64_t kCacheLine = 64;
 
@@ -78,19 +78,24 @@ struct Packs {
     return std::min(first_column + pack * W::kLanes, last_column);
   }
 
-  // Calls body(*this), inlined twice: knowing that there is one pack keeps its state in registers.
-  template <class Body>
-  void specialize(const Body& body) const {
-    if (count == 1) {
-      body(Packs{first_column, last_column, 1});
-    } else {
-      body(*this);
-    }
-  }
-
  private:
   static constexpr int64_t kStride = kMaxPacks / 2;
 };
+
+// Calls body(functor, packs), inlined twice. Rows of a single pack in their own order get a copy
+// that knows so at compile time, and keeps its state in registers. The functor is passed on by
+// value, since a local one cannot alias what it writes.
+template <class W, class Functor, class Body>
+void specialize(const Functor& functor, const Packs<W>& packs, const Body& body) {
+  if (functor.params.segments.width == W::kLanes && functor.params.segments.order == nullptr) {
+    Functor known = functor;
+    known.params.segments.width = W::kLanes;
+    known.params.segments.order = nullptr;
+    body(known, Packs<W>{0, 0, 1});
+  } else {
+    body(Functor(functor), Packs<W>(packs));
+  }
+}
 
 // Slots [first_slot, last_slot) close inside the tile; last_slot is still open at its end.
 struct Tile {

@@ -4,6 +4,7 @@
 
 #include "segment/cuda/map_by_index.cuh"
 #include "segment/cuda/map_sorted.cuh"
+#include "segment/cuda/reduce_and_map.cuh"
 #include "segment/cuda/reduce_column.cuh"
 #include "segment/cuda/reduce_wide.cuh"
 
@@ -22,38 +23,39 @@ struct Engine {
         reduce_wide<kWidth>(Reducer<T, Unrolled<kWidth>>{params}, context);
         return;
       }
-      if (params.segments.width == 1) {
-        reduce_column(Scalar{params}, context);
-        return;
-      }
     }
-    reduce_wide<1>(Scalar{params}, context);
+    reduce_scalars(Scalar{params});
   }
 
   template <template <class, class> class Mapper, class T, class Params>
   void map(const Params& params) const {
     using Scalar = Mapper<T, Unrolled<1>>;
-    constexpr int64_t kSectorBytes = 32;
-    const Segments& segments = params.segments;
-    // Rows written through `order` should fill whole sectors, or each costs a read as well.
-    const bool ragged = segments.width * static_cast<int64_t>(sizeof(T)) % kSectorBytes != 0;
-    const bool by_index =
-        !segments.indptr || (segments.index && segments.order != nullptr && ragged);
     if constexpr (Scalar::kVectorizes) {
       constexpr int kWidth = vector_width<T>(sizeof(typename Scalar::Shared));
-      if (fits(segments, kWidth)) {
+      if (fits(params.segments, kWidth)) {
         const Mapper<T, Unrolled<kWidth>> mapper{{params}};
-        by_index ? map_by_index<kWidth>(mapper, context) : map_sorted<kWidth, false>(mapper, context);
+        goes_by_index<T>(params.segments) ? map_by_index<kWidth>(mapper, context)
+                                          : map_sorted<kWidth, false>(mapper, context);
         return;
       }
     }
-    const Scalar mapper{{params}};
-    if (by_index) {
-      map_by_index<1>(mapper, context);
-    } else if (segments.width == 1 && segments.order == nullptr) {
-      map_sorted<1, true>(mapper, context);
+    map_scalars<T>(Scalar{{params}});
+  }
+
+  // Both, for a reducer that can conclude. Needs an indptr.
+  template <template <class, class> class Reducer, template <class, class> class Mapper, class T,
+            class Params>
+  void reduce_then_map(const Params& params) const {
+    using Scalar = Reducer<T, Unrolled<1>>;
+    constexpr int kWidth = vector_width<T>(sizeof(typename Scalar::State));
+    using W = Unrolled<kWidth>;
+    // For long rows, reading them once saves more than their two ragged sectors cost.
+    const bool is_long = params.segments.width >= 8 * kWidth;
+    if (fits(params.segments, kWidth) && (is_long || !goes_by_index<T>(params.segments))) {
+      reduce_and_map<kWidth, Mapper<T, W>>(Reducer<T, W>{params}, context);
     } else {
-      map_sorted<1, false>(mapper, context);
+      reduce_scalars(Scalar{params});
+      map_scalars<T>(Mapper<T, Unrolled<1>>{{params}});
     }
   }
 
@@ -66,6 +68,36 @@ struct Engine {
  private:
   static bool fits(const Segments& segments, int pack_width) {
     return segments.aligned && segments.width % pack_width == 0;
+  }
+
+  // Rows written through `order` should fill whole sectors, or each costs reads as well.
+  template <class T>
+  static bool goes_by_index(const Segments& segments) {
+    const bool is_ragged = segments.width * static_cast<int64_t>(sizeof(T)) % kSectorBytes != 0;
+    return !segments.indptr || (segments.index && segments.order != nullptr && is_ragged);
+  }
+
+  template <class Reducer>
+  void reduce_scalars(const Reducer& reducer) const {
+    if constexpr (Reducer::kVectorizes) {
+      if (reducer.params.segments.width == 1) {
+        reduce_column(reducer, context);
+        return;
+      }
+    }
+    reduce_wide<1>(reducer, context);
+  }
+
+  template <class T, class Mapper>
+  void map_scalars(const Mapper& mapper) const {
+    const Segments& segments = mapper.params.segments;
+    if (goes_by_index<T>(segments)) {
+      map_by_index<1>(mapper, context);
+    } else if (segments.width == 1 && segments.order == nullptr) {
+      map_sorted<1, true>(mapper, context);
+    } else {
+      map_sorted<1, false>(mapper, context);
+    }
   }
 };
 

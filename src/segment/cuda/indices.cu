@@ -42,7 +42,8 @@ __device__ void write_run(Offset* indptr, int64_t begin, int64_t end, int64_t ro
   for (int64_t i = begin; !is_long && i < end; ++i) {
     indptr[i] = static_cast<Offset>(row);
   }
-  for (unsigned waiting = __ballot_sync(kWholeWarp, is_long); waiting != 0; waiting &= waiting - 1) {
+  for (unsigned waiting = __ballot_sync(kWholeWarp, is_long); waiting != 0;
+       waiting &= waiting - 1) {
     const int owner = __ffs(static_cast<int>(waiting)) - 1;
     const int64_t first = __shfl_sync(kWholeWarp, begin, owner);
     const int64_t last = __shfl_sync(kWholeWarp, end, owner);
@@ -166,11 +167,10 @@ void run(const SortParams& params, const kernel::CudaContext& context) {
   }
   size_t bytes = 0;
   const auto sort = [&](void* workspace) {
-    kernel::cuda::check_status(
-        cub::DeviceRadixSort::SortPairs(workspace, bytes, keys, sorted_keys, positions,
-                                        params.order, static_cast<uint32_t>(params.rows), 0, bits,
-                                        context.stream),
-        context);
+    kernel::cuda::check_status(cub::DeviceRadixSort::SortPairs(
+                                   workspace, bytes, keys, sorted_keys, positions, params.order,
+                                   static_cast<uint32_t>(params.rows), 0, bits, context.stream),
+                               context);
   };
   sort(nullptr);
   sort(context.scratch->take<std::byte>(static_cast<int64_t>(bytes)));

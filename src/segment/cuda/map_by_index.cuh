@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kThreads)
 
 template <int kPackWidth, class Mapper>
 void map_by_index(const Mapper& mapper, const kernel::CudaContext& context) {
-  const int kMaxTeamRows = knob("OG_GK", 16);
+  constexpr int kMaxTeamRows = 16;
   const Segments& segments = mapper.params.segments;
   const Grid grid = Grid::across(segments.width, kPackWidth)
                         .split(segments.rows, segments.slices, kIndexBatch<Mapper>, kMaxTeamRows);

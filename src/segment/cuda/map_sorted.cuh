@@ -60,7 +60,9 @@ struct ColumnAddresses {
   [[nodiscard]] __device__ __forceinline__ int64_t position(int64_t row) const {
     return first_position + row;
   }
-  [[nodiscard]] __device__ __forceinline__ int64_t offset(int64_t row) const { return origin + row; }
+  [[nodiscard]] __device__ __forceinline__ int64_t offset(int64_t row) const {
+    return origin + row;
+  }
 };
 
 // A vector's worth of a group stays in registers while the rows stay in that group. A single
@@ -102,12 +104,12 @@ __device__ __forceinline__ void write_rows(const Mapper& mapper, const Addresses
 template <class Mapper, int kPackWidth, bool kPlainColumn>
 __global__ void __launch_bounds__(kThreads, 4)
     map_tiles(const __grid_constant__ Mapper mapper, const Grid grid,
-              const kernel::FaultSink faults, int interleave) {
+              const kernel::FaultSink faults) {
   __shared__ uint32_t positions[kMapHalfWords / 2 + 1];  // followed by the labels, then the ends
 
   const Segments& segments = mapper.params.segments;
   const Place place = grid.place<kPlainColumn>();
-  const Tile tile = find_tile(segments, place.tile, grid.tile_items());
+  const Tile tile = find_tile(segments, grid, place.tile);
   const int staged = kPlainColumn ? 0 : stage_positions(segments, tile, positions);
   auto* labels = reinterpret_cast<uint16_t*>(positions + staged);
   uint16_t* ends = labels + tile.rows;
@@ -143,9 +145,11 @@ __global__ void __launch_bounds__(kThreads, 4)
   RowRange range{begin + place.team, end, teams};
   if constexpr (kPlainColumn) {
     const ColumnAddresses column{tile.first_row, rows.offset(0)};
+    // Rotated so that each warp's stores start on a cache line.
+    range.first = begin + static_cast<int>((place.team - column.offset(begin)) & (kThreads - 1));
     write_rows<1>(mapper, column, range, labels, share);
   } else {
-    if (kPackWidth > 1 && grid.lanes >= 8 && tile.rows < interleave * teams * tile.closed) {
+    if (kPackWidth > 1 && grid.lanes >= 8 && tile.rows < 4 * teams * tile.closed) {
       const int run = ceil_div(end - begin, teams);
       range = {begin + place.team * run, lesser(begin + (place.team + 1) * run, end), 1};
     }
@@ -156,14 +160,16 @@ __global__ void __launch_bounds__(kThreads, 4)
 // kPlainColumn: one column, and no order.
 template <int kPackWidth, bool kPlainColumn, class Mapper>
 void map_sorted(const Mapper& mapper, const kernel::CudaContext& context) {
-  const int kMaxTeamItems = knob(kPlainColumn ? "OG_M1" : "OG_MK", 64);
+  // Short tiles keep the stores of the blocks in flight close together in memory.
+  constexpr int kMaxTeamItems = kPackWidth > 1 ? 32 : 64;
   const Segments& segments = mapper.params.segments;
   const Grid across = Grid::across(segments.width, kPackWidth);
   const int capacity = segments.order != nullptr ? kMapHalfWords / 3 : kMapHalfWords;
   const Grid grid = across.split(segments.items(), segments.slices, 8,
                                  std::min(capacity / across.teams, kMaxTeamItems));
   kernel::cuda::launch(map_tiles<Mapper, kPackWidth, kPlainColumn>, grid.blocks(segments.slices),
-                       kThreads, context, mapper, grid, context.faults, knob("OG_IL", 4));
+                       kThreads, context, mapper, with_edges(grid, segments, context),
+                       context.faults);
 }
 
 }  // namespace offgrid::segment::cuda

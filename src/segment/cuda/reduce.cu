@@ -1,6 +1,5 @@
 // Reduction over an unsorted index with atomics, for rows too narrow or too few to pay for a sort.
 #include <cstdint>
-#include <cstdlib>
 #include <type_traits>
 
 #include "segment/cuda/reduce.h"
@@ -9,7 +8,6 @@
 
 namespace offgrid::segment {
 namespace cuda {
-int knob(const char* name, int otherwise) { const char* v = std::getenv(name); return v ? std::atoi(v) : otherwise; }
 namespace {
 
 using One = Unrolled<1>;
@@ -86,12 +84,13 @@ constexpr int kBatch = 4;
 constexpr int kSharedCells = 2048;
 
 // A block owns consecutive rows, and its teams take turns at a batch of them. A thread folds its
-// rows for as long as they stay in one group, which spares sorted input most atomics. With kShared, the block collects
-// in shared memory first, so that few groups do not make every block queue at the same addresses.
+// rows for as long as they stay in one group, which spares sorted input most atomics. With kShared,
+// the block collects in shared memory first, so that few groups do not make every block queue at
+// the same addresses.
 template <class Accumulation, bool kShared>
 __global__ void __launch_bounds__(kThreads)
     accumulate(const __grid_constant__ Accumulation accumulation, const Grid grid,
-               const Cells<typename Accumulation::Cell> cells, const kernel::FaultSink faults, int run) {
+               const Cells<typename Accumulation::Cell> cells, const kernel::FaultSink faults) {
   using Cell = typename Accumulation::Cell;
   __shared__ Cell block_cells[kShared ? kSharedCells : 1];
   __shared__ unsigned block_counts[kShared ? kSharedCells : 1];
@@ -131,19 +130,20 @@ __global__ void __launch_bounds__(kThreads)
 
   const int64_t begin = place.tile * grid.tile_items();
   const int64_t end = place.active ? lesser(begin + grid.tile_items(), segments.rows) : 0;
-  for (int64_t first = begin + place.team * (run ? kBatch : 1); first < end; first += int64_t{kBatch} * grid.teams) {
+  for (int64_t first = begin + place.team * kBatch; first < end;
+       first += int64_t{kBatch} * grid.teams) {
     int64_t groups[kBatch];
     typename decltype(input)::Row rows[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (const int64_t row = first + i * (run ? 1 : grid.teams); row < end) {
+      if (const int64_t row = first + i; row < end) {
         groups[i] = kernel::cuda::read_once(segments.index, row);
         rows[i] = input.load(segments.row_offset(place.slice, row) + place.column);
       }
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const int64_t row = first + i * (run ? 1 : grid.teams);
+      const int64_t row = first + i;
       if (row >= end || !segments.check_group(row, groups[i], faults)) {
         continue;
       }
@@ -199,8 +199,8 @@ void reduce_by_index(const ReduceParams& params, bool in_place,
   const Segments& segments = params.segments;
   const int64_t results = segments.group_offset(segments.slices, 0);
 
-  Cells<Cell> cells{in_place ? static_cast<Cell*>(params.out) : context.scratch->take<Cell>(results),
-                    nullptr};
+  Cells<Cell> cells{
+      in_place ? static_cast<Cell*>(params.out) : context.scratch->take<Cell>(results), nullptr};
   kernel::cuda::fill_zero(cells.values, results, context);
   if (accumulation.reducer.needs_count()) {
     cells.counts = context.scratch->take<Word>(segments.groups);
@@ -212,11 +212,11 @@ void reduce_by_index(const ReduceParams& params, bool in_place,
   if (segments.groups * across.lanes <= kSharedCells &&
       long_tiles.tile_items() >= 2 * segments.groups) {
     launch(accumulate<Accumulation, true>, long_tiles.blocks(segments.slices), kThreads, context,
-           accumulation, long_tiles, cells, context.faults, knob("OG_RUN", 1));
+           accumulation, long_tiles, cells, context.faults);
   } else {
-    const Grid grid = across.split(segments.rows, segments.slices, kBatch, knob("OG_AK", 16));
+    const Grid grid = across.split(segments.rows, segments.slices, kBatch, 4 * kBatch);
     launch(accumulate<Accumulation, false>, grid.blocks(segments.slices), kThreads, context,
-           accumulation, grid, cells, context.faults, knob("OG_RUN", 1));
+           accumulation, grid, cells, context.faults);
   }
   if (!in_place) {
     const Grid grid = across.split(segments.groups, 1, 1, 1);

@@ -57,14 +57,22 @@ __global__ void __launch_bounds__(kThreads, 5)
   const Segments& segments = reducer.params.segments;
   const int thread = thread_in_block();
   const Place place = grid.place<true>();
-  const Tile tile = find_tile(segments, place.tile, grid.tile_items());
+  const Tile tile = find_tile(segments, grid, place.tile);
   auto* states = reinterpret_cast<State*>(storage);
   auto* rows = reinterpret_cast<typename Layout::Row*>(states + tile.closed);
   auto* ends = reinterpret_cast<uint16_t*>(rows + tile.rows);
 
+  if (thread < tile.closed) {
+    kernel::prefetch(segments.indptr.address(tile.first_slot + thread));
+  }
   const int64_t origin = place.slice * segments.rows;
   if (segments.order == nullptr) {
+    // One request for each cache line puts the whole tile in flight at once.
+    constexpr int kLineRows = 128 / sizeof(typename Layout::Row);
     const int64_t first = origin + tile.first_row;
+    if (thread * kLineRows < tile.rows) {
+      reducer.input().prefetch(first + thread * kLineRows);
+    }
     stage_rows<Layout::kThreadItems>(
         reducer.input(), tile.rows, [&](int64_t row) { return first + row; }, rows);
   } else {
@@ -115,10 +123,11 @@ __global__ void __launch_bounds__(kThreads, 5)
 
 template <class Reducer>
 void reduce_column(const Reducer& reducer, const kernel::CudaContext& context) {
-  const int kMost = std::min(knob("OG_R1", 99), ColumnTile<Reducer>::kThreadItems);
+  constexpr int kMost = ColumnTile<Reducer>::kThreadItems;
   const Segments& segments = reducer.params.segments;
-  reduce_and_join(reduce_column_tiles<Reducer>, reducer,
-                  Grid::across(1, 1).split(segments.items(), segments.slices, 7, kMost), context);
+  const Grid grid = Grid::across(1, 1).split(segments.items(), segments.slices, 7, kMost);
+  reduce_and_join(reduce_column_tiles<Reducer>, reducer, with_edges(grid, segments, context),
+                  context);
 }
 
 }  // namespace offgrid::segment::cuda

@@ -1,14 +1,11 @@
-// Reduction over an indptr, for rows of several columns. A team walks its share of the tile, reading
-// rows straight from global memory, and finishes the groups that lie wholly inside that share.
+// Reduction over an indptr, for rows of several columns. A team walks its share of the tile,
+// reading rows straight from global memory, and finishes the groups that lie wholly inside that
+// share.
 #pragma once
 
 #include <cstdint>
 
 #include "segment/cuda/carries.cuh"
-
-#ifndef OG_RU
-#define OG_RU 6
-#endif
 
 namespace offgrid::segment::cuda {
 
@@ -21,31 +18,42 @@ constexpr int reduce_batch() {
   if (kRowBytes != kernel::cuda::kAccessBytes) {
     return kRowBytes < kernel::cuda::kAccessBytes ? 8 : 2;
   }
-  return sizeof(typename Reducer::State) > 32 ? 4 : OG_RU;
+  return sizeof(typename Reducer::State) > 32 ? 4 : 6;
 }
 
-// Adds `count` rows, all of whose loads are in flight before the first is used.
-template <class Reducer>
-__device__ __forceinline__ void add_batch(const Reducer& reducer, const RowAddresses& rows,
-                                          int first, int count, typename Reducer::State& state) {
-  constexpr int kBatch = reduce_batch<Reducer>();
-  typename Reducer::Input::Row batch[kBatch];
+// A closer takes each group that lies wholly inside a team's share, on tile rows [begin, end). It
+// may ask to see those rows again before the walk goes on; this one never does.
+struct FinishGroups {
+  static constexpr int kBlocksPerProcessor = 4;
+
+  template <class Reducer>
+  static __device__ __forceinline__ void close(const Reducer& reducer,
+                                               const typename Reducer::State& state,
+                                               const Group& group, int /*begin*/, int /*end*/) {
+    reducer.finish(state, group);
+  }
+  static __device__ __forceinline__ int rows_wanted() { return 0; }
+  static __device__ __forceinline__ int take_rows(int /*count*/) { return 0; }
+  template <class Reducer, class Row>
+  static __device__ __forceinline__ void revisit(const Reducer& /*reducer*/, int64_t /*offset*/,
+                                                 const Row& /*row*/, int64_t /*position*/) {}
+};
+
+// Calls visit(i) for each i below `count`, unrolled so that i can index registers.
+template <int kBatch, class Visit>
+__device__ __forceinline__ void for_first(int count, const Visit& visit) {
 #pragma unroll
   for (int i = 0; i < kBatch; ++i) {
     if (i < count) {
-      batch[i] = reducer.input().load(rows.offset(rows.locate(first + i)));
-    }
-  }
-#pragma unroll
-  for (int i = 0; i < kBatch; ++i) {
-    if (i < count) {
-      reducer.add(state, batch[i], static_cast<uint32_t>(rows.position(rows.locate(first + i))));
+      visit(i);
     }
   }
 }
 
-template <class Reducer>
-__global__ void __launch_bounds__(kThreads, 4)
+// Each turn of the walk loads a batch of rows before it uses any. Teams that share a warp share
+// that wait too, whether they are reducing rows or revisiting them.
+template <class Reducer, class Closer>
+__global__ void __launch_bounds__(kThreads, Closer::kBlocksPerProcessor)
     reduce_wide_tiles(const __grid_constant__ Reducer reducer, const Grid grid,
                       const Carries<typename Reducer::State> carries,
                       const kernel::FaultSink faults) {
@@ -58,32 +66,51 @@ __global__ void __launch_bounds__(kThreads, 4)
 
   const Segments& segments = reducer.params.segments;
   const Place place = grid.place();
-  const Tile tile = find_tile(segments, place.tile, grid.tile_items());
+  const Tile tile = find_tile(segments, grid, place.tile);
   const int staged = stage_positions(segments, tile, shared.positions);
   auto* ends = reinterpret_cast<uint16_t*>(shared.positions + staged);
   if (!carries.open(segments, place, tile, stage_ends(segments, tile, ends, faults))) {
     return;
   }
 
-  const auto finish = [&](const State& state, int slot, int count) {
-    const int64_t group = tile.first_slot + slot - 1;
-    reducer.finish(state, {group, segments.group_offset(place.slice, group) + place.column, count});
+  const auto group_at = [&](int slot, int count) -> Group {
+    const int64_t id = tile.first_slot + slot - 1;
+    return {id, segments.group_offset(place.slice, id) + place.column, count};
   };
   const RowAddresses rows(segments, place, tile, shared.positions);
   Cursor cursor(tile, ends, place.team * grid.team_items, place.active ? grid.team_items : 0);
   const int head_slot = cursor.slot;
   State state = Reducer::identity();
   int end = ends[cursor.slot];
-  while (cursor.left > 0) {
-    const int count = lesser(lesser(end - cursor.row, cursor.left), reduce_batch<Reducer>());
-    add_batch(reducer, rows, cursor.row, count, state);
-    cursor.row += count;
-    cursor.left -= count;
-    if (cursor.row == end && cursor.left > 0) {
+  Closer closer;
+  while (cursor.left > 0 || closer.rows_wanted() > 0) {
+    constexpr int kBatch = reduce_batch<Reducer>();
+    const bool revisits = closer.rows_wanted() > 0;
+    const int count =
+        lesser(revisits ? closer.rows_wanted() : lesser(end - cursor.row, cursor.left), kBatch);
+    const int first = revisits ? closer.take_rows(count) : cursor.row;
+    typename Reducer::Input::Row batch[kBatch];
+    for_first<kBatch>(count, [&](int i) {
+      batch[i] = reducer.input().load(rows.offset(rows.locate(first + i)));
+    });
+    if (revisits) {
+      for_first<kBatch>(count, [&](int i) {
+        const uint32_t located = rows.locate(first + i);
+        closer.revisit(reducer, rows.offset(located), batch[i], rows.position(located));
+      });
+    } else {
+      for_first<kBatch>(count, [&](int i) {
+        reducer.add(state, batch[i], static_cast<uint32_t>(rows.position(rows.locate(first + i))));
+      });
+      cursor.row += count;
+      cursor.left -= count;
+    }
+    if (!revisits && cursor.row == end && cursor.left > 0) {
       if (cursor.slot == head_slot) {
         heads.set(thread_in_block(), state);
       } else {
-        finish(state, cursor.slot, end - ends[cursor.slot - 1]);
+        const int begin = ends[cursor.slot - 1];
+        closer.close(reducer, state, group_at(cursor.slot, end - begin), begin, end);
       }
       state = Reducer::identity();
       end = ends[++cursor.slot];
@@ -106,19 +133,23 @@ __global__ void __launch_bounds__(kThreads, 4)
     if (head_slot == 0) {
       carries.heads[carry] = head;
     } else {
-      finish(head, head_slot, head_count);
+      reducer.finish(head, group_at(head_slot, head_count));
     }
   }
 }
 
+inline Grid wide_grid(const Segments& segments, int pack_width,
+                      const kernel::CudaContext& context) {
+  constexpr int kMaxTeamItems = 128;
+  const Grid across = Grid::across(segments.width, pack_width);
+  const int most = std::min(kMaxWideItems / across.teams, kMaxTeamItems);
+  return with_edges(across.split(segments.items(), segments.slices, 16, most), segments, context);
+}
+
 template <int kPackWidth, class Reducer>
 void reduce_wide(const Reducer& reducer, const kernel::CudaContext& context) {
-  const int kMaxTeamItems = knob("OG_RK", 128);
-  const Segments& segments = reducer.params.segments;
-  const Grid across = Grid::across(segments.width, kPackWidth);
-  const int most = std::min(kMaxWideItems / across.teams, kMaxTeamItems);
-  reduce_and_join(reduce_wide_tiles<Reducer>, reducer,
-                  across.split(segments.items(), segments.slices, 16, most), context);
+  reduce_and_join(reduce_wide_tiles<Reducer, FinishGroups>, reducer,
+                  wide_grid(reducer.params.segments, kPackWidth, context), context);
 }
 
 }  // namespace offgrid::segment::cuda

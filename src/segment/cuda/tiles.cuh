@@ -22,8 +22,7 @@ constexpr int kThreads = 256;
 
 // Tiles shrink until a problem has about this many blocks. It is not read from the device, so that
 // every GPU adds in the same order.
-int knob(const char* name, int otherwise);
-#define kEnoughBlocks int64_t(knob("OG_EB", 2048))
+constexpr int64_t kEnoughBlocks = 2048;
 
 // A thread's share of the grid.
 struct Place {
@@ -44,6 +43,7 @@ struct Grid {
   int64_t packs;
   unsigned chunks;
   int64_t tiles;
+  const int64_t* edge_slots;  // optional: see with_edges
 
   // Teams and chunks for rows of `width` columns. split() completes it.
   static Grid across(int64_t width, int pack_width, int threads = kThreads) {
@@ -80,8 +80,9 @@ struct Grid {
       const int team = thread_in_block() / lanes;
       const int lane = thread_in_block() - team * lanes;
       const int64_t pack = static_cast<int64_t>(blockIdx.x % chunks) * lanes + lane;
-      return {row_block / tile_count, row_block % tile_count, pack, pack * pack_width, team, lane,
-              team < teams && pack < packs};
+      return {
+          row_block / tile_count,      row_block % tile_count, pack, pack * pack_width, team, lane,
+          team < teams && pack < packs};
     }
   }
 };
@@ -97,22 +98,46 @@ struct Tile {
   bool consistent;  // false only if the indptr is bad
 };
 
-// Called by the whole block: two warps search for one edge of the tile each.
-__device__ __forceinline__ Tile find_tile(const Segments& segments, int64_t tile, int tile_items) {
-  __shared__ int64_t edge_slots[2];
-  const int64_t begin = tile * tile_items;
-  const int64_t end = lesser(begin + tile_items, segments.items());
-  const int warp = thread_in_block() / kernel::cuda::kWarpSize;
-  if (warp < 2) {
-    const int64_t item = warp == 0 ? begin : end;
-    const int64_t slot = kernel::cuda::warp_search(
-        greater<int64_t>(item - segments.rows, 0), lesser(item, segments.groups + 1),
-        [&](int64_t i) { return segments.indptr[i] >= item - i; });
-    if (kernel::cuda::thread_in_warp() == 0) {
-      edge_slots[warp] = slot;
+// The search for the number of offsets among the first `item` items.
+struct SlotSearch {
+  kernel::IndexView indptr;
+  int64_t item;
+  int64_t low;
+  int64_t high;
+
+  __device__ __forceinline__ SlotSearch(const Segments& segments, int64_t first_items)
+      : indptr(segments.indptr),
+        item(first_items),
+        low(greater<int64_t>(item - segments.rows, 0)),
+        high(lesser(item, segments.groups + 1)) {}
+
+  __device__ __forceinline__ bool operator()(int64_t i) const { return indptr[i] >= item - i; }
+};
+
+// A search takes several dependent loads, which is a large part of a short tile's life. If there
+// are many tiles, this has a kernel search for all their edges at once.
+Grid with_edges(Grid grid, const Segments& segments, const kernel::CudaContext& context);
+
+// Called by the whole block. Unless the edges are known, two warps search for one each.
+__device__ __forceinline__ Tile find_tile(const Segments& segments, const Grid& grid,
+                                          int64_t tile) {
+  __shared__ int64_t found[2];
+  const int64_t begin = tile * grid.tile_items();
+  const int64_t end = lesser(begin + grid.tile_items(), segments.items());
+  if (grid.edge_slots == nullptr) {
+    if (const int warp = thread_in_block() / kernel::cuda::kWarpSize; warp < 2) {
+      const SlotSearch search(segments, warp == 0 ? begin : end);
+      const int64_t slot = kernel::cuda::warp_search(search.low, search.high, search);
+      if (kernel::cuda::thread_in_warp() == 0) {
+        found[warp] = slot;
+      }
     }
+    __syncthreads();
   }
-  __syncthreads();
+  const auto edge = [&](int side) {
+    return grid.edge_slots != nullptr ? __ldg(grid.edge_slots + tile + side) : found[side];
+  };
+  const int64_t edge_slots[2] = {edge(0), edge(1)};
   const int64_t closed = edge_slots[1] - edge_slots[0];
   const bool consistent = closed >= 0 && closed <= end - begin;
   return {edge_slots[0],
@@ -179,8 +204,8 @@ class RowAddresses {
         ordered_(segments.order != nullptr),
         width_(static_cast<uint32_t>(segments.width)),
         first_position_(ordered_ ? 0 : tile.first_row),
-        origin_(kernel::cuda::keep(segments.row_offset(place.slice, first_position_) +
-                                   place.column)) {}
+        origin_(
+            kernel::cuda::keep(segments.row_offset(place.slice, first_position_) + place.column)) {}
 
   // A row's distance from the origin, from which the other two follow.
   [[nodiscard]] __device__ __forceinline__ uint32_t locate(int row) const {

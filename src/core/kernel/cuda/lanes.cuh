@@ -111,18 +111,12 @@ struct Unrolled {
     return raw;
   }
 
-  // Results are not read again soon, so they leave the cache first. Single elements stay, since
-  // the rest of their sector may come from another warp.
+  // Results are not read again soon, so they leave the cache first.
   template <class T>
   static __device__ __forceinline__ void put(T* target, Raw<T> raw) {
 #pragma unroll
     for (int i = 0; i < Raw<T>::kCount; ++i) {
-      auto* word = reinterpret_cast<typename Raw<T>::Word*>(target) + i;
-      if constexpr (kCount > 1) {
-        __stcs(word, raw.word[i]);
-      } else {
-        *word = raw.word[i];
-      }
+      __stcs(reinterpret_cast<typename Raw<T>::Word*>(target) + i, raw.word[i]);
     }
   }
 
