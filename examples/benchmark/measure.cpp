@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <chrono>
+#include <numeric>
+#include <span>
 
 #include <ATen/ATen.h>
 #include <ATen/Parallel.h>
@@ -40,16 +42,42 @@ double time_once(const Work& work, [[maybe_unused]] at::Device device) {
       .count();
 }
 
-// One run warms up. Then up to 31 are timed, and as few as 3 of a slow one.
-double median_ms(const Work& work, at::Device device) {
-  const double budget_ms = device.is_cpu() ? 600 : 100;
-  time_once(work, device);
+// Something to time, and on how many CPU threads.
+struct Entry {
+  Work work;
+  int threads = at::get_num_threads();
   std::vector<double> times;
-  for (double total = 0; times.size() < 3 || (times.size() < 31 && total < budget_ms);) {
-    total += times.emplace_back(time_once(work, device));
+
+  [[nodiscard]] double median() const {
+    std::vector<double> sorted = times;
+    std::ranges::sort(sorted);
+    return sorted[sorted.size() / 2];
   }
-  std::ranges::sort(times);
-  return times[times.size() / 2];
+};
+
+void use_threads(int threads) {
+  if (threads != at::get_num_threads()) {
+    at::set_num_threads(threads);
+  }
+}
+
+// The entries take turns, so that a busy moment on the machine slows them all alike. After a run to
+// warm up, each is timed 31 times, or as few as 3 if it is slow.
+void time_in_turns(std::vector<Entry>& entries, at::Device device) {
+  const double budget_ms = device.is_cpu() ? 1500 : 100;
+  const int usual_threads = at::get_num_threads();
+  for (int round = 0; round <= 31; ++round) {
+    for (Entry& entry : entries) {
+      if (round > 3 && std::reduce(entry.times.begin(), entry.times.end()) > budget_ms) {
+        continue;
+      }
+      use_threads(entry.threads);
+      if (const double time = time_once(entry.work, device); round > 0) {
+        entry.times.push_back(time);
+      }
+    }
+  }
+  use_threads(usual_threads);
 }
 
 std::optional<double> peak_mb([[maybe_unused]] const Work& work,
@@ -93,35 +121,42 @@ Tensor make_cotangent(const Contest& contest) {
   return contest.inputs.empty() ? Tensor() : at::randn_like(contest.ours(contest.inputs));
 }
 
-Times time_both(const Computation& computation, const Contest& contest, const Tensor& cotangent,
-                at::Device device) {
-  Times times{.forward_ms = median_ms([&] { computation(contest.inputs); }, device)};
-  if (!contest.inputs.empty()) {
-    const std::vector<Tensor> leaves = leaves_of(contest.inputs, false);
-    times.train_ms = median_ms([&] { train_step(computation, leaves, cotangent); }, device);
+struct Contender {
+  const Computation* run;
+  int threads;
+};
+
+std::vector<Times> time_all(const std::vector<Contender>& contenders, const Contest& contest,
+                            const Tensor& cotangent, at::Device device) {
+  const std::vector<Tensor> leaves = leaves_of(contest.inputs, false);
+  std::vector<Entry> forward;
+  std::vector<Entry> train;
+  for (const Contender& one : contenders) {
+    forward.push_back({[&] { (*one.run)(contest.inputs); }, one.threads});
+    if (!leaves.empty()) {
+      train.push_back({[&] { train_step(*one.run, leaves, cotangent); }, one.threads});
+    }
+  }
+  time_in_turns(forward, device);
+  time_in_turns(train, device);
+  std::vector<Times> times;
+  times.reserve(contenders.size());
+  for (size_t i = 0; i < contenders.size(); ++i) {
+    times.push_back({.forward_ms = forward[i].median(),
+                     .train_ms = train.empty() ? std::nullopt : std::optional(train[i].median())});
   }
   return times;
 }
 
-void time_rivals(const Contest& contest, const Tensor& cotangent, at::Device device,
-                 Measurement& result) {
-  Times best = time_both(contest.rivals.front().run, contest, cotangent, device);
-  std::string forward_name = contest.rivals.front().name;
-  std::string train_name = forward_name;
-  for (size_t i = 1; i < contest.rivals.size(); ++i) {
-    const Times times = time_both(contest.rivals[i].run, contest, cotangent, device);
-    if (times.forward_ms < best.forward_ms) {
-      best.forward_ms = times.forward_ms;
-      forward_name = contest.rivals[i].name;
-    }
-    if (times.train_ms < best.train_ms) {
-      best.train_ms = times.train_ms;
-      train_name = contest.rivals[i].name;
-    }
+// `times` are those of the contest's rivals.
+void note_best_rivals(const Contest& contest, std::span<const Times> times, Measurement& result) {
+  const auto forward = std::ranges::min_element(times, {}, &Times::forward_ms);
+  const auto train = std::ranges::min_element(times, {}, &Times::train_ms);
+  result.rival = {.forward_ms = forward->forward_ms, .train_ms = train->train_ms};
+  result.rival_names = contest.rivals[forward - times.begin()].name;
+  if (train->train_ms.has_value() && train != forward) {
+    result.rival_names += " / " + contest.rivals[train - times.begin()].name;
   }
-  result.rival = best;
-  result.rival_names =
-      forward_name == train_name ? forward_name : forward_name + " / " + train_name;
 }
 
 void check_close(const char* what, const Tensor& ours, const Tensor& theirs, double tolerance) {
@@ -138,7 +173,9 @@ void check_close(const char* what, const Tensor& ours, const Tensor& theirs, dou
 double copy_bytes_per_ms(at::Device device) {
   const Tensor from = at::rand({device.is_cpu() ? 64'000'000 : 512'000'000}, device);
   const Tensor to = at::empty_like(from);
-  return 2.0 * static_cast<double>(from.nbytes()) / median_ms([&] { to.copy_(from); }, device);
+  std::vector<Entry> copy{{[&] { to.copy_(from); }}};
+  time_in_turns(copy, device);
+  return 2.0 * static_cast<double>(from.nbytes()) / copy.front().median();
 }
 
 std::string device_name([[maybe_unused]] at::Device device) {
@@ -172,19 +209,27 @@ void check_against_rival(const Contest& contest) {
 Measurement measure(const Contest& contest, at::Device device, double bytes_per_ms,
                     bool with_rivals) {
   const Tensor cotangent = make_cotangent(contest);
+  const int threads = at::get_num_threads();
+  const bool with_one_thread = device.is_cpu() && threads > 1;
+  std::vector<Contender> contenders{{&contest.ours, threads}};
+  if (with_one_thread) {
+    contenders.push_back({&contest.ours, 1});
+  }
+  const size_t first_rival = contenders.size();
+  for (size_t i = 0; with_rivals && i < contest.rivals.size(); ++i) {
+    contenders.push_back({&contest.rivals[i].run, threads});
+  }
+  const std::vector<Times> times = time_all(contenders, contest, cotangent, device);
+
   const std::vector<Tensor> leaves = leaves_of(contest.inputs, false);
   Measurement result{
-      .ours = time_both(contest.ours, contest, cotangent, device),
+      .ours = times[0],
       .peak_mb = peak_mb([&] { train_step(contest.ours, leaves, cotangent); }, device),
+      .one_thread = with_one_thread ? std::optional(times[1]) : std::nullopt,
       .floor = {.forward_ms = contest.forward_bytes / bytes_per_ms,
                 .train_ms = contest.train_bytes / bytes_per_ms}};
-  if (const int threads = at::get_num_threads(); device.is_cpu() && threads > 1) {
-    at::set_num_threads(1);
-    result.one_thread = time_both(contest.ours, contest, cotangent, device);
-    at::set_num_threads(threads);
-  }
   if (with_rivals) {
-    time_rivals(contest, cotangent, device, result);
+    note_best_rivals(contest, std::span(times).subspan(first_rival), result);
   }
   return result;
 }

@@ -13,6 +13,8 @@ template <class T, class W, class Mapper>
 void map_tile(const Mapper& mapper, int64_t slice, const Tile tile, const Packs<W>& packs) {
   const Segments& segments = mapper.params.segments;
   const auto input = mapper.input();
+  const Lookahead<T> lookahead(segments);
+  const bool prefetches = segments.order != nullptr;
   std::array<typename Mapper::Shared, kMaxPacks> shared;
 
   int64_t row = tile.first_row;
@@ -34,12 +36,13 @@ void map_tile(const Mapper& mapper, int64_t slice, const Tile tile, const Packs<
           mapper.share(slot - 1, segments.group_offset(slice, slot - 1) + packs.column(pack));
     }
     for (; row < end; ++row) {
-      prefetch_ahead<T>(segments, slice, row, packs, [&](int64_t at) {
-        input.prefetch(at);
-        kernel::prefetch(static_cast<T*>(mapper.params.out) + at);
-      });
+      const int64_t ahead = lookahead.offset(segments, slice, row);
       const int64_t position = segments.position(row);
       for (int64_t pack = 0; pack < packs.count; ++pack) {
+        if (prefetches && pack % kPacksPerLine<T, W> == 0) {
+          input.prefetch(ahead + packs.column(pack));
+          kernel::prefetch(static_cast<T*>(mapper.params.out) + ahead + packs.column(pack));
+        }
         const int64_t offset = segments.row_offset(slice, position) + packs.column(pack);
         mapper.write(offset, shared[pack], input.load(offset), position);
       }

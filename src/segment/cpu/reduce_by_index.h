@@ -28,14 +28,22 @@ class IndexedReduction {
         fold_rows(reducer, task, packs);
       });
     });
-    for (int64_t slice = 0; slice < segments().slices; ++slice) {
-      run_tasks<W, T>(segments().groups, parts_ * segments().width,
-                      [this, slice](int64_t group) { finish_group(slice, group); });
-    }
+    const int64_t block = kernel::ceil_div(kGrainElements, parts_ * segments().width);
+    const int64_t blocks = kernel::ceil_div(segments().groups, block);
+    const int64_t elements = std::min(block, segments().groups) * parts_ * segments().width;
+    run_tasks<W, T>(segments().slices * blocks, elements, [&](int64_t task) {
+      specialize(reducer_, packs_, [&](const Reducer& reducer, const Packs<W>& packs) {
+        const int64_t first = task % blocks * block;
+        for (int64_t group = first; group < std::min(first + block, segments().groups); ++group) {
+          finish_group(reducer, task / blocks, group, packs);
+        }
+      });
+    });
   }
 
  private:
   using State = typename Reducer::State;
+  static constexpr int64_t kRowsAhead = 24;
 
   // Another copy pays only if it takes several rows for each state.
   static int64_t part_count(const Segments& segments) {
@@ -61,36 +69,41 @@ class IndexedReduction {
     const int64_t slice = task / parts_;
     const int64_t begin = task % parts_ * share;
     const int64_t end = std::min(begin + share, local.rows);
-    for (int64_t row = begin; row < end; ++row) {
-      const int64_t group = local.index[row];
-      if (!local.check_group(row, group, faults_)) {
-        return;
+    // The loop is so short that each test left inside it shows.
+    kernel::visit_integer(local.index.is_int64, [&](auto key) {
+      const auto* keys = static_cast<const decltype(key)*>(local.index.data);
+      for (int64_t row = begin; row < end && local.check_group(row, keys[row], faults_); ++row) {
+        const auto soon = static_cast<uint64_t>(keys[std::min(row + kRowsAhead, end - 1)]);
+        kernel::prefetch(states + std::min<uint64_t>(soon, local.groups) * packs.count);
+        const int64_t group = keys[row];
+        const int64_t offset = local.row_offset(slice, row);
+        for (int64_t pack = 0; pack < packs.count; ++pack) {
+          reducer.add(states[group * packs.count + pack], input.load(offset + packs.column(pack)),
+                      static_cast<uint32_t>(row));
+        }
+        if (counts != nullptr) {
+          ++counts[group];
+        }
       }
-      const int64_t offset = local.row_offset(slice, row);
-      for (int64_t pack = 0; pack < packs.count; ++pack) {
-        reducer.add(states[group * packs.count + pack], input.load(offset + packs.column(pack)),
-                    static_cast<uint32_t>(row));
-      }
-      if (counts != nullptr) {
-        ++counts[group];
-      }
-    }
+    });
   }
 
-  void finish_group(int64_t slice, int64_t group) const {
-    const int64_t first = slice * parts_ * segments().groups + group;
+  void finish_group(const Reducer& reducer, int64_t slice, int64_t group,
+                    const Packs<W>& packs) const {
+    const Segments& local = reducer.params.segments;
+    const int64_t first = slice * parts_ * local.groups + group;
     int64_t count = counts_ == nullptr ? 1 : 0;
     for (int64_t part = 0; counts_ != nullptr && part < parts_; ++part) {
-      count += counts_[first + part * segments().groups];
+      count += counts_[first + part * local.groups];
     }
-    for (int64_t pack = 0; pack < packs_.count; ++pack) {
-      State state = states_[first * packs_.count + pack];
+    for (int64_t pack = 0; pack < packs.count; ++pack) {
+      State state = states_[first * packs.count + pack];
       for (int64_t part = 1; part < parts_; ++part) {
-        const int64_t copy = first + part * segments().groups;
-        state = Reducer::merge(state, states_[copy * packs_.count + pack]);
+        const int64_t copy = first + part * local.groups;
+        state = Reducer::merge(state, states_[copy * packs.count + pack]);
       }
-      const int64_t offset = segments().group_offset(slice, group) + packs_.column(pack);
-      reducer_.finish(state, {group, offset, count});
+      const int64_t offset = local.group_offset(slice, group) + packs.column(pack);
+      reducer.finish(state, {group, offset, count});
     }
   }
 

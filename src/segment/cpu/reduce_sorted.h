@@ -37,16 +37,26 @@ class SortedReduction {
 
   // Several rows at a time, so that a state is loaded and stored once for all of them.
   template <int kRows>
-  static void add_rows(const Reducer& reducer, int64_t slice, int64_t first, const Packs<W>& packs,
-                       State* states) {
+  static void add_rows(const Reducer& reducer, const Lookahead<T>& lookahead, int64_t slice,
+                       int64_t first, const Packs<W>& packs, State* states) {
     const Segments& segments = reducer.params.segments;
     const auto input = reducer.input();
+    // A single narrow pack would ask for the same line many times over.
+    const bool prefetches = segments.order != nullptr || packs.count > 1;
     std::array<int64_t, kRows> positions;
+    std::array<int64_t, kRows> ahead;
+#pragma GCC unroll 4
     for (int i = 0; i < kRows; ++i) {
-      prefetch_ahead<T>(segments, slice, first + i, packs, [&](int64_t at) { input.prefetch(at); });
       positions[i] = segments.position(first + i);
+      ahead[i] = lookahead.offset(segments, slice, first + i);
     }
     for (int64_t pack = 0; pack < packs.count; ++pack) {
+      if (prefetches && pack % kPacksPerLine<T, W> == 0) {
+#pragma GCC unroll 4
+        for (const int64_t offset : ahead) {
+          input.prefetch(offset + packs.column(pack));
+        }
+      }
       State state = states[pack];
 #pragma GCC unroll 4
       for (const int64_t position : positions) {
@@ -62,6 +72,7 @@ class SortedReduction {
     const Segments& segments = reducer.params.segments;
     const int64_t slice = tiling_.task(task).slice;
     const Tile tile = tiling_.tile(tiling_.task(task).tile);
+    const Lookahead<T> lookahead(segments);
     std::array<State, kMaxPacks> states;
 
     int64_t row = tile.first_row;
@@ -74,10 +85,10 @@ class SortedReduction {
       }
       std::fill_n(states.begin(), packs.count, Reducer::identity());
       for (; row + kBatch <= end; row += kBatch) {
-        add_rows<kBatch>(reducer, slice, row, packs, states.data());
+        add_rows<kBatch>(reducer, lookahead, slice, row, packs, states.data());
       }
       for (; row < end; ++row) {
-        add_rows<1>(reducer, slice, row, packs, states.data());
+        add_rows<1>(reducer, lookahead, slice, row, packs, states.data());
       }
       for (int64_t pack = 0; pack < packs.count; ++pack) {
         if (slot == tile.last_slot) {

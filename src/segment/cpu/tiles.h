@@ -41,7 +41,7 @@ void visit_lanes(int64_t width, const Visitor& visitor) {
 template <class W, class T, class Body>
 void run_tasks(int64_t tasks, int64_t elements_per_task, const Body& body) {
   const int64_t grain = kernel::ceil_div(kGrainElements, std::max<int64_t>(elements_per_task, 1));
-  kernel::cpu::parallel_for(tasks, grain, [&](int64_t begin, int64_t end) {
+  kernel::cpu::balanced_for(tasks, grain, [&](int64_t begin, int64_t end) {
     const auto loop = [&] {
       for (int64_t task = begin; task < end; ++task) {
         body(task);
@@ -182,19 +182,26 @@ inline bool check_indptr(const Segments& segments, const kernel::FaultSink& faul
   return valid;
 }
 
-// Rows reached through `order` are scattered, and the hardware cannot guess the next one. Calls
-// prefetch(offset) for each cache line of a row that is needed soon.
-template <class T, class W, class Prefetch>
-void prefetch_ahead(const Segments& segments, int64_t slice, int64_t row, const Packs<W>& packs,
-                    const Prefetch& prefetch) {
-  constexpr int64_t kRowsAhead = 12;
-  if (segments.order != nullptr && row + kRowsAhead < segments.rows) {
-    const int64_t offset =
-        segments.row_offset(slice, segments.position(row + kRowsAhead)) + packs.first_column;
-    for (int64_t column = 0; column < packs.count * W::kLanes; column += kCacheLine / sizeof(T)) {
-      prefetch(offset + column);
-    }
+// The offset of a row that is needed soon, to prefetch. The hardware cannot guess rows that are
+// reached through `order`, and stops following the others at each page.
+template <class T>
+class Lookahead {
+ public:
+  explicit Lookahead(const Segments& segments)
+      : rows_(std::clamp<int64_t>(kBytes / (segments.width * sizeof(T)), 4,
+                                  segments.order != nullptr ? 24 : kBytes)) {}
+
+  [[nodiscard]] int64_t offset(const Segments& segments, int64_t slice, int64_t row) const {
+    return segments.row_offset(slice, segments.position(std::min(row + rows_, segments.rows - 1)));
   }
-}
+
+ private:
+  static constexpr int64_t kBytes = 4096;
+  int64_t rows_;
+};
+
+// One pack in each cache line asks for the line ahead.
+template <class T, class W>
+constexpr int64_t kPacksPerLine = kCacheLine / (W::kLanes * sizeof(T));
 
 }  // namespace offgrid::segment::cpu

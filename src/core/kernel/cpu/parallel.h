@@ -10,6 +10,9 @@ namespace offgrid::kernel::cpu {
 // libtorch's intra-op threads.
 void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body);
 
+// The same in smaller parts, which threads take as they become free.
+void balanced_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body);
+
 int thread_count();
 
 // Whether the processor has AVX2 and FMA, and portable kernels are not being forced.
