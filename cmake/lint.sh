@@ -22,7 +22,7 @@ if grep -q '^OFFGRID_CUDA:BOOL=ON' "$build/CMakeCache.txt"; then
   # clang does not take nvcc's options, and the kernels need only these.
   toolkit=$(dirname "$(dirname "$(command -v nvcc)")")
   tidy '\.cu$' -- -x cuda --cuda-host-only "--cuda-path=$toolkit" -Wno-unknown-cuda-version \
-    -isystem "$toolkit/include/cccl" -std=c++17 -Isrc || status=1
+    -isystem "$toolkit/include/cccl" -include cmake/lint_cuda.h -std=c++17 -Isrc || status=1
 else
   mapfile -t files < <(printf '%s\n' "${files[@]}" | grep -v '/cuda_')
 fi

@@ -7,6 +7,7 @@
 
 #include <ATen/ATen.h>
 #include <ATen/Parallel.h>
+#include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/autograd.h>
 
 #if OFFGRID_CUDA
@@ -195,7 +196,7 @@ void check_against_rival(const Contest& contest) {
   const auto theirs = train_step(contest.rivals.front().run, leaves_of(contest.inputs, true),
                                  cotangent.defined() ? cotangent.to(at::kFloat) : cotangent);
   synchronize();
-  const at::NoGradGuard no_grad;
+  const c10::NoGradGuard no_grad;
   const double tolerance = ours[0].element_size() == 2 ? 1e-2 : 1e-4;
   check_close("result", ours[0], theirs[0], tolerance);
   for (size_t i = 1; i < ours.size(); ++i) {

@@ -80,10 +80,8 @@ void Report::read_bars(const std::string& path) {
   std::string line;
   TORCH_CHECK(!std::getline(file, line).fail(), path, ": cannot be read");
   const std::vector<std::string> names = split_fields(line);
-  std::string card;
-  for (const std::string known : {"100", "200"}) {
-    card = device_.find("H" + known) != std::string::npos ? "h" + known + "_" : card;
-  }
+  std::string card = device_.find("H100") != std::string::npos ? "h100_" : "";
+  card = device_.find("H200") != std::string::npos ? "h200_" : card;
   for (int number = 2; !card.empty() && std::getline(file, line); ++number) {
     const std::vector<std::string> fields = split_fields(line);
     TORCH_CHECK(fields.size() == names.size() || fields.size() == 1, path, ", line ", number,

@@ -94,7 +94,7 @@ std::vector<double> train(GraphClassifier& model, const GraphSet& set, std::vect
     optimizer.param_groups().front().options().set_lr(
         settings.learning_rate * (1 + std::cos(std::numbers::pi * progress)) / 2);
     std::ranges::shuffle(members, random);
-    at::Tensor total = at::zeros({}, settings.device);
+    const at::Tensor total = at::zeros({}, settings.device);
     for (const auto graphs : batches_of(members, settings.batch_size)) {
       const Batch batch = join(set, graphs, settings.device);
       const at::Tensor loss = at::cross_entropy_loss(model.forward(batch), batch.labels);

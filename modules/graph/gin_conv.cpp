@@ -1,5 +1,6 @@
 #include <utility>
 
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/addcmul.h>
 #include <ATen/ops/full.h>
 

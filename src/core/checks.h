@@ -10,10 +10,6 @@
 
 namespace offgrid::core {
 
-inline bool given(const std::optional<at::Tensor>& tensor) {
-  return tensor.has_value() && tensor->defined();
-}
-
 // Undefined tensors cross the dispatcher as absent ones.
 inline std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {
   return tensor.defined() ? std::optional(tensor) : std::nullopt;

@@ -1,7 +1,9 @@
 // A static device variable needs no allocation or memset, so an op's first call can be captured.
 #include <cuda_runtime.h>
 
-namespace offgrid::core {
+#include "core/kernel/cuda/runtime.h"
+
+namespace offgrid::kernel::cuda {
 namespace {
 
 __device__ int claim_word = 0;
@@ -12,4 +14,4 @@ int claim_word_address(int** address) {
   return cudaGetSymbolAddress(reinterpret_cast<void**>(address), claim_word);
 }
 
-}  // namespace offgrid::core
+}  // namespace offgrid::kernel::cuda

@@ -11,7 +11,7 @@
 #include <c10/cuda/CUDAGuard.h>
 
 #include "core/faults.h"
-#include "core/kernel/context.h"
+#include "core/kernel/cuda/runtime.h"
 
 namespace offgrid::core {
 namespace {
@@ -36,7 +36,7 @@ void create_record(DeviceFaults& faults) {
   }
   // Allocating is otherwise refused while a graph is being captured.
   const c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
-  C10_CUDA_CHECK(static_cast<cudaError_t>(claim_word_address(&faults.claimed)));
+  C10_CUDA_CHECK(static_cast<cudaError_t>(kernel::cuda::claim_word_address(&faults.claimed)));
   kernel::FaultRecord* record = nullptr;
   C10_CUDA_CHECK(
       cudaHostAlloc(&record, sizeof *record, cudaHostAllocMapped | cudaHostAllocPortable));

@@ -17,7 +17,4 @@ void raise_pending_fault(c10::DeviceIndex device);
 // Waits for each device that has a record, then does the same.
 void synchronize_and_raise();
 
-// Defined in claim_word.cu: the current device's FaultSink::claimed, which starts at zero.
-int claim_word_address(int** address);
-
 }  // namespace offgrid::core

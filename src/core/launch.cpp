@@ -93,7 +93,7 @@ at::Tensor allocate(at::IntArrayRef sizes, at::ScalarType dtype, c10::Device dev
 }
 
 at::Tensor dense(const std::optional<at::Tensor>& tensor) {
-  return given(tensor) ? tensor->contiguous() : at::Tensor();
+  return tensor.has_value() && tensor->defined() ? tensor->contiguous() : at::Tensor();
 }
 
 const void* input_data(const at::Tensor& tensor) {

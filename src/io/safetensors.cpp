@@ -8,6 +8,7 @@
 #include <limits>
 #include <string_view>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include <ATen/ops/empty.h>
@@ -77,7 +78,7 @@ Entry read_entry(const std::string& file, const std::string& name, const json& e
   uint64_t bytes = 0;
   const bool overflows = c10::safe_multiplies_u64(shape, &elements) ||
                          c10::mul_overflows(elements, at::elementSize(type->dtype), &bytes);
-  TORCH_CHECK(!overflows && bytes == static_cast<uint64_t>(offsets[1] - offsets[0]), where, " is ",
+  TORCH_CHECK(!overflows && std::cmp_equal(bytes, offsets[1] - offsets[0]), where, " is ",
               type_name, " of shape ", at::IntArrayRef(shape), ", but has ",
               offsets[1] - offsets[0], " bytes");
   return {

@@ -38,13 +38,13 @@ std::string find_name(const fs::path& folder) {
 at::Tensor zero_based(const NumberTable& table, std::string_view kind, int64_t count,
                       const NumberTable& defining) {
   const at::Tensor ids = table.integers();
-  const int64_t* begin = ids.const_data_ptr<int64_t>();
+  const auto* begin = ids.const_data_ptr<int64_t>();
   const int64_t* end = begin + ids.numel();
   const int64_t* bad = std::find_if(begin, end, [&](int64_t id) { return id < 1 || id > count; });
   TORCH_CHECK(bad == end, table.where((bad - begin) / table.columns()), ": ", kind, " ", *bad,
               " does not exist: ids count from 1, and ", defining.file(), " lists ", count, " ",
               kind, "s");
-  return ids - 1;
+  return ids.sub(1);
 }
 
 void check_graphs(const TuDataset& data, const NumberTable& edges, const NumberTable& indicator,
@@ -54,7 +54,7 @@ void check_graphs(const TuDataset& data, const NumberTable& edges, const NumberT
   for (int64_t node = 0; node < indicator.rows(); ++node) {
     has_node[graph_of[node]] = true;
   }
-  const auto empty = std::find(has_node.begin(), has_node.end(), false) - has_node.begin();
+  const auto empty = std::ranges::find(has_node, false) - has_node.begin();
   TORCH_CHECK(empty == labels.rows(), labels.where(empty), ": graph ", empty + 1,
               " has a label, but no node in ", indicator.file());
 

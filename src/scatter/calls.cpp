@@ -40,10 +40,10 @@ int64_t grouped_dim(const Call& call) {
 // The result's size along `dim`, if the caller has told it.
 std::optional<int64_t> told_size(const Call& call, int64_t dim, std::string_view size_name) {
   core::check_not_negative(call.op, size_name, call.size.value_or(0));
-  if (!core::given(call.out)) {
+  if (!call.out.defined()) {
     return call.size;
   }
-  const Tensor& out = *call.out;
+  const Tensor& out = call.out;
   core::check_strided(call.op, "out", out);
   TORCH_CHECK(out.dim() == call.src.dim(), call.op, ": out must have ", call.src.dim(),
               " axes like src, but has shape ", out.sizes());
@@ -58,9 +58,9 @@ Tensor checked_source(const Call& call) {
   core::check_numeric(call.op, "src", call.src);
   const at::DeviceType device = call.src.device().type();
   const bool follows_out =
-      core::given(call.out) && call.out->is_floating_point() && call.src.is_floating_point() &&
+      call.out.defined() && call.out.is_floating_point() && call.src.is_floating_point() &&
       at::autocast::is_autocast_available(device) && at::autocast::is_autocast_enabled(device);
-  return follows_out ? call.src.to(call.out->scalar_type()) : call.src;
+  return follows_out ? call.src.to(call.out.scalar_type()) : call.src;
 }
 
 GroupedAxis axis_of_rows(const Call& call) {
@@ -75,7 +75,7 @@ GroupedAxis axis_of_rows(const Call& call) {
 }
 
 Tensor deliver(const Call& call, const Tensor& result) {
-  return core::given(call.out) ? call.out->copy_(result) : result;
+  return call.out.defined() ? call.out.copy_(result) : result;
 }
 
 // The narrow integers have no kernels of their own: wrapping at the end gives the same results.
@@ -102,11 +102,11 @@ std::tuple<Tensor, Tensor> reduce_with_arg(const Call& call, std::string_view na
   }
   const GroupedAxis axis = axis_of_rows(call);
   Tensor start;
-  if (core::given(call.out)) {
-    core::check_like(call.op, "out", *call.out, axis.group_sizes(), "src", src);
+  if (call.out.defined()) {
+    core::check_like(call.op, "out", call.out, axis.group_sizes(), "src", src);
     if (call.style != Style::kCsr) {
       // A statistic's backward reads the old value, which `deliver` overwrites.
-      start = axis.groups_in(widen_integers(is_primitive(name) ? *call.out : call.out->clone()));
+      start = axis.groups_in(widen_integers(is_primitive(name) ? call.out : call.out.clone()));
     }
   }
 
@@ -143,8 +143,8 @@ Tensor gather(const Call& call, const std::optional<Tensor>& arg) {
                           .groups = src.size(dim),
                           .sorted = call.style != Style::kScatter},
                          src, call.index);
-  if (core::given(call.out)) {
-    core::check_like(call.op, "out", *call.out, axis.row_sizes(), "src", src);
+  if (call.out.defined()) {
+    core::check_like(call.op, "out", call.out, axis.row_sizes(), "src", src);
   }
   if (arg.has_value()) {
     core::check_arg(call.op, *arg, src);

@@ -25,7 +25,7 @@ struct Call {
   at::Tensor src;
   ops::Groups index;
   int64_t dim = 0;
-  std::optional<at::Tensor> out;
+  at::Tensor out;               // undefined if there is none
   std::optional<int64_t> size;  // the result's, along the grouped axis
 };
 

@@ -23,12 +23,17 @@ Call unsorted(std::string_view op, const Tensor& src, const Groups& index, int64
           .src = src,
           .index = index,
           .dim = dim,
-          .out = out,
+          .out = out.value_or(Tensor()),
           .size = size};
 }
 
 Call coo(std::string_view op, const Tensor& src, const Groups& index, Out out, Size size) {
-  return {.op = op, .style = Style::kCoo, .src = src, .index = index, .out = out, .size = size};
+  return {.op = op,
+          .style = Style::kCoo,
+          .src = src,
+          .index = index,
+          .out = out.value_or(Tensor()),
+          .size = size};
 }
 
 Call csr(std::string_view op, const Tensor& src, const Tensor& indptr, Out out, Size size = {}) {
@@ -36,7 +41,7 @@ Call csr(std::string_view op, const Tensor& src, const Tensor& indptr, Out out, 
           .style = Style::kCsr,
           .src = src,
           .index = Groups::from_indptr(indptr),
-          .out = out,
+          .out = out.value_or(Tensor()),
           .size = size};
 }
 

@@ -3,6 +3,7 @@
 #include <string_view>
 #include <utility>
 
+#include <ATen/TensorOperators.h>
 #include <c10/core/InferenceMode.h>
 
 #include "offgrid/ops/groups.h"

@@ -28,21 +28,20 @@ struct Expansion {
 };
 
 Tensor expand(const Expansion& expansion, const Tensor& indptr, std::optional<at::ScalarType> dtype,
-              const OptionalTensor& per_group, std::optional<int64_t> output_size) {
+              const Tensor& per_group, std::optional<int64_t> output_size) {
   const std::string_view op = expansion.op;
   const Tensor offsets = as_index(op, "indptr", indptr);
   TORCH_CHECK(offsets.numel() > 0, op, ": indptr must have at least one entry, but is empty");
   const int64_t groups = offsets.numel() - 1;
 
   Tensor values;
-  if (core::given(per_group)) {
-    values = as_index(op, expansion.values_name, *per_group);
+  if (per_group.defined()) {
+    values = as_index(op, expansion.values_name, per_group);
     core::check_same_device(op, expansion.values_name, values, "indptr", indptr);
     TORCH_CHECK(values.numel() == groups, op, ": ", expansion.values_name, " must have ", groups,
                 " entries, one for each group of indptr, but has ", values.numel());
   }
-  const at::ScalarType type =
-      dtype.value_or((values.defined() ? *per_group : indptr).scalar_type());
+  const at::ScalarType type = dtype.value_or((values.defined() ? per_group : indptr).scalar_type());
   core::check_integer(op, "dtype", type);
   if (!values.defined() && !expansion.ranks && groups > 0) {
     core::check_fits(op, "the last group's number", groups - 1, type);
@@ -68,13 +67,13 @@ Tensor expand(const Expansion& expansion, const Tensor& indptr, std::optional<at
 Tensor expand_groups(const Tensor& indptr, std::optional<at::ScalarType> dtype,
                      const OptionalTensor& node_ids, std::optional<int64_t> output_size) {
   return expand({.op = "expand_indptr", .values_name = "node_ids", .ranks = false}, indptr, dtype,
-                node_ids, output_size);
+                node_ids.value_or(Tensor()), output_size);
 }
 
 Tensor expand_ranks(const Tensor& indptr, std::optional<at::ScalarType> dtype,
                     const OptionalTensor& offset, std::optional<int64_t> output_size) {
   return expand({.op = "indptr_edge_ids", .values_name = "offset", .ranks = true}, indptr, dtype,
-                offset, output_size);
+                offset.value_or(Tensor()), output_size);
 }
 
 TORCH_LIBRARY_FRAGMENT(offgrid, library) {

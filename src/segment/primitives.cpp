@@ -6,6 +6,7 @@
 
 #include <ATen/Context.h>
 #include <ATen/OpMathType.h>
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/ones_like.h>
 #include <ATen/ops/where.h>
 
@@ -66,8 +67,9 @@ std::tuple<Tensor, Tensor> segment_reduce(const Tensor& src, const OptionalTenso
   const Reduce reduce = parse_reduce(op, reduce_name);
   const Grouping grouping = Grouping::of_rows(op, src, packed, dim, size);
   const at::DimVector sizes = grouping.group_sizes(src);
-  if (core::given(start)) {
-    core::check_like(op, "out", *start, sizes, "src", src);
+  const Tensor starts = core::dense(start);
+  if (starts.defined()) {
+    core::check_like(op, "out", starts, sizes, "src", src);
   }
   if (has_arg(reduce)) {
     check_positions_fit(grouping);
@@ -86,7 +88,6 @@ std::tuple<Tensor, Tensor> segment_reduce(const Tensor& src, const OptionalTenso
     return {std::move(out), detail.fill_(1)};
   }
   const Tensor values = src.contiguous();
-  const Tensor starts = core::dense(start);
   launch(ReduceParams{
       .segments = grouping.segments(src, {values, starts}),
       .dtype = core::kernel_dtype(src.scalar_type()),
@@ -106,23 +107,23 @@ Tensor segment_gather(const Tensor& src, const PackedGrouping& packed, int64_t d
                       const OptionalTensor& divisor) {
   core::check_numeric(op, "src", src);
   const Grouping grouping = Grouping::of_groups(op, src, packed, dim, size);
-  if (core::given(arg)) {
-    core::check_arg(op, *arg, src);
+  const Tensor args = core::dense(arg);
+  const Tensor divisors = core::dense(divisor);
+  if (args.defined()) {
+    core::check_arg(op, args, src);
     check_positions_fit(grouping);
   }
-  if (core::given(divisor)) {
+  if (divisors.defined()) {
     core::check_floating(op, "src", src);
-    core::check_same_device(op, "divisor", *divisor, "src", src);
-    TORCH_CHECK(!core::given(arg) && divisor->numel() == grouping.groups &&
-                    divisor->scalar_type() == at::toOpMathType(src.scalar_type()),
+    core::check_same_device(op, "divisor", divisors, "src", src);
+    TORCH_CHECK(!args.defined() && divisors.numel() == grouping.groups &&
+                    divisors.scalar_type() == at::toOpMathType(src.scalar_type()),
                 op, ": divisor must come without an arg, and hold an accumulator for each group");
   }
 
   core::Launch launch(op, src.device());
   Tensor out = core::allocate(grouping.row_sizes(src), src.scalar_type(), src.device());
   const Tensor values = src.contiguous();
-  const Tensor args = core::dense(arg);
-  const Tensor divisors = core::dense(divisor);
   const Segments segments = grouping.segments(src, {values, args});
   // With no rows the kernel still runs, to check the indptr.
   if (segments.slices * segments.width > 0) {
@@ -194,7 +195,7 @@ struct SegmentReduce : core::Function<SegmentReduce> {
         core::below<segment_reduce>(src, start, packed, dim, size, op, reduce, last_tie, fill);
     Grouping::of_rows(op, src, packed, dim, size).save(context, {detail});
     context->saved_data["reduce"] = reduce;
-    context->saved_data["has_start"] = core::given(start);
+    context->saved_data["has_start"] = start.has_value() && start->defined();
     context->mark_non_differentiable({detail});
     context->set_materialize_grads(false);
     return {std::move(out), std::move(detail)};

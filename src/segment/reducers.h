@@ -92,13 +92,13 @@ struct Extreme {
   }
 
   OFFGRID_KERNEL_FN void add(State& state, typename Input::Row row, uint32_t position) const {
-    const State member{mirror(Values::widen(row)), Positions::splat(position)};
-    state = pick(is_empty(state) || displaces(member, state), member, state);
+    const State later{mirror(Values::widen(row)), Positions::splat(position)};
+    state = pick(W::either(is_empty(state), displaces(later, state)), later, state);
   }
 
   static OFFGRID_KERNEL_FN State merge(State earlier, State later) {
-    return pick(is_empty(earlier) || (!is_empty(later) && displaces(later, earlier)), later,
-                earlier);
+    const auto wins = W::both(!is_empty(later), displaces(later, earlier));
+    return pick(W::either(is_empty(earlier), wins), later, earlier);
   }
 
   OFFGRID_KERNEL_FN void finish(State state, const Group& group) const {
@@ -108,7 +108,7 @@ struct Extreme {
     auto members_win = !is_empty(state);
     if (params.start != nullptr) {
       fallback.best = mirror(Values::load(params.start, group.offset));
-      members_win = members_win && displaces(state, fallback);
+      members_win = W::both(members_win, displaces(state, fallback));
     }
     const State winner = pick(members_win, state, fallback);
     const auto rows = Positions::splat(static_cast<Position>(params.segments.rows));
@@ -125,9 +125,9 @@ struct Extreme {
   static OFFGRID_KERNEL_FN auto displaces(const State& later, const State& earlier) {
     // NOLINTBEGIN(misc-redundant-expression): only NaN differs from itself
     if constexpr (kLastTie) {
-      return earlier.best <= later.best || later.best != later.best;
+      return W::either(earlier.best <= later.best, later.best != later.best);
     } else {
-      return !(later.best <= earlier.best) && earlier.best == earlier.best;
+      return W::both(!(later.best <= earlier.best), earlier.best == earlier.best);
     }
     // NOLINTEND(misc-redundant-expression)
   }

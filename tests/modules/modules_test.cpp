@@ -16,7 +16,10 @@ class Modules : public DeviceTest {
  protected:
   static Tensor rows() { return floats({1, 2, 3, 4, 5, 7}).view({3, 2}); }
   static Tensor edges() { return longs({0, 1, 1, 2, 2, 0}).view({2, 3}); }
-  static Sequential mlp() { return Sequential(Linear(2, 4), torch::nn::Tanh(), Linear(4, 2)); }
+  static Sequential mlp() {
+    Sequential layers(Linear(2, 4), torch::nn::Tanh(), Linear(4, 2));
+    return layers;
+  }
 
   template <class Holder, class Call>
   static void expect_independent_clone(Holder module, const Call& call) {

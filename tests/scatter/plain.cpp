@@ -62,7 +62,9 @@ size_t winner(const Members& x, bool is_max, bool last_tie) {
   for (size_t i = 1; i < x.size(); ++i) {
     const bool ties = x[i] == x[best] || (std::isnan(x[i]) && std::isnan(x[best]));
     const bool beats = std::isnan(x[i]) || (is_max ? x[i] > x[best] : x[i] < x[best]);
-    best = (ties ? last_tie : beats) ? i : best;
+    if (ties ? last_tie : beats) {
+      best = i;
+    }
   }
   return best;
 }
@@ -73,7 +75,8 @@ double fold(const std::string& name, const Members& x, bool has_start, bool is_i
     return sum(x);
   }
   if (name == "mean") {
-    const double mean = sum(x) / static_cast<double>(std::max<size_t>(x.size() - has_start, 1));
+    const double mean =
+        sum(x) / static_cast<double>(std::max<size_t>(x.size() - (has_start ? 1 : 0), 1));
     return is_integer ? std::floor(mean) : mean;
   }
   if (name == "mul") {

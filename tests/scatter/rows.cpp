@@ -10,6 +10,7 @@
 namespace offgrid::test {
 namespace {
 
+using namespace std::string_view_literals;
 using ops::Groups;
 using Size = std::optional<int64_t>;
 
@@ -237,20 +238,23 @@ Tensors listed(const std::tuple<Tensor, Tensor>& pair) { return {get<0>(pair), g
 
 // `extra` follows the arguments that all ops of a style share.
 template <class Function, class... Extra>
-Op unsorted(const std::string& name, const std::string& reduce, Function function, Extra... extra) {
+Op unsorted(const std::string& name, const std::string& reduce, Function function,
+            const Extra&... extra) {
   return {name, Style::kScatter, reduce, [=](const Args& a) {
             return listed(function(a.src, a.index, a.dim, a.out, a.size, extra...));
           }};
 }
 
 template <class Function, class... Extra>
-Op coo(const std::string& name, const std::string& reduce, Function function, Extra... extra) {
+Op coo(const std::string& name, const std::string& reduce, Function function,
+       const Extra&... extra) {
   return {name, Style::kCoo, reduce,
           [=](const Args& a) { return listed(function(a.src, a.index, a.out, a.size, extra...)); }};
 }
 
 template <class Function, class... Extra>
-Op csr(const std::string& name, const std::string& reduce, Function function, Extra... extra) {
+Op csr(const std::string& name, const std::string& reduce, Function function,
+       const Extra&... extra) {
   return {name, Style::kCsr, reduce,
           [=](const Args& a) { return listed(function(a.src, a.keys, a.out, extra...)); }};
 }
@@ -270,7 +274,7 @@ std::vector<Op> all_ops() {
       unsorted("scatter_min", "min", ops::scatter_min, usual),
       unsorted("scatter_max", "max", ops::scatter_max, usual),
       unsorted("scatter_logsumexp", "logsumexp", ops::scatter_logsumexp, usual),
-      unsorted("scatter", "mean", ops::scatter, "mean", usual),
+      unsorted("scatter", "mean", ops::scatter, "mean"sv, usual),
       without_out(
           "scatter_softmax", "softmax",
           [](const Args& a) { return ops::scatter_softmax(a.src, a.index, a.dim, a.size); }),
@@ -287,14 +291,14 @@ std::vector<Op> all_ops() {
       coo("segment_mean_coo", "mean", ops::segment_mean_coo),
       coo("segment_min_coo", "min", ops::segment_min_coo, usual),
       coo("segment_max_coo", "max", ops::segment_max_coo, usual),
-      coo("segment_coo", "div", ops::segment_coo, "div", usual),
+      coo("segment_coo", "div", ops::segment_coo, "div"sv, usual),
       {"gather_coo", Style::kCoo, "gather",
        [](const Args& a) { return listed(ops::gather_coo(a.src, a.index, a.out)); }},
       csr("segment_sum_csr", "sum", ops::segment_sum_csr),
       csr("segment_mean_csr", "mean", ops::segment_mean_csr),
       csr("segment_min_csr", "min", ops::segment_min_csr, usual),
       csr("segment_max_csr", "max", ops::segment_max_csr, usual),
-      csr("segment_csr", "mul", ops::segment_csr, "mul", usual),
+      csr("segment_csr", "mul", ops::segment_csr, "mul"sv, usual),
       {"gather_csr", Style::kCsr, "gather",
        [](const Args& a) { return listed(ops::gather_csr(a.src, a.keys, a.out, a.size)); }}};
 }

@@ -29,7 +29,10 @@ std::vector<torch::nn::AnyValue> pooling_arguments(std::vector<torch::nn::AnyVal
 /// Lets `Sequential` and `AnyModule` call a pooling module with what its forward accepts.
 template <class Derived>
 class PoolingModule : public torch::nn::Cloneable<Derived> {
- protected:
+ private:
+  PoolingModule() = default;
+
+  friend Derived;
   template <class ModuleType, class... ArgumentTypes>
   friend struct torch::nn::AnyModuleHolder;
 

@@ -155,9 +155,9 @@ void run(const IndptrParams& params, const kernel::CudaContext& context) {
 
 // A radix sort of 32-bit pairs, on only the bits that a group number can have.
 void run(const SortParams& params, const kernel::CudaContext& context) {
-  uint32_t* keys = context.scratch->take<uint32_t>(params.rows);
-  uint32_t* positions = context.scratch->take<uint32_t>(params.rows);
-  uint32_t* sorted_keys = context.scratch->take<uint32_t>(params.rows);
+  auto* keys = context.scratch->take<uint32_t>(params.rows);
+  auto* positions = context.scratch->take<uint32_t>(params.rows);
+  auto* sorted_keys = context.scratch->take<uint32_t>(params.rows);
   launch(make_pairs, ceil_div<int64_t>(params.rows, kRowsPerBlock), kThreads, context, params, keys,
          positions, context.faults);
 

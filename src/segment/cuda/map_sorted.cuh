@@ -74,7 +74,7 @@ __device__ __forceinline__ void write_rows(const Mapper& mapper, const Addresses
   using Row = typename Mapper::Input::Row;
   constexpr int kBatch = sizeof(Row) > kernel::cuda::kAccessBytes ? 2 : 4;
   typename Mapper::Shared shared[kPackWidth > 1 ? 1 : kBatch]{};
-  int shared_slot = -1;
+  int shared_slot = -1;  // NOLINT(misc-const-correctness): it changes if packs are vectors
   for_each_batch<kBatch>(range, [&](int first, auto count) {
     constexpr int kCount = decltype(count)::value;
     decltype(rows.locate(0)) located[kCount];

@@ -84,91 +84,88 @@ constexpr int kBatch = 4;
 constexpr int kSharedCells = 2048;
 
 // A block owns consecutive rows, and its teams take turns at a batch of them. A thread folds its
-// rows for as long as they stay in one group, which spares sorted input most atomics. With kShared,
-// the block collects in shared memory first, so that few groups do not make every block queue at
-// the same addresses.
+// rows for as long as they stay in one group, which spares sorted input most atomics, and then
+// calls commit(group, cell, rows).
+template <class Accumulation, class Commit>
+__device__ __forceinline__ void fold_runs(const Accumulation& accumulation, const Grid& grid,
+                                          const Place& place, const kernel::FaultSink& faults,
+                                          const Commit& commit) {
+  const Segments& segments = accumulation.reducer.params.segments;
+  const auto input = accumulation.reducer.input();
+  int64_t run_group = -1;
+  typename Accumulation::Cell run_cell = 0;
+  unsigned run_rows = 0;
+
+  const int64_t begin = place.tile * grid.tile_items();
+  const int64_t end = place.active ? lesser(begin + grid.tile_items(), segments.rows) : 0;
+  for (int64_t first = begin + place.team * kBatch; first < end; first += kBatch * grid.teams) {
+    int64_t groups[kBatch];
+    typename decltype(input)::Row rows[kBatch];
+    const auto count = static_cast<int>(end - first);
+    for_first<kBatch>(count, [&](int i) {
+      groups[i] = kernel::cuda::read_once(segments.index, first + i);
+      rows[i] = input.load(segments.row_offset(place.slice, first + i) + place.column);
+    });
+    for_first<kBatch>(count, [&](int i) {
+      if (!segments.check_group(first + i, groups[i], faults)) {
+        return;
+      }
+      if (groups[i] != run_group && run_rows > 0) {
+        commit(run_group, run_cell, run_rows);
+        run_cell = 0;
+        run_rows = 0;
+      }
+      run_group = groups[i];
+      run_cell = Accumulation::fold(run_cell, accumulation.encode(rows[i], first + i));
+      ++run_rows;
+    });
+  }
+  if (run_rows > 0) {
+    commit(run_group, run_cell, run_rows);
+  }
+}
+
+// With kShared, a block collects in shared memory first, so that few groups do not make every block
+// queue at the same addresses.
 template <class Accumulation, bool kShared>
 __global__ void __launch_bounds__(kThreads)
     accumulate(const __grid_constant__ Accumulation accumulation, const Grid grid,
                const Cells<typename Accumulation::Cell> cells, const kernel::FaultSink faults) {
   using Cell = typename Accumulation::Cell;
-  __shared__ Cell block_cells[kShared ? kSharedCells : 1];
-  __shared__ unsigned block_counts[kShared ? kSharedCells : 1];
-
   const Segments& segments = accumulation.reducer.params.segments;
-  const auto input = accumulation.reducer.input();
   const Place place = grid.place();
   Cell* column_cells = cells.values + segments.group_offset(place.slice, 0) + place.column;
   const bool counts = cells.counts != nullptr && place.slice == 0 && place.column == 0;
+  const auto commit = [&](int64_t group, Cell cell, unsigned rows) {
+    Accumulation::commit(column_cells + group * segments.width, cell, false);
+    if (counts) {
+      atomicAdd(cells.counts + group, Word{rows});
+    }
+  };
+
   if constexpr (kShared) {
+    __shared__ Cell block_cells[kSharedCells];
+    __shared__ unsigned block_counts[kSharedCells];
     for (int i = thread_in_block(); i < segments.groups * grid.lanes; i += kThreads) {
       block_cells[i] = 0;
       block_counts[i] = 0;
     }
     __syncthreads();
-  }
-
-  int64_t run_group = -1;
-  Cell run_cell = 0;
-  unsigned run_rows = 0;
-  const auto commit_run = [&] {
-    if (run_rows == 0) {
-      return;
-    }
-    if constexpr (kShared) {
-      Accumulation::commit(block_cells + run_group * grid.lanes + place.lane, run_cell, true);
+    fold_runs(accumulation, grid, place, faults, [&](int64_t group, Cell cell, unsigned rows) {
+      Accumulation::commit(block_cells + group * grid.lanes + place.lane, cell, true);
       if (counts) {
-        atomicAdd(block_counts + run_group, run_rows);
+        atomicAdd(block_counts + group, rows);
       }
-    } else {
-      Accumulation::commit(column_cells + run_group * segments.width, run_cell, false);
-      if (counts) {
-        atomicAdd(cells.counts + run_group, Word{run_rows});
-      }
-    }
-  };
-
-  const int64_t begin = place.tile * grid.tile_items();
-  const int64_t end = place.active ? lesser(begin + grid.tile_items(), segments.rows) : 0;
-  for (int64_t first = begin + place.team * kBatch; first < end;
-       first += int64_t{kBatch} * grid.teams) {
-    int64_t groups[kBatch];
-    typename decltype(input)::Row rows[kBatch];
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      if (const int64_t row = first + i; row < end) {
-        groups[i] = kernel::cuda::read_once(segments.index, row);
-        rows[i] = input.load(segments.row_offset(place.slice, row) + place.column);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int64_t row = first + i;
-      if (row >= end || !segments.check_group(row, groups[i], faults)) {
-        continue;
-      }
-      if (groups[i] != run_group) {
-        commit_run();
-        run_group = groups[i];
-        run_cell = 0;
-        run_rows = 0;
-      }
-      run_cell = Accumulation::fold(run_cell, accumulation.encode(rows[i], row));
-      ++run_rows;
-    }
-  }
-  commit_run();
-
-  if constexpr (kShared) {
+    });
     __syncthreads();
     for (int group = place.team; place.active && group < segments.groups; group += grid.teams) {
-      if (const Cell cell = block_cells[group * grid.lanes + place.lane]; cell != 0) {
-        Accumulation::commit(column_cells + group * segments.width, cell, false);
-      }
-      if (counts && block_counts[group] != 0) {
-        atomicAdd(cells.counts + group, Word{block_counts[group]});
+      const Cell cell = block_cells[group * grid.lanes + place.lane];
+      if (cell != 0 || block_counts[group] != 0) {
+        commit(group, cell, block_counts[group]);
       }
     }
+  } else {
+    fold_runs(accumulation, grid, place, faults, commit);
   }
 }
 

@@ -39,17 +39,6 @@ struct FinishGroups {
                                                  const Row& /*row*/, int64_t /*position*/) {}
 };
 
-// Calls visit(i) for each i below `count`, unrolled so that i can index registers.
-template <int kBatch, class Visit>
-__device__ __forceinline__ void for_first(int count, const Visit& visit) {
-#pragma unroll
-  for (int i = 0; i < kBatch; ++i) {
-    if (i < count) {
-      visit(i);
-    }
-  }
-}
-
 // Each turn of the walk loads a batch of rows before it uses any. Teams that share a warp share
 // that wait too, whether they are reducing rows or revisiting them.
 template <class Reducer, class Closer>

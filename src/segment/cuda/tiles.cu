@@ -15,7 +15,7 @@ __global__ void find_edges(const Segments segments, const Grid grid, int64_t* ed
   }
   SlotSearch search(segments, lesser(edge * grid.tile_items(), segments.items()));
   while (search.low < search.high) {
-    const int64_t step = ceil_div<int64_t>(search.high - search.low, kParts);
+    const auto step = ceil_div<int64_t>(search.high - search.low, kParts);
     int passed = 0;
 #pragma unroll
     for (int part = 1; part <= kParts; ++part) {

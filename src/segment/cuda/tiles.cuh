@@ -241,6 +241,17 @@ __device__ __forceinline__ int stage_positions(const Segments& segments, const T
   return tile.rows;
 }
 
+// Calls visit(i) for each i below `count`, unrolled so that i can index registers.
+template <int kBatch, class Visit>
+__device__ __forceinline__ void for_first(int count, const Visit& visit) {
+#pragma unroll
+  for (int i = 0; i < kBatch; ++i) {
+    if (i < count) {
+      visit(i);
+    }
+  }
+}
+
 // The widest pack that one access moves, as long as `bytes_per_column` of state for each of its
 // columns leave room in registers and shared memory.
 template <class T>

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <numbers>
 #include <type_traits>
 
 #include "core/kernel/dtype.h"
@@ -37,7 +38,26 @@ struct Simd {
 
   template <class Mask, class P>
   static P select(Mask mask, P yes, P no) {
-    return mask ? yes : no;
+    if constexpr (kCount == 1) {
+      // The compiler would branch, and a new maximum comes at no time that it can predict.
+      using Word = Bits<sizeof(P)>;
+      const Word keep = Word{0} - static_cast<Word>(mask);
+      const Word bits =
+          (__builtin_bit_cast(Word, yes) & keep) | (__builtin_bit_cast(Word, no) & ~keep);
+      return __builtin_bit_cast(P, bits);
+    } else {
+      return mask ? yes : no;
+    }
+  }
+
+  // Both evaluate both sides, again so that nothing branches.
+  template <class Mask>
+  static Mask both(Mask a, Mask b) {
+    return a & b;
+  }
+  template <class Mask>
+  static Mask either(Mask a, Mask b) {
+    return a | b;
   }
 
   template <class To, class P>
@@ -163,9 +183,11 @@ struct Simd {
   // 2^n e^r with |r| <= ln(2) / 2, by Taylor's series to r^7. Subnormal results become 0.
   static Floats exp_floats(Floats x) {
     constexpr float kRounder = 0x1.8p23F;  // adding it leaves round(y) in the low mantissa bits
-    const Floats shifted = x * 0x1.715476p0F + kRounder;
+    const Floats shifted = x * std::numbers::log2e_v<float> + kRounder;
     const Floats n = shifted - kRounder;
-    const Floats r = (x - n * 0x1.62e4p-1F) - n * 0x1.7f7d1cp-20F;
+    // ln(2) in two parts, the first so short that its product with n is exact.
+    constexpr float kLead = 355.0F / 512;
+    const Floats r = (x - n * kLead) - n * static_cast<float>(std::numbers::ln2 - kLead);
     Floats series = r * (1.0F / 5040) + 1.0F / 720;
     series = series * r + 1.0F / 120;
     series = series * r + 1.0F / 24;

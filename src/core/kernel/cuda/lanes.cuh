@@ -85,6 +85,9 @@ struct Unrolled {
     return Pack<A>::generate([&](int i) { return mask.lane[i] ? yes.lane[i] : no.lane[i]; });
   }
 
+  static __device__ __forceinline__ Pack<bool> both(Pack<bool> a, Pack<bool> b) { return a && b; }
+  static __device__ __forceinline__ Pack<bool> either(Pack<bool> a, Pack<bool> b) { return a || b; }
+
   template <class To, class A>
   static __device__ __forceinline__ Pack<To> convert(Pack<A> pack) {
     return Pack<To>::generate([&](int i) { return static_cast<To>(pack.lane[i]); });

@@ -5,17 +5,13 @@
 
 #include <cuda_runtime.h>
 
-#include "core/kernel/context.h"
+#include "core/kernel/cuda/runtime.h"
 #include "core/kernel/dtype.h"
 
 namespace offgrid::kernel::cuda {
 
 constexpr int kWarpSize = 32;
 constexpr unsigned kWholeWarp = 0xffffffffU;
-
-// Both throw c10::Error, naming the op.
-void check_status(int status, const CudaContext& context);
-void check_grid(int64_t blocks, const CudaContext& context);
 
 // Runs a one-dimensional grid on the context's stream; no blocks means no work.
 template <class... Params, class... Args>
@@ -60,7 +56,7 @@ template <class Predicate>
 __device__ __forceinline__ int64_t warp_search(int64_t low, int64_t high,
                                                const Predicate& reached) {
   while (low < high) {
-    const int64_t step = ceil_div<int64_t>(high - low, kWarpSize);
+    const auto step = ceil_div<int64_t>(high - low, kWarpSize);
     const int64_t probe = low + (thread_in_warp() + 1) * step - 1;
     const unsigned votes = __ballot_sync(kWholeWarp, probe >= high || reached(probe));
     if (votes == 0) {

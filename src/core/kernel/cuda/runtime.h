@@ -1,0 +1,17 @@
+// The few calls that cross between the kernels and the host code that wraps CUDA's runtime.
+#pragma once
+
+#include <cstdint>
+
+#include "core/kernel/context.h"
+
+namespace offgrid::kernel::cuda {
+
+// Both throw c10::Error, naming the op.
+void check_status(int status, const CudaContext& context);
+void check_grid(int64_t blocks, const CudaContext& context);
+
+// Finds the current device's FaultSink::claimed, which starts at zero. Returns a CUDA status.
+int claim_word_address(int** address);
+
+}  // namespace offgrid::kernel::cuda
