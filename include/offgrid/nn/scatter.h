@@ -29,10 +29,7 @@ std::vector<torch::nn::AnyValue> pooling_arguments(std::vector<torch::nn::AnyVal
 /// Lets `Sequential` and `AnyModule` call a pooling module with what its forward accepts.
 template <class Derived>
 class PoolingModule : public torch::nn::Cloneable<Derived> {
- private:
-  PoolingModule() = default;
-
-  friend Derived;
+ protected:
   template <class ModuleType, class... ArgumentTypes>
   friend struct torch::nn::AnyModuleHolder;
 
@@ -42,6 +39,10 @@ class PoolingModule : public torch::nn::Cloneable<Derived> {
       std::vector<torch::nn::AnyValue>&& arguments) override {
     return pooling_arguments(std::move(arguments));
   }
+
+ private:
+  friend Derived;
+  PoolingModule() = default;
 };
 
 }  // namespace detail
