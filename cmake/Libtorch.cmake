@@ -20,4 +20,7 @@ elseif(NOT TARGET torch)
   target_include_directories(torch INTERFACE ${TORCH_INCLUDE_DIR}
                                              ${TORCH_INCLUDE_DIR}/torch/csrc/api/include)
   target_link_libraries(torch INTERFACE ${TORCH_CPU_LIBRARY} ${TORCH_C10_LIBRARY})
+  # A conda libtorch needs the libstdc++ beside it, when linking and when running.
+  cmake_path(GET TORCH_CPU_LIBRARY PARENT_PATH torch_library_dir)
+  target_link_options(torch INTERFACE -L${torch_library_dir} LINKER:-rpath,${torch_library_dir})
 endif()

@@ -64,7 +64,7 @@ void use_threads(int threads) {
 
 // The entries take turns, so that a busy moment on the machine slows them all alike. After a run to
 // warm up, each is timed 31 times, or as few as 3 if it is slow.
-void time_in_turns(std::vector<Entry>& entries, at::Device device) {
+void time_in_turns(std::span<Entry> entries, at::Device device) {
   const double budget_ms = device.is_cpu() ? 1500 : 100;
   const int usual_threads = at::get_num_threads();
   for (int round = 0; round <= 31; ++round) {
@@ -79,6 +79,15 @@ void time_in_turns(std::vector<Entry>& entries, at::Device device) {
     }
   }
   use_threads(usual_threads);
+}
+
+// On CUDA each entry runs back to back, as the peers' figures were taken. After a slow rival's
+// turn, the host threads would start cold.
+void time_entries(std::span<Entry> entries, at::Device device) {
+  const size_t together = device.is_cpu() ? entries.size() : 1;
+  for (size_t first = 0; first < entries.size(); first += together) {
+    time_in_turns(entries.subspan(first, together), device);
+  }
 }
 
 std::optional<double> peak_mb([[maybe_unused]] const Work& work,
@@ -138,8 +147,8 @@ std::vector<Times> time_all(const std::vector<Contender>& contenders, const Cont
       train.push_back({[&] { train_step(*one.run, leaves, cotangent); }, one.threads});
     }
   }
-  time_in_turns(forward, device);
-  time_in_turns(train, device);
+  time_entries(forward, device);
+  time_entries(train, device);
   std::vector<Times> times;
   times.reserve(contenders.size());
   for (size_t i = 0; i < contenders.size(); ++i) {
@@ -175,7 +184,7 @@ double copy_bytes_per_ms(at::Device device) {
   const Tensor from = at::rand({device.is_cpu() ? 64'000'000 : 512'000'000}, device);
   const Tensor to = at::empty_like(from);
   std::vector<Entry> copy{{[&] { to.copy_(from); }}};
-  time_in_turns(copy, device);
+  time_entries(copy, device);
   return 2.0 * static_cast<double>(from.nbytes()) / copy.front().median();
 }
 
