@@ -65,6 +65,15 @@ bool has_decimal_comma(std::string_view line) {
   return false;
 }
 
+// A spreadsheet writes a failed cell as #N/A, #REF! and the like, which must not pass for a
+// comment.
+std::string_view without_comment(std::string_view line) {
+  const size_t mark = std::min(line.find('#'), line.size());
+  const std::string_view word = line.substr(mark, line.find_first_of(" \t,;\"", mark) - mark);
+  const bool is_failed_cell = word == "#N/A" || word.ends_with('!') || word.ends_with('?');
+  return is_failed_cell ? line : line.substr(0, mark);
+}
+
 std::string excerpt(std::string_view text) {
   constexpr size_t kLongest = 40;
   return "'" + std::string(text.substr(0, kLongest)) + (text.size() > kLongest ? "...'" : "'");
@@ -87,8 +96,7 @@ NumberTable::NumberTable(const std::filesystem::path& path) : file_(path.string(
   text.remove_prefix(text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0);
   for (int64_t number = 1; !text.empty(); ++number) {
     const size_t end = std::min(text.find_first_of("\r\n"), text.size());
-    const std::string_view line = text.substr(0, end);
-    add_line(trim(line.substr(0, line.find('#'))), number);
+    add_line(trim(without_comment(text.substr(0, end))), number);
     text.remove_prefix(std::min(end + (text.substr(end).starts_with("\r\n") ? 2 : 1), text.size()));
   }
   fields_.clear();
@@ -100,7 +108,7 @@ void NumberTable::add_line(std::string_view line, int64_t number) {
     return;
   }
   const auto is_word = [](std::string_view field) {
-    return !has_digit_first(field) && !parse_number(field).has_value();
+    return !has_digit_first(field) && !field.starts_with('#') && !parse_number(field).has_value();
   };
   if (lines_.empty() && !has_header_ && std::ranges::all_of(fields_, is_word)) {
     has_header_ = true;

@@ -92,6 +92,7 @@ TuDataset read_tu_dataset(const fs::path& folder) {
   edges.expect_columns(2, "the two nodes of an edge");
   indicator.expect_columns(1, "one graph id");
   labels.expect_columns(1, "one label");
+  TORCH_CHECK(edges.rows() > 0, edges.file(), ": lists no edges");
   TORCH_CHECK(labels.rows() > 0, labels.file(), ": lists no graphs");
 
   TuDataset data{

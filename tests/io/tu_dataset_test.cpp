@@ -55,14 +55,12 @@ TEST_F(TuFolder, ReadsFilesAsPeopleSaveThem) {
   }
 }
 
-TEST_F(TuFolder, MayHaveNoEdges) {
-  write("A", "");
-  EXPECT_EQ(read().edge_index.sizes(), at::IntArrayRef({2, 0}));
-}
-
 TEST_F(TuFolder, NamesTheLineAndTheCause) {
   expect_refused("A", "1, 2\n\n2, x\n", {"line 3", "'x' is not a number"});
   expect_refused("A", "1, 2\n2\n", {"line 2", "has 1 values, but line 1 has 2"});
+  expect_refused("A", "#N/A, 2\n2, 1\n", {"line 1", "'#N/A' is not a number"});
+  expect_refused("A", "#REF!,#REF!\n2,1\n", {"line 1", "'#REF!' is not a number"});
+  expect_refused("A", "", {"no edges"});
   expect_refused("A", "1, 2, 3\n", {"line 1", "two nodes of an edge"});
   expect_refused("A", "1, 2\n0, 1\n", {"line 2", "node 0 does not exist", "count from 1"});
   expect_refused("A", "1, 5\n", {"line 1", "node 5 does not exist", "lists 4 nodes"});
