@@ -5,7 +5,7 @@ if(OFFGRID_CUDA)
   if(NOT DEFINED TORCH_CUDA_ARCH_LIST AND NOT DEFINED ENV{TORCH_CUDA_ARCH_LIST})
     set(TORCH_CUDA_ARCH_LIST "8.0;9.0+PTX")
   endif()
-  find_package(Torch 2.10 REQUIRED)
+  find_package(Torch 2.10 REQUIRED GLOBAL) # a parent project links these targets too
   if(NOT TARGET torch_cuda)
     message(FATAL_ERROR "The libtorch in ${TORCH_INSTALL_PREFIX} has no CUDA support. "
                         "Name one that has in CMAKE_PREFIX_PATH, or pass -DOFFGRID_CUDA=OFF.")
