@@ -13,7 +13,7 @@ constexpr int kMaxWideItems = 4096;
 
 // As many rows in flight as 64 registers leave room for.
 template <class Reducer>
-constexpr int reduce_batch() {
+OFFGRID_SHARED_FN constexpr int reduce_batch() {
   constexpr int kRowBytes = sizeof(typename Reducer::Input::Row);
   if (kRowBytes != kernel::cuda::kAccessBytes) {
     return kRowBytes < kernel::cuda::kAccessBytes ? 8 : 2;
