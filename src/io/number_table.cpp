@@ -1,6 +1,7 @@
 #include "io/number_table.h"
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <cmath>
 #include <limits>
@@ -68,10 +69,13 @@ bool has_decimal_comma(std::string_view line) {
 // A spreadsheet writes a failed cell as #N/A, #REF! and the like, which must not pass for a
 // comment.
 std::string_view without_comment(std::string_view line) {
+  constexpr std::array<std::string_view, 7> kFailedCells{"#N/A",  "#DIV/0!", "#NAME?", "#NULL!",
+                                                         "#NUM!", "#REF!",   "#VALUE!"};
   const size_t mark = std::min(line.find('#'), line.size());
-  const std::string_view word = line.substr(mark, line.find_first_of(" \t,;\"", mark) - mark);
-  const bool is_failed_cell = word == "#N/A" || word.ends_with('!') || word.ends_with('?');
-  return is_failed_cell ? line : line.substr(0, mark);
+  const auto starts_there = [&](std::string_view cell) {
+    return line.substr(mark).starts_with(cell);
+  };
+  return std::ranges::any_of(kFailedCells, starts_there) ? line : line.substr(0, mark);
 }
 
 std::string excerpt(std::string_view text) {

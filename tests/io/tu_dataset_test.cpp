@@ -48,7 +48,7 @@ TEST_F(TuFolder, ReadsFilesAsPeopleSaveThem) {
   folder.write("._TOY_A.txt", "resource fork");
   for (const char* text :
        {"\uFEFF1,2\r\n2,1\r\n4,3\r\n", "1,2\r2,1\r4,3", "1\t2\n2\t1\n4\t3\n\n\n",
-        "  1   2\n\n2 1 \n4 3", "1;2;;\n;;;\n2;1;;\n4;3;;\n", "# edges\n1, 2 # first\n2, 1\n4, 3\n",
+        "  1   2\n\n2 1 \n4 3", "1;2;;\n;;;\n2;1;;\n4;3;;\n", "# edges\n1, 2 #first!\n2, 1\n4, 3\n",
         "from,to\n1,2\n2,1\n4,3\n", "\"1\",\"2\"\n+2,1.0\n4e0,3\n"}) {
     write("A", text);
     EXPECT_TRUE(holds(read().edge_index, {0, 1, 3, 1, 0, 2})) << text;
