@@ -33,8 +33,27 @@ target_link_libraries(offgrid_graph_data PUBLIC offgrid::io)
 offgrid_example(train_graph train_graph/classifier.cpp train_graph/main.cpp)
 target_link_libraries(train_graph PRIVATE offgrid_graph_data)
 
+offgrid_example(train_points
+  train_points/main.cpp
+  train_points/model.cpp
+  train_points/predict.cpp
+  train_points/shapes.cpp
+  train_points/solids.cpp
+  train_points/training.cpp)
+
 offgrid_example(offgrid_bench
+  benchmark/clouds.cpp
   benchmark/main.cpp
   benchmark/measure.cpp
+  benchmark/point_layers.cpp
+  benchmark/point_ops.cpp
   benchmark/report.cpp
+  benchmark/scans.cpp
   benchmark/scatter.cpp)
+# A rival must be as fast as the compiler can make it, and at::parallel_for needs OpenMP.
+set_source_files_properties(benchmark/scans.cpp PROPERTIES
+  COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+set_source_files_properties(benchmark/point_ops.cpp PROPERTIES
+  COMPILE_FLAGS "${OpenMP_CXX_FLAGS}" SKIP_PRECOMPILE_HEADERS ON)
+target_link_options(offgrid_bench PRIVATE ${OpenMP_CXX_FLAGS})

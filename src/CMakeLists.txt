@@ -7,7 +7,14 @@ add_library(offgrid_kernels OBJECT
   segment/cpu/reduce.cpp
   scatter/cpu/deviation.cpp
   scatter/cpu/exponential.cpp
-  scatter/cpu/product.cpp)
+  scatter/cpu/product.cpp
+  points/cpu/offsets.cpp
+  points/cpu/sample.cpp
+  points/cpu/search.cpp
+  points/cpu/taps.cpp
+  points/cpu/tree.cpp
+  points/mlp/cpu/backward.cpp
+  points/mlp/cpu/forward.cpp)
 offgrid_configure(offgrid_kernels)
 target_include_directories(offgrid_kernels PRIVATE .)
 # SIMD packs never cross a call that is not inlined, so their calling convention does not matter.
@@ -30,7 +37,15 @@ add_library(offgrid SHARED
   scatter/grouped_axis.cpp
   scatter/ops.cpp
   scatter/schemas.cpp
-  scatter/statistics.cpp)
+  scatter/statistics.cpp
+  points/grouping.cpp
+  points/layout.cpp
+  points/sampling.cpp
+  points/search.cpp
+  points/taps.cpp
+  points/mlp/composed.cpp
+  points/mlp/fused.cpp
+  points/mlp/ops.cpp)
 add_library(offgrid::offgrid ALIAS offgrid)
 offgrid_configure_host(offgrid)
 target_include_directories(offgrid PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)
@@ -54,13 +69,27 @@ if(OFFGRID_CUDA)
     segment/cuda/tiles.cu
     scatter/cuda/deviation.cu
     scatter/cuda/exponential.cu
-    scatter/cuda/product.cu)
+    scatter/cuda/product.cu
+    points/cuda/collect.cu
+    points/cuda/offsets.cu
+    points/cuda/sample.cu
+    points/cuda/search.cu
+    points/cuda/spread.cu
+    points/cuda/tree.cu
+    points/mlp/cuda/backward.cu
+    points/mlp/cuda/forward.cu
+    points/mlp/cuda/pass.cu)
 endif()
 
 add_library(offgrid_io SHARED
   io/files.cpp
+  io/npy.cpp
   io/number_table.cpp
+  io/off.cpp
+  io/ply.cpp
+  io/point_cloud.cpp
   io/safetensors.cpp
+  io/text.cpp
   io/tu_dataset.cpp)
 add_library(offgrid::io ALIAS offgrid_io)
 offgrid_configure_host(offgrid_io)

@@ -1,19 +1,30 @@
 offgrid_example(offgrid_tests
+  large_test.cpp
   op_table_test.cpp
   reference_test.cpp
   core/faults_test.cpp
   core/layering_test.cpp
   examples/train_graph_test.cpp
+  examples/train_points_test.cpp
+  io/npy_test.cpp
+  io/point_cloud_test.cpp
   io/safetensors_test.cpp
   io/tu_dataset_test.cpp
   modules/modules_test.cpp
+  modules/points_test.cpp
+  points/mlp_test.cpp
+  points/plain.cpp
+  points/reference_ops.cpp
+  points/rows.cpp
+  points/search_test.cpp
+  points/semantics_test.cpp
+  points/taps_test.cpp
   scatter/plain.cpp
   scatter/reference_ops.cpp
   scatter/rows.cpp
   scatter/semantics_test.cpp
   segment/engine_test.cpp
   segment/index_plan_test.cpp
-  segment/large_test.cpp
   segment/rows.cpp
   support/gradcheck.cpp
   support/gradcheck_test.cpp
@@ -22,7 +33,7 @@ offgrid_example(offgrid_tests
 target_include_directories(offgrid_tests PRIVATE .)
 target_link_libraries(offgrid_tests PRIVATE offgrid_graph_data GTest::gtest GTest::gtest_main)
 target_compile_definitions(offgrid_tests PRIVATE
-  OFFGRID_SOURCE_DIR="${PROJECT_SOURCE_DIR}" OFFGRID_TRAIN_GRAPH="$<TARGET_FILE:train_graph>")
-add_dependencies(offgrid_tests train_graph)
+  OFFGRID_SOURCE_DIR="${PROJECT_SOURCE_DIR}" OFFGRID_PROGRAM_DIR="$<TARGET_FILE_DIR:train_graph>")
+add_dependencies(offgrid_tests train_graph train_points)
 
 add_test(NAME offgrid_tests COMMAND offgrid_tests --gtest_brief=1)

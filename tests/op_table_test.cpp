@@ -25,6 +25,7 @@ const std::vector<OpRow>& table() {
   static const std::vector<OpRow> rows = [] {
     std::vector<OpRow> all = indptr_rows();
     std::ranges::move(scatter_rows(), std::back_inserter(all));
+    std::ranges::move(point_rows(), std::back_inserter(all));
     return all;
   }();
   return rows;
@@ -174,14 +175,21 @@ TEST_P(OpTable, RepeatsBitForBit) {
   });
 }
 
-TEST_P(OpTable, KeepsItsDtypeUnderAutocastAndInferenceMode) {
+TEST_P(OpTable, WorksUnderAutocastAndInferenceMode) {
   for_each_sample(at::kFloat, [](const Sample& sample, const Tensors& inputs) {
     const Tensors expected = run_both_ways(sample, inputs);
-    at::autocast::set_autocast_enabled(device().type(), true);
-    const auto restore =
-        c10::make_scope_exit([] { at::autocast::set_autocast_enabled(device().type(), false); });
-    expect_same_float32(run_both_ways(sample, inputs), expected);
-
+    {
+      at::autocast::set_autocast_enabled(device().type(), true);
+      const auto restore =
+          c10::make_scope_exit([] { at::autocast::set_autocast_enabled(device().type(), false); });
+      const Tensors actual = run_both_ways(sample, inputs);
+      if (row().follows_autocast) {
+        EXPECT_EQ(actual.front().scalar_type(), at::autocast::get_autocast_dtype(device().type()));
+        EXPECT_TRUE(close(actual.front(), expected.front(), 0.05, 0.05));
+      } else {
+        expect_same_float32(actual, expected);
+      }
+    }
     const c10::InferenceMode inference;
     expect_same_float32({sample.run(cast(sample.inputs, at::kFloat, device())).front()},
                         {expected.front()});
@@ -223,6 +231,9 @@ TEST_P(DifferentiableOpTable, MatchesFiniteDifferences) {
 
 TEST_P(DifferentiableOpTable, HasAccurateGradientsInLowPrecision) {
   for (const auto dtype : {at::kHalf, at::kBFloat16, at::kFloat}) {
+    if (std::ranges::count(row().dtypes, dtype) == 0) {
+      continue;
+    }
     for_each_sample(dtype, [&](const Sample& sample, const Tensors& inputs) {
       // A gradient may start from a rounded result, and add up several terms of about 4.
       expect_all_close(run_both_ways(sample, inputs),

@@ -1,6 +1,8 @@
 // Times each op through the public API, beside plain libtorch and the device's copy bandwidth.
+#include <algorithm>
 #include <cstdlib>
 #include <iostream>
+#include <iterator>
 
 #include <ATen/Parallel.h>
 #include <c10/core/DeviceGuard.h>
@@ -34,6 +36,8 @@ int run_rows(const cxxopts::ParseResult& arguments) {
   }
 
   std::vector<Row> rows = scatter_rows();
+  std::ranges::move(point_op_rows(), std::back_inserter(rows));
+  std::ranges::move(point_layer_rows(), std::back_inserter(rows));
   std::erase_if(rows, [&](const Row& row) {
     return (!text("family").empty() && row.family != text("family")) ||
            row.key().find(text("filter")) == std::string::npos;
@@ -46,6 +50,7 @@ int run_rows(const cxxopts::ParseResult& arguments) {
   Report report(device_name(device), bytes_per_ms, text("csv"), text("bars"));
   for (const Row& row : rows) {
     torch::manual_seed(0);
+    allow_tf32(row.dtype == "tf32");
     const Contest contest = row.prepare(device);
     report.add(row, measure(contest, device, bytes_per_ms, with_rivals));
     if (with_rivals) {

@@ -116,11 +116,16 @@ std::vector<Tensor> leaves_of(const std::vector<Tensor>& inputs, bool in_float32
   return leaves;
 }
 
-// The result, then the gradient of each leaf.
-std::vector<Tensor> train_step(const Computation& computation, const std::vector<Tensor>& leaves,
-                               const Tensor& cotangent) {
+bool has_backward(const Contest& contest) {
+  return !contest.inputs.empty() || !contest.parameters.empty();
+}
+
+// The result, then the gradient of each leaf and each parameter.
+std::vector<Tensor> train_step(const Contest& contest, const Computation& computation,
+                               std::vector<Tensor> leaves, const Tensor& cotangent) {
   std::vector<Tensor> results{computation(leaves)};
-  if (!leaves.empty()) {
+  if (has_backward(contest)) {
+    leaves.insert(leaves.end(), contest.parameters.begin(), contest.parameters.end());
     const auto gradients = torch::autograd::grad(results, leaves, {cotangent});
     results.insert(results.end(), gradients.begin(), gradients.end());
   }
@@ -128,7 +133,7 @@ std::vector<Tensor> train_step(const Computation& computation, const std::vector
 }
 
 Tensor make_cotangent(const Contest& contest) {
-  return contest.inputs.empty() ? Tensor() : at::randn_like(contest.ours(contest.inputs));
+  return has_backward(contest) ? at::randn_like(contest.ours(contest.inputs)) : Tensor();
 }
 
 struct Contender {
@@ -143,8 +148,8 @@ std::vector<Times> time_all(const std::vector<Contender>& contenders, const Cont
   std::vector<Entry> train;
   for (const Contender& one : contenders) {
     forward.push_back({[&] { (*one.run)(contest.inputs); }, one.threads});
-    if (!leaves.empty()) {
-      train.push_back({[&] { train_step(*one.run, leaves, cotangent); }, one.threads});
+    if (has_backward(contest)) {
+      train.push_back({[&] { train_step(contest, *one.run, leaves, cotangent); }, one.threads});
     }
   }
   time_entries(forward, device);
@@ -169,13 +174,33 @@ void note_best_rivals(const Contest& contest, std::span<const Times> times, Meas
   }
 }
 
-void check_close(const char* what, const Tensor& ours, const Tensor& theirs, double tolerance) {
-  if (!ours.is_floating_point()) {
-    TORCH_CHECK(ours.equal(theirs), "our ", what, " differs from libtorch's");
-    return;
+// What a check compares: the result, each input's gradient, and all parameters' as one, since some
+// of those are zero but for rounding.
+std::vector<Tensor> outcome(const Contest& contest, const Computation& computation,
+                            const Tensor& cotangent, bool in_float32) {
+  at::manual_seed(0);  // for dropout
+  std::vector<Tensor> results =
+      train_step(contest, computation, leaves_of(contest.inputs, in_float32),
+                 cotangent.defined() && in_float32 ? cotangent.to(at::kFloat) : cotangent);
+  const c10::NoGradGuard no_grad;
+  const size_t own = 1 + contest.inputs.size();
+  for (size_t i = 1; i < results.size(); ++i) {
+    if (i >= own) {
+      results[i] = results[i].flatten();
+    } else if (contest.has_ties) {
+      results[i] = (results[i].to(at::kFloat) * contest.inputs[i - 1]).sum(0);
+    }
   }
-  const auto error = ((ours - theirs).norm() / theirs.norm()).item<double>();
-  TORCH_CHECK(error <= tolerance, "our ", what, " differs from libtorch's by a relative ", error);
+  if (results.size() > own) {
+    results[own] = at::cat(at::TensorList(results).slice(own));
+    results.resize(own + 1);
+  }
+  return results;
+}
+
+double relative_error(const Tensor& values, const Tensor& exact) {
+  const c10::NoGradGuard no_grad;
+  return ((values - exact).norm() / exact.norm()).item<double>();
 }
 
 }  // namespace
@@ -199,20 +224,34 @@ std::string device_name([[maybe_unused]] at::Device device) {
   return "CPU (" + std::to_string(at::get_num_threads()) + " threads)";
 }
 
+void allow_tf32(bool allowed) {
+  at::globalContext().setAllowTF32CuBLAS(allowed);
+  at::globalContext().setAllowTF32CuDNN(allowed);
+}
+
 void check_against_rival(const Contest& contest) {
+  const Computation& reference = contest.reference ? contest.reference : contest.rivals.front().run;
   const Tensor cotangent = make_cotangent(contest);
-  const auto ours = train_step(contest.ours, leaves_of(contest.inputs, false), cotangent);
-  const auto theirs = train_step(contest.rivals.front().run, leaves_of(contest.inputs, true),
-                                 cotangent.defined() ? cotangent.to(at::kFloat) : cotangent);
+  const auto ours = outcome(contest, contest.ours, cotangent, false);
+  const auto theirs = outcome(contest, reference, cotangent, true);
+  const bool has_tf32 = at::globalContext().allowTF32CuBLAS();
+  allow_tf32(false);
+  const auto exact = has_tf32 ? outcome(contest, reference, cotangent, true) : theirs;
+  allow_tf32(has_tf32);
   synchronize();
-  const c10::NoGradGuard no_grad;
-  const double tolerance = ours[0].element_size() == 2 ? 1e-2 : 1e-4;
-  check_close("result", ours[0], theirs[0], tolerance);
-  for (size_t i = 1; i < ours.size(); ++i) {
-    const auto summary = [&](const Tensor& gradient) {
-      return contest.has_ties ? (gradient.to(at::kFloat) * contest.inputs[i - 1]).sum(0) : gradient;
-    };
-    check_close("gradient", summary(ours[i]), summary(theirs[i]), tolerance);
+  for (size_t i = 0; i < ours.size(); ++i) {
+    const char* what = i == 0 ? "result" : "gradient";
+    if (!ours[i].is_floating_point()) {
+      TORCH_CHECK(ours[i].equal(exact[i]), "our ", what, " differs from the reference's");
+      continue;
+    }
+    // Rounding can tip a ReLU or a maximum the other way, which moves a layer's gradients further.
+    const bool can_tip = i > 0 && !contest.parameters.empty();
+    const double rounding = ours[0].element_size() == 2 || can_tip ? 1e-2 : 1e-4;
+    const double tolerance = rounding + 3 * relative_error(theirs[i], exact[i]);
+    const double error = relative_error(ours[i], exact[i]);
+    TORCH_CHECK(error <= tolerance, "our ", what, " differs from the reference's by a relative ",
+                error, ", and may by ", tolerance);
   }
 }
 
@@ -234,7 +273,7 @@ Measurement measure(const Contest& contest, at::Device device, double bytes_per_
   const std::vector<Tensor> leaves = leaves_of(contest.inputs, false);
   Measurement result{
       .ours = times[0],
-      .peak_mb = peak_mb([&] { train_step(contest.ours, leaves, cotangent); }, device),
+      .peak_mb = peak_mb([&] { train_step(contest, contest.ours, leaves, cotangent); }, device),
       .one_thread = with_one_thread ? std::optional(times[1]) : std::nullopt,
       .floor = {.forward_ms = contest.forward_bytes / bytes_per_ms,
                 .train_ms = contest.train_bytes / bytes_per_ms}};

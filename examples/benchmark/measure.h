@@ -28,7 +28,11 @@ double copy_bytes_per_ms(at::Device device);
 
 std::string device_name(at::Device device);
 
-// Throws if our result or gradients differ from the first rival's in float32.
+// Sets both of libtorch's switches.
+void allow_tf32(bool allowed);
+
+// Throws if our result or gradients differ from the reference's in float32. With TF32 on, they may
+// differ by three times as much as the reference's own do in TF32.
 void check_against_rival(const Contest& contest);
 
 Measurement measure(const Contest& contest, at::Device device, double bytes_per_ms,

@@ -100,8 +100,8 @@ void Report::add(const Row& row, const Measurement& measurement) {
   missed_bars_ += verdict.text.starts_with("missed") ? 1 : 0;
   print_line({row.workload + " " + row.op + " " + row.dtype, fixed(ours.forward_ms, 3),
               fixed(ours.train_ms, 3), fixed(measurement.peak_mb, 0),
-              ratios(measurement.floor, ours, true), ratios(measurement.rival, ours, false),
-              measurement.rival_names,
+              measurement.floor.forward_ms > 0 ? ratios(measurement.floor, ours, true) : "",
+              ratios(measurement.rival, ours, false), measurement.rival_names,
               ratios(verdict.peer.has_value() ? verdict.peer : measurement.one_thread, ours, false),
               verdict.text});
   if (csv_.is_open()) {

@@ -19,10 +19,13 @@ struct Rival {
 
 // Our op, and the ways to get the same result from plain libtorch.
 struct Contest {
-  std::vector<at::Tensor> inputs;  // none if there is no backward pass
+  // These get gradients. Without either, there is no backward pass.
+  std::vector<at::Tensor> inputs;
+  std::vector<at::Tensor> parameters;
   Computation ours;
-  std::vector<Rival> rivals;  // the first also checks our result
-  // The fewest bytes that any implementation must move.
+  std::vector<Rival> rivals;
+  Computation reference;  // checks our result; the first rival does if there is none
+  // The fewest bytes that any implementation must move, or 0 where arithmetic is the limit.
   double forward_bytes = 0;
   double train_bytes = 0;
   // Ties may share a gradient out differently, which leaves its product with the input alone.
@@ -40,5 +43,7 @@ struct Row {
 };
 
 std::vector<Row> scatter_rows();
+std::vector<Row> point_op_rows();
+std::vector<Row> point_layer_rows();
 
 }  // namespace offgrid::bench

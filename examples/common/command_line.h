@@ -5,6 +5,9 @@
 #include <functional>
 #include <string>
 
+// A comma may be part of a file's name.
+#define CXXOPTS_VECTOR_DELIMITER '\0'
+
 #include <c10/core/Device.h>
 #include <cxxopts.hpp>
 

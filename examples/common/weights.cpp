@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "offgrid/io/safetensors.h"
 #include "offgrid/runtime.h"
 
 namespace offgrid::examples {
@@ -17,6 +16,22 @@ void save_weights(const torch::nn::Module& model, const std::filesystem::path& p
     }
   }
   io::write_safetensors(path, file);
+}
+
+void load_weights(torch::nn::Module& model, const io::TensorFile& file,
+                  const std::filesystem::path& path) {
+  auto state = model.named_parameters();
+  state.update(model.named_buffers());
+  for (const auto& [name, tensor] : file.tensors) {
+    TORCH_CHECK(state.contains(name), path.string(), ": the model has no '", name, "'");
+    TORCH_CHECK(state[name].sizes() == tensor.sizes(), path.string(), ": '", name, "' has shape ",
+                tensor.sizes(), ", but the model's has ", state[name].sizes());
+  }
+  for (const auto& item : state) {
+    TORCH_CHECK(file.tensors.contains(item.key()), path.string(), ": '", item.key(),
+                "' is missing");
+    item.value().detach().copy_(file.tensors.at(item.key()));
+  }
 }
 
 }  // namespace offgrid::examples

@@ -15,6 +15,7 @@
 #include "offgrid/runtime.h"
 
 #include "common/command_line.h"
+#include "common/json_text.h"
 #include "common/learning_curve.h"
 #include "common/progress.h"
 #include "common/weights.h"
@@ -185,7 +186,7 @@ int cross_validate(const cxxopts::ParseResult& arguments) {
       {"test_accuracy_std", tested.std(/*unbiased=*/false).item<double>()},
       {"fold_accuracies", test_accuracies},
       {"seconds", elapsed.count()}};
-  std::cout << metrics.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) << '\n';
+  std::cout << to_text(metrics) << '\n';
   return EXIT_SUCCESS;
 }
 

@@ -3,8 +3,12 @@
 
 // IWYU pragma: begin_exports
 #include "offgrid/nn/graph.h"
+#include "offgrid/nn/pointnet2.h"
+#include "offgrid/nn/points.h"
 #include "offgrid/nn/scatter.h"
 #include "offgrid/ops/indptr.h"
+#include "offgrid/ops/point_mlp.h"
+#include "offgrid/ops/points.h"
 #include "offgrid/ops/scatter.h"
 #include "offgrid/ops/segment.h"
 #include "offgrid/runtime.h"

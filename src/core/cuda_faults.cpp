@@ -103,4 +103,14 @@ void check_grid(int64_t blocks, const CudaContext& context) {
               ": the input is too large: it needs ", blocks, " thread blocks");
 }
 
+DeviceLimits device_limits() {
+  const auto read = [device = c10::cuda::current_device()](cudaDeviceAttr attribute) {
+    int value = 0;
+    C10_CUDA_CHECK(cudaDeviceGetAttribute(&value, attribute, device));
+    return value;
+  };
+  return {.processors = read(cudaDevAttrMultiProcessorCount),
+          .shared_bytes = read(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+}
+
 }  // namespace offgrid::kernel::cuda

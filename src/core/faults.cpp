@@ -30,6 +30,18 @@ std::string cause(const kernel::Fault& fault) {
       return c10::str("output_size is ", limit, ", but indptr ends at ", value);
     case FaultKind::kZeroDivisor:
       return c10::str("integer division by zero in group ", position);
+    case FaultKind::kNegativeCount:
+      return c10::str("cloud ", position, " has the negative count ", value);
+    case FaultKind::kWrongTotal:
+      return c10::str("the counts add up to ", value, ", but there are ", limit, " rows");
+    case FaultKind::kIndexOutsideCloud:
+      return c10::str("index ", value, " at position ", position, " is outside its cloud of ",
+                      limit, " points");
+    case FaultKind::kStartOutsideCloud:
+      return c10::str("start ", value, " is outside cloud ", position, ", which has ", limit,
+                      " points");
+    case FaultKind::kEmptyCloud:
+      return c10::str("cloud ", position, " has no points, but npoint is ", value);
   }
   return "unknown fault";
 }

@@ -62,6 +62,10 @@ at::Tensor dense(const std::optional<at::Tensor>& tensor);
 // Addresses of dense tensors, null for undefined ones.
 const void* input_data(const at::Tensor& tensor);
 void* output_data(const at::Tensor& tensor);
+template <class T>
+T* output_as(const at::Tensor& tensor) {
+  return static_cast<T*>(output_data(tensor));
+}
 kernel::IndexView index_view(const at::Tensor& index);
 
 // Whether kernels may read each of these dense tensors 16 bytes at a time.

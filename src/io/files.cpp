@@ -22,6 +22,23 @@ std::ifstream open_for_reading(const std::filesystem::path& path) {
   return stream;
 }
 
+void read_exactly(std::istream& stream, const std::filesystem::path& path, void* data,
+                  uint64_t bytes) {
+  stream.read(static_cast<char*>(data), static_cast<std::streamsize>(bytes));
+  TORCH_CHECK(stream.good(), path.string(), ": is truncated, or cannot be read");
+}
+
+std::string read_file(const std::filesystem::path& path) {
+  constexpr uintmax_t kMaxBytes = uintmax_t{16} << 30U;
+  std::ifstream stream = open_for_reading(path);
+  const uintmax_t bytes = std::filesystem::file_size(path);
+  TORCH_CHECK(bytes <= kMaxBytes, path.string(), ": has ", bytes, " bytes, and the limit is ",
+              kMaxBytes);
+  std::string content(bytes, ' ');
+  read_exactly(stream, path, content.data(), bytes);
+  return content;
+}
+
 void replace_file(const std::filesystem::path& path,
                   const std::function<void(std::ostream&)>& write) {
   std::filesystem::path temporary = path;

@@ -1,13 +1,22 @@
 // Opening and replacing files, with errors that name the file and the system's reason.
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <fstream>
 #include <functional>
+#include <string>
 
 namespace offgrid::io {
 
 std::ifstream open_for_reading(const std::filesystem::path& path);
+
+// Throws if the file ends first.
+void read_exactly(std::istream& stream, const std::filesystem::path& path, void* data,
+                  uint64_t bytes);
+
+// Of up to 16 GiB.
+std::string read_file(const std::filesystem::path& path);
 
 // Calls `write` on a temporary file beside `path`, and renames that if all went well.
 void replace_file(const std::filesystem::path& path,

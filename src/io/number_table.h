@@ -9,6 +9,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "io/text.h"
+
 namespace offgrid::io {
 
 // Fields are separated by semicolons, commas or white space, and may be quoted. A byte-order mark,
@@ -21,23 +23,29 @@ class NumberTable {
   [[nodiscard]] int64_t columns() const { return columns_; }
   [[nodiscard]] const std::string& file() const { return file_; }
 
+  // The fields of the header row, and of the last comment before the numbers.
+  [[nodiscard]] const std::vector<std::string>& header() const { return header_; }
+  [[nodiscard]] const std::vector<std::string>& last_comment() const { return last_comment_; }
+
   // "FILE, line N", to begin a message about a row.
   [[nodiscard]] std::string where(int64_t row) const;
 
   // `meaning` says what the columns should have been.
   void expect_columns(int64_t count, std::string_view meaning);
 
-  // [rows, columns], as int64 or float32. Both throw at a value that the type cannot hold.
+  // [rows, columns]. The last two, int64 and finite float32, throw at a value that they cannot
+  // hold.
+  [[nodiscard]] at::Tensor doubles() const;
   [[nodiscard]] at::Tensor integers() const;
   [[nodiscard]] at::Tensor floats() const;
 
  private:
-  void add_line(std::string_view line, int64_t number);
-  [[nodiscard]] std::string at_line(int64_t number) const;
+  void add_line(std::string_view line, const Lines& lines);
 
   std::string file_;
   int64_t columns_ = 0;
-  bool has_header_ = false;
+  std::vector<std::string> header_;
+  std::vector<std::string> last_comment_;
   std::vector<double> values_;
   std::vector<int64_t> lines_;
   std::vector<std::string_view> fields_;  // of the line being read

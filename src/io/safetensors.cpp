@@ -123,10 +123,7 @@ void check_coverage(const std::string& file, const std::vector<Entry>& entries, 
 TensorFile read_safetensors(const std::filesystem::path& path) {
   const std::string file = path.string();
   std::ifstream stream = open_for_reading(path);
-  const auto read = [&](void* data, uint64_t bytes) {
-    stream.read(static_cast<char*>(data), static_cast<std::streamsize>(bytes));
-    TORCH_CHECK(stream.good(), file, ": is truncated, or cannot be read");
-  };
+  const auto read = [&](void* data, uint64_t bytes) { read_exactly(stream, path, data, bytes); };
 
   uint64_t header_bytes = 0;
   read(&header_bytes, sizeof header_bytes);

@@ -27,6 +27,8 @@ Prefixes allowed_in(const std::string& file) {
       {"src/scatter/",
        {"core/", "segment/", "scatter/", "offgrid/ops/groups.h", "offgrid/ops/scatter.h",
         "offgrid/ops/segment.h"}},
+      {"src/points/",
+       {"core/", "segment/", "points/", "offgrid/ops/points.h", "offgrid/ops/point_mlp.h"}},
       {"src/io/", {"io/", "offgrid/io/"}},
       {"include/offgrid/", {"offgrid/ops/", "offgrid/nn/", "offgrid/runtime.h"}},
       {"include/offgrid/io/", {"offgrid/io/"}},
@@ -34,7 +36,8 @@ Prefixes allowed_in(const std::string& file) {
       {"modules/", {"offgrid/ops/", "offgrid/nn/"}},
       {"examples/benchmark/", {"offgrid/", "common/", "benchmark/"}},
       {"examples/common/", {"offgrid/", "common/"}},
-      {"examples/train_graph/", {"offgrid/", "common/", "train_graph/"}}};
+      {"examples/train_graph/", {"offgrid/", "common/", "train_graph/"}},
+      {"examples/train_points/", {"offgrid/", "common/", "train_points/"}}};
   Prefixes allowed;
   for (const auto& [folder, prefixes] : rules) {
     allowed = file.starts_with(folder) ? prefixes : allowed;

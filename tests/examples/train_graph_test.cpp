@@ -1,14 +1,12 @@
 #include <algorithm>
 #include <cstdlib>
-#include <fstream>
-#include <iterator>
 #include <set>
 
 #include <nlohmann/json.hpp>
 
 #include "offgrid/io/safetensors.h"
 
-#include "support/testing.h"
+#include "support/program_test.h"
 #include "train_graph/graphs.h"
 
 namespace offgrid::test {
@@ -43,21 +41,9 @@ TEST(GraphBatches, RenumberInterleavedNodes) {
   EXPECT_TRUE(holds(batch.labels, {0, 1}));
 }
 
-// Runs the program itself.
-class TrainGraph : public DeviceTest {
+class TrainGraph : public ProgramTest {
  protected:
-  [[nodiscard]] int run(const std::string& options) const {
-    const std::string command =
-        c10::str("cd '", folder.path().string(), "' && '", OFFGRID_TRAIN_GRAPH, "' --device ",
-                 device(), " ", options, " >stdout 2>stderr");
-    return WEXITSTATUS(std::system(command.c_str()));  // NOLINT(bugprone-command-processor)
-  }
-  [[nodiscard]] std::string text_of(const char* name) const {
-    std::ifstream file(folder.path() / name);
-    return {std::istreambuf_iterator<char>(file), {}};
-  }
-
-  ScratchFolder folder;
+  TrainGraph() : ProgramTest("train_graph") {}
 };
 
 TEST_P(TrainGraph, LearnsGeneratedGraphsAndSavesTheModel) {

@@ -30,8 +30,11 @@ Tensors gradients(const Function& function, const Tensors& inputs, const Tensor&
       leaves.push_back(arguments.back());
     }
   }
-  Tensors result = torch::autograd::grad({function(arguments).front()}, leaves, {cotangent}, {},
-                                         create_graph, /*allow_unused=*/true);
+  const Tensor output = function(arguments).front();
+  Tensors result = output.requires_grad()
+                       ? torch::autograd::grad({output}, leaves, {cotangent}, {}, create_graph,
+                                               /*allow_unused=*/true)
+                       : Tensors(leaves.size());
   for (size_t i = 0; i < result.size(); ++i) {
     result[i] = result[i].defined() ? result[i] : at::zeros_like(leaves[i]);
   }

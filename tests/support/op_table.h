@@ -31,13 +31,15 @@ struct BadInput {
 
 struct OpRow {
   std::string name;  // without "offgrid::"
-  // Of the values. Empty for an op that has only indices.
+  // Of the values. Empty for an op that has no gradient.
   std::vector<at::ScalarType> dtypes;
   std::function<std::vector<Sample>()> samples;
   std::vector<BadInput> bad_inputs;
+  bool follows_autocast = false;  // else it keeps its dtype
 };
 
 std::vector<OpRow> indptr_rows();
 std::vector<OpRow> scatter_rows();
+std::vector<OpRow> point_rows();
 
 }  // namespace offgrid::test

@@ -56,5 +56,6 @@ struct ReferenceFamily {
 };
 
 ReferenceFamily scatter_reference();
+ReferenceFamily points_reference();
 
 }  // namespace offgrid::test

@@ -15,6 +15,11 @@ enum class FaultKind : uint8_t {
   kFirstOffset,       // value is not 0
   kLastOffset,        // value is not the output size, limit
   kZeroDivisor,
+  kNegativeCount,      // the cloud at position has value rows
+  kWrongTotal,         // counts add up to value, and not to limit
+  kIndexOutsideCloud,  // value is not -1, nor one of its cloud's limit points
+  kStartOutsideCloud,  // value is not one of the limit points of the cloud at position
+  kEmptyCloud,         // value points were asked of the cloud at position
 };
 
 struct Fault {

@@ -13,16 +13,42 @@ namespace offgrid::kernel::cuda {
 constexpr int kWarpSize = 32;
 constexpr unsigned kWholeWarp = 0xffffffffU;
 
+struct BlockShape {
+  int threads;
+  int64_t shared_bytes = 0;  // what dynamic_shared points to
+};
+
 // Runs a one-dimensional grid on the context's stream; no blocks means no work.
 template <class... Params, class... Args>
-void launch(void (*entry)(Params...), int64_t blocks, int threads, const CudaContext& context,
+void launch(void (*entry)(Params...), int64_t blocks, BlockShape shape, const CudaContext& context,
             const Args&... args) {
+  constexpr int64_t kSharedWithoutAsking = 48 << 10;
   if (blocks == 0) {
     return;
   }
   check_grid(blocks, context);
-  entry<<<static_cast<unsigned>(blocks), threads, 0, context.stream>>>(args...);
+  if (shape.shared_bytes > kSharedWithoutAsking) {
+    // Always the same value, since other threads may be launching this kernel too.
+    check_status(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                      device_limits().shared_bytes),
+                 context);
+  }
+  entry<<<static_cast<unsigned>(blocks), shape.threads, shape.shared_bytes, context.stream>>>(
+      args...);
   check_status(cudaGetLastError(), context);
+}
+
+template <class... Params, class... Args>
+void launch(void (*entry)(Params...), int64_t blocks, int threads, const CudaContext& context,
+            const Args&... args) {
+  launch(entry, blocks, BlockShape{threads}, context, args...);
+}
+
+// A kernel that asks for more than 48 KB this way must have no other shared memory.
+template <class T>
+__device__ __forceinline__ T* dynamic_shared() {
+  extern __shared__ uint4 shared_words[];  // NOLINT(readability-redundant-declaration)
+  return reinterpret_cast<T*>(shared_words);
 }
 
 template <class T>
@@ -32,6 +58,8 @@ void fill_zero(T* data, int64_t count, const CudaContext& context) {
 
 __device__ __forceinline__ int thread_in_block() { return static_cast<int>(threadIdx.x); }
 __device__ __forceinline__ int thread_in_warp() { return thread_in_block() % kWarpSize; }
+__device__ __forceinline__ int warp_in_block() { return thread_in_block() / kWarpSize; }
+__device__ __forceinline__ int warps_in_block() { return static_cast<int>(blockDim.x) / kWarpSize; }
 __device__ __forceinline__ int64_t thread_in_grid() {
   return static_cast<int64_t>(blockIdx.x) * blockDim.x + threadIdx.x;
 }

@@ -11,6 +11,14 @@ namespace offgrid::kernel::cuda {
 void check_status(int status, const CudaContext& context);
 void check_grid(int64_t blocks, const CudaContext& context);
 
+struct DeviceLimits {
+  int processors;
+  int shared_bytes;  // for one block
+};
+
+// Of the current device.
+DeviceLimits device_limits();
+
 // Finds the current device's FaultSink::claimed, which starts at zero. Returns a CUDA status.
 int claim_word_address(int** address);
 

@@ -55,5 +55,32 @@ TEST_F(Large, OneColumnOfManyRows) {
   EXPECT_TRUE(holds(ops::gather_csr(x.slice(0, -3), indptr).slice(0, -11, -9), {5, 0}));
 }
 
+TEST_F(Large, GroupingWithTwoToThe32Outputs) {
+  constexpr int64_t kPoints = 4096;
+  const Tensor features = at::randn({8, 256, kPoints}, of(at::kHalf)).requires_grad_();
+  const Tensor idx = at::randint(kPoints, {8, 16'384, 128}, of(at::kInt));
+  const Tensor grouped = ops::group_points(features, idx);
+  const Tensor last = idx[7].flatten().to(at::kLong);
+  EXPECT_TRUE(same(grouped[7][255].flatten(), features[7][255].index({last})));
+  EXPECT_TRUE(same(gradient(grouped, features)[7][255], last.bincount({}, kPoints).to(at::kHalf)));
+}
+
+TEST_F(Large, StackedGroupingAndInterpolation) {
+  constexpr int64_t kPoints = 50'000;
+  const Tensor features = at::randn({kPoints, 256}, of(at::kHalf)).requires_grad_();
+  const Tensor idx = at::randint(kPoints, {140'000, 64}, of(at::kLong));
+  const Tensor counts = at::tensor({kPoints, idx.size(0)}).cuda();
+  const Tensor grouped =
+      ops::stack_group_points(features, counts.slice(0, 0, 1), idx, counts.slice(0, 1));
+  EXPECT_TRUE(same(grouped[-1], features.index({idx[-1]}).t()));
+  EXPECT_TRUE(same(gradient(grouped, features).select(1, 255),
+                   idx.flatten().bincount({}, kPoints).to(at::kHalf)));
+
+  const Tensor taps = idx.view({-1, 1}).expand({-1, 3});
+  const Tensor blended = ops::stack_three_interpolate(
+      features, taps, at::tensor({0.5, 0.25, 0.25}).cuda().expand_as(taps));
+  EXPECT_TRUE(same(blended[-1], features[taps[-1][0]]));
+}
+
 }  // namespace
 }  // namespace offgrid::test

@@ -1,0 +1,46 @@
+// A network with all that it takes to save it, build it again and feed it.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "offgrid/nn/pointnet2.h"
+
+namespace offgrid::examples {
+
+struct ModelConfig {
+  bool segments = false;
+  bool multi_scale = false;
+  std::vector<std::string> classes;
+  int64_t points = 0;  // of a shape that the classifier trained on
+};
+
+class PointModel {
+ public:
+  PointModel(ModelConfig config, at::Device device);
+  static PointModel load(const std::filesystem::path& path, at::Device device);
+  void save(const std::filesystem::path& path) const;
+
+  // Logits for [shapes, points, 3] in the unit ball.
+  at::Tensor classify(const at::Tensor& xyz);
+
+  // Logits for each point of some scenes, which are [points, 3] in metres with z up.
+  at::Tensor segment(const std::vector<at::Tensor>& scenes);
+
+  [[nodiscard]] const ModelConfig& config() const { return config_; }
+  [[nodiscard]] at::Device device() const { return device_; }
+  [[nodiscard]] torch::nn::Module& network() const { return *network_; }
+
+ private:
+  ModelConfig config_;
+  at::Device device_;
+  std::shared_ptr<torch::nn::Module> network_;
+};
+
+// Colours each point by its label.
+void write_labelled_ply(const std::filesystem::path& path, const at::Tensor& xyz,
+                        const at::Tensor& labels);
+
+}  // namespace offgrid::examples

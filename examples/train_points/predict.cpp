@@ -1,0 +1,87 @@
+// Labels files with a trained model.
+#include <iostream>
+
+#include <ATen/ATen.h>
+
+#include "offgrid/runtime.h"
+
+#include "common/json_text.h"
+#include "train_points/model.h"
+#include "train_points/shapes.h"
+#include "train_points/tasks.h"
+
+namespace offgrid::examples {
+namespace {
+
+namespace fs = std::filesystem;
+using at::Tensor;
+using Json = nlohmann::ordered_json;
+
+Json label_shape(PointModel& model, const io::PointCloud& cloud, const std::string& file) {
+  const Tensor shape = shape_of(cloud, file, model.config().points);
+  const auto [confidence, label] = model.classify(shape.unsqueeze(0))[0].softmax(0).max(0);
+  return {{"label", model.config().classes[label.item<int64_t>()]},
+          {"confidence", confidence.item<double>()}};
+}
+
+// Never a file that exists, which could be an input or an earlier result.
+fs::path unused_name(const fs::path& folder, const fs::path& input) {
+  fs::path name = folder / (input.stem().string() + "_labelled.ply");
+  for (int copy = 2; fs::exists(name); ++copy) {
+    name = folder / c10::str(input.stem().string(), "_labelled_", copy, ".ply");
+  }
+  return name;
+}
+
+// A scene's label is that of most of its points.
+Json label_scene(PointModel& model, const io::PointCloud& cloud, const std::string& file,
+                 const PointSettings& settings) {
+  const std::vector<std::string>& classes = model.config().classes;
+  const Tensor xyz = finite_points(cloud.xyz, file);
+  const Tensor order = at::randperm(xyz.size(0), at::kLong);
+  const Tensor labels = at::empty_like(order).index_put_(
+      {order}, model.segment({xyz.index({order})}).argmax(1).cpu());
+  const Tensor counts = labels.bincount({}, std::ssize(classes));
+  Json result{{"label", classes[counts.argmax().item<int64_t>()]}};
+  for (int64_t i = 0; i < std::ssize(classes); ++i) {
+    result["counts"][classes[i]] = counts[i].item<int64_t>();
+  }
+  if (settings.out.has_value()) {
+    const fs::path picture = unused_name(*settings.out, file);
+    write_labelled_ply(picture, xyz, labels);
+    result["ply"] = picture.string();
+  }
+  return result;
+}
+
+}  // namespace
+
+bool predict(const PointSettings& settings, const fs::path& weights,
+             const std::vector<std::string>& files) {
+  PointModel model = PointModel::load(weights, settings.device);
+  model.network().eval();
+  const c10::InferenceMode inference;
+  bool all_labelled = true;
+  for (const std::string& file : files) {
+    try {
+      at::manual_seed(settings.seed);  // so that a label does not depend on the other files
+      const io::PointCloud cloud = io::read_point_cloud(file, at::kDouble);
+      Json line{{"file", file}, {"points", cloud.xyz.size(0)}};
+      line.update(model.config().segments ? label_scene(model, cloud, file, settings)
+                                          : label_shape(model, cloud, file));
+      synchronize();
+      if (const auto skipped = cloud.xyz.isfinite().all(1).logical_not().sum().item<int64_t>();
+          skipped > 0) {
+        std::cerr << file << ": left out " << skipped << " points that are not finite\n";
+        line["not_finite"] = skipped;
+      }
+      std::cout << to_text(line) << '\n' << std::flush;
+    } catch (const c10::Error& error) {
+      std::cerr << "train_points: " << error.what_without_backtrace() << '\n';
+      all_labelled = false;
+    }
+  }
+  return all_labelled;
+}
+
+}  // namespace offgrid::examples

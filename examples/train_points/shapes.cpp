@@ -1,0 +1,187 @@
+#include "train_points/shapes.h"
+
+#include <algorithm>
+#include <fstream>
+
+#include <ATen/ATen.h>
+
+#include "offgrid/io/npy.h"
+
+#include "common/progress.h"
+#include "train_points/solids.h"
+
+namespace offgrid::examples {
+namespace {
+
+namespace fs = std::filesystem;
+using at::Tensor;
+
+// [.., points, 3], centred on the mean. The arithmetic is float64 for the sake of map coordinates.
+Tensor in_unit_ball(const Tensor& xyz) {
+  const Tensor wide = xyz.to(at::kDouble);
+  const Tensor centred = wide - wide.mean(-2, /*keepdim=*/true);
+  return (centred /
+          centred.norm(2, -1, /*keepdim=*/true).amax(-2, /*keepdim=*/true).clamp_min(1e-300))
+      .to(at::kFloat);
+}
+
+Shapes generate(int64_t count, int64_t points) {
+  const Tensor labels = at::arange(count, at::kLong) % std::ssize(solid_names());
+  std::vector<Tensor> shapes;
+  shapes.reserve(count);
+  for (int64_t i = 0; i < count; ++i) {
+    shapes.push_back(in_unit_ball(generate_solid(labels[i].item<int64_t>(), points)));
+  }
+  return {at::stack(shapes), labels};
+}
+
+Shapes read_arrays(const fs::path& folder, const std::string& part) {
+  const std::string points_file = folder / (part + "_points.npy");
+  const std::string labels_file = folder / (part + "_labels.npy");
+  const Tensor points = io::read_npy(points_file);
+  Tensor labels = io::read_npy(labels_file);
+  TORCH_CHECK(points.dim() == 3 && points.size(2) >= 3 && points.numel() > 0, points_file,
+              ": must be [shapes, points, 3 or more], but has shape ", points.sizes());
+  labels = labels.dim() == 2 ? labels.squeeze(1) : labels;
+  TORCH_CHECK(labels.sizes() == points.sizes().slice(0, 1), labels_file,
+              ": must have a label for each of the ", points.size(0), " shapes, but has shape ",
+              labels.sizes());
+  const Tensor whole = labels.to(at::kLong);
+  const Tensor wrong = ((whole < 0) | (whole != labels.to(at::kDouble))).nonzero();
+  TORCH_CHECK(wrong.numel() == 0, labels_file, ": label ", labels[wrong[0][0]].item<double>(),
+              " in row ", wrong[0].item<int64_t>(), " is not a whole number from 0 up");
+  const Tensor xyz = points.slice(2, 0, 3).to(at::kDouble);
+  const Tensor broken = xyz.isfinite().logical_not().nonzero();
+  TORCH_CHECK(broken.numel() == 0, points_file, ": shape ", broken[0][0].item<int64_t>(),
+              " has a coordinate that is not finite");
+  return {in_unit_ball(xyz), whole};
+}
+
+// Line n names label n - 1, so only blank lines at the end are dropped.
+std::vector<std::string> read_class_names(const fs::path& path) {
+  std::ifstream file(path);
+  TORCH_CHECK(file.is_open(), path.string(), ": cannot be opened");
+  std::string text{std::istreambuf_iterator<char>(file), {}};
+  TORCH_CHECK(text.find('\0') == std::string::npos, path.string(),
+              ": is not plain text; save it as UTF-8");
+  text.erase(0, text.starts_with("\xEF\xBB\xBF") ? 3 : 0);
+  text.erase(text.find_last_not_of(" \t\r\n") + 1);
+  std::istringstream lines(text);
+  std::vector<std::string> names;
+  for (std::string name;
+       std::getline(lines, name, text.find('\n') == std::string::npos ? '\r' : '\n');) {
+    name.erase(name.find_last_not_of(" \t\r") + 1).erase(0, name.find_first_not_of(" \t"));
+    TORCH_CHECK(!name.empty(), path.string(), ", line ", names.size() + 1,
+                ": is blank, but each line names a label");
+    names.push_back(name);
+  }
+  return names;
+}
+
+ShapeSet read_array_folder(const fs::path& folder) {
+  constexpr int64_t kMostUnnamed = 100'000;
+  ShapeSet set{.train = read_arrays(folder, "train"), .test = read_arrays(folder, "test")};
+  const auto largest = at::cat({set.train.labels, set.test.labels}).max().item<int64_t>();
+  const fs::path names = folder / "classes.txt";
+  if (fs::exists(names)) {
+    set.classes = read_class_names(names);
+    TORCH_CHECK(largest < std::ssize(set.classes), names.string(), ": names ", set.classes.size(),
+                " classes, which count from 0, but there is a label ", largest);
+    return set;
+  }
+  TORCH_CHECK(largest < kMostUnnamed, folder.string(),
+              ": labels must count classes from 0, but one is ", largest);
+  for (int64_t label = 0; label <= largest; ++label) {
+    set.classes.push_back(std::to_string(label));
+  }
+  return set;
+}
+
+// In order, and without the hidden files that archivers leave.
+std::vector<fs::path> list(const fs::path& folder) {
+  std::vector<fs::path> entries;
+  std::error_code missing;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, missing)) {
+    if (!entry.path().filename().string().starts_with('.')) {
+      entries.push_back(entry.path());
+    }
+  }
+  std::ranges::sort(entries);
+  return entries;
+}
+
+Shapes read_meshes(const fs::path& folder, const std::vector<std::string>& classes,
+                   const std::string& part, int64_t points) {
+  std::vector<fs::path> files;
+  std::vector<int64_t> labels;
+  for (int64_t label = 0; label < std::ssize(classes); ++label) {
+    std::ranges::copy_if(list(folder / classes[label] / part), std::back_inserter(files),
+                         [](const fs::path& file) {
+                           return file.extension() == ".off" || file.extension() == ".OFF";
+                         });
+    TORCH_CHECK(part != "train" || files.size() > labels.size(),
+                (folder / classes[label] / part).string(), ": has no .off files");
+    labels.resize(files.size(), label);
+  }
+  TORCH_CHECK(!files.empty(), folder.string(), ": has no CLASS/", part, "/*.off files");
+  std::vector<Tensor> shapes;
+  for (const fs::path& file : files) {
+    const io::PointCloud mesh = io::read_point_cloud(file, at::kDouble);
+    TORCH_CHECK(mesh.faces.numel() > 0, file.string(), ": has no faces");
+    shapes.push_back(shape_of(mesh, file, points));
+    show_progress(part + " mesh", std::ssize(shapes), std::ssize(files), "");
+  }
+  return {at::stack(shapes), at::tensor(labels)};
+}
+
+ShapeSet read_mesh_folder(const fs::path& folder, int64_t points) {
+  ShapeSet set;
+  for (const fs::path& entry : list(folder)) {
+    if (fs::is_directory(entry / "train") || fs::is_directory(entry / "test")) {
+      set.classes.push_back(entry.filename());
+    }
+  }
+  TORCH_CHECK(!set.classes.empty(), folder.string(),
+              ": has neither train_points.npy nor CLASS/train folders of OFF meshes");
+  set.train = read_meshes(folder, set.classes, "train", points);
+  set.test = read_meshes(folder, set.classes, "test", points);
+  return set;
+}
+
+}  // namespace
+
+ShapeSet generate_shapes(int64_t count, int64_t points) {
+  return {"generated", solid_names(), generate(count, points), generate((count + 1) / 2, points)};
+}
+
+ShapeSet read_shapes(const fs::path& folder, int64_t points) {
+  TORCH_CHECK(fs::is_directory(folder), folder.string(), ": is not a folder");
+  ShapeSet set = fs::exists(folder / "train_points.npy") ? read_array_folder(folder)
+                                                         : read_mesh_folder(folder, points);
+  set.name = fs::canonical(folder).filename();
+  TORCH_CHECK(set.train.labels.ne(set.train.labels[0]).any().item<bool>(), folder.string(),
+              ": has only one class to train on");
+  return set;
+}
+
+Tensor finite_points(const Tensor& xyz, const std::string& file) {
+  Tensor finite = xyz.index({xyz.isfinite().all(1)});
+  TORCH_CHECK(finite.numel() > 0, file,
+              xyz.numel() == 0 ? ": has no points" : ": has no finite points");
+  return finite;
+}
+
+Tensor shape_of(const io::PointCloud& cloud, const std::string& file, int64_t points) {
+  if (cloud.faces.numel() == 0) {
+    const Tensor xyz = finite_points(cloud.xyz, file);
+    // A ball takes its first points, so they must not come in the order that a scanner met them.
+    return in_unit_ball(xyz.index({at::randperm(xyz.size(0), at::kLong).slice(0, 0, points)}));
+  }
+  try {
+    return in_unit_ball(io::sample_surface(cloud, points));
+  } catch (const c10::Error& error) {
+    TORCH_CHECK(false, file, ": ", error.what_without_backtrace());
+  }
+}
+
+}  // namespace offgrid::examples

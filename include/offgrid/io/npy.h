@@ -1,0 +1,18 @@
+// NumPy's .npy format: one array.
+#pragma once
+
+#include <filesystem>
+
+#include <ATen/core/Tensor.h>
+
+namespace offgrid::io {
+
+/// Reads an array of either byte order and either axis order to a contiguous CPU tensor. Dtypes:
+/// bool, uint8 to uint64, int8 to int64, float16, float32 and float64. A malformed or truncated
+/// file throws `c10::Error` naming the file and the cause, before the tensor is allocated.
+at::Tensor read_npy(const std::filesystem::path& path);
+
+/// The tensor may have any device and strides. A failure leaves an earlier file at `path` whole.
+void write_npy(const std::filesystem::path& path, const at::Tensor& tensor);
+
+}  // namespace offgrid::io

@@ -1,0 +1,23 @@
+// A torch::nn::ModuleList of one type of module.
+#pragma once
+
+#include <cstddef>
+
+#include <torch/nn/modules/container/modulelist.h>
+
+namespace offgrid::nn {
+
+/// Register `list`. A vector of holders beside it would go stale, since clone() replaces its
+/// modules.
+template <class Holder>
+struct ListOf {
+  torch::nn::ModuleList list;
+
+  void push_back(const Holder& module) { list->push_back(module); }
+  [[nodiscard]] size_t size() const { return list->size(); }
+  Holder operator[](size_t i) const {
+    return list->template ptr<typename Holder::ContainedType>(i);
+  }
+};
+
+}  // namespace offgrid::nn

@@ -1,0 +1,77 @@
+// PointNet++'s shared MLP, fused with the grouping or interpolation before it and the pooling after
+// it. Layouts and indices are those of ops/points.h.
+//
+// The fused kernels store no activation: they compute it again for each layer's batch statistics
+// and for the backward pass. They cover up to 6 layers of up to 256 channels and 128 slots, in
+// float32 and, on the CPU, float64. Anything else takes plain ops, with the same results.
+//
+// A result has the dtype of the weights, or that of autocast. Products have float32 accuracy unless
+// that dtype has 16 bits or libtorch's allowTF32CuBLAS is on.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include <ATen/core/Tensor.h>
+
+namespace offgrid::ops {
+
+/// y = relu(gamma * normalise(weight x) + beta).
+struct MlpLayer {
+  enum class Statistics : uint8_t {
+    kNone,     ///< nothing is normalised
+    kRunning,  ///< BatchNorm in eval mode
+    kBatch,    ///< BatchNorm in training: over every slot, repeats and empty balls included
+  };
+
+  at::Tensor weight;  ///< [out, in] or [out, in, 1, 1]
+  at::Tensor gamma;   ///< [out], optional
+  at::Tensor beta;    ///< [out], optional
+  Statistics statistics = Statistics::kNone;
+  /// [out]. With kBatch they are optional, and are updated in place.
+  at::Tensor running_mean;
+  at::Tensor running_var;
+  double momentum = 0.1;
+  double eps = 1e-5;
+};
+
+using MlpLayers = c10::ArrayRef<MlpLayer>;
+
+/// The layers alone, on [.., channels], in plain ops.
+at::Tensor apply_mlp(const at::Tensor& x, MlpLayers layers);
+
+enum class SlotPool : uint8_t {
+  kMax,   ///< the gradient goes to the first best slot
+  kMean,  ///< repeated slots count
+};
+
+struct GroupedMlpOptions {
+  SlotPool pool = SlotPool::kMax;
+  bool use_xyz = true;
+  double offset_scale = 1;
+};
+
+/// Runs the layers on each slot's [(xyz[idx] - new_xyz) * offset_scale, features[idx]], and pools
+/// over the slots: `idx` [B, M, S] gives [B, out, M]. Every channel of a slot with index -1 is 0.
+at::Tensor grouped_mlp(const at::Tensor& xyz, const at::Tensor& new_xyz,
+                       const std::optional<at::Tensor>& features, const at::Tensor& idx,
+                       MlpLayers layers, const GroupedMlpOptions& options = {});
+
+/// `idx` [sum M, S], counted from each cloud, gives [sum M, out].
+at::Tensor stack_grouped_mlp(const at::Tensor& xyz, const at::Tensor& xyz_cnt,
+                             const at::Tensor& new_xyz, const at::Tensor& new_cnt,
+                             const std::optional<at::Tensor>& features, const at::Tensor& idx,
+                             MlpLayers layers, const GroupedMlpOptions& options = {});
+
+/// Runs the layers on [three_interpolate(features, idx, weight), skip]: `idx` [B, n, 3] and `skip`
+/// [B, C, n] give [B, out, n].
+at::Tensor interpolated_mlp(const at::Tensor& features, const at::Tensor& idx,
+                            const at::Tensor& weight, const std::optional<at::Tensor>& skip,
+                            MlpLayers layers);
+
+/// `idx` [n, 3], counted from row 0, and `skip` [n, C] give [n, out].
+at::Tensor stack_interpolated_mlp(const at::Tensor& features, const at::Tensor& idx,
+                                  const at::Tensor& weight, const std::optional<at::Tensor>& skip,
+                                  MlpLayers layers);
+
+}  // namespace offgrid::ops

@@ -1,0 +1,74 @@
+// OFF: a keyword, the numbers of vertices, faces and edges, a line for each vertex and each face.
+#include <algorithm>
+
+#include <ATen/ops/tensor.h>
+
+#include "io/cloud_formats.h"
+#include "io/text.h"
+
+namespace offgrid::io {
+namespace {
+
+// The counts may share the keyword's line, and in some ModelNet files its very word.
+std::vector<std::string_view> read_counts(Lines& lines) {
+  std::vector<std::string_view> words = lines.next_words();
+  TORCH_CHECK(!words.empty(), lines.file(), ": is empty");
+  const size_t keyword = lower_case(words.front()).find("off");
+  TORCH_CHECK(
+      keyword != std::string_view::npos && trim(words.front().substr(0, keyword), "STCN").empty(),
+      lines.where(), ": expected OFF for a mesh in three dimensions, but found ",
+      excerpt(words.front()));
+  words.front().remove_prefix(keyword + 3);
+  std::erase(words, "");
+  words = words.empty() ? lines.next_words() : words;
+  TORCH_CHECK(words.size() == 2 || words.size() == 3, lines.where(),
+              ": expected the numbers of vertices, faces and edges");
+  return words;
+}
+
+}  // namespace
+
+RawCloud read_off(const std::filesystem::path& path) {
+  Lines lines(path);
+  const std::vector<std::string_view> counts = read_counts(lines);
+  const int64_t points = lines.count(counts[0]);
+  const int64_t faces = lines.count(counts[1]);
+  const auto next = [&](const char* what, int64_t done, int64_t promised) -> const auto& {
+    const auto& words = lines.next_words();
+    TORCH_CHECK(!words.empty(), lines.file(), ": is truncated: it has ", done, " of its ", promised,
+                " ", what);
+    return words;
+  };
+
+  std::vector<double> values;
+  size_t columns = 3;
+  for (int64_t point = 0; point < points; ++point) {
+    const auto& words = next("vertices", point, points);
+    columns = point == 0 ? std::max(columns, words.size()) : columns;
+    TORCH_CHECK(words.size() == columns, lines.where(), ": vertex ", point + 1, " of ", points,
+                " has ", words.size(), " values, but should have ", columns);
+    for (const std::string_view word : words) {
+      values.push_back(lines.real(word));
+    }
+  }
+
+  RawCloud cloud{.values =
+                     at::tensor(values, at::kDouble).view({points, static_cast<int64_t>(columns)})};
+  for (int64_t face = 0; face < faces; ++face) {
+    const auto& words = next("faces", face, faces);
+    const int64_t corners = lines.count(words.front());
+    TORCH_CHECK(corners < std::ssize(words), lines.where(), ": a face of ", corners,
+                " corners lists only ", words.size() - 1);
+    values.clear();
+    for (int64_t i = 1; i <= corners; ++i) {  // a colour may follow
+      values.push_back(lines.real(words[i]));
+    }
+    const std::string problem = add_polygon(cloud.triangles, values, points);
+    TORCH_CHECK(problem.empty(), lines.where(), ": ", problem);
+  }
+  TORCH_CHECK(lines.next_words().empty(), lines.where(), ": goes on after its ", points,
+              " vertices and ", faces, " faces");
+  return cloud;
+}
+
+}  // namespace offgrid::io

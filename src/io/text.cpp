@@ -1,0 +1,96 @@
+#include "io/text.h"
+
+#include <algorithm>
+#include <cctype>
+#include <charconv>
+#include <cmath>
+
+#include <c10/util/Exception.h>
+
+#include "io/files.h"
+
+namespace offgrid::io {
+
+Lines::Lines(const std::filesystem::path& path, bool may_turn_binary)
+    : file_(path.string()), content_(read_file(path)), rest_(content_) {
+  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+  const std::string_view text =
+      may_turn_binary ? rest_.substr(0, rest_.find_first_of("\r\n")) : rest_;
+  TORCH_CHECK(text.find('\0') == std::string_view::npos, file_,
+              ": is not plain text; save it as UTF-8");
+  rest_.remove_prefix(rest_.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0);
+}
+
+std::optional<std::string_view> Lines::next() {
+  if (rest_.empty()) {
+    return std::nullopt;
+  }
+  const std::string_view line(
+      rest_.begin(), std::ranges::find_if(rest_, [](char c) { return c == '\r' || c == '\n'; }));
+  rest_.remove_prefix(line.size());
+  rest_.remove_prefix(rest_.starts_with("\r\n") ? 2 : std::min<size_t>(1, rest_.size()));
+  ++number_;
+  return line;
+}
+
+const std::vector<std::string_view>& Lines::next_words() {
+  words_.clear();
+  while (words_.empty() && !rest_.empty()) {
+    std::string_view line = next().value_or("");
+    for (line = trim(line.substr(0, line.find('#'))); !line.empty();
+         line = trim(line.substr(words_.back().size()))) {
+      words_.push_back(line.substr(0, line.find_first_of(kBlank)));
+    }
+  }
+  return words_;
+}
+
+std::string Lines::where() const { return file_ + ", line " + std::to_string(number_); }
+
+double Lines::real(std::string_view word) const {
+  const std::optional<double> value = parse_number(word);
+  TORCH_CHECK(value.has_value(), where(), ": ", excerpt(word), " is not a number",
+              word.find(',') != std::string_view::npos ? "; write numbers like 1234.5" : "");
+  return *value;
+}
+
+int64_t Lines::count(std::string_view word) const {
+  const double value = real(word);
+  TORCH_CHECK(value >= 0 && value < 0x1p53 && std::trunc(value) == value, where(), ": ",
+              excerpt(word), " is not a whole number from 0 to 2^53");
+  return static_cast<int64_t>(value);
+}
+
+std::string_view trim(std::string_view text, std::string_view unwanted) {
+  const size_t first = text.find_first_not_of(unwanted);
+  return first == std::string_view::npos
+             ? ""
+             : text.substr(first, text.find_last_not_of(unwanted) - first + 1);
+}
+
+std::optional<double> parse_number(std::string_view field) {
+  if (field.starts_with('+') && !field.starts_with("+-")) {
+    field.remove_prefix(1);
+  }
+  double value = 0;
+  const char* end = std::to_address(field.end());
+  const auto parsed = std::from_chars(std::to_address(field.begin()), end, value);
+  return parsed.ec == std::errc() && parsed.ptr == end ? std::optional(value) : std::nullopt;
+}
+
+std::string lower_case(std::string_view text) {
+  std::string lower(text);
+  std::ranges::transform(lower, lower.begin(),
+                         [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
+  return lower;
+}
+
+std::string excerpt(std::string_view text) {
+  constexpr size_t kLongest = 40;
+  std::string shown(text.substr(0, kLongest));
+  std::ranges::replace_if(
+      shown, [](unsigned char c) { return c != '\t' && std::iscntrl(c) != 0; }, '?');
+  return "'" + shown + (text.size() > kLongest ? "...'" : "'");
+}
+
+}  // namespace offgrid::io

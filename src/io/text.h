@@ -1,0 +1,54 @@
+// What the readers of text formats share.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace offgrid::io {
+
+constexpr std::string_view kBlank = " \t";
+
+// Steps through a file's lines, whatever their ending, after any byte-order mark.
+class Lines {
+ public:
+  // Unless `may_turn_binary`, the whole file must be text.
+  explicit Lines(const std::filesystem::path& path, bool may_turn_binary = false);
+  Lines(const Lines&) = delete;
+  Lines& operator=(const Lines&) = delete;
+
+  std::optional<std::string_view> next();
+
+  // Of the next line that has any before a '#'; none at the end of the file.
+  const std::vector<std::string_view>& next_words();
+
+  [[nodiscard]] std::string_view rest() const { return rest_; }
+  [[nodiscard]] int64_t number() const { return number_; }
+  [[nodiscard]] const std::string& file() const { return file_; }
+
+  // "FILE, line N", to begin a message about the last line.
+  [[nodiscard]] std::string where() const;
+
+  // A word of the last line. Both throw if it is something else.
+  [[nodiscard]] double real(std::string_view word) const;
+  [[nodiscard]] int64_t count(std::string_view word) const;
+
+ private:
+  std::string file_;
+  std::string content_;
+  std::string_view rest_;
+  int64_t number_ = 0;
+  std::vector<std::string_view> words_;
+};
+
+std::string_view trim(std::string_view text, std::string_view unwanted = kBlank);
+std::optional<double> parse_number(std::string_view field);
+std::string lower_case(std::string_view text);
+
+// Quoted, and short enough for a message.
+std::string excerpt(std::string_view text);
+
+}  // namespace offgrid::io

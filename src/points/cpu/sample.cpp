@@ -1,0 +1,155 @@
+// Farthest point sampling, a cloud on each thread. A point's rank is its least squared distance to
+// the picks so far. The tree keeps the highest rank under each box, so a pick skips every box that
+// is farther away than that.
+#include <limits>
+#include <span>
+#include <vector>
+
+#include "points/cpu/tree.h"
+#include "points/rules.h"
+
+namespace offgrid::points {
+namespace cpu {
+namespace {
+
+// Ranks below every distance.
+constexpr int kNotFinite = -1;
+constexpr int kTaken = -2;
+
+template <class T>
+class Sampler {
+ public:
+  explicit Sampler(const Tree<T>& tree)
+      : tree_(tree),
+        descent_(tree),
+        ranks_(tree.rows.size()),
+        highest_(tree.nodes.size() * kLanes, kTaken) {}
+
+  void run(const SampleJob& job, std::span<const Xyz<T>> xyz) {
+    int pick = job.start - job.points.begin;
+    start_from(pick);
+    for (int slot = 0; slot + 1 < job.picks; ++slot) {
+      job.write(slot, job.points.begin + pick);
+      approach(xyz[pick]);
+      pick = take_farthest();
+    }
+    job.write(job.picks - 1, job.points.begin + pick);
+  }
+
+ private:
+  [[nodiscard]] Pack<T> ranks_of(int octet) const { return Simd::fetch(&ranks_[octet * kLanes]); }
+  [[nodiscard]] Pack<T> highest_under(int id) const { return Simd::fetch(&highest_[id * kLanes]); }
+
+  // Stores change(octet) as each octet's ranks, and notes the leaf's highest.
+  template <class Change>
+  void update_leaf(int leaf, const Change& change) {
+    Pack<T> most = Simd::splat<T>(kTaken);
+#pragma GCC unroll 4
+    for (int i = 0; i < kOctetsPerLeaf; ++i) {
+      const Pack<T> ranks = change(leaf * kOctetsPerLeaf + i);
+      Simd::put(&ranks_[(leaf * kOctetsPerLeaf + i) * kLanes], ranks);
+      most = higher(ranks, most);
+    }
+    highest_[leaf] = highest(most);
+  }
+
+  void update_parent(int level, int node) {
+    highest_[tree_.node_id(level + 1, 0) * kLanes + node] =
+        highest(highest_under(tree_.node_id(level, node)));
+  }
+
+  void start_from(int start) {
+    for (int leaf = 0; leaf < tree_.leaves(); ++leaf) {
+      update_leaf(leaf, [&](int octet) {
+        const Pack<int> rows = Simd::fetch(&tree_.rows[octet * kLanes]);
+        const auto is_out =
+            Simd::convert<T>((rows == start) | (rows == std::numeric_limits<int>::max())) != 0;
+        const auto is_finite = tree_.octets[octet].x * 0 == 0;
+        const Pack<T> rank =
+            is_finite ? Simd::splat(kernel::kInfinity<T>) : Simd::splat<T>(kNotFinite);
+        return is_out ? Simd::splat<T>(kTaken) : rank;
+      });
+    }
+    for (int level = 0; level + 1 < tree_.levels(); ++level) {
+      for (int node = 0; tree_.node_id(level, node) < tree_.node_id(level + 1, 0); ++node) {
+        update_parent(level, node);
+      }
+    }
+  }
+
+  // The boxes above the last pick still hold its rank, and are at distance 0, so they are entered
+  // and brought up to date too. take_farthest sees to the ranks for which that fails.
+  void approach(const Xyz<T>& pick) {
+    const auto enters = [&](int id) {
+      return tree_.nodes[id].distances_from(pick) < highest_under(id);
+    };
+    for (const int leaf : descent_.run(tree_, enters)) {
+      update_leaf(leaf, [&](int octet) {
+        return lower(tree_.octets[octet].distances_from(pick), ranks_of(octet));
+      });
+    }
+    for (int level = 0; level + 1 < tree_.levels(); ++level) {
+      for (const int node : descent_.nodes_at(level)) {
+        update_parent(level, node);
+      }
+    }
+  }
+
+  int take_farthest() {
+    const T rank = highest(highest_under(tree_.node_id(tree_.levels() - 1, 0)));
+    int position = 0;
+    int row = std::numeric_limits<int>::max();
+    for (const int leaf : descent_.run(tree_, [&](int id) { return highest_under(id) == rank; })) {
+      unsigned ties = 0;
+#pragma GCC unroll 4
+      for (int i = 0; i < kOctetsPerLeaf; ++i) {
+        ties |= bits_of(ranks_of(leaf * kOctetsPerLeaf + i) == rank) << (i * kLanes);
+      }
+      for (; ties != 0; ties &= ties - 1) {
+        if (const int tie = leaf * kLeafSize + std::countr_zero(ties); tree_.rows[tie] < row) {
+          position = tie;
+          row = tree_.rows[tie];
+        }
+      }
+    }
+    ranks_[position] = kTaken;
+    if (rank <= 0) {
+      int node = position / kLeafSize;
+      update_leaf(node, [&](int octet) { return ranks_of(octet); });
+      for (int level = 0; level + 1 < tree_.levels(); ++level) {
+        update_parent(level, node /= kLanes);
+      }
+    }
+    return row;
+  }
+
+  const Tree<T>& tree_;
+  Descent descent_;
+  std::vector<T> ranks_;
+  std::vector<T> highest_;  // for each lane of each node
+};
+
+}  // namespace
+}  // namespace cpu
+
+void run(const SampleParams& params, const kernel::CpuContext& context) {
+  visit_coordinates(params.is_double, [&](auto coordinate) {
+    using T = decltype(coordinate);
+    kernel::cpu::parallel_for(params.points.count, 1, [&](int64_t begin, int64_t end) {
+      cpu::Tree<T> tree;
+      for (int64_t cloud = begin; cloud < end; ++cloud) {
+        const SampleJob job(params, static_cast<int>(cloud), context.faults);
+        job.write_spare_slots(0, 1);
+        if (job.picks > 0) {
+          const std::span xyz(static_cast<const Xyz<T>*>(params.xyz) + job.points.begin,
+                              job.points.size());
+          tree.build(xyz);
+          cpu::Sampler<T> sampler(tree);
+          cpu::vectorised([&] { sampler.run(job, xyz); });
+        }
+      }
+    });
+  });
+}
+
+}  // namespace offgrid::points

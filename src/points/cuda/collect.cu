@@ -1,0 +1,276 @@
+// Gathering, grouping and interpolation, and the derivative of interpolation in its weights.
+#include <algorithm>
+#include <cstdint>
+
+#include "points/cuda/patches.cuh"
+
+namespace offgrid::points {
+namespace cuda {
+namespace {
+
+using kernel::Accumulator;
+using kernel::ceil_div;
+using kernel::cuda::Lanes;
+using kernel::cuda::launch;
+using kernel::cuda::thread_in_block;
+using kernel::cuda::thread_in_grid;
+using kernel::cuda::Unrolled;
+
+template <class T, int kTaps, int kSlots, int kChannels>
+__global__ void __launch_bounds__(kPatchThreads)
+    collect_rows(const CollectParams params, const PatchGrid grid, const kernel::FaultSink faults) {
+  using A = Accumulator<T>;
+  using Row = Unrolled<kChannels>;
+  const Taps& taps = params.taps;
+  Patch<A, kTaps, kSlots> patch;
+  if (!patch.find(taps, grid, faults)) {
+    return;
+  }
+  const auto* __restrict__ features = static_cast<const T*>(params.features);
+  auto* __restrict__ values = static_cast<T*>(params.values);
+#pragma unroll 2
+  for (int channel = patch.first_patch * kChannels; channel < taps.channels;
+       channel += patch.patch_step * kChannels) {
+    Lanes<A, kChannels> sums[kSlots];
+#pragma unroll
+    for (int s = 0; s < kSlots; ++s) {
+      sums[s] = Row::splat(A{0});
+#pragma unroll
+      for (int t = 0; t < kTaps; ++t) {
+        if (const int64_t row = patch.rows[s][t]; row >= 0) {
+          const auto part = Row::template load<A>(features + row * taps.channels + channel);
+          sums[s] = kTaps > 1 ? sums[s] + part * Row::splat(patch.weights[s][t]) : part;
+        }
+      }
+    }
+    if constexpr (kSlots == 1) {
+      Row::store(values + patch.value_offset(taps, channel), sums[0]);
+    } else {
+#pragma unroll
+      for (int c = 0; c < kChannels; ++c) {
+        Unrolled<kSlots>::store(values + patch.value_offset(taps, channel + c),
+                                Lanes<A, kSlots>::generate([&](int s) { return sums[s].lane[c]; }));
+      }
+    }
+  }
+}
+
+// A block owns a few channels of one cloud, and a range of its slots.
+struct ChannelGrid {
+  int channels;
+  int channel_blocks;
+  int64_t slots;
+  int64_t slot_blocks;
+};
+
+constexpr int kMostChannelThreads = 1024;
+
+template <class T>
+__device__ void stage(const T* source, int64_t count, T* target) {
+  constexpr int kPerWord = sizeof(uint4) / sizeof(T);
+  const int64_t words =
+      reinterpret_cast<uintptr_t>(source) % sizeof(uint4) == 0 ? count / kPerWord : 0;
+#pragma unroll 8
+  for (int i = thread_in_block(); i < words; i += static_cast<int>(blockDim.x)) {
+    reinterpret_cast<uint4*>(target)[i] = __ldg(reinterpret_cast<const uint4*>(source) + i);
+  }
+#pragma unroll 8
+  for (int64_t i = words * kPerWord + thread_in_block(); i < count; i += blockDim.x) {
+    target[i] = source[i];
+  }
+}
+
+// kSlots neighbouring slots of a cloud, and the points that they read.
+template <class A, int kTaps, int kSlots>
+struct SlotRun {
+  int points[kSlots * kTaps];
+  A weights[kSlots * kTaps];
+
+  __device__ __forceinline__ SlotRun(const Taps& taps, int64_t first, Span cloud,
+                                     const kernel::FaultSink& faults) {
+    using Run = Unrolled<kSlots>;
+#pragma unroll
+    for (int part = 0; part < kTaps; ++part) {
+      const int64_t at = first + part * kSlots;
+      const void* address = taps.index.address(at);
+      const auto index = taps.index.is_int64
+                             ? Run::template load<int64_t>(static_cast<const int64_t*>(address))
+                             : Run::template load<int64_t>(static_cast<const int32_t*>(address));
+      const auto weight = kTaps > 1 ? Run::template load<A>(static_cast<const A*>(taps.weight) + at)
+                                    : Run::splat(A{1});
+#pragma unroll
+      for (int i = 0; i < kSlots; ++i) {
+        points[part * kSlots + i] = Taps::checked(index.lane[i], at + i, cloud, faults);
+        weights[part * kSlots + i] = weight.lane[i];
+      }
+    }
+  }
+
+  template <class T>
+  __device__ __forceinline__ Lanes<A, kSlots> read(const T* channel) const {
+    return Lanes<A, kSlots>::generate([&](int s) {
+      A sum = 0;
+#pragma unroll
+      for (int i = s * kTaps; i < (s + 1) * kTaps; ++i) {
+        if (points[i] >= 0) {
+          const auto raw = kernel::cuda::bit_cast<Unrolled<1>::Raw<T>>(channel[points[i]]);
+          const A value = Unrolled<1>::widen<A, T>(raw).lane[0];
+          sum = kTaps > 1 ? sum + weights[i] * value : value;
+        }
+      }
+      return sum;
+    });
+  }
+};
+
+// Channels-first features are read one element at a time, which shared memory does far faster than
+// the cache. A thread owns runs of slots, and reads each index once for all the block's channels.
+template <class T, int kTaps, int kSlots, bool kStaged>
+__global__ void __launch_bounds__(kMostChannelThreads)
+    collect_channels(const CollectParams params, const ChannelGrid grid,
+                     const kernel::FaultSink faults) {
+  const Taps& taps = params.taps;
+  const auto slot_blocks = static_cast<unsigned>(grid.slot_blocks);
+  const int64_t first_slot = blockIdx.x % slot_blocks * grid.slots;
+  const int first_channel =
+      static_cast<int>(blockIdx.x / slot_blocks % grid.channel_blocks) * grid.channels;
+  const int64_t cloud = blockIdx.x / slot_blocks / grid.channel_blocks;
+  const int channels = kernel::lesser(grid.channels, taps.channels - first_channel);
+  const int64_t size = taps.points.common_size;
+
+  const T* features =
+      static_cast<const T*>(params.features) + (cloud * taps.channels + first_channel) * size;
+  if constexpr (kStaged) {
+    stage(features, channels * size, kernel::cuda::dynamic_shared<T>());
+    features = kernel::cuda::dynamic_shared<T>();
+    __syncthreads();
+  }
+  T* values = static_cast<T*>(params.values) + (cloud * taps.channels + first_channel) * taps.slots;
+  const int64_t end = kernel::lesser(first_slot + grid.slots, taps.slots);
+  for (int64_t slot = first_slot + thread_in_block() * kSlots; slot < end;
+       slot += blockDim.x * kSlots) {
+    const SlotRun<Accumulator<T>, kTaps, kSlots> run(taps, (cloud * taps.slots + slot) * kTaps,
+                                                     {0, taps.points.common_size}, faults);
+#pragma unroll 2
+    for (int c = 0; c < channels; ++c) {
+      Unrolled<kSlots>::store(values + c * taps.slots + slot, run.read(features + c * size));
+    }
+  }
+}
+
+template <class T, int kTaps, int kSlots>
+void launch_by_channel(const CollectParams& params, const kernel::CudaContext& context) {
+  constexpr int64_t kUsualStage = kTaps > 1 ? 64 << 10 : 32 << 10;
+  constexpr int64_t kMostChannels = 8;
+  const Taps& taps = params.taps;
+  const kernel::cuda::DeviceLimits limits = kernel::cuda::device_limits();
+  const int64_t size = taps.points.common_size;
+  const int64_t channel_bytes = std::max<int64_t>(size, 1) * sizeof(T);
+  // Staging reads every point, so it needs about as many reads as there are sectors.
+  const bool is_staged = channel_bytes <= limits.shared_bytes && taps.slots * kTaps * 4 >= size;
+
+  ChannelGrid grid{};
+  grid.channels = static_cast<int>(std::min<int64_t>(
+      taps.channels, is_staged ? std::clamp<int64_t>(kUsualStage / channel_bytes, 1, kMostChannels)
+                               : kMostChannels));
+  grid.channel_blocks = ceil_div(taps.channels, grid.channels);
+  const int64_t shared_bytes = is_staged ? grid.channels * channel_bytes : 0;
+  int threads = shared_bytes > (32 << 10) ? 512 : 256;
+  threads = shared_bytes > (100 << 10) ? kMostChannelThreads : threads;
+
+  // Enough blocks to even out the processors' loads, but each writes more than it stages.
+  const int64_t columns = int64_t{taps.points.count} * grid.channel_blocks;
+  const int64_t step = int64_t{threads} * kSlots;
+  const int64_t wanted = ceil_div<int64_t>(8 * limits.processors, columns);
+  grid.slots =
+      ceil_div(std::max(ceil_div(taps.slots, wanted), is_staged ? 4 * size : 0), step) * step;
+  grid.slot_blocks = ceil_div(taps.slots, grid.slots);
+  grid.slots = ceil_div(ceil_div(taps.slots, grid.slot_blocks), int64_t{128}) * 128;
+  launch(is_staged ? collect_channels<T, kTaps, kSlots, true>
+                   : collect_channels<T, kTaps, kSlots, false>,
+         columns * grid.slot_blocks, {threads, shared_bytes}, context, params, grid,
+         context.faults);
+}
+
+// A team of lanes owns an entry: a warp where channels are neighbours, else one thread.
+template <class T>
+__global__ void __launch_bounds__(kPatchThreads)
+    correlate(const CorrelateParams params, int team_bits, const kernel::FaultSink faults) {
+  using A = Accumulator<T>;
+  const Taps& taps = params.taps;
+  const int64_t entry = thread_in_grid() >> team_bits;
+  if (entry >= taps.entries()) {
+    return;
+  }
+  const int team = 1 << team_bits;
+  const int64_t item = entry / taps.taps / taps.slots;
+  const Span cloud = taps.cloud_of(item);
+  const int64_t row = taps.row(entry, cloud, faults);
+  const int64_t stride = taps.channels_first ? cloud.size() : 1;
+  const int64_t first =
+      taps.channels_first ? int64_t{cloud.begin} * (taps.channels - 1) + row : row * taps.channels;
+  const T* values = static_cast<const T*>(params.values) + item * (taps.channels - 1) * taps.slots +
+                    entry / taps.taps;
+  A sum = 0;
+  for (int c = thread_in_block() % team; row >= 0 && c < taps.channels; c += team) {
+    sum +=
+        Unrolled<1>::load<A>(static_cast<const T*>(params.features) + first + c * stride).lane[0] *
+        Unrolled<1>::load<A>(values + c * taps.slots).lane[0];
+  }
+  for (int step = 1; step < team; step *= 2) {
+    sum += __shfl_xor_sync(kernel::cuda::kWholeWarp, sum, step);
+  }
+  if (thread_in_block() % team == 0) {
+    static_cast<A*>(params.out)[entry] = sum;
+  }
+}
+
+// A thread owns an entry.
+__global__ void __launch_bounds__(kPatchThreads)
+    resolve(const ResolveParams params, const kernel::FaultSink faults) {
+  const Taps& taps = params.taps;
+  if (const int64_t entry = thread_in_grid(); entry < taps.entries()) {
+    params.out[entry] = taps.row(entry, taps.cloud_of(entry / (taps.slots * taps.taps)), faults);
+  }
+}
+
+}  // namespace
+}  // namespace cuda
+
+void run(const CollectParams& params, const kernel::CudaContext& context) {
+  using namespace cuda;
+  const Taps& taps = params.taps;
+  visit_taps(taps, [&](auto element, auto count) {
+    using T = decltype(element);
+    constexpr int kTaps = decltype(count)::value;
+    if (taps.channels_first && taps.aligned && taps.slots % kWide == 0) {
+      launch_by_channel<T, kTaps, kWide>(params, context);
+    } else if (taps.channels_first) {
+      launch_by_channel<T, kTaps, 1>(params, context);
+    } else {
+      visit_patch(taps, [&](auto slots, auto channels) {
+        const PatchGrid grid(taps, taps.channels, slots, channels);
+        launch(collect_rows<T, kTaps, decltype(slots)::value, decltype(channels)::value>,
+               grid.blocks(taps), kPatchThreads, context, params, grid, context.faults);
+      });
+    }
+  });
+}
+
+void run(const CorrelateParams& params, const kernel::CudaContext& context) {
+  using namespace cuda;
+  const int team_bits = params.taps.channels_first ? 0 : 5;
+  kernel::visit_floating(params.taps.dtype, [&](auto element) {
+    launch(correlate<decltype(element)>,
+           ceil_div<int64_t>(params.taps.entries(), kPatchThreads >> team_bits), kPatchThreads,
+           context, params, team_bits, context.faults);
+  });
+}
+
+void run(const ResolveParams& params, const kernel::CudaContext& context) {
+  using namespace cuda;
+  launch(resolve, ceil_div<int64_t>(params.taps.entries(), kPatchThreads), kPatchThreads, context,
+         params, context.faults);
+}
+
+}  // namespace offgrid::points

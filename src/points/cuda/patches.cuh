@@ -1,0 +1,110 @@
+// How threads share out the values of a Taps map whose features are rows, or are summed in rows.
+//
+// A thread owns a patch of kSlots neighbouring slots by kChannels neighbouring channels, and so
+// transposes in registers: it moves rows of features and runs of slots 16 bytes at a time. The
+// lanes of a warp cover whole sectors both ways, and step through the channels together.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "core/kernel/cuda/lanes.cuh"
+#include "core/kernel/cuda/launch.cuh"
+#include "points/kernels.h"
+
+namespace offgrid::points::cuda {
+
+constexpr int kPatchThreads = 256;
+constexpr int kWide = 4;
+
+struct PatchGrid {
+  int slot_bits = 0;     // 2^slot_bits neighbouring lanes differ in their slots,
+  int channel_bits = 0;  // and 2^channel_bits such runs in their channels: together a team
+  int64_t teams_per_item;
+
+  PatchGrid(const Taps& taps, int channels, int patch_slots, int patch_channels) {
+    const int64_t slot_patches = taps.slots / patch_slots;
+    while ((1 << slot_bits) < kernel::lesser<int64_t>(slot_patches, 32 / patch_slots)) {
+      ++slot_bits;
+    }
+    // A thread takes about four patches, to pay for finding its rows.
+    const int lanes = kernel::greater(channels / patch_channels / 4, 32 / patch_channels / 4);
+    while (slot_bits + channel_bits < 5 && (1 << channel_bits) < lanes &&
+           (patch_channels << channel_bits) < channels) {
+      ++channel_bits;
+    }
+    teams_per_item = kernel::ceil_div(slot_patches, int64_t{1} << slot_bits);
+  }
+
+  [[nodiscard]] int64_t blocks(const Taps& taps) const {
+    return kernel::ceil_div<int64_t>(taps.items.rows * teams_per_item,
+                                     kPatchThreads >> (slot_bits + channel_bits));
+  }
+};
+
+// The calling thread's slots, and the rows that they read.
+template <class A, int kTaps, int kSlots>
+struct Patch {
+  int64_t item;
+  int64_t slot;
+  int first_patch;  // of channels
+  int patch_step;
+  int rows[kSlots][kTaps];
+  A weights[kSlots][kTaps];
+
+  // Returns false if the thread has no slots.
+  __device__ __forceinline__ bool find(const Taps& taps, const PatchGrid& grid,
+                                       const kernel::FaultSink& faults) {
+    const int lane = kernel::cuda::thread_in_warp();
+    const int64_t team = kernel::cuda::thread_in_grid() >> (grid.slot_bits + grid.channel_bits);
+    item = grid.teams_per_item == 1 ? team : team / grid.teams_per_item;
+    slot = (((team - item * grid.teams_per_item) << grid.slot_bits) +
+            (lane & ((1 << grid.slot_bits) - 1))) *
+           kSlots;
+    patch_step = 1 << grid.channel_bits;
+    first_patch = (lane >> grid.slot_bits) & (patch_step - 1);
+    if (item >= taps.items.rows || slot >= taps.slots) {
+      return false;
+    }
+    const int64_t first = (item * taps.slots + slot) * kTaps;
+    int64_t points[kSlots * kTaps];
+#pragma unroll
+    for (int i = 0; i < kSlots * kTaps; ++i) {
+      points[i] = taps.index[first + i];
+      weights[i / kTaps][i % kTaps] = kTaps > 1 ? static_cast<const A*>(taps.weight)[first + i] : 1;
+    }
+    const Span cloud = taps.cloud_of(item);
+#pragma unroll
+    for (int i = 0; i < kSlots * kTaps; ++i) {
+      const int point = Taps::checked(points[i], first + i, cloud, faults);
+      rows[i / kTaps][i % kTaps] = point < 0 ? -1 : cloud.begin + point;
+    }
+    return true;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ int64_t value_offset(const Taps& taps,
+                                                                int channel) const {
+    return (item * taps.channels + channel) * taps.slots + slot;
+  }
+};
+
+// Calls visitor(slots, channels) with the largest patch that fits, as integral constants. A patch
+// of one slot and several channels is used only if those channels are neighbours in the values too.
+template <class Visitor>
+void visit_patch(const Taps& taps, const Visitor& visitor) {
+  constexpr std::integral_constant<int, 1> kOne;
+  constexpr std::integral_constant<int, kWide> kMany;
+  const bool wide_channels = taps.aligned && taps.channels % kWide == 0;
+  const bool wide_slots = taps.aligned && taps.slots % kWide == 0;
+  if (wide_slots && wide_channels) {
+    visitor(kMany, kMany);
+  } else if (wide_slots) {
+    visitor(kMany, kOne);
+  } else if (wide_channels && taps.slots == 1) {
+    visitor(kOne, kMany);
+  } else {
+    visitor(kOne, kOne);
+  }
+}
+
+}  // namespace offgrid::points::cuda

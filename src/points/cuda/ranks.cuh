@@ -1,0 +1,78 @@
+// Squared distances as integers that keep their order, which a warp reduces in one instruction.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <type_traits>
+
+#include "core/kernel/cuda/lanes.cuh"
+#include "core/kernel/cuda/launch.cuh"
+
+namespace offgrid::points::cuda {
+
+using kernel::cuda::kWarpSize;
+using kernel::cuda::kWholeWarp;
+
+template <class T>
+using Rank = std::conditional_t<std::is_same_v<T, float>, int32_t, int64_t>;
+
+template <class Integer>
+constexpr Integer kHighest = std::numeric_limits<Integer>::max();
+
+// NaN ranks above infinity. Only a float64 NaN can have kept a sign.
+__device__ __forceinline__ int32_t rank_of(float squared) { return __float_as_int(squared); }
+__device__ __forceinline__ int64_t rank_of(double squared) {
+  return __double_as_longlong(squared) & kHighest<int64_t>;
+}
+
+template <class T>
+__device__ __forceinline__ Rank<T> infinite_rank() {
+  return rank_of(kernel::kInfinity<T>);
+}
+
+__device__ __forceinline__ int32_t warp_max(int32_t value) {
+  return __reduce_max_sync(kWholeWarp, value);
+}
+
+__device__ __forceinline__ int32_t warp_min(int32_t value) {
+  return __reduce_min_sync(kWholeWarp, value);
+}
+
+__device__ __forceinline__ int64_t warp_max(int64_t value) {
+  const auto own = static_cast<int32_t>(value >> 32);
+  const int32_t high = warp_max(own);
+  const uint32_t low =
+      __reduce_max_sync(kWholeWarp, own == high ? static_cast<uint32_t>(value) : 0);
+  return high * (int64_t{1} << 32) + low;
+}
+
+__device__ __forceinline__ int64_t warp_min(int64_t value) { return ~warp_max(~value); }
+
+__device__ __forceinline__ int first_lane_with(bool condition) {
+  return __ffs(static_cast<int>(__ballot_sync(kWholeWarp, condition))) - 1;
+}
+
+// A point's row with its distance. Among equal distances the lowest row always wins.
+template <class T>
+struct alignas(2 * sizeof(T)) Ranked {
+  Rank<T> rank;
+  int row;
+
+  [[nodiscard]] __device__ __forceinline__ bool is_nearer_than(const Ranked& other) const {
+    return rank < other.rank || (rank == other.rank && row < other.row);
+  }
+  [[nodiscard]] __device__ __forceinline__ bool is_farther_than(const Ranked& other) const {
+    return rank > other.rank || (rank == other.rank && row < other.row);
+  }
+  [[nodiscard]] __device__ __forceinline__ Ranked nearest_in_warp() const {
+    return lowest_row_at(warp_min(rank));
+  }
+  [[nodiscard]] __device__ __forceinline__ Ranked farthest_in_warp() const {
+    return lowest_row_at(warp_max(rank));
+  }
+  [[nodiscard]] __device__ __forceinline__ Ranked lowest_row_at(Rank<T> wanted) const {
+    return {wanted, warp_min(rank == wanted ? row : kHighest<int>)};
+  }
+};
+
+}  // namespace offgrid::points::cuda

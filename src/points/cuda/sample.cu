@@ -1,0 +1,105 @@
+// Farthest point sampling. A block owns a cloud. A point's rank is its least squared distance to
+// the picks so far, and the next pick has the highest.
+#include <algorithm>
+#include <cstdint>
+
+#include "points/cuda/sample_in_rounds.cuh"
+
+namespace offgrid::points {
+namespace cuda {
+namespace {
+
+constexpr int kRegisterThreads = 512;
+constexpr int kMostPerThread = 8;
+constexpr int kRegisterCapacity = kRegisterThreads * kMostPerThread;
+
+// A thread keeps a few points in registers, and a pick costs one barrier. Clouds that do not fit
+// are left alone.
+template <class T, int kPerThread>
+__global__ void __launch_bounds__(kRegisterThreads)
+    sample_in_registers(const SampleParams params, const kernel::FaultSink faults) {
+  __shared__ Ranked<T> best_of_warp[2][kRegisterThreads / kWarpSize];
+  const SampleJob job(params, static_cast<int>(blockIdx.x), faults);
+  const auto threads = static_cast<int>(blockDim.x);
+  if (job.points.size() > threads * kPerThread) {
+    return;
+  }
+  job.write_spare_slots(thread_in_block(), threads);
+  const int warps = kernel::ceil_div(job.points.size(), kWarpSize * kPerThread);
+  if (job.picks == 0 || warp_in_block() >= warps) {
+    return;
+  }
+  const auto* __restrict__ xyz = static_cast<const Xyz<T>*>(params.xyz);
+  const int first_row = job.points.begin + thread_in_block() * kPerThread;
+  Xyz<T> at[kPerThread];
+  Rank<T> ranks[kPerThread];
+#pragma unroll
+  for (int i = 0; i < kPerThread; ++i) {
+    at[i] = xyz[kernel::lesser(first_row + i, job.points.end - 1)];
+    ranks[i] = first_row + i < job.points.end ? first_rank(at[i]) : kTaken;
+  }
+
+  const int warp_to_read = kernel::lesser(thread_in_warp(), warps - 1);
+  int pick = job.start;
+  for (int slot = 0; slot < job.picks; ++slot) {
+    const Xyz<T> picked = xyz[pick];
+    if (thread_in_block() == 0) {
+      job.write(slot, pick);
+    }
+    Ranked<T> best[kPerThread];
+#pragma unroll
+    for (int i = 0; i < kPerThread; ++i) {
+      ranks[i] = pick - first_row == i ? kTaken : ranks[i];
+      ranks[i] = kernel::lesser(ranks[i], rank_of(squared_distance(at[i], picked)));
+      best[i] = {ranks[i], first_row + i};
+    }
+#pragma unroll
+    for (int step = 1; step < kPerThread; step *= 2) {
+#pragma unroll
+      for (int i = 0; i < kPerThread; i += 2 * step) {
+        best[i] = best[i + step].rank > best[i].rank ? best[i + step] : best[i];
+      }
+    }
+    // Rows rise with the lane, so the first leader has the lowest.
+    const unsigned leaders = __ballot_sync(kWholeWarp, best[0].rank == warp_max(best[0].rank));
+    if ((leaders & -leaders) == 1U << thread_in_warp()) {
+      best_of_warp[slot % 2][warp_in_block()] = best[0];
+    }
+    asm volatile("bar.sync 1, %0;" ::"r"(warps * kWarpSize) : "memory");
+    pick = best_of_warp[slot % 2][warp_to_read].farthest_in_warp().row;
+  }
+}
+
+template <class T>
+void sample(const SampleParams& params, const kernel::CudaContext& context) {
+  using kernel::cuda::launch;
+  const Clouds& clouds = params.points;
+  // A stack's sizes are on the device, so it may need both kernels, each for the clouds that suit
+  // it.
+  int capacity = -1;
+  if (clouds.mean_size() <= kRegisterCapacity) {
+    const int wanted =
+        std::min({clouds.size_bound(), 3 * clouds.mean_size() + 1, kRegisterCapacity});
+    const int per_thread = wanted > 512 ? kMostPerThread : kMostPerThread / 2;
+    const int warps = std::max(1, kernel::ceil_div(wanted, per_thread * kWarpSize));
+    capacity = warps * kWarpSize * per_thread;
+    launch(per_thread == kMostPerThread ? sample_in_registers<T, kMostPerThread>
+                                        : sample_in_registers<T, kMostPerThread / 2>,
+           clouds.count, warps * kWarpSize, context, params, context.faults);
+  }
+  if (clouds.size_bound() > capacity) {
+    const Tree<T> tree = build_tree(static_cast<const Xyz<T>*>(params.xyz), clouds, context);
+    launch(sample_in_rounds<T>, clouds.count, {kBuckets, sizeof(Board<T>)}, context, params, tree,
+           context.scratch->take<Rank<T>>(clouds.rows), capacity, context.faults);
+  }
+}
+
+}  // namespace
+}  // namespace cuda
+
+void run(const SampleParams& params, const kernel::CudaContext& context) {
+  visit_coordinates(params.is_double,
+                    [&](auto coordinate) { cuda::sample<decltype(coordinate)>(params, context); });
+}
+
+}  // namespace offgrid::points

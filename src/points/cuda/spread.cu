@@ -1,0 +1,173 @@
+// The backward pass of gathering, grouping and interpolation. Sums are always taken in rows, where
+// one atomic instruction adds a whole sector.
+#include <algorithm>
+#include <cstdint>
+#include <type_traits>
+
+#include "core/kernel/cuda/add_to.cuh"
+#include "points/cuda/patches.cuh"
+
+namespace offgrid::points {
+namespace cuda {
+namespace {
+
+using kernel::Accumulator;
+using kernel::ceil_div;
+using kernel::cuda::Lanes;
+using kernel::cuda::launch;
+using kernel::cuda::Unrolled;
+
+// Dense [points, channels] sums of some of the channels.
+template <class A>
+struct Sums {
+  A* data;
+  int first_channel;
+  int channels;
+};
+
+// The spare slots of a ball all name one point, so a thread first adds up its runs of equal rows.
+template <class T, int kTaps, int kSlots, int kChannels>
+__global__ void __launch_bounds__(kPatchThreads)
+    spread_to_rows(const SpreadParams params, const PatchGrid grid, const Sums<Accumulator<T>> sums,
+                   const kernel::FaultSink faults) {
+  using A = Accumulator<T>;
+  using Row = Unrolled<kChannels>;
+  const Taps& taps = params.taps;
+  Patch<A, kTaps, kSlots> patch;
+  if (!patch.find(taps, grid, faults)) {
+    return;
+  }
+  const auto* __restrict__ values = static_cast<const T*>(params.values);
+  for (int channel = patch.first_patch * kChannels; channel < sums.channels;
+       channel += patch.patch_step * kChannels) {
+    const T* first = values + patch.value_offset(taps, sums.first_channel + channel);
+    Lanes<A, kChannels> parts[kSlots];
+    if constexpr (kSlots == 1) {
+      parts[0] = Row::template load<A>(first);
+    } else {
+#pragma unroll
+      for (int c = 0; c < kChannels; ++c) {
+        const auto run = Unrolled<kSlots>::template load<A>(first + c * taps.slots);
+#pragma unroll
+        for (int s = 0; s < kSlots; ++s) {
+          parts[s].lane[c] = run.lane[s];
+        }
+      }
+    }
+#pragma unroll
+    for (int s = 0; s < kSlots; ++s) {
+      const int next = kernel::lesser(s + 1, kSlots - 1);
+      if (kTaps == 1 && next > s && patch.rows[next][0] == patch.rows[s][0]) {
+        parts[next] = parts[next] + parts[s];
+        continue;
+      }
+#pragma unroll
+      for (int t = 0; t < kTaps; ++t) {
+        if (const int64_t row = patch.rows[s][t]; row >= 0) {
+          kernel::cuda::add_to(sums.data + row * sums.channels + channel,
+                               parts[s] * Row::splat(patch.weights[s][t]));
+        }
+      }
+    }
+  }
+}
+
+constexpr int kTilePoints = 128;
+constexpr int kTileChannels = 16;
+
+// Moves sums to the features, in their dtype and layout, and clears them for the next channels. A
+// block owns a tile, which it transposes in shared memory.
+template <class T>
+__global__ void __launch_bounds__(kPatchThreads)
+    deliver(const SpreadParams params, const Sums<Accumulator<T>> sums) {
+  using A = Accumulator<T>;
+  __shared__ A tile[kTileChannels][kTilePoints + 2];
+  const Taps& taps = params.taps;
+  const int channel_tiles = ceil_div(sums.channels, kTileChannels);
+  const int first_channel = static_cast<int>(blockIdx.x % channel_tiles) * kTileChannels;
+  const int first_row = static_cast<int>(blockIdx.x / channel_tiles) * kTilePoints;
+  const int channels = kernel::lesser(kTileChannels, sums.channels - first_channel);
+  const int thread = kernel::cuda::thread_in_block();
+  auto* features = static_cast<T*>(params.features);
+
+  constexpr int kRowsAtOnce = kPatchThreads / kTileChannels;
+  const int own_channel = thread % kTileChannels;
+  A loaded[kTilePoints / kRowsAtOnce];
+  const auto for_each_row = [&](const auto& body) {
+#pragma unroll
+    for (int i = 0; i < kTilePoints / kRowsAtOnce; ++i) {
+      const int place = i * kRowsAtOnce + thread / kTileChannels;
+      if (const int64_t row = first_row + place; row < taps.points.rows && own_channel < channels) {
+        body(loaded[i], sums.data[row * sums.channels + first_channel + own_channel], place);
+      }
+    }
+  };
+  for_each_row([](A& value, const A& sum, int /*place*/) { value = sum; });
+  for_each_row([&](A value, A& sum, int place) {
+    sum = 0;
+    if (taps.channels_first) {
+      tile[own_channel][place] = value;
+    } else {
+      Unrolled<1>::store(features + int64_t{first_row + place} * taps.channels +
+                             sums.first_channel + first_channel + own_channel,
+                         Unrolled<1>::splat(value));
+    }
+  });
+  __syncthreads();
+
+  const int place = thread % kTilePoints;
+  if (const int row = first_row + place; taps.channels_first && row < taps.points.rows) {
+    const int64_t size = taps.points.common_size;
+    const int64_t cloud = taps.points.cloud_of(row);
+    T* column =
+        features + (cloud * (taps.channels - 1) + sums.first_channel + first_channel) * size + row;
+    for (int c = thread / kTilePoints; c < channels; c += kPatchThreads / kTilePoints) {
+      Unrolled<1>::store(column + c * size, Unrolled<1>::splat(tile[c][place]));
+    }
+  }
+}
+
+template <class T, int kTaps>
+void spread(const SpreadParams& params, const kernel::CudaContext& context) {
+  using A = Accumulator<T>;
+  const Taps& taps = params.taps;
+  const int64_t rows = taps.points.rows;
+  const auto add_up = [&](const Sums<A>& sums) {
+    visit_patch(taps, [&](auto slots, auto channels) {
+      const PatchGrid grid(taps, sums.channels, slots, channels);
+      launch(spread_to_rows<T, kTaps, decltype(slots)::value, decltype(channels)::value>,
+             grid.blocks(taps), kPatchThreads, context, params, grid, sums, context.faults);
+    });
+  };
+  if (std::is_same_v<T, A> && !taps.channels_first) {
+    const Sums<A> in_place{static_cast<A*>(params.features), 0, taps.channels};
+    kernel::cuda::fill_zero(in_place.data, rows * taps.channels, context);
+    add_up(in_place);
+    return;
+  }
+  // Taking a few channels at a time bounds the workspace, and keeps it in the L2 cache.
+  constexpr int64_t kWorkspaceBytes = 24 << 20;
+  const int64_t tiles = kWorkspaceBytes / (std::max<int64_t>(rows, 1) * kTileChannels * sizeof(A));
+  const auto step = static_cast<int>(
+      std::min<int64_t>(std::max<int64_t>(tiles, 1) * kTileChannels, taps.channels));
+  A* workspace = context.scratch->take<A>(rows * step);
+  kernel::cuda::fill_zero(workspace, rows * step, context);
+  for (int first = 0; first < taps.channels; first += step) {
+    const Sums<A> sums{workspace, first, std::min(step, taps.channels - first)};
+    add_up(sums);
+    launch(deliver<T>,
+           ceil_div<int64_t>(rows, kTilePoints) * ceil_div(sums.channels, kTileChannels),
+           kPatchThreads, context, params, sums);
+  }
+}
+
+}  // namespace
+}  // namespace cuda
+
+void run(const SpreadParams& params, const kernel::CudaContext& context) {
+  visit_taps(params.taps, [&](auto element, auto count) {
+    cuda::spread<decltype(element), decltype(count)::value>(params, context);
+  });
+}
+
+}  // namespace offgrid::points

@@ -1,0 +1,105 @@
+#include "points/layout.h"
+
+#include <algorithm>
+#include <string>
+
+#include "core/checks.h"
+#include "core/faults.h"
+#include "points/kernels.h"
+
+namespace offgrid::points {
+namespace {
+
+void check_rows(std::string_view op, int64_t clouds, int64_t rows) {
+  TORCH_CHECK(std::max(clouds, rows) <= kMaxRows, op, ": a call takes at most ", kMaxRows,
+              " clouds, points or centres, but has ", std::max(clouds, rows));
+}
+
+void check_counts(std::string_view op, const at::Tensor& data, const Counts& counts) {
+  core::check_index(op, counts.name, counts.sizes);
+  core::check_one_dimensional(op, counts.name, counts.sizes);
+  core::check_same_device(op, counts.name, counts.sizes, "the data", data);
+  check_rows(op, counts.sizes.numel(), counts.rows);
+  TORCH_CHECK(counts.sizes.numel() > 0 || counts.rows == 0, op, ": ", counts.name,
+              ": there are no counts, but there are ", counts.rows, " rows");
+}
+
+}  // namespace
+
+void check_shape(std::string_view op, std::string_view name, const at::Tensor& tensor,
+                 at::IntArrayRef sizes, std::string_view shape) {
+  core::check_strided(op, name, tensor);
+  const auto matches = [](int64_t wanted, int64_t size) { return wanted < 0 || wanted == size; };
+  if (!std::ranges::equal(sizes, tensor.sizes(), matches)) {
+    std::string known;
+    for (const int64_t size : sizes) {
+      known += (known.empty() ? "" : ", ") + (size < 0 ? "any" : std::to_string(size));
+    }
+    TORCH_CHECK(false, op, ": ", name, " must be ", shape, ", here [", known, "], but has shape ",
+                tensor.sizes());
+  }
+}
+
+void check_coordinates(std::string_view op, std::string_view name, const at::Tensor& xyz,
+                       bool is_stack) {
+  core::check_floating(op, name, xyz);
+  TORCH_CHECK(xyz.dim() == (is_stack ? 2 : 3) && xyz.size(-1) == 3, op, ": ", name, " must be ",
+              is_stack ? "[points, 3]" : "[clouds, points, 3]", ", but has shape ", xyz.sizes());
+}
+
+void check_coordinate_pair(std::string_view op, std::string_view name, const at::Tensor& xyz,
+                           std::string_view other_name, const at::Tensor& other, bool is_stack) {
+  check_coordinates(op, name, xyz, is_stack);
+  check_coordinates(op, other_name, other, is_stack);
+  core::check_same_device(op, other_name, other, name, xyz);
+  TORCH_CHECK(is_stack || xyz.size(0) == other.size(0), op, ": ", name, " has ", xyz.size(0),
+              " clouds, but ", other_name, " has ", other.size(0));
+  TORCH_CHECK((xyz.scalar_type() == at::kDouble) == (other.scalar_type() == at::kDouble), op, ": ",
+              name, " is ", xyz.scalar_type(), ", but ", other_name, " is ", other.scalar_type());
+}
+
+at::Tensor widened(const at::Tensor& xyz) {
+  return (xyz.element_size() == 2 ? xyz.to(at::kFloat) : xyz).contiguous();
+}
+
+Clouds equal_clouds(std::string_view op, int64_t count, int64_t size) {
+  check_rows(op, count, size);
+  check_rows(op, count, count * size);
+  return {.count = static_cast<int>(count),
+          .rows = static_cast<int>(count * size),
+          .common_size = static_cast<int>(size)};
+}
+
+StackedClouds::StackedClouds(std::string_view op, core::Launch& launch, const at::Tensor& data,
+                             const Counts& of_points, const std::optional<Counts>& of_centres) {
+  check_counts(op, data, of_points);
+  const int64_t count = of_points.sizes.numel();
+  if (of_centres.has_value()) {
+    check_counts(op, data, *of_centres);
+    TORCH_CHECK(of_centres->sizes.numel() == count, op, ": ", of_points.name, " has ", count,
+                " clouds, but ", of_centres->name, " has ", of_centres->sizes.numel());
+  }
+  offsets_ = core::allocate({2, count + 1}, at::kInt, data.device());
+  const at::Tensor point_sizes = of_points.sizes.contiguous();
+  const at::Tensor centre_sizes =
+      of_centres.has_value() ? of_centres->sizes.contiguous() : at::Tensor();
+  const auto list = [&](const Counts& counts, const at::Tensor& sizes, int64_t place,
+                        Clouds& clouds) {
+    int* offsets = data.is_meta() ? nullptr : core::output_as<int>(offsets_) + place;
+    clouds = {.count = static_cast<int>(count),
+              .rows = static_cast<int>(counts.rows),
+              .offsets = offsets};
+    return CountList{
+        .counts = core::index_view(sizes),
+        .rows = clouds.rows,
+        .subject = core::lasting_name(std::string(op).append(": ").append(counts.name)),
+        .offsets = offsets};
+  };
+  launch(OffsetsParams{.clouds = static_cast<int>(count),
+                       .points = list(of_points, point_sizes, 0, points),
+                       .centres = of_centres.has_value()
+                                      ? list(*of_centres, centre_sizes, count + 1, centres)
+                                      : CountList{}});
+}
+
+}  // namespace offgrid::points

@@ -1,0 +1,187 @@
+// A layer's pass rebuilds its input and products, and turns its dy into the gradient of the
+// products. From that it sums the weights' gradient, and hands dy and its sums to the layer below.
+#include "points/kernels.h"
+#include "points/mlp/cpu/tile.h"
+
+namespace offgrid::points::mlp {
+namespace cpu {
+namespace {
+
+template <class T>
+class Backward {
+ public:
+  explicit Backward(const BackwardParams& params)
+      : params_(params),
+        mlp_(params.mlp),
+        weights_(mlp_),
+        shares_(mlp_),
+        spaces_(shares_.count()) {}
+
+  void run() {
+    const int last = mlp_.depth - 1;
+    if (mlp_.pool == Pool::kMax) {
+      kernel::cpu::parallel_for(padded(mlp_.last().out), 16, [&](int64_t begin, int64_t end) {
+        for (auto channel = static_cast<int>(begin); channel < end; ++channel) {
+          finish_terms<T>(params_, mlp_.last(), channel,
+                          sum_over_winners<T>(params_, channel, 0, 1));
+        }
+      });
+    } else {
+      shares_.run(mlp_, weights_, last, [&](const Tile<T>& tile, int share) {
+        pass_relu(
+            tile, last, share,
+            [&](int row, int channel) { return output_gradient(tile, row, channel); }, nullptr);
+      });
+      finish_sums(last);
+    }
+    for (int layer = last; layer >= 0; --layer) {
+      run_layer(layer);
+    }
+  }
+
+ private:
+  struct Space {
+    std::vector<T> of_products;
+    std::vector<T> of_input;
+    std::vector<T> of_weight;
+  };
+
+  void run_layer(int top) {
+    const Layer& layer = mlp_.layers[top];
+    const int in = padded(layer.in);
+    const int out = padded(layer.out);
+    for (Space& space : spaces_) {
+      space.of_products.assign(kTileRows * out, 0);
+      space.of_input.resize(kTileRows * in);
+      space.of_weight.assign(out * in, 0);
+    }
+    shares_.run(mlp_, weights_, top, [&](const Tile<T>& tile, int share) {
+      Space& space = spaces_[share];
+      differentiate(tile, top, space.of_products.data());
+      add_product(space.of_weight.data(), {space.of_products.data(), 1, out}, tile.input(top), out,
+                  tile.rows, in);
+      if (top > 0 || params_.of_direct != nullptr) {
+        std::ranges::fill(space.of_input, 0);
+        add_product(space.of_input.data(), {space.of_products.data(), out, 1},
+                    weights_.backward[top].data(), tile.rows, layer.out, in);
+        hand_down(tile, top, share, space.of_input.data());
+      }
+    });
+    for (int i = 0; i < layer.out * layer.in; ++i) {
+      T sum = 0;
+      for (const Space& space : spaces_) {
+        sum += space.of_weight[i / layer.in * in + i % layer.in];
+      }
+      static_cast<T*>(layer.weight_gradient)[i] = sum;
+    }
+    if (top > 0) {
+      finish_sums(top - 1);
+    }
+  }
+
+  void finish_sums(int layer) {
+    for (int channel = 0; channel < padded(mlp_.layers[layer].out); ++channel) {
+      finish_terms<T>(params_, mlp_.layers[layer], channel, shares_.total(channel));
+    }
+  }
+
+  [[nodiscard]] T* buffer(const Tile<T>& tile, int layer) const {
+    return static_cast<T*>(params_.buffers[layer % 2]) + tile.first_row * tile.width(layer);
+  }
+
+  [[nodiscard]] Pack<T> output_gradient(const Tile<T>& tile, int row, int channel) const {
+    const auto* gradient = static_cast<const T*>(params_.gradient);
+    if (mlp_.pool == Pool::kNone) {
+      const auto [first, step] = tile.output_place(row, channel);
+      Pack<T> values{};
+      for (int lane = 0; lane < kLanes; ++lane) {
+        values[lane] = gradient[first + lane * step];
+      }
+      return values;
+    }
+    const int slots = mlp_.rows.slots;
+    const int64_t of_group = (tile.first_row + row) / slots * tile.width(mlp_.depth - 1) + channel;
+    const Pack<T> values = Simd::fetch(gradient + of_group);
+    if (mlp_.pool == Pool::kMean) {
+      return values / static_cast<T>(slots);
+    }
+    const Pack<T> winners = Simd::convert<T>(Simd::load<int>(params_.winners + of_group));
+    return winners == static_cast<T>(row % slots) ? values : Pack<T>{};
+  }
+
+  // Passes of_output(row, channel) back through a layer's ReLU, into its sums and, if any, `dy`.
+  template <class OfOutput>
+  void pass_relu(const Tile<T>& tile, int layer, int share, const OfOutput& of_output, T* dy) {
+    for (int channel = 0; channel < tile.width(layer); channel += kLanes) {
+      const Norms<T> norms(mlp_, layer, channel);
+      Pack<T> first{};
+      Pack<T> second{};
+      for (int row = 0; row < tile.rows; ++row) {
+        const Pack<T> product = tile.product(layer, row, channel);
+        const Pack<T> passed = norms.if_active(product, of_output(row, channel));
+        first += passed;
+        second += passed * (product - norms.mean);
+        if (dy != nullptr) {
+          Simd::put(dy + row * tile.width(layer) + channel, passed);
+        }
+      }
+      for (int lane = 0; lane < kLanes; ++lane) {
+        shares_.add(share, channel + lane, {first[lane], second[lane]});
+      }
+    }
+  }
+
+  void differentiate(const Tile<T>& tile, int top, T* of_products) const {
+    const int width = tile.width(top);
+    for (int channel = 0; channel < width; channel += kLanes) {
+      const Norms<T> norms(mlp_, top, channel);
+      const Pack<T> offset = Simd::fetch(params_.term<T>(kOffset, mlp_.layers[top]) + channel);
+      const Pack<T> slope = Simd::fetch(params_.term<T>(kSlope, mlp_.layers[top]) + channel);
+      for (int row = 0; row < tile.rows; ++row) {
+        const Pack<T> product = tile.product(top, row, channel);
+        const Pack<T> dy = top + 1 == mlp_.depth
+                               ? norms.if_active(product, output_gradient(tile, row, channel))
+                               : Simd::fetch(buffer(tile, top) + row * width + channel);
+        Simd::put(of_products + row * width + channel,
+                  dy * norms.scale + (slope * (product - norms.mean) + offset));
+      }
+    }
+    if (top == 0 && params_.keeps_first) {
+      std::copy_n(of_products, tile.rows * width, buffer(tile, 0));
+    }
+  }
+
+  void hand_down(const Tile<T>& tile, int top, int share, const T* of_input) {
+    const int in = mlp_.layers[top].in;
+    if (top > 0) {
+      pass_relu(
+          tile, top - 1, share,
+          [&](int row, int channel) { return Simd::fetch(of_input + row * padded(in) + channel); },
+          buffer(tile, top - 1));
+      return;
+    }
+    for (int row = 0; row < tile.rows; ++row) {
+      const int64_t number = tile.first_row + row;
+      for (int c = 0; c < in; ++c) {
+        static_cast<T*>(params_.of_direct)[number * in + c] =
+            mlp_.rows.source[number] >= 0 ? of_input[row * padded(in) + c] : 0;
+      }
+    }
+  }
+
+  const BackwardParams& params_;
+  const Mlp& mlp_;
+  Weights<T> weights_;
+  Shares shares_;
+  std::vector<Space> spaces_;
+};
+
+}  // namespace
+}  // namespace cpu
+
+void run(const BackwardParams& params, const kernel::CpuContext& /*context*/) {
+  visit_coordinates(params.mlp.is_double,
+                    [&]<class T>(T /*element*/) { cpu::Backward<T>(params).run(); });
+}
+
+}  // namespace offgrid::points::mlp

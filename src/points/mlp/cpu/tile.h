@@ -1,0 +1,238 @@
+// One thread's way through a tile of rows that stays in its cache.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "points/cpu/octets.h"
+#include "points/mlp/kernels.h"
+
+namespace offgrid::points::mlp::cpu {
+
+using points::cpu::kLanes;
+using points::cpu::Pack;
+using points::cpu::Simd;
+using points::cpu::vectorised;
+
+// Tiles hold whole groups, and products take their rows four at a time.
+constexpr int kTileRows = kMaxSlots;
+constexpr int kRowsAtOnce = 4;
+
+template <class T>
+struct Strided {
+  const T* data;
+  int row_step;
+  int column_step;
+};
+
+// out[rows, columns] += left[rows, depth] right[depth, columns], where columns are padded. It keeps
+// eight registers of sums.
+template <class T>
+void add_product(T* out, Strided<T> left, const T* right, int rows, int depth, int columns) {
+  constexpr int kPacks = sizeof(T) == 4 ? 2 : 1;
+  for (int column = 0; column < columns; column += kPacks * kLanes) {
+    for (int row = 0; row < rows; row += kRowsAtOnce) {
+      Pack<T> sums[kRowsAtOnce * kPacks]{};
+      const T* factors = left.data + row * left.row_step;
+      for (int k = 0; k < depth; ++k) {
+#pragma GCC unroll 8
+        for (int i = 0; i < kRowsAtOnce * kPacks; ++i) {
+          sums[i] += factors[i / kPacks * left.row_step + k * left.column_step] *
+                     Simd::fetch(right + k * columns + column + i % kPacks * kLanes);
+        }
+      }
+#pragma GCC unroll 8
+      for (int i = 0; i < kRowsAtOnce * kPacks; ++i) {
+        T* target = out + (row + i / kPacks) * columns + column + i % kPacks * kLanes;
+        Simd::put(target, Simd::fetch(target) + sums[i]);
+      }
+    }
+  }
+}
+
+// Each layer's weights, padded, as [in, out] for the forward product and [out, in] for the
+// backward.
+template <class T>
+struct Weights {
+  std::array<std::vector<T>, kMaxLayers> forward;
+  std::array<std::vector<T>, kMaxLayers> backward;
+
+  explicit Weights(const Mlp& mlp) {
+    for (int i = 0; i < mlp.depth; ++i) {
+      const Layer& layer = mlp.layers[i];
+      forward[i].resize(padded(layer.in) * padded(layer.out));
+      backward[i].resize(forward[i].size());
+      for (int channel = 0; channel < layer.out; ++channel) {
+        for (int k = 0; k < layer.in; ++k) {
+          const T weight = static_cast<const T*>(layer.weight)[channel * layer.in + k];
+          forward[i][k * padded(layer.out) + channel] = weight;
+          backward[i][channel * padded(layer.in) + k] = weight;
+        }
+      }
+    }
+  }
+};
+
+// A layer's norms for a pack of channels.
+template <class T>
+struct Norms {
+  Pack<T> scale;
+  Pack<T> shift;
+  Pack<T> mean;
+
+  Norms(const Mlp& mlp, int layer, int channel)
+      : scale(Simd::fetch(mlp.norm<T>(kScale, mlp.layers[layer]) + channel)),
+        shift(Simd::fetch(mlp.norm<T>(kShift, mlp.layers[layer]) + channel)),
+        mean(Simd::fetch(mlp.norm<T>(kMean, mlp.layers[layer]) + channel)) {}
+
+  // `value` where the ReLU lets `product` through, else 0.
+  [[nodiscard]] Pack<T> if_active(Pack<T> product, Pack<T> value) const {
+    return product * scale + shift <= 0 ? Pack<T>{} : value;
+  }
+  [[nodiscard]] Pack<T> output(Pack<T> product) const {
+    return if_active(product, product * scale + shift);
+  }
+};
+
+template <class T>
+class Tile {
+ public:
+  Tile(const Mlp& mlp, const Weights<T>& weights) : mlp_(mlp), weights_(weights) {
+    for (int i = 0; i < mlp.depth; ++i) {
+      inputs_[i].resize(kTileRows * padded(mlp.layers[i].in));
+      products_[i].resize(kTileRows * padded(mlp.layers[i].out));
+    }
+  }
+
+  static int rows_per_tile(const Mlp& mlp) { return kTileRows / mlp.rows.slots * mlp.rows.slots; }
+
+  // Moves to a tile, and computes the products of the layers up to `top`.
+  void climb(int number, int top) {
+    first_row = int64_t{number} * rows_per_tile(mlp_);
+    rows = static_cast<int>(std::min<int64_t>(rows_per_tile(mlp_), mlp_.rows.count - first_row));
+    for (int layer = 0; layer <= top; ++layer) {
+      const int in = mlp_.layers[layer].in;
+      std::ranges::fill(products_[layer], 0);
+      if (layer == 0) {
+        gather();
+      }
+      for (int channel = 0; layer > 0 && channel < padded(in); channel += kLanes) {
+        const Norms<T> norms(mlp_, layer - 1, channel);
+        for (int row = 0; row < rows; ++row) {
+          Simd::put(&inputs_[layer][row * padded(in) + channel],
+                    norms.output(product(layer - 1, row, channel)));
+        }
+      }
+      add_product(products_[layer].data(), {input(layer), padded(in), 1},
+                  weights_.forward[layer].data(), rows, in, width(layer));
+    }
+  }
+
+  [[nodiscard]] int width(int layer) const { return padded(mlp_.layers[layer].out); }
+  [[nodiscard]] const T* input(int layer) const { return inputs_[layer].data(); }
+  [[nodiscard]] Pack<T> product(int layer, int row, int channel) const {
+    return Simd::fetch(&products_[layer][row * width(layer) + channel]);
+  }
+
+  // Where a row's channel lies in the unpooled result, and how far on the next channel does.
+  [[nodiscard]] std::pair<int64_t, int64_t> output_place(int row, int channel) const {
+    const int64_t channels = width(mlp_.depth - 1);
+    const int64_t number = first_row + row;
+    const int64_t size = mlp_.cloud_rows;
+    return size == 0 ? std::pair(number * channels + channel, int64_t{1})
+                     : std::pair((number / size * (channels - 1) + channel) * size + number, size);
+  }
+
+  int64_t first_row = 0;
+  int rows = 0;
+
+ private:
+  void gather() {
+    const Rows& given = mlp_.rows;
+    const int in = mlp_.layers[0].in;
+    for (int row = 0; row < rows; ++row) {
+      const int64_t number = first_row + row;
+      const int64_t source = given.source[number * given.taps];
+      for (int c = 0; c < in; ++c) {
+        const T origin = given.origins != nullptr && c < 3
+                             ? static_cast<const T*>(given.origins)[number / given.slots * 3 + c]
+                             : 0;
+        inputs_[0][row * padded(in) + c] =
+            source >= 0 ? static_cast<const T*>(given.direct)[source * in + c] - origin : 0;
+      }
+      if (given.addend != nullptr) {
+        add_row(row, given.addend, number, 1);
+      }
+      for (int64_t entry = number * given.taps;
+           given.table != nullptr && entry < (number + 1) * given.taps; ++entry) {
+        if (given.source[entry] >= 0) {
+          add_row(row, given.table, given.source[entry],
+                  given.tap_weight != nullptr ? static_cast<const T*>(given.tap_weight)[entry] : 1);
+        }
+      }
+    }
+  }
+
+  void add_row(int row, const void* table, int64_t source, T weight) {
+    for (int channel = 0; channel < width(0); channel += kLanes) {
+      const Pack<T> part = Simd::fetch(static_cast<const T*>(table) + source * width(0) + channel);
+      Simd::put(&products_[0][row * width(0) + channel], product(0, row, channel) + weight * part);
+    }
+  }
+
+  const Mlp& mlp_;
+  const Weights<T>& weights_;
+  std::array<std::vector<T>, kMaxLayers> inputs_;
+  std::array<std::vector<T>, kMaxLayers> products_;
+};
+
+// A pass's tiles in fixed shares, one for each thread, so that sums repeat.
+class Shares {
+ public:
+  explicit Shares(const Mlp& mlp)
+      : tiles_(kernel::ceil_div(mlp.rows.count, Tile<float>::rows_per_tile(mlp))),
+        count_(std::min(tiles_, kernel::cpu::thread_count())),
+        moments_(count_ * kMaxChannels) {}
+
+  [[nodiscard]] int count() const { return count_; }
+
+  // Clears the moments, and calls body(tile, share) with each tile climbed to `top`.
+  template <class T, class Body>
+  void run(const Mlp& mlp, const Weights<T>& weights, int top, const Body& body) {
+    std::ranges::fill(moments_, Moments{});
+    kernel::cpu::parallel_for(count_, 1, [&](int64_t begin, int64_t end) {
+      Tile<T> tile(mlp, weights);
+      vectorised([&] {
+        for (int64_t share = begin; share < end; ++share) {
+          for (int64_t i = share * tiles_ / count_; i < (share + 1) * tiles_ / count_; ++i) {
+            tile.climb(static_cast<int>(i), top);
+            body(tile, static_cast<int>(share));
+          }
+        }
+      });
+    });
+  }
+
+  void add(int share, int channel, Moments more) {
+    Moments& sums = moments_[share * kMaxChannels + channel];
+    sums = {sums.first + more.first, sums.second + more.second};
+  }
+
+  [[nodiscard]] Moments total(int channel) const {
+    Moments sums{};
+    for (int share = 0; share < count_; ++share) {
+      sums.first += moments_[share * kMaxChannels + channel].first;
+      sums.second += moments_[share * kMaxChannels + channel].second;
+    }
+    return sums;
+  }
+
+ private:
+  int tiles_;
+  int count_;
+  std::vector<Moments> moments_;
+};
+
+}  // namespace offgrid::points::mlp::cpu

@@ -1,0 +1,299 @@
+// A layer's pass rebuilds its input and products, and turns its dy into the gradient of the
+// products. From that it sums the weights' gradient, and hands dy and its sums to the layer below.
+#include <algorithm>
+#include <cstdint>
+
+#include "core/kernel/cuda/add_to.cuh"
+#include "points/mlp/cuda/tile.cuh"
+
+namespace offgrid::points::mlp {
+namespace cuda {
+namespace {
+
+using kernel::cuda::launch;
+
+constexpr int kBlockSize = kChannelBlock * kChannelBlock;
+
+__device__ __forceinline__ Quad where_active(const Quad& output, const Quad& gradient) {
+  return Quad::generate([&](int c) { return output.lane[c] <= 0 ? 0 : gradient.lane[c]; });
+}
+
+// The gradient of the last layer's output.
+template <bool kExact>
+__device__ __forceinline__ Block output_gradient(const BackwardParams& params,
+                                                 const Tile<kExact>& tile, int channel) {
+  const Mlp& mlp = params.mlp;
+  Block dy{};
+  if (tile.octet.rows == 0) {
+    return dy;
+  }
+  const int64_t of_group = int64_t{tile.octet.group} * padded(mlp.last().out) + channel;
+  if (mlp.pool == Pool::kMax) {
+    const Quad gradient = fetch_quad(params.gradient, of_group);
+    const auto winners = kernel::cuda::Unrolled<kQuad>::load<int>(params.winners + of_group);
+    dy.each_row([&](Quad& row, int i) {
+      row = Quad::generate([&](int c) {
+        return winners.lane[c] - tile.octet.first_slot == i ? gradient.lane[c] : 0;
+      });
+    });
+  } else if (mlp.pool == Pool::kMean) {
+    const Quad share =
+        fetch_quad(params.gradient, of_group) / splat(static_cast<float>(mlp.rows.slots));
+    dy.each_row([&](Quad& row, int i) { row = i < tile.octet.rows ? share : Quad{}; });
+  } else if (mlp.cloud_rows == 0) {
+    tile.for_own_rows(params.gradient, mlp.last().out, channel,
+                      [&](const Quad& given, int i) { dy.rows[i] = given; });
+  } else {
+    const float* column = static_cast<const float*>(params.gradient) + tile.column_offset(channel);
+#pragma unroll
+    for (int c = 0; c < kQuad; ++c) {
+      const auto run =
+          kernel::cuda::Unrolled<kOctet>::load<float>(column + int64_t{c} * mlp.cloud_rows);
+      dy.each_row([&](Quad& row, int i) { row.lane[c] = run.lane[i]; });
+    }
+  }
+  return dy;
+}
+
+// Passes `dy` back through a layer's ReLU, and if asked adds it to that layer's sums.
+template <bool kExact>
+__device__ __forceinline__ void pass_relu(const Mlp& mlp, const Tile<kExact>& tile, int layer,
+                                          int block, int channel, const Block& products, Block& dy,
+                                          bool sums) {
+  const Quad scale = tile.norm(kScale, layer, channel);
+  const Quad shift = tile.norm(kShift, layer, channel);
+  dy.each_row([&](Quad& row, int i) { row = where_active(products.rows[i] * scale + shift, row); });
+  if (sums) {
+    const Quad mean = tile.norm(kMean, layer, channel);
+    Quad first{};
+    Quad second{};
+    dy.each_row([&](const Quad& row, int i) {
+      first = first + row;
+      second = second + row * (products.rows[i] - mean);
+    });
+    tile.add_moments(mlp.layers[layer].out, block,
+                     {sum_over_octets(first), sum_over_octets(second)});
+  }
+}
+
+// From the top layer's products to their gradient, in the free sheet. Missing rows get 0.
+template <bool kExact>
+__device__ __forceinline__ void differentiate_top(const BackwardParams& params, const Pass& pass,
+                                                  const Tile<kExact>& tile, const Block& products,
+                                                  int block, int channel, bool only_sums) {
+  const Mlp& mlp = params.mlp;
+  const Layer& layer = mlp.layers[pass.top];
+  void* buffer = params.buffers[pass.top % 2];
+  Block dy{};
+  if (pass.top + 1 == mlp.depth) {
+    dy = output_gradient(params, tile, channel);
+    pass_relu(mlp, tile, pass.top, block, channel, products, dy, only_sums);
+  } else {
+    tile.for_own_rows(buffer, layer.out, channel,
+                      [&](const Quad& given, int i) { dy.rows[i] = given; });
+  }
+  if (only_sums) {
+    return;
+  }
+  const Quad scale = tile.norm(kScale, pass.top, channel);
+  const Quad mean = tile.norm(kMean, pass.top, channel);
+  const Quad offset = fetch_quad(params.term<float>(kOffset, layer), channel);
+  const Quad slope = fetch_quad(params.term<float>(kSlope, layer), channel);
+  const Sheet sheet = tile.sheet(pass.top + 1);
+  dy.each_row([&](Quad& row, int i) {
+    row = i < tile.octet.rows ? row * scale + (slope * (products.rows[i] - mean) + offset) : Quad{};
+    sheet.own(tile.row_block, block, i) = Products<kExact>::operand(row);
+  });
+  if (pass.top == 0 && params.keeps_first) {
+    tile.for_own_rows(buffer, layer.out, channel, [&](Quad& kept, int i) { kept = dy.rows[i]; });
+  }
+}
+
+template <bool kExact>
+__device__ __forceinline__ void write_direct_gradient(const BackwardParams& params,
+                                                      const Tile<kExact>& tile, Block& gradient,
+                                                      int channel) {
+  const int width = params.mlp.layers[0].in;
+  gradient.each_row([&](const Quad& row, int i) {
+    if (i < tile.octet.rows && channel < width) {
+      const int64_t number = tile.octet.first_row + i;
+      const bool has_source = params.mlp.rows.source[number] >= 0;
+#pragma unroll
+      for (int c = 0; c < kQuad; ++c) {
+        if (channel + c < width) {
+          static_cast<float*>(params.of_direct)[number * width + channel + c] =
+              has_source ? row.lane[c] : 0;
+        }
+      }
+    }
+  });
+}
+
+// The thread that stashed a product below now replaces it with its dy.
+template <bool kExact>
+__device__ __forceinline__ void hand_down(const BackwardParams& params, const Pass& pass,
+                                          const PackedWeights& weights, const Tile<kExact>& tile) {
+  const Layer& layer = params.mlp.layers[pass.top];
+  const int chunks = padded(layer.out) / kChunk;
+  tile.for_own_blocks(layer.in, [&](int block, int channel) {
+    Block dy{};
+    Products<kExact>::multiply(
+        dy, weights.transposed[pass.top] + block * chunks * kChannelBlock * kChunk, chunks,
+        tile.sheet(pass.top + 1), tile.row_block);
+    if (pass.top == 0) {
+      write_direct_gradient(params, tile, dy, channel);
+      return;
+    }
+    void* buffer = params.buffers[(pass.top - 1) % 2];
+    Block products{};
+    tile.for_own_rows(buffer, layer.in, channel,
+                      [&](const Quad& kept, int i) { products.rows[i] = kept; });
+    pass_relu(params.mlp, tile, pass.top - 1, block, channel, products, dy, true);
+    tile.for_own_rows(buffer, layer.in, channel, [&](Quad& kept, int i) { kept = dy.rows[i]; });
+  });
+}
+
+// Each thread block sums in a slab of its own, and each value there has one thread, so the order of
+// additions is fixed. The last warps go first, as they are the likeliest to have had nothing to do.
+template <bool kExact>
+__device__ __forceinline__ void add_weight_gradient(const Pass& pass, const Tile<kExact>& tile,
+                                                    float* slabs) {
+  const Sheet gradient = tile.sheet(pass.top + 1);
+  const Sheet input = tile.sheet(pass.top);
+  const int columns = input.width / kChannelBlock;
+  const int items = gradient.width / kChannelBlock * columns;
+#pragma unroll 1
+  for (int item = warps_in_block() - 1 - warp_in_block(); item < items; item += warps_in_block()) {
+    Block sums =
+        Products<kExact>::outer(gradient, item / columns, input, item % columns, pass.row_blocks);
+    float* slab =
+        slabs + (int64_t{blockIdx.x} * items + item) * kBlockSize + thread_in_warp() * kQuad;
+    if (tile.is_first()) {
+      sums.each_row([&](const Quad& row, int i) { quad_at(slab, i * kWarpSize * kQuad) = row; });
+    } else {
+      sums.each_row(
+          [&](const Quad& row, int i) { kernel::cuda::add_to(slab + i * kWarpSize * kQuad, row); });
+    }
+  }
+}
+
+// Starts this tile's dy on its way from memory, while the layers below are rebuilt.
+__device__ __forceinline__ void prefetch_dy(const BackwardParams& params, const Pass& pass,
+                                            const Octet& octet) {
+  const Mlp& mlp = params.mlp;
+  const bool is_last = pass.top + 1 == mlp.depth;
+  if (warp_in_block() < pass.row_blocks && own_quad() < octet.rows &&
+      (!is_last || (mlp.pool == Pool::kNone && mlp.cloud_rows == 0))) {
+    const int width = padded(mlp.layers[pass.top].out);
+    const auto* dy =
+        static_cast<const float*>(is_last ? params.gradient : params.buffers[pass.top % 2]);
+    for (int channel = 0; channel < width; channel += kChannelBlock) {
+      kernel::prefetch(dy + int64_t{octet.first_row + own_quad()} * width + channel);
+    }
+  }
+}
+
+// Without slabs, it only sums the top layer's dy.
+template <bool kExact>
+__global__ void __launch_bounds__(kMostPassThreads, 1)
+    backward_pass(const __grid_constant__ BackwardParams params, const __grid_constant__ Pass pass,
+                  const __grid_constant__ PackedWeights weights, float* slabs) {
+  const bool only_sums = slabs == nullptr;
+  void* stash = only_sums || pass.top == 0 ? nullptr : params.buffers[(pass.top - 1) % 2];
+  for (auto number = static_cast<int>(blockIdx.x); number < pass.tiles;
+       number += static_cast<int>(gridDim.x)) {
+    const Tile<kExact> tile(params.mlp, pass, weights, number);
+    prefetch_dy(params, pass, tile.octet);
+    tile.climb(stash, [&](const Block& products, int block, int channel) {
+      differentiate_top(params, pass, tile, products, block, channel, only_sums);
+    });
+    if (!only_sums) {
+      __syncthreads();
+      if (pass.top > 0 || params.of_direct != nullptr) {
+        hand_down(params, pass, weights, tile);
+      }
+      add_weight_gradient(pass, tile, slabs);
+    }
+  }
+}
+
+// A thread owns a channel, and a block every so many groups.
+__global__ void __launch_bounds__(kMaxChannels)
+    sum_winners(const __grid_constant__ BackwardParams params, Moments* moments) {
+  moments[kernel::cuda::thread_in_grid()] = sum_over_winners<float>(
+      params, thread_in_block(), static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
+}
+
+constexpr int kSlabWarps = 16;
+
+// A block owns 32 neighbouring values, and each of its warps every so many slabs.
+__global__ void __launch_bounds__(kSlabWarps* kWarpSize)
+    add_slabs(const Layer layer, const float* slabs, int count) {
+  __shared__ float of_warp[kSlabWarps][kWarpSize];
+  const int size = padded(layer.out) * padded(layer.in);
+  const int i = static_cast<int>(blockIdx.x) * kWarpSize + thread_in_warp();
+  float sum = 0;
+#pragma unroll 8
+  for (int64_t slab = warp_in_block(); slab < count; slab += kSlabWarps) {
+    sum += slabs[slab * size + i];
+  }
+  of_warp[warp_in_block()][thread_in_warp()] = sum;
+  __syncthreads();
+  if (warp_in_block() == 0) {
+    for (int warp = 1; warp < kSlabWarps; ++warp) {
+      sum += of_warp[warp][thread_in_warp()];
+    }
+    const int columns = padded(layer.in) / kChannelBlock;
+    const int lane = i / kQuad % kWarpSize;
+    const int row = i / (kQuad * kWarpSize) % kOctet;
+    const int channel = i / kBlockSize / columns * kChannelBlock + lane / 4 * kQuad + i % kQuad;
+    const int k =
+        i / kBlockSize % columns * kChannelBlock + lane % 4 * kOctet + row % 2 * 4 + row / 2;
+    if (channel < layer.out && k < layer.in) {
+      static_cast<float*>(layer.weight_gradient)[channel * layer.in + k] = sum;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace cuda
+
+void run(const BackwardParams& params, const kernel::CudaContext& context) {
+  using namespace cuda;
+  const Mlp& mlp = params.mlp;
+  const int last = mlp.depth - 1;
+  const PackedWeights weights = pack_weights(mlp, true, context);
+  Moments* moments = take_moments(context);
+  const auto run_pass = [&](Pass pass, float* slabs) {
+    pass.moments = moments;
+    launch(mlp.allows_tf32 ? backward_pass<false> : backward_pass<true>, pass.blocks,
+           {pass.threads, pass.shared_bytes}, context, params, pass, weights, slabs);
+    return pass.partials();
+  };
+
+  int partials = std::min(mlp.groups(), 16 * kernel::cuda::device_limits().processors);
+  if (mlp.pool == Pool::kMax) {
+    launch(sum_winners, partials, padded(mlp.last().out), context, params, moments);
+  } else {
+    partials = run_pass(plan_pass(mlp, last, Purpose::kSums), nullptr);
+  }
+
+  const auto slab_size = [&](int i) {
+    return int64_t{padded(mlp.layers[i].out)} * padded(mlp.layers[i].in);
+  };
+  Pass passes[kMaxLayers];
+  int64_t most = 1;
+  for (int i = 0; i <= last; ++i) {
+    passes[i] = plan_pass(mlp, i, Purpose::kGradient);
+    most = std::max(most, passes[i].blocks * slab_size(i));
+  }
+  auto* slabs = context.scratch->take<float>(most);
+  for (int i = last; i >= 0; --i) {
+    sum_terms(params, i, moments, partials, context);
+    partials = run_pass(passes[i], slabs);
+    launch(add_slabs, slab_size(i) / kWarpSize, kSlabWarps * kWarpSize, context, mlp.layers[i],
+           slabs, passes[i].blocks);
+  }
+}
+
+}  // namespace offgrid::points::mlp

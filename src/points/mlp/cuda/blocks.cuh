@@ -1,0 +1,242 @@
+// Products of 32 x 32 blocks on tensor cores.
+//
+// Weights are the A operand and rows the B operand, and both are permuted. Lane 4 q + o of a warp
+// then holds channels 4 q .. 4 q + 3 of rows 8 o .. 8 o + 7, so that every access moves 16 bytes,
+// and pooling and statistics over those rows need no other lane.
+#pragma once
+
+#include <cstdint>
+
+#include "core/kernel/cuda/lanes.cuh"
+#include "core/kernel/cuda/launch.cuh"
+#include "points/mlp/kernels.h"
+
+namespace offgrid::points::mlp::cuda {
+
+using kernel::cuda::kWarpSize;
+using kernel::cuda::kWholeWarp;
+using kernel::cuda::thread_in_warp;
+
+constexpr int kQuad = 4;
+constexpr int kBlockRows = 32;
+constexpr int kChunk = 16;  // of the summed axis: two steps of the instruction
+
+using Quad = kernel::cuda::Lanes<float, kQuad>;
+
+__device__ __forceinline__ int own_octet() { return thread_in_warp() % 4; }
+__device__ __forceinline__ int own_quad() { return thread_in_warp() / 4; }
+
+__device__ __forceinline__ Quad splat(float value) {
+  return kernel::cuda::Unrolled<kQuad>::splat(value);
+}
+
+// For memory that the running kernel does not write.
+__device__ __forceinline__ Quad fetch_quad(const void* values, int64_t offset) {
+  return kernel::cuda::Unrolled<kQuad>::load<float>(static_cast<const float*>(values) + offset);
+}
+
+__device__ __forceinline__ Quad& quad_at(void* values, int64_t offset) {
+  return *reinterpret_cast<Quad*>(static_cast<float*>(values) + offset);
+}
+
+// Unlike fmaxf, it keeps a NaN.
+__device__ __forceinline__ float max_or_nan(float a, float b) {
+  float result = 0;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+// Tensor cores would truncate, which biases every sum.
+__device__ __forceinline__ float round_to_tf32(float value) {
+  uint32_t bits = 0;
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+#else
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+#endif
+  return __uint_as_float(bits);
+}
+
+// A lane's part of a block.
+struct Block {
+  Quad rows[kOctet];
+
+  template <class Function>
+  __device__ __forceinline__ void each_row(const Function& function) {
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      function(rows[i], i);
+    }
+  }
+};
+
+// A tile's rows in shared memory. Columns are swizzled so that neither way of reading conflicts.
+struct Sheet {
+  float* data;
+  int width;
+
+  static __device__ __forceinline__ int swizzle(int row) { return ((row & 1) << 4) ^ (row & 24); }
+
+  [[nodiscard]] __device__ __forceinline__ Quad& at(int row, int column) const {
+    return quad_at(data + (row * width + (column ^ swizzle(row))), 0);
+  }
+
+  // Row i of the lane's part of a block.
+  [[nodiscard]] __device__ __forceinline__ Quad& own(int row_block, int channel_block,
+                                                     int i) const {
+    const int column = (own_quad() * kQuad) ^ (own_octet() * kOctet) ^ ((i & 1) << 4);
+    return quad_at(data + ((row_block * kBlockRows + own_octet() * kOctet + i) * width +
+                           channel_block * kChannelBlock + column),
+                   0);
+  }
+};
+
+// Where packed weights keep weight[channel, k]: in the order that `multiply` reads them.
+struct PackedPlace {
+  int channel;
+  int k;
+
+  __device__ PackedPlace(int i, int chunks) {
+    const int lane = i / kQuad % kWarpSize;
+    const int fragment = i / (kQuad * kWarpSize) % 4;
+    const int chunk = i / (kChannelBlock * kChunk);
+    channel = chunk / chunks * kChannelBlock + lane / 4 * kQuad + fragment % 2 * 2 + i % 2;
+    k = chunk % chunks * kChunk + lane % 4 * kQuad + fragment / 2 * 2 + i / 2 % 2;
+  }
+};
+
+// With kExact, each operand is split in two and three products give float32 accuracy. Without it,
+// operands must have been rounded.
+template <bool kExact>
+struct Products {
+  static __device__ __forceinline__ Quad operand(Quad values) {
+    return kExact ? values : kernel::cuda::Unrolled<kQuad>::each(values, round_to_tf32);
+  }
+
+  // block += weights x rows. `weights` are those of one channel block.
+  static __device__ __forceinline__ void multiply(Block& block, const float* weights, int chunks,
+                                                  const Sheet& sheet, int row_block) {
+    const int row = row_block * kBlockRows + own_quad() / 2 * kOctet + own_quad() % 2;
+    const float* rows = sheet.data + row * sheet.width;
+    const int column = (own_octet() * kQuad) ^ Sheet::swizzle(row);
+    weights += thread_in_warp() * kQuad;
+    const auto load = [&](Quad(&fragments)[4], int chunk) {
+#pragma unroll
+      for (int f = 0; f < 4; ++f) {
+        fragments[f] = fetch_quad(weights + chunk * kChannelBlock * kChunk, f * kWarpSize * kQuad);
+      }
+    };
+    const auto apply = [&](const Quad(&fragments)[4], int chunk) {
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const Quad b = *reinterpret_cast<const Quad*>(
+            rows + (2 * j * sheet.width + (column ^ (chunk * kChunk))));
+        add_chunk(block, 0, j, fragments[0], fragments[2], b);
+        add_chunk(block, 1, j, fragments[1], fragments[3], b);
+      }
+    };
+    // Weights come from the cache, so they are loaded a chunk ahead. An odd count is 1.
+    Quad even[4];
+    Quad odd[4];
+    load(even, 0);
+    if (chunks == 1) {
+      apply(even, 0);
+      return;
+    }
+#pragma unroll 1
+    for (int chunk = 0; chunk < chunks; chunk += 2) {
+      load(odd, chunk + 1);
+      apply(even, chunk);
+      if (chunk + 2 < chunks) {
+        load(even, chunk + 2);
+      }
+      apply(odd, chunk + 1);
+    }
+  }
+
+  // The sum over rows of left[row, channel] right[row, k], for a block of each. Element c of the
+  // lane's row i belongs to channel 4 q + c and k = 8 o + 4 (i % 2) + i / 2.
+  static __device__ __forceinline__ Block outer(const Sheet& left, int left_block,
+                                                const Sheet& right, int right_block,
+                                                int row_blocks) {
+    Block block{};
+#pragma unroll 1
+    for (int row_block = 0; row_block < row_blocks; ++row_block) {
+#pragma unroll
+      for (int first = 0; first < kOctet; first += 4) {
+        Quad a[4];
+        Quad b[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          a[i] = left.own(row_block, left_block, first + i);
+          b[i] = right.own(row_block, right_block, first + i);
+        }
+#pragma unroll
+        for (int m = 0; m < 2; ++m) {
+          const auto fragment = [&](int i) {
+            return Quad{{a[i].lane[2 * m], a[i].lane[2 * m + 1], a[i + 1].lane[2 * m],
+                         a[i + 1].lane[2 * m + 1]}};
+          };
+#pragma unroll
+          for (int j = 0; j < 4; ++j) {
+            add_chunk(block, m, j, fragment(0), fragment(2),
+                      Quad::generate([&](int i) { return b[i].lane[j]; }));
+          }
+        }
+      }
+    }
+    return block;
+  }
+
+ private:
+  static __device__ __forceinline__ void mma(Quad& sum, const Quad& a, float b0, float b1) {
+    const auto bits = [](float value) { return __float_as_uint(value); };
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+        "{%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sum.lane[0]), "+f"(sum.lane[1]), "+f"(sum.lane[2]), "+f"(sum.lane[3])
+        : "r"(bits(a.lane[0])), "r"(bits(a.lane[1])), "r"(bits(a.lane[2])), "r"(bits(a.lane[3])),
+          "r"(bits(b0)), "r"(bits(b1)));
+  }
+
+  static __device__ __forceinline__ void two_steps(Quad& sum, const Quad& a0, const Quad& a1,
+                                                   const Quad& b) {
+    mma(sum, a0, b.lane[0], b.lane[1]);
+    mma(sum, a1, b.lane[2], b.lane[3]);
+  }
+
+  // Adds to channels 2 m and 2 m + 1 of rows 2 j and 2 j + 1.
+  static __device__ __forceinline__ void add_chunk(Block& block, int m, int j, const Quad& a0,
+                                                   const Quad& a1, const Quad& b) {
+    const auto element = [&](int i) -> float& {
+      return block.rows[2 * j + i % 2].lane[2 * m + i / 2];
+    };
+    Quad sum = Quad::generate(element);
+    if constexpr (kExact) {
+      // Tensor cores truncate their sums too, so each chunk starts from zero, with its small terms.
+      const auto high = [](const Quad& x) { return Products<false>::operand(x); };
+      Quad part{};
+      two_steps(part, a0 - high(a0), a1 - high(a1), high(b));
+      two_steps(part, high(a0), high(a1), b - high(b));
+      two_steps(part, high(a0), high(a1), high(b));
+      sum = sum + part;
+    } else {
+      two_steps(sum, a0, a1, b);
+    }
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) {
+      element(i) = sum.lane[i];
+    }
+  }
+};
+
+// Adds `values` over the four lanes that share a quad. Lane o gets the total of element o.
+__device__ __forceinline__ float sum_over_octets(const Quad& values) {
+  const auto exchange = [](float low, float high, int bit) {
+    const bool is_high = (thread_in_warp() & bit) != 0;
+    return (is_high ? high : low) + __shfl_xor_sync(kWholeWarp, is_high ? low : high, bit);
+  };
+  return exchange(exchange(values.lane[0], values.lane[2], 2),
+                  exchange(values.lane[1], values.lane[3], 2), 1);
+}
+
+}  // namespace offgrid::points::mlp::cuda

@@ -1,0 +1,264 @@
+// The public MLPs. The first layer is linear, so wide features meet their columns of its weight
+// once for each point, before they are gathered, and not once for each slot.
+#include <utility>
+
+#include <ATen/Context.h>
+#include <ATen/TensorOperators.h>
+#include <ATen/autocast_mode.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/linear.h>
+
+#include "core/checks.h"
+#include "points/layout.h"
+#include "points/mlp/problem.h"
+#include "points/taps.h"
+
+namespace offgrid::points::mlp {
+namespace {
+
+using at::Tensor;
+using ops::MlpLayer;
+using ops::MlpLayers;
+
+void check_vector(std::string_view op, size_t number, std::string_view name, const Tensor& vector,
+                  const Tensor& weight) {
+  if (vector.defined()) {
+    core::check_floating(op, name, vector);
+    core::check_same_device(op, name, vector, "the weight", weight);
+    TORCH_CHECK(vector.dim() == 1 && vector.size(0) == weight.size(0), op, ": layer ", number,
+                " has ", weight.size(0), " channels, but its ", name, " has shape ",
+                vector.sizes());
+  }
+}
+
+void check_layers(std::string_view op, MlpLayers layers, int64_t channels, int64_t rows,
+                  const Tensor& data) {
+  TORCH_CHECK(!layers.empty(), op, ": there must be at least one layer");
+  for (size_t i = 0; i < layers.size(); ++i) {
+    const MlpLayer& layer = layers[i];
+    const Tensor& weight = layer.weight;
+    core::check_floating(op, "weight", weight);
+    core::check_same_device(op, "weight", weight, "the input", data);
+    TORCH_CHECK(weight.dim() >= 2 && weight.size(1) == channels &&
+                    weight.numel() == weight.size(0) * channels && weight.numel() > 0,
+                op, ": layer ", i, " gets ", channels, " channels, but its weight has shape ",
+                weight.sizes());
+    check_vector(op, i, "gamma", layer.gamma, weight);
+    check_vector(op, i, "beta", layer.beta, weight);
+    check_vector(op, i, "running_mean", layer.running_mean, weight);
+    check_vector(op, i, "running_var", layer.running_var, weight);
+    const bool has_running = layer.running_mean.defined();
+    TORCH_CHECK(has_running == layer.running_var.defined() &&
+                    (has_running || layer.statistics != MlpLayer::Statistics::kRunning),
+                op, ": layer ", i, " needs both running_mean and running_var");
+    TORCH_CHECK(rows != 1 || layer.statistics != MlpLayer::Statistics::kBatch, op,
+                ": batch statistics need more than one value for each channel");
+    channels = weight.size(0);
+  }
+}
+
+Tensor cast(const Tensor& tensor, at::ScalarType dtype) {
+  return tensor.defined() && tensor.scalar_type() != dtype ? tensor.to(dtype) : tensor;
+}
+
+Tensor as_matrix(const Tensor& weight) { return weight.dim() == 2 ? weight : weight.flatten(1); }
+
+// [B, C, N] or [N, C] as [.., C].
+Tensor channels_last(const Tensor& features) {
+  return features.dim() == 3 ? features.transpose(1, 2) : features;
+}
+
+// Puts a Problem together, and runs it.
+class Builder {
+ public:
+  Builder(std::string_view op, MlpLayers layers, bool has_double_input) {
+    const Tensor& first = layers.front().weight;
+    result_dtype_ = first.scalar_type();
+    const bool can_autocast = result_dtype_ != at::kDouble && !first.is_meta();
+    if (can_autocast && at::autocast::is_autocast_enabled(first.device().type())) {
+      result_dtype_ = at::autocast::get_autocast_dtype(first.device().type());
+    }
+    dtype = has_double_input || result_dtype_ == at::kDouble ? at::kDouble : at::kFloat;
+    problem.op = op;
+    problem.allows_tf32 = at::elementSize(result_dtype_) == 2 || allows_tf32();
+    for (MlpLayer layer : layers) {
+      layer.weight = cast(as_matrix(layer.weight), dtype);
+      layer.gamma = cast(layer.gamma, dtype);
+      layer.beta = cast(layer.beta, dtype);
+      problem.layers.push_back(std::move(layer));
+    }
+  }
+
+  // Call once the source, the pool and the first weight are in place.
+  void choose_path(int64_t points) { fuses_ = can_fuse(problem, points); }
+
+  [[nodiscard]] Tensor multiplied(const Tensor& features, const Tensor& weight) const {
+    const int64_t missing = fuses_ ? padded(static_cast<int>(weight.size(0))) - weight.size(0) : 0;
+    const Tensor products =
+        at::linear(channels_last(cast(features, dtype)),
+                   missing > 0 ? at::constant_pad_nd(weight, {0, 0, 0, missing}) : weight);
+    return cast(products.flatten(0, -2), dtype);
+  }
+
+  [[nodiscard]] Tensor run() const {
+    return cast(fuses_ ? run_fused(problem) : run_composed(problem), result_dtype_);
+  }
+
+  Problem problem;
+  at::ScalarType dtype;
+
+ private:
+  static bool allows_tf32() {
+    return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+           at::Float32Precision::TF32;
+  }
+
+  at::ScalarType result_dtype_;
+  bool fuses_ = false;
+};
+
+// Returns the channels, or 0 if there are no features. They belong to the points of `like`, which
+// is [B, points, 3] or [points, 3].
+int64_t check_features(std::string_view op, std::string_view name, const Tensor& features,
+                       const Tensor& like) {
+  if (!features.defined()) {
+    return 0;
+  }
+  core::check_floating(op, name, features);
+  core::check_same_device(op, name, features, "the points", like);
+  if (like.dim() == 3) {
+    check_shape(op, name, features, {like.size(0), -1, like.size(1)}, "[B, C, points]");
+  } else {
+    check_shape(op, name, features, {like.size(0), -1}, "[points, C]");
+  }
+  return features.size(1);
+}
+
+Tensor grouped(const Reads& reads, bool is_stack, const Tensor& xyz, const Tensor& new_xyz,
+               const Tensor& features, MlpLayers layers, const ops::GroupedMlpOptions& options) {
+  const std::string_view op = reads.op;
+  check_coordinate_pair(op, "xyz", xyz, "new_xyz", new_xyz, is_stack);
+  at::DimVector slots(new_xyz.sizes());
+  slots.back() = -1;
+  check_shape(op, "idx", reads.index, slots, is_stack ? "[M, S]" : "[B, M, S]");
+  core::check_same_device(op, "idx", reads.index, "xyz", xyz);
+  TORCH_CHECK(reads.index.size(-1) > 0, op, ": idx must have at least one slot to pool");
+  const int64_t channels = check_features(op, "features", features, xyz);
+  const int64_t offsets = options.use_xyz ? 3 : 0;
+  TORCH_CHECK(offsets + channels > 0, op, ": without use_xyz there must be features");
+  check_layers(op, layers, offsets + channels, reads.index.numel(), xyz);
+
+  Builder builder(op, layers, xyz.scalar_type() == at::kDouble);
+  Problem& problem = builder.problem;
+  const at::DimVector sizes =
+      is_stack ? at::DimVector{xyz.size(0), 3} : at::DimVector{xyz.size(0), 3, xyz.size(1)};
+  problem.source = resolve_rows(reads, sizes).flatten(0, -2);
+  problem.pool = options.pool == ops::SlotPool::kMax ? Pool::kMax : Pool::kMean;
+  problem.clouds = is_stack ? -1 : xyz.size(0);
+  problem.cloud_rows = is_stack ? 0 : new_xyz.size(1);
+
+  const bool is_wide = offsets + channels > kMaxDirect;
+  Tensor& weight = problem.layers.front().weight;
+  if (options.use_xyz && options.offset_scale != 1) {
+    weight = at::cat({weight.slice(1, 0, 3) * options.offset_scale, weight.slice(1, 3)}, 1);
+  }
+  const std::vector<Tensor> parts =
+      is_wide ? weight.split_with_sizes({offsets, channels}, 1) : std::vector{weight};
+  weight = parts.front();
+  builder.choose_path(xyz.numel() / 3);
+  if (options.use_xyz) {
+    problem.direct = cast(xyz, builder.dtype).flatten(0, -2);
+    problem.origins = cast(new_xyz, builder.dtype).flatten(0, -2);
+  }
+  if (is_wide) {
+    problem.table = builder.multiplied(features, parts.back());
+  } else if (channels > 0) {
+    const Tensor rows = channels_last(cast(features, builder.dtype)).flatten(0, -2);
+    problem.direct = options.use_xyz ? at::cat({problem.direct, rows}, 1) : rows;
+  }
+  return builder.run();
+}
+
+Tensor interpolated(std::string_view op, bool is_stack, const Tensor& features, const Tensor& idx,
+                    const Tensor& weight, const Tensor& skip, MlpLayers layers) {
+  core::check_floating(op, "features", features);
+  core::check_floating(op, "weight", weight);
+  if (is_stack) {
+    check_shape(op, "features", features, {-1, -1}, "[N, C]");
+    check_shape(op, "idx", idx, {-1, 3}, "[n, 3]");
+  } else {
+    check_shape(op, "features", features, {-1, -1, -1}, "[B, C, N]");
+    check_shape(op, "idx", idx, {features.size(0), -1, 3}, "[B, n, 3]");
+  }
+  check_shape(op, "weight", weight, idx.sizes(), "shaped like idx");
+  core::check_same_device(op, "idx", idx, "features", features);
+  core::check_same_device(op, "weight", weight, "features", features);
+  const int64_t skipped = check_features(op, "skip", skip, idx);
+  check_layers(op, layers, features.size(1) + skipped, idx.numel() / 3, features);
+
+  Builder builder(op, layers, features.scalar_type() == at::kDouble);
+  Problem& problem = builder.problem;
+  problem.source = resolve_rows({.op = op, .index = idx}, features.sizes()).flatten(0, -2);
+  problem.tap_weight = cast(weight, builder.dtype).flatten(0, -2);
+  problem.clouds = is_stack ? -1 : idx.size(0);
+  problem.cloud_rows = is_stack ? 0 : idx.size(1);
+  const Tensor first = problem.layers.front().weight;
+  problem.layers.front().weight = first.new_empty({first.size(0), 0});
+  builder.choose_path(is_stack ? features.size(0) : features.size(0) * features.size(2));
+  const std::vector<Tensor> parts =
+      skipped > 0 ? first.split_with_sizes({features.size(1), skipped}, 1) : std::vector{first};
+  problem.table = builder.multiplied(features, parts.front());
+  if (skipped > 0) {
+    problem.addend = builder.multiplied(skip, parts.back());
+  }
+  return builder.run();
+}
+
+}  // namespace
+}  // namespace offgrid::points::mlp
+
+namespace offgrid::ops {
+
+using at::Tensor;
+
+Tensor apply_mlp(const Tensor& x, MlpLayers layers) {
+  constexpr std::string_view kOp = "apply_mlp";
+  core::check_floating(kOp, "x", x);
+  TORCH_CHECK(x.dim() >= 2, kOp, ": x must be [.., channels], but has shape ", x.sizes());
+  Tensor rows = x.flatten(0, -2);
+  points::mlp::check_layers(kOp, layers, rows.size(1), rows.size(0), x);
+  for (const MlpLayer& layer : layers) {
+    rows = points::mlp::activate(at::linear(rows, points::mlp::as_matrix(layer.weight)), layer);
+  }
+  return rows.unflatten(0, x.sizes().slice(0, x.dim() - 1));
+}
+
+Tensor grouped_mlp(const Tensor& xyz, const Tensor& new_xyz, const std::optional<Tensor>& features,
+                   const Tensor& idx, MlpLayers layers, const GroupedMlpOptions& options) {
+  return points::mlp::grouped({.op = "grouped_mlp", .index = idx}, false, xyz, new_xyz,
+                              features.value_or(Tensor()), layers, options);
+}
+
+Tensor stack_grouped_mlp(const Tensor& xyz, const Tensor& xyz_cnt, const Tensor& new_xyz,
+                         const Tensor& new_cnt, const std::optional<Tensor>& features,
+                         const Tensor& idx, MlpLayers layers, const GroupedMlpOptions& options) {
+  constexpr std::string_view kOp = "stack_grouped_mlp";
+  core::check_index(kOp, "xyz_cnt", xyz_cnt);
+  return points::mlp::grouped({.op = kOp, .index = idx, .xyz_cnt = xyz_cnt, .new_cnt = new_cnt},
+                              true, xyz, new_xyz, features.value_or(Tensor()), layers, options);
+}
+
+Tensor interpolated_mlp(const Tensor& features, const Tensor& idx, const Tensor& weight,
+                        const std::optional<Tensor>& skip, MlpLayers layers) {
+  return points::mlp::interpolated("interpolated_mlp", false, features, idx, weight,
+                                   skip.value_or(Tensor()), layers);
+}
+
+Tensor stack_interpolated_mlp(const Tensor& features, const Tensor& idx, const Tensor& weight,
+                              const std::optional<Tensor>& skip, MlpLayers layers) {
+  return points::mlp::interpolated("stack_interpolated_mlp", true, features, idx, weight,
+                                   skip.value_or(Tensor()), layers);
+}
+
+}  // namespace offgrid::ops

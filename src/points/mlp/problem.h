@@ -1,0 +1,54 @@
+// A shared MLP over gathered rows, as both the fused and the composed path take it.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "offgrid/ops/point_mlp.h"
+
+#include "points/mlp/kernels.h"
+
+namespace offgrid::points::mlp {
+
+// Rows in kernels.h says how the tensors make the first product; any but `source` may be undefined.
+// They and the layers' weights, gammas and betas share one dtype, float32 or float64.
+struct Problem {
+  std::string_view op;
+  at::Tensor source;  // int32 rows: [groups, slots], or [rows, 3] without pooling
+  at::Tensor tap_weight;
+  at::Tensor direct;
+  at::Tensor origins;
+  at::Tensor table;  // these two may have padded channels
+  at::Tensor addend;
+  // Weights are [out, in], and the first has only the columns for `direct`.
+  std::vector<ops::MlpLayer> layers;
+  Pool pool = Pool::kNone;
+  int64_t clouds =
+      -1;  // the result is [clouds, out, groups or rows], or [groups or rows, out] if -1
+  int64_t cloud_rows = 0;
+  bool allows_tf32 = false;
+
+  [[nodiscard]] int64_t out() const { return layers.back().weight.size(0); }
+
+  // A view of a result with the channels last, and back.
+  [[nodiscard]] at::Tensor channels_last(const at::Tensor& result) const {
+    return clouds < 0 ? result : result.transpose(1, 2);
+  }
+  [[nodiscard]] at::Tensor as_result(const at::Tensor& rows) const {
+    return clouds < 0 ? rows : rows.unflatten(0, {clouds, cloud_rows}).transpose(1, 2);
+  }
+};
+
+// BatchNorm and ReLU, on [rows, out] products.
+at::Tensor activate(const at::Tensor& products, const ops::MlpLayer& layer);
+
+at::Tensor run_composed(const Problem& problem);
+
+// Needs only the source, the layers and the pool. `points` counts what the source may name.
+bool can_fuse(const Problem& problem, int64_t points);
+
+// The table and the addend must be padded.
+at::Tensor run_fused(const Problem& problem);
+
+}  // namespace offgrid::points::mlp

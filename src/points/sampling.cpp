@@ -1,0 +1,107 @@
+// Farthest point sampling.
+#include <algorithm>
+#include <vector>
+
+#include "offgrid/ops/points.h"
+
+#include "core/checks.h"
+#include "core/op.h"
+#include "points/kernels.h"
+#include "points/layout.h"
+
+namespace offgrid::points {
+namespace {
+
+using at::Tensor;
+
+// Where each cloud's picks go. `offsets` keeps them on the device if the clouds differ.
+Clouds plan_picks(std::string_view op, core::Launch& launch, const Tensor& xyz, int64_t clouds,
+                  at::IntArrayRef npoint, Tensor& offsets) {
+  TORCH_CHECK(npoint.size() == 1 || std::cmp_equal(npoint.size(), clouds), op,
+              ": npoint must have one entry, or one for each of the ", clouds, " clouds, but has ",
+              npoint.size());
+  std::vector<int> sums{0};
+  for (const int64_t count : npoint) {
+    core::check_not_negative(op, "npoint", count);
+    TORCH_CHECK(count == 0 || clouds == 0 || xyz.numel() > 0, op,
+                ": the clouds have no points, but npoint is ", count);
+    sums.push_back(equal_clouds(op, 1, std::min(count, kMaxRows + 1) + sums.back()).rows);
+  }
+  if (npoint.size() == 1) {
+    return equal_clouds(op, clouds, npoint[0]);
+  }
+  offsets = core::allocate({clouds + 1}, at::kInt, xyz.device());
+  launch(UploadParams{.values = sums.data(),
+                      .count = static_cast<int>(sums.size()),
+                      .out = core::output_as<int>(offsets)});
+  return {.count = static_cast<int>(clouds),
+          .rows = sums.back(),
+          .offsets = core::output_as<int>(offsets)};
+}
+
+Tensor sample_farthest(const Tensor& xyz, const OptionalTensor& xyz_cnt, at::IntArrayRef npoint,
+                       const OptionalTensor& start, std::string_view op) {
+  const bool is_stack = xyz_cnt.has_value();
+  check_coordinates(op, "xyz", xyz, is_stack);
+  TORCH_CHECK(is_stack || npoint.size() == 1, op, ": a batch takes one npoint, but has ",
+              npoint.size());
+  core::Launch launch(op, xyz.device());
+  std::optional<StackedClouds> stack;
+  const Clouds clouds =
+      is_stack ? stack.emplace(op, launch, xyz, Counts{"xyz_cnt", *xyz_cnt, xyz.size(0)}).points
+               : equal_clouds(op, xyz.size(0), xyz.size(1));
+  const Tensor starts = core::dense(start);
+  if (starts.defined()) {
+    core::check_index(op, "start", starts);
+    core::check_same_device(op, "start", starts, "xyz", xyz);
+    check_shape(op, "start", starts, {clouds.count}, "[B]");
+  }
+  Tensor offsets;
+  const Clouds picks = plan_picks(op, launch, xyz, clouds.count, npoint, offsets);
+  Tensor out = is_stack ? core::allocate({picks.rows}, at::kInt, xyz.device())
+                        : core::allocate({clouds.count, npoint[0]}, at::kInt, xyz.device());
+  if (picks.rows > 0) {
+    const Tensor dense = widened(xyz);
+    launch(SampleParams{.points = clouds,
+                        .picks = picks,
+                        .is_double = dense.scalar_type() == at::kDouble,
+                        .counts_from_stack = is_stack,
+                        .xyz = core::input_data(dense),
+                        .start = core::index_view(starts),
+                        .out = core::output_as<int>(out)});
+  }
+  return out;
+}
+
+TORCH_LIBRARY_FRAGMENT(offgrid, library) {
+  core::define<sample_farthest>(library,
+                                "_sample_farthest(Tensor xyz, Tensor? xyz_cnt, int[] npoint, "
+                                "Tensor? start, str op) -> Tensor");
+  core::define_composite(
+      library, "farthest_point_sample(Tensor xyz, int npoint, Tensor? start=None) -> Tensor",
+      ops::farthest_point_sample);
+  core::define_composite(library,
+                         "stack_farthest_point_sample(Tensor xyz, Tensor xyz_cnt, int[1] npoint, "
+                         "Tensor? start=None) -> Tensor",
+                         ops::stack_farthest_point_sample);
+}
+
+}  // namespace
+}  // namespace offgrid::points
+
+namespace offgrid::ops {
+
+at::Tensor farthest_point_sample(const at::Tensor& xyz, int64_t npoint,
+                                 const std::optional<at::Tensor>& start) {
+  return core::below<points::sample_farthest>(xyz, std::nullopt, npoint, start,
+                                              "farthest_point_sample");
+}
+
+at::Tensor stack_farthest_point_sample(const at::Tensor& xyz, const at::Tensor& xyz_cnt,
+                                       at::IntArrayRef npoint,
+                                       const std::optional<at::Tensor>& start) {
+  return core::below<points::sample_farthest>(xyz, xyz_cnt, npoint, start,
+                                              "stack_farthest_point_sample");
+}
+
+}  // namespace offgrid::ops

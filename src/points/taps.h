@@ -1,0 +1,31 @@
+// The differentiable maps between the features of points and of slots. The three are each other's
+// derivatives, and so differentiable to any order.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include <ATen/core/Tensor.h>
+
+namespace offgrid::points {
+
+// Which points each slot reads. Features are [B, C, N] with an index [B, slots..], or [N, C] with
+// an index [items, slots..]; values are [B or items, C, slots..].
+struct Reads {
+  std::string_view op;
+  at::Tensor index;
+  at::Tensor weight;  // optional, in the features' accumulator: both then have a last axis of 3
+  // Optional, for [N, C] features. Without them an index counts from row 0.
+  at::Tensor xyz_cnt;
+  at::Tensor new_cnt;
+};
+
+at::Tensor collect(const at::Tensor& features, const Reads& reads);
+
+// The transpose of collect, for features of `feature_sizes`.
+at::Tensor spread(const at::Tensor& values, const Reads& reads, at::IntArrayRef feature_sizes);
+
+// The index as int32 rows of all clouds laid end to end, checked. Only the sizes' points are read.
+at::Tensor resolve_rows(const Reads& reads, at::IntArrayRef feature_sizes);
+
+}  // namespace offgrid::points

@@ -1,0 +1,254 @@
+// The fused MLP against plain float64 libtorch, on both sides of each kernel's thresholds.
+#include <ATen/Context.h>
+#include <ATen/autocast_mode.h>
+#include <c10/util/ScopeExit.h>
+
+#include "points/plain.h"
+#include "support/gradcheck.h"
+
+namespace offgrid::test {
+namespace {
+
+using Statistics = ops::MlpLayer::Statistics;
+using ops::SlotPool;
+
+struct Setting {
+  std::vector<int64_t> widths;                             // the features', then each layer's
+  int64_t slots = 0;                                       // 0 for interpolation
+  int64_t centres = 37;                                    // in each of two clouds
+  std::vector<Statistics> statistics{Statistics::kBatch};  // taken in turn
+  ops::GroupedMlpOptions options;
+  bool is_stack = false;
+  int64_t skip = 0;
+};
+
+// Makes one setting's inputs, and runs them through our op or the plain one.
+class Trial {
+ public:
+  explicit Trial(Setting setting) : s_(std::move(setting)) {
+    constexpr int64_t kPoints = 50;
+    const auto rows = [&](int64_t count, int64_t channels) {
+      return at::randn({2, count, channels});
+    };
+    const auto laid_out = [&](const Tensor& batch) {
+      return s_.is_stack ? batch.flatten(0, 1) : batch;
+    };
+    const auto features = [&](int64_t count, int64_t channels) {
+      return s_.is_stack ? laid_out(rows(count, channels)) : rows(count, channels).transpose(1, 2);
+    };
+    idx_ =
+        laid_out(at::randint(-1, kPoints, {2, s_.centres, s_.slots > 0 ? s_.slots : 3}, at::kInt));
+    weight_ = at::rand(idx_.sizes());
+    counts_ = at::tensor({kPoints, kPoints, s_.centres, s_.centres}).view({2, 2});
+    // Far from the origin, where offsets would cancel if they were rounded first.
+    inputs = {features(kPoints, s_.widths[0]), features(s_.centres, s_.skip),
+              laid_out(rows(kPoints, 3)) + 60, laid_out(rows(s_.centres, 3)) + 60};
+    int64_t in = s_.widths[0] + s_.skip + (s_.slots > 0 && s_.options.use_xyz ? 3 : 0);
+    for (const int64_t out : c10::ArrayRef(s_.widths).slice(1)) {
+      const Tensor gamma = at::randn({out}).index_fill_(0, at::tensor({out / 2}), 0);
+      inputs.insert(inputs.end(),
+                    {at::randn({out, in}) / std::sqrt(in), gamma, at::randn({out}) / 2});
+      running_.insert(running_.end(), {at::randn({out}) / 4, at::rand({out}) + 0.5});
+      in = out;
+    }
+  }
+
+  // The result, the running statistics after it, and the gradients.
+  [[nodiscard]] Tensors run(at::Device device, at::ScalarType dtype, bool is_plain) const {
+    const auto moved = [&](Tensors tensors) {
+      for (Tensor& tensor : tensors) {
+        tensor = tensor.to(device, dtype, /*non_blocking=*/false, /*copy=*/true);
+      }
+      return tensors;
+    };
+    Tensors in = moved(inputs);
+    for (const int coordinates : {2, 3}) {
+      in[coordinates] = inputs[coordinates].to(device, at::promote_types(dtype, at::kFloat));
+    }
+    Tensors results = moved(running_);
+    results.insert(results.begin(), forward(in, results, is_plain));
+    const Tensor cotangent = (at::arange(results[0].numel()) % 7 - 2.5)
+                                 .view(results[0].sizes())
+                                 .to(results[0].options());
+    const Function function = [&](const Tensors& leaves) {
+      return Tensors{forward(leaves, moved(running_), is_plain)};
+    };
+    std::ranges::move(gradients(function, in, cotangent), std::back_inserter(results));
+    return results;
+  }
+
+  Tensors inputs;
+
+ private:
+  [[nodiscard]] Tensor forward(const Tensors& in, const Tensors& running, bool is_plain) const {
+    std::vector<ops::MlpLayer> layers;
+    for (size_t i = 0; i + 1 < s_.widths.size(); ++i) {
+      layers.push_back({.weight = in[4 + 3 * i],
+                        .gamma = in[5 + 3 * i],
+                        .beta = in[6 + 3 * i],
+                        .statistics = s_.statistics[i % s_.statistics.size()],
+                        .running_mean = running[2 * i],
+                        .running_var = running[2 * i + 1],
+                        .momentum = 0.25});
+    }
+    const Tensor idx = idx_.to(in[0].device());
+    if (s_.slots == 0) {
+      const Tensor weight = weight_.to(idx.device());
+      const auto op = s_.is_stack ? ops::stack_interpolated_mlp : ops::interpolated_mlp;
+      return is_plain ? plain::interpolated_mlp(in[0], idx, weight, in[1], layers)
+                      : op(in[0], idx, weight, in[1], layers);
+    }
+    const Tensor xyz_cnt = s_.is_stack ? counts_[0].to(idx.device()) : Tensor();
+    const Tensor new_cnt = s_.is_stack ? counts_[1].to(idx.device()) : Tensor();
+    if (is_plain) {
+      return plain::grouped_mlp(in[2], in[3], in[0], idx, layers, s_.options, xyz_cnt, new_cnt);
+    }
+    return s_.is_stack ? ops::stack_grouped_mlp(in[2], xyz_cnt, in[3], new_cnt, in[0], idx, layers,
+                                                s_.options)
+                       : ops::grouped_mlp(in[2], in[3], in[0], idx, layers, s_.options);
+  }
+
+  Setting s_;
+  Tensor idx_;
+  Tensor weight_;
+  Tensor counts_;
+  Tensors running_;
+};
+
+class PointMlp : public DeviceTest {
+ protected:
+  // Errors are relative to each tensor's norm. Rounding may tip a ReLU or a maximum the other way,
+  // which leaves the result alone but moves a gradient by one slot's share.
+  static void check(const Setting& setting, at::ScalarType dtype = at::kFloat,
+                    double of_values = 3e-6, double of_gradients = 5e-3) {
+    SCOPED_TRACE(c10::str("widths ", at::IntArrayRef(setting.widths), ", ", setting.centres, " x ",
+                          setting.slots, " slots"));
+    const Trial trial(setting);
+    const Tensors actual = trial.run(device(), dtype, false);
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const Tensors expected = trial.run(at::kCPU, at::kDouble, true);
+    ASSERT_EQ(actual.size(), expected.size());
+    for (size_t i = 0; i < actual.size(); ++i) {
+      ASSERT_EQ(actual[i].sizes(), expected[i].sizes());
+      const double allowed = i < 2 * setting.widths.size() - 1 ? of_values : of_gradients;
+      EXPECT_LE((actual[i].cpu() - expected[i]).norm().item<double>(),
+                allowed * (expected[i].norm().item<double>() + 0.1))
+          << "tensor " << i;
+    }
+    EXPECT_TRUE(actual[0].is_contiguous());
+  }
+
+  // Too few rows for anything to tip.
+  static void check_closely(const Setting& setting) { check(setting, at::kFloat, 3e-6, 3e-5); }
+};
+
+TEST_P(PointMlp, PoolsEveryNumberOfSlots) {
+  for (const int64_t slots : {1, 7, 8, 20, 64, 65, 128, 129}) {
+    check_closely({.widths = {2, 8, 12}, .slots = slots, .centres = 9});
+    check_closely({.widths = {2, 8, 12},
+                   .slots = slots,
+                   .centres = 9,
+                   .options = {.pool = SlotPool::kMean},
+                   .is_stack = true});
+  }
+}
+
+TEST_P(PointMlp, HandlesEveryWidth) {
+  for (const std::vector<int64_t>& widths :
+       std::vector<std::vector<int64_t>>{{0, 1},
+                                         {13, 33},
+                                         {14, 64, 96, 130},
+                                         {40, 256, 256, 256},
+                                         {5, 16, 257},
+                                         {1, 9, 40, 9, 70, 9, 8},
+                                         {1, 8, 8, 8, 8, 8, 8, 8}}) {
+    check_closely({.widths = widths, .slots = 6, .centres = 7});
+    check_closely({.widths = widths, .centres = 24, .skip = 3});
+  }
+  check_closely({.widths = {4, 16}, .slots = 5, .options = {.use_xyz = false}});
+  check_closely(
+      {.widths = {20, 16, 8}, .slots = 5, .options = {.use_xyz = false}, .is_stack = true});
+  check_closely({.widths = {20, 16, 8}, .slots = 5, .options = {.offset_scale = 0.25}});
+  check_closely({.widths = {6, 32, 40}});
+  check_closely({.widths = {6, 32}, .is_stack = true, .skip = 2});
+}
+
+TEST_P(PointMlp, MixesKindsOfStatistics) {
+  using enum Statistics;
+  for (const std::vector<Statistics>& statistics : std::vector<std::vector<Statistics>>{
+           {kRunning}, {kNone}, {kRunning, kBatch}, {kBatch, kNone, kRunning}}) {
+    check_closely({.widths = {3, 16, 8, 24}, .slots = 10, .centres = 9, .statistics = statistics});
+    check_closely({.widths = {3, 16, 8, 24}, .statistics = statistics, .is_stack = true});
+    check({.widths = {3, 16, 8}, .slots = 4, .statistics = statistics}, at::kDouble, 1e-12, 1e-11);
+  }
+}
+
+// Enough rows for the tallest tiles, and for each block to take several.
+TEST_P(PointMlp, SumsOverManyTiles) {
+  check({.widths = {1, 32, 64}, .slots = 24, .centres = 1501});
+  check({.widths = {16, 128, 128, 256}, .slots = 64, .centres = 150});
+  check({.widths = {8, 64, 32}, .centres = 36'000});
+}
+
+TEST_P(PointMlp, KeepsStatisticsExactBesideALargeMean) {
+  const Tensor xyz = at::randn({1, 500, 3}, device());
+  const Tensor features = at::randn({1, 1, 500}, device()) + 3000;
+  const ops::MlpLayer layer{.weight = floats({1}).view({1, 1}),
+                            .statistics = Statistics::kBatch,
+                            .running_mean = floats({0}),
+                            .running_var = floats({0}),
+                            .momentum = 1};
+  ops::grouped_mlp(xyz, xyz.slice(1, 0, 25), features,
+                   at::arange(500, device()).to(at::kInt).view({1, 25, 20}), layer,
+                   {.use_xyz = false});
+  EXPECT_TRUE(close(layer.running_var[0], features.to(at::kDouble).var(), 1e-4, 0));
+}
+
+TEST_P(PointMlp, PassesOnNaN) {
+  const Tensor xyz = at::zeros({1, 20, 3}, device());
+  const Tensor features = at::ones({1, 1, 20}, device());
+  features[0][0][19] = kNan;
+  const Tensor idx = at::arange(20, device()).to(at::kInt).view({1, 2, 10});
+  const std::vector<ops::MlpLayer> layers(2, {.weight = floats({2}).view({1, 1})});
+  for (const SlotPool pool : {SlotPool::kMax, SlotPool::kMean}) {
+    EXPECT_TRUE(holds(ops::grouped_mlp(xyz, xyz.slice(1, 0, 2), features, idx, layers,
+                                       {.pool = pool, .use_xyz = false}),
+                      {4, kNan}));
+  }
+}
+
+TEST_P(PointMlp, RunsInLowPrecision) {
+  for (const Setting& setting :
+       {Setting{.widths = {2, 64, 64}, .slots = 32}, Setting{.widths = {30, 32, 300}, .slots = 16},
+        Setting{.widths = {30, 64, 64}}}) {
+    check(setting, at::kHalf, 3e-3, 0.1);
+    {
+      at::globalContext().setAllowTF32CuBLAS(true);
+      const auto restore =
+          c10::make_scope_exit([] { at::globalContext().setAllowTF32CuBLAS(false); });
+      check(setting, at::kFloat, 2e-3, 0.1);
+    }
+    at::autocast::set_autocast_enabled(device().type(), true);
+    const auto restore = c10::make_scope_exit([] {
+      at::autocast::set_autocast_enabled(device().type(), false);
+      at::autocast::clear_cache();
+    });
+    check(setting, at::kFloat, 2e-2, 0.3);
+  }
+}
+
+TEST_P(PointMlp, GivesInterpolationWeightsAGradient) {
+  const Tensor idx = at::randint(6, {9, 3}, at::kInt).to(device());
+  const std::vector<ops::MlpLayer> layers{
+      {.weight = at::randn({4, 2}, at::kDouble).to(device()), .statistics = Statistics::kBatch}};
+  const Function run = [&](const Tensors& in) {
+    return Tensors{ops::stack_interpolated_mlp(in[0], idx, in[1], {}, layers)};
+  };
+  EXPECT_TRUE(gradcheck(run, {at::randn({6, 2}, at::kDouble).to(device()),
+                              at::rand({9, 3}, at::kDouble).to(device())}));
+}
+
+OFFGRID_ON_EACH_DEVICE(PointMlp);
+
+}  // namespace
+}  // namespace offgrid::test
