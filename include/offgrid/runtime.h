@@ -11,7 +11,8 @@ namespace offgrid {
 /// instead, unless a CUDA graph is being captured. CPU ops throw at once.
 void synchronize();
 
-/// Makes ops avoid instructions that only some processors have, such as AVX2. For tests.
+/// Makes ops avoid instructions that only some processors have, such as AVX2 and thread block
+/// clusters. For tests.
 void set_portable_kernels(bool portable);
 bool portable_kernels();
 

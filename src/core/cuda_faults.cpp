@@ -10,6 +10,8 @@
 #include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAGuard.h>
 
+#include "offgrid/runtime.h"
+
 #include "core/faults.h"
 #include "core/kernel/cuda/runtime.h"
 
@@ -110,7 +112,8 @@ DeviceLimits device_limits() {
     return value;
   };
   return {.processors = read(cudaDevAttrMultiProcessorCount),
-          .shared_bytes = read(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+          .shared_bytes = read(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+          .has_clusters = !portable_kernels() && read(cudaDevAttrClusterLaunch) != 0};
 }
 
 }  // namespace offgrid::kernel::cuda

@@ -108,6 +108,17 @@ TEST_P(PointSearch, SamplesRaggedStacks) {
                        std::vector<int64_t>(600, 2));
 }
 
+// The more clouds there are, the fewer blocks each gets.
+TEST_P(PointSearch, SamplesLargeCloudsAmongManyOthers) {
+  for (const size_t clouds : {20, 40, 100}) {
+    std::vector<int64_t> sizes(clouds, 10);
+    std::vector<int64_t> npoint(clouds, 3);
+    sizes[7] = 5000;
+    npoint[7] = 600;
+    expect_same_sampling(make_cloud(Shape::kDamaged, 4990 + 10 * std::ssize(sizes)), sizes, npoint);
+  }
+}
+
 TEST_P(PointSearch, SamplingAgainGivesAPrefix) {
   const Tensor xyz = make_cloud(Shape::kLattice, 900).unsqueeze(0).to(device());
   const Tensor ordered = xyz.index_select(1, ops::farthest_point_sample(xyz, 700)[0]);
@@ -142,8 +153,8 @@ TEST_P(PointSearch, SearchesLargeClouds) {
 TEST_P(PointSearch, GivesTheSameIndicesWithPortableKernels) {
   set_portable_kernels(true);
   const auto restore = c10::make_scope_exit([] { set_portable_kernels(false); });
-  const Tensor xyz = make_cloud(Shape::kDamaged, 3000);
-  expect_same_sampling(xyz, {3000}, {100});
+  const Tensor xyz = make_cloud(Shape::kDamaged, 6000);
+  expect_same_sampling(xyz, {6000}, {300});
   expect_same_searches(xyz.unsqueeze(0), {}, xyz.slice(0, -50).unsqueeze(0), {}, 0.25, 16);
 }
 

@@ -160,7 +160,7 @@ __global__ void __launch_bounds__(kMostChannelThreads)
 
 template <class T, int kTaps, int kSlots>
 void launch_by_channel(const CollectParams& params, const kernel::CudaContext& context) {
-  constexpr int64_t kUsualStage = kTaps > 1 ? 64 << 10 : 32 << 10;
+  constexpr int64_t kUsualStage = kTaps > 1 ? 64 << 10 : 16 << 10;
   constexpr int64_t kMostChannels = 8;
   const Taps& taps = params.taps;
   const kernel::cuda::DeviceLimits limits = kernel::cuda::device_limits();
@@ -178,10 +178,11 @@ void launch_by_channel(const CollectParams& params, const kernel::CudaContext& c
   int threads = shared_bytes > (32 << 10) ? 512 : 256;
   threads = shared_bytes > (100 << 10) ? kMostChannelThreads : threads;
 
-  // Enough blocks to even out the processors' loads, but each writes more than it stages.
+  // One wave of blocks that fills the processors, if each then writes more than it stages.
   const int64_t columns = int64_t{taps.points.count} * grid.channel_blocks;
   const int64_t step = int64_t{threads} * kSlots;
-  const int64_t wanted = ceil_div<int64_t>(8 * limits.processors, columns);
+  const int resident = (kTaps > 1 ? 1024 : 2048) / threads;  // by registers
+  const int64_t wanted = std::max<int64_t>(1, resident * limits.processors / columns);
   grid.slots =
       ceil_div(std::max(ceil_div(taps.slots, wanted), is_staged ? 4 * size : 0), step) * step;
   grid.slot_blocks = ceil_div(taps.slots, grid.slots);

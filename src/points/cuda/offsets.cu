@@ -23,11 +23,8 @@ __global__ void scan_counts(const OffsetsParams params, const kernel::FaultSink 
   int64_t before = 0;
   for (int first = 0; first < params.clouds; first += kWarpSize) {
     const int cloud = first + lane;
-    int64_t total = cloud < params.clouds ? checked_count(list, cloud, faults) : 0;
-    for (int step = 1; step < kWarpSize; step *= 2) {
-      const int64_t earlier = __shfl_up_sync(kWholeWarp, total, step);
-      total += lane >= step ? earlier : 0;
-    }
+    const int64_t total = kernel::cuda::warp_prefix_sum(
+        cloud < params.clouds ? checked_count(list, cloud, faults) : 0);
     if (cloud < params.clouds) {
       write_offset(list, cloud, params.clouds, before + total, faults);
     }

@@ -1,4 +1,4 @@
-// Farthest point sampling. A block owns a cloud. A point's rank is its least squared distance to
+// Farthest point sampling. A point's rank is its least squared distance to
 // the picks so far, and the next pick has the highest.
 #include <algorithm>
 #include <cstdint>
@@ -13,8 +13,8 @@ constexpr int kRegisterThreads = 512;
 constexpr int kMostPerThread = 8;
 constexpr int kRegisterCapacity = kRegisterThreads * kMostPerThread;
 
-// A thread keeps a few points in registers, and a pick costs one barrier. Clouds that do not fit
-// are left alone.
+// A block owns a cloud. A thread keeps a few points in registers, and a pick costs one barrier.
+// Clouds that do not fit are left alone.
 template <class T, int kPerThread>
 __global__ void __launch_bounds__(kRegisterThreads)
     sample_in_registers(const SampleParams params, const kernel::FaultSink faults) {
@@ -70,6 +70,23 @@ __global__ void __launch_bounds__(kRegisterThreads)
   }
 }
 
+// As many blocks as leave each a processor. A kernel that was built for an older GPU has no cluster
+// code.
+template <class Kernel>
+int cluster_size(Kernel* entry, int clouds) {
+  constexpr int kLargestCluster = 8;
+  const kernel::cuda::DeviceLimits limits = kernel::cuda::device_limits();
+  cudaFuncAttributes attributes{};
+  const bool can_cluster = limits.has_clusters &&
+                           cudaFuncGetAttributes(&attributes, entry) == cudaSuccess &&
+                           attributes.ptxVersion >= 90;
+  int size = can_cluster ? kLargestCluster : 1;
+  while (size > 1 && clouds > limits.processors / size) {
+    size /= 2;
+  }
+  return size;
+}
+
 template <class T>
 void sample(const SampleParams& params, const kernel::CudaContext& context) {
   using kernel::cuda::launch;
@@ -89,8 +106,10 @@ void sample(const SampleParams& params, const kernel::CudaContext& context) {
   }
   if (clouds.size_bound() > capacity) {
     const Tree<T> tree = build_tree(static_cast<const Xyz<T>*>(params.xyz), clouds, context);
-    launch(sample_in_rounds<T>, clouds.count, {kBuckets, sizeof(Board<T>)}, context, params, tree,
-           context.scratch->take<Rank<T>>(clouds.rows), capacity, context.faults);
+    const int cluster = cluster_size(sample_in_rounds<T>, clouds.count);
+    launch(sample_in_rounds<T>, int64_t{clouds.count} * cluster,
+           {std::max(kBuckets / cluster, kFewestThreads), sizeof(Board<T>), cluster}, context,
+           params, tree, context.scratch->take<Rank<T>>(clouds.rows), capacity, context.faults);
   }
 }
 

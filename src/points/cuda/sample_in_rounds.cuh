@@ -1,17 +1,20 @@
-// Farthest point sampling of a large cloud, many picks at a time. A thread owns a bucket of points
-// that lie together on the tree's curve. In each round:
+// Farthest point sampling of a large cloud, many picks at a time. A cloud has a cluster of blocks,
+// or just one, and is cut into buckets of points that lie together on the tree's curve. Some of
+// each block's threads own a bucket each. In a round:
 //
-//   1. every thread tests its bucket's box against the last picks;
-//   2. warps update the buckets that a pick can reach, and find the farthest point of each;
-//   3. every warp nominates its best buckets;
-//   4. one warp picks among the nominees for as long as no other point could be farther.
+//   1. every owner tests its bucket's box against the last picks;
+//   2. all warps update the buckets that a pick can reach, and find the farthest point of each;
+//   3. every warp of owners sends its best buckets to all blocks, as nominees;
+//   4. every block picks the same nominees: those that no other point could come before.
 #pragma once
 
+#include "core/kernel/cuda/cluster.cuh"
 #include "points/cuda/tree.cuh"
 #include "points/rules.h"
 
 namespace offgrid::points::cuda {
 
+using kernel::cuda::Cluster;
 using kernel::cuda::thread_in_block;
 using kernel::cuda::thread_in_warp;
 using kernel::cuda::warp_in_block;
@@ -27,8 +30,11 @@ __device__ __forceinline__ Rank<T> first_rank(const Xyz<T>& p) {
 
 constexpr int kBuckets = kWarpSize * kWarpSize;
 constexpr int kPointsPerLane = 4;
-constexpr int kStride = kPointsPerLane * kWarpSize;  // a bucket is a whole number of these
+constexpr int kStride = kPointsPerLane * kWarpSize;
 constexpr int kNomineesPerWarp = 2;
+constexpr int kNominees = kNomineesPerWarp * kWarpSize;
+constexpr int kLanesPerNominee = 8;
+constexpr int kFewestThreads = kNominees * kLanesPerNominee;
 constexpr int kPicksPerRound = 32;  // the bits of Visit::picks
 
 template <class T>
@@ -46,25 +52,40 @@ struct alignas(8) Visit {
 };
 
 template <class T>
+struct Ballot {
+  Summary<T> nominees[kNominees];
+  Rank<T> best_left_out[kWarpSize];
+};
+
+template <class T>
 struct Board {
   Summary<T> buckets[kBuckets];
   Visit visits[kBuckets];
-  Summary<T> nominees[kNomineesPerWarp * kWarpSize];
-  Rank<T> best_left_out[kWarpSize];
+  Ballot<T> ballots[2];  // other blocks may be a round ahead
+  Rank<T> bounds[kNominees];
+  bool is_lowered[kNominees];
   Point<T> picks[kPicksPerRound];
-  int pick_count;
   int visit_count;
 };
 
-// Buckets start on multiples of their size, so that they are made of whole leaves.
+// Buckets are made of whole leaves. Neighbours go to different warps and blocks, which spreads both
+// the visits and the nominees.
 class Buckets {
  public:
-  __device__ explicit Buckets(Span cloud)
-      : cloud_(cloud),
-        origin_(cloud.begin / kStride * kStride),
-        size_(kernel::ceil_div(cloud.end - origin_, kBuckets * kStride) * kStride) {}
+  __device__ Buckets(Span cloud, const Cluster& cluster)
+      : cloud_(cloud), origin_(cloud.begin / kLeafSize * kLeafSize), cluster_(cluster) {
+    // A lone block is short of instruction slots, so it fills every stride.
+    const int unit = cluster.size > 1 ? kLeafSize : kStride;
+    size_ = kernel::ceil_div(cloud.end - origin_, kBuckets * unit) * unit;
+  }
 
-  [[nodiscard]] __device__ Span span(int bucket) const {
+  // Among all the cluster's warps of owners.
+  [[nodiscard]] __device__ int warp_of(int owner) const {
+    return owner / kWarpSize * cluster_.size + cluster_.rank;
+  }
+
+  [[nodiscard]] __device__ Span span(int owner) const {
+    const int bucket = owner % kWarpSize * kWarpSize + warp_of(owner);
     const int begin = kernel::lesser(origin_ + bucket * size_, cloud_.end);
     return {kernel::greater(begin, cloud_.begin), kernel::lesser(begin + size_, cloud_.end)};
   }
@@ -73,6 +94,7 @@ class Buckets {
   Span cloud_;
   int origin_;
   int size_;
+  Cluster cluster_;
 };
 
 // A lane's share of one stride of a bucket.
@@ -154,80 +176,95 @@ __device__ __forceinline__ void update_bucket(Board<T>& board, const Tree<T>& tr
   }
 }
 
-// `own` is the farthest point of the thread's bucket.
+// `own` is the farthest point of the thread's bucket. A lane writes to the block of its number.
 template <class T>
-__device__ __forceinline__ void nominate(Board<T>& board, int bucket, Ranked<T> own) {
+__device__ __forceinline__ void nominate(const Board<T>& board, Ballot<T>& ballot,
+                                         const Cluster& cluster, int warp, Ranked<T> own) {
+  const bool writes = thread_in_warp() < cluster.size;
+  Ballot<T>& target = *cluster.in_block(&ballot, writes ? thread_in_warp() : 0);
 #pragma unroll
   for (int i = 0; i < kNomineesPerWarp; ++i) {
     const Ranked<T> best = own.farthest_in_warp();
-    if (thread_in_warp() == first_lane_with(own.row == best.row && own.rank == best.rank)) {
-      board.nominees[i * kWarpSize + warp_in_block()] = board.buckets[bucket];
-      own = {kTaken - 1, kHighest<int>};
+    const int lane = first_lane_with(own.row == best.row && own.rank == best.rank);
+    if (writes) {
+      target.nominees[i * kWarpSize + warp] = board.buckets[warp_in_block() * kWarpSize + lane];
     }
+    own = lane == thread_in_warp() ? Ranked<T>{kTaken - 1, kHighest<int>} : own;
   }
   const Rank<T> left_out = warp_max(own.rank);
-  if (thread_in_warp() == 0) {
-    board.best_left_out[warp_in_block()] = left_out;
+  if (writes) {
+    target.best_left_out[warp] = left_out;
   }
 }
 
-// A nominee that has been picked, or come closer to a pick, no longer speaks for its bucket. It
-// stays as a bound on the bucket, with a row that wins ties, and ends the round if it comes first.
+// Picking one at a time would take the nominees from the farthest down, skip those that an earlier
+// pick has lowered, and stop where some bucket's other points might come first. All of that can be
+// read off the pairs of nominees at once. A team of lanes owns a nominee. Returns the picks'
+// number.
 template <class T>
-__device__ __forceinline__ void pick_among_nominees(Board<T>& board, int most) {
-  constexpr int kOnlyABound = -1;
-  const Rank<T> left_out = warp_max(board.best_left_out[thread_in_warp()]);
-  Summary<T> nominees[kNomineesPerWarp];
+__device__ __forceinline__ int elect(Board<T>& board, const Ballot<T>& ballot, int most) {
+  constexpr int kPairs = kNominees / kLanesPerNominee;
+  const bool has_nominee = thread_in_block() < kFewestThreads;
+  const int number = thread_in_block() / kLanesPerNominee % kNominees;
+  const int lane = thread_in_block() % kLanesPerNominee;
+  const auto over_team = [](auto value, const auto& join) {
+    for (int step = 1; step < kLanesPerNominee; step *= 2) {
+      value = join(value, __shfl_xor_sync(kWholeWarp, value, step));
+    }
+    return value;
+  };
+  const Summary<T> own = ballot.nominees[number];
+  constexpr Rank<T> kNotBefore = -1;
+  Rank<T> distances[kPairs]{};
+  bool is_lowered = false;
+  if (has_nominee) {
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      const Summary<T>& other = ballot.nominees[i * kLanesPerNominee + lane];
+      const bool is_before =
+          Ranked<T>{other.rank, other.farthest.row}.is_farther_than({own.rank, own.farthest.row});
+      const Rank<T> distance = rank_of(squared_distance(own.farthest.at, other.farthest.at));
+      distances[i] = is_before ? distance : kNotBefore;
+      is_lowered |= is_before && distance < own.rank;
+    }
+    const unsigned team = ((1U << kLanesPerNominee) - 1) << (thread_in_warp() - lane);
+    is_lowered = (__ballot_sync(kWholeWarp, is_lowered) & team) != 0;
+    if (lane == 0) {
+      board.is_lowered[number] = is_lowered;
+    }
+  }
+  __syncthreads();
+
+  int place = 0;
+  if (has_nominee) {
+    Rank<T> rank = own.rank;
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      if (distances[i] != kNotBefore && !board.is_lowered[i * kLanesPerNominee + lane]) {
+        rank = kernel::lesser(rank, distances[i]);
+        ++place;
+      }
+    }
+    rank = over_team(rank, [](Rank<T> a, Rank<T> b) { return kernel::lesser(a, b); });
+    place = over_team(place, [](int a, int b) { return a + b; });
+    if (lane == 0) {
+      board.bounds[number] = is_lowered ? kernel::greater(rank, own.second) : own.after;
+    }
+  }
+  __syncthreads();
+
+  Rank<T> bound = ballot.best_left_out[thread_in_warp()];
 #pragma unroll
   for (int i = 0; i < kNomineesPerWarp; ++i) {
-    nominees[i] = board.nominees[i * kWarpSize + thread_in_warp()];
+    bound = kernel::greater(bound, board.bounds[i * kWarpSize + thread_in_warp()]);
   }
-  int count = 0;
-  for (; count < most; ++count) {
-    Ranked<T> own{nominees[0].rank, nominees[0].farthest.row};
-    Xyz<T> own_at = nominees[0].farthest.at;
-#pragma unroll
-    for (int i = 1; i < kNomineesPerWarp; ++i) {
-      if (const Ranked<T> other{nominees[i].rank, nominees[i].farthest.row};
-          other.is_farther_than(own)) {
-        own = other;
-        own_at = nominees[i].farthest.at;
-      }
-    }
-    // Ties are rare, and the second reduction is on the critical path.
-    const Rank<T> rank = warp_max(own.rank);
-    unsigned leaders = __ballot_sync(kWholeWarp, own.rank == rank);
-    if ((leaders & (leaders - 1)) != 0) {
-      leaders =
-          __ballot_sync(kWholeWarp, own.row == own.lowest_row_at(rank).row && own.rank == rank);
-    }
-    const int owner = __ffs(static_cast<int>(leaders)) - 1;
-    const Point<T> pick{
-        {__shfl_sync(kWholeWarp, own_at.x, owner), __shfl_sync(kWholeWarp, own_at.y, owner),
-         __shfl_sync(kWholeWarp, own_at.z, owner)},
-        __shfl_sync(kWholeWarp, own.row, owner)};
-    if (count > 0 && (rank <= left_out || pick.row == kOnlyABound)) {
-      break;
-    }
-    if (thread_in_warp() == 0) {
-      board.picks[count] = pick;
-    }
-#pragma unroll
-    for (Summary<T>& nominee : nominees) {
-      const Rank<T> distance = rank_of(squared_distance(nominee.farthest.at, pick.at));
-      if (nominee.farthest.row == pick.row) {
-        nominee.rank = nominee.second = nominee.after;
-        nominee.farthest.row = kOnlyABound;
-      } else if (distance < nominee.rank) {
-        nominee.rank = kernel::greater(distance, nominee.second);
-        nominee.farthest.row = kOnlyABound;
-      }
-    }
+  bound = warp_max(bound);
+  const bool is_picked =
+      has_nominee && lane == 0 && !is_lowered && place < most && (place == 0 || own.rank > bound);
+  if (is_picked) {
+    board.picks[place] = own.farthest;
   }
-  if (thread_in_warp() == 0) {
-    board.pick_count = count;
-    board.visit_count = 0;
-  }
+  return __syncthreads_count(static_cast<int>(is_picked));
 }
 
 // Leaves clouds of up to `done_size` points alone. `stored` holds the rank at each position.
@@ -236,72 +273,73 @@ __global__ void __launch_bounds__(kBuckets)
     sample_in_rounds(const SampleParams params, const Tree<T> tree, Rank<T>* stored, int done_size,
                      const kernel::FaultSink faults) {
   Board<T>& board = *kernel::cuda::dynamic_shared<Board<T>>();
-  const SampleJob job(params, static_cast<int>(blockIdx.x), faults);
+  const Cluster cluster;
+  const SampleJob job(params, static_cast<int>(blockIdx.x) / cluster.size, faults);
+  const int thread = thread_in_block();
   if (job.points.size() <= done_size) {
     return;
   }
-  job.write_spare_slots(thread_in_block(), kBuckets);
+  if (cluster.rank == 0) {
+    job.write_spare_slots(thread, static_cast<int>(blockDim.x));
+  }
   if (job.picks == 0) {
     return;
   }
 
-  // Neighbouring buckets go to different warps, which spreads the nominees.
-  const Buckets buckets(job.points);
-  const int slot = thread_in_block();
-  const auto bucket_at = [&](int i) {
-    return buckets.span(i % kWarpSize * kWarpSize + i / kWarpSize);
-  };
-  const Span own = bucket_at(slot);
+  const Buckets buckets(job.points, cluster);
+  const bool is_owner = thread * cluster.size < kBuckets;
+  const Span own = is_owner ? buckets.span(thread) : Span{0, 0};
   Box<T> box = Box<T>::empty();
   for (int leaf = own.begin / kLeafSize; own.size() > 0 && leaf * kLeafSize < own.end; ++leaf) {
     box.include(fetch(tree.leaves + leaf));
   }
   Ranked<T> farthest{kTaken, own.size() > 0 ? job.start : kHighest<int>};
-  board.buckets[slot] = {{{}, farthest.row}, kTaken, kTaken, kTaken};
-  if (slot == 0) {
+  board.buckets[thread] = {{{}, farthest.row}, kTaken, kTaken, kTaken};
+  if (thread == 0) {
     board.picks[0] = {static_cast<const Xyz<T>*>(params.xyz)[job.start], job.start};
-    board.pick_count = 1;
     board.visit_count = 0;
   }
+  cluster.synchronize();
 
-  for (int done = 0;;) {
-    __syncthreads();
-    const int count = board.pick_count;
-    if (slot < count) {
-      job.write(done + slot, board.picks[slot].row);
+  for (int round = 0, done = 0, count = 1;; ++round) {
+    if (thread < count && cluster.rank == 0) {
+      job.write(done + thread, board.picks[thread].row);
     }
-    const bool is_new = done == 0;
     done += count;
     if (done == job.picks) {
       return;
     }
 
-    Visit visit{0, static_cast<int16_t>(slot), false};
+    if (own.size() > 0) {
+      Visit visit{round == 0 ? 1U : 0, static_cast<int16_t>(thread), false};
 #pragma unroll 4
-    for (int i = 0; i < count; ++i) {
-      const Point<T> pick = board.picks[i];
-      visit.picks |= box.rank_from(pick.at) < farthest.rank ? 1U << i : 0;
-      visit.loses_farthest |= pick.row == farthest.row;
-    }
-    visit.picks = is_new ? 1 : visit.picks;
-    if (own.size() > 0 && (visit.picks != 0 || visit.loses_farthest)) {
-      board.visits[atomicAdd(&board.visit_count, 1)] = visit;
+      for (int i = 0; i < count; ++i) {
+        const Point<T> pick = board.picks[i];
+        visit.picks |= box.rank_from(pick.at) < farthest.rank ? 1U << i : 0;
+        visit.loses_farthest |= pick.row == farthest.row;
+      }
+      if (visit.picks != 0 || visit.loses_farthest) {
+        board.visits[atomicAdd(&board.visit_count, 1)] = visit;
+      }
     }
     __syncthreads();
 
-    for (int i = warp_in_block(); i < board.visit_count; i += kWarpSize) {
+    for (int i = warp_in_block(); i < board.visit_count; i += kernel::cuda::warps_in_block()) {
       const Visit next = board.visits[i];
-      update_bucket(board, tree, stored, bucket_at(next.bucket), next, is_new);
+      update_bucket(board, tree, stored, buckets.span(next.bucket), next, round == 0);
     }
     __syncthreads();
 
-    farthest = {board.buckets[slot].rank, board.buckets[slot].farthest.row};
-    nominate(board, slot, farthest);
-    __syncthreads();
-
-    if (warp_in_block() == 0) {
-      pick_among_nominees(board, kernel::lesser(kPicksPerRound, job.picks - done));
+    Ballot<T>& ballot = board.ballots[round % 2];
+    if (is_owner) {
+      farthest = {board.buckets[thread].rank, board.buckets[thread].farthest.row};
+      nominate(board, ballot, cluster, buckets.warp_of(thread), farthest);
     }
+    if (thread == 0) {
+      board.visit_count = 0;
+    }
+    cluster.synchronize();
+    count = elect(board, ballot, kernel::lesser(kPicksPerRound, job.picks - done));
   }
 }
 

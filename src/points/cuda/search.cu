@@ -264,11 +264,11 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// Building a tree takes as long as scanning some 60 million pairs, or one warp a long cloud.
+// Building a tree takes as long as scanning some 30 million pairs, or one warp a long cloud.
 bool tree_pays(const Search& search) {
   const int64_t mean = search.points.mean_size();
   return search.points.size_bound() > 32 * kBranchSize ||
-         (mean >= kBranchSize / 2 && mean * search.centres.rows > 60'000'000);
+         (mean >= kBranchSize / 2 && mean * search.centres.rows > 30'000'000);
 }
 
 template <class T>

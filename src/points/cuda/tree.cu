@@ -52,56 +52,148 @@ __device__ float trimmed_low(float value) {
   return __shfl_sync(kWholeWarp, value, first_lane_with(below == 2));
 }
 
-// A block owns a cloud, and a thread one sample of it. The outermost warps are left out, so that a
-// stray point cannot squeeze all others into one cell.
+// A whole block finds the frame of a cloud with points, from one sample for each thread. The
+// outermost warps are left out, so that a stray point cannot squeeze all others into one cell.
 template <class T>
-__global__ void __launch_bounds__(kBranchSize)
-    find_frames(const Xyz<T>* xyz, const Clouds clouds, Frame* frames) {
-  __shared__ Box<float> boxes[kWarpSize];
-  const Span cloud = clouds.span(static_cast<int>(blockIdx.x));
-  if (cloud.size() == 0) {
-    return;
-  }
+__device__ Frame find_frame(const Xyz<T>* xyz, Span cloud) {
+  constexpr int kFaces = 6;
+  __shared__ float faces[kFaces][kWarpSize];
+  __shared__ float trimmed[kFaces];
   const int64_t sample = thread_in_warp() * kWarpSize + warp_in_block();
   const Xyz<T> p = xyz[cloud.begin + sample * cloud.size() / kBranchSize];
-  const Box<float> own = box_of_warp(box_around<float>(
+  const auto [low, high] = box_of_warp(box_around<float>(
       {static_cast<float>(p.x), static_cast<float>(p.y), static_cast<float>(p.z)}));
   if (thread_in_warp() == 0) {
-    boxes[warp_in_block()] = own;
+    const float own[kFaces]{low.x, low.y, low.z, -high.x, -high.y, -high.z};
+    for (int face = 0; face < kFaces; ++face) {
+      faces[face][warp_in_block()] = own[face];
+    }
   }
   __syncthreads();
-  if (warp_in_block() == 0) {
-    const auto [low, high] = boxes[thread_in_warp()];
-    const Xyz<float> corner{trimmed_low(low.x), trimmed_low(low.y), trimmed_low(low.z)};
-    const float side =
-        fmaxf(fmaxf(-trimmed_low(-high.x) - corner.x, -trimmed_low(-high.y) - corner.y),
-              -trimmed_low(-high.z) - corner.z);
-    frames[blockIdx.x] = {corner, side};
+  if (warp_in_block() < kFaces) {
+    const float face = trimmed_low(faces[warp_in_block()][thread_in_warp()]);
+    if (thread_in_warp() == 0) {
+      trimmed[warp_in_block()] = face;
+    }
   }
+  __syncthreads();
+  const auto side = [&](int axis) { return -trimmed[3 + axis] - trimmed[axis]; };
+  return {{trimmed[0], trimmed[1], trimmed[2]}, fmaxf(fmaxf(side(0), side(1)), side(2))};
 }
 
-// A thread owns a point. One outside the frame goes to the nearest cell.
+// A point outside the frame goes to the nearest cell.
 template <class T>
-__global__ void __launch_bounds__(kKeyThreads)
-    find_keys(const Xyz<T>* xyz, const Clouds clouds, const Frame* frames, int bits, uint32_t* keys,
-              uint32_t* rows) {
-  const auto row = static_cast<int>(thread_in_grid());
-  if (row >= clouds.rows) {
-    return;
-  }
-  const Xyz<T> p = xyz[row];
-  const int cloud = clouds.cloud_of(row);
-  const Frame frame = frames[cloud];
+__device__ uint32_t key_of(const Xyz<T>& p, const Frame& frame, int bits) {
   const auto cells = static_cast<float>(1U << bits);
   const float scale = cells / frame.side;
   const auto cell = [&](T at, float from) {
     return static_cast<uint32_t>(
         fminf(fmaxf((static_cast<float>(at) - from) * scale, 0), cells - 1));
   };
-  keys[row] = static_cast<uint32_t>(cloud) << (3 * bits) |
-              curve_key(cell(p.x, frame.corner.x), cell(p.y, frame.corner.y),
-                        cell(p.z, frame.corner.z), bits);
-  rows[row] = row;
+  return curve_key(cell(p.x, frame.corner.x), cell(p.y, frame.corner.y), cell(p.z, frame.corner.z),
+                   bits);
+}
+
+// A block owns a cloud.
+template <class T>
+__global__ void __launch_bounds__(kBranchSize)
+    find_frames(const Xyz<T>* xyz, const Clouds clouds, Frame* frames) {
+  if (const Span cloud = clouds.span(static_cast<int>(blockIdx.x)); cloud.size() > 0) {
+    const Frame frame = find_frame(xyz, cloud);
+    if (thread_in_block() == 0) {
+      frames[blockIdx.x] = frame;
+    }
+  }
+}
+
+// A thread owns a point.
+template <class T>
+__global__ void __launch_bounds__(kKeyThreads)
+    find_keys(const Xyz<T>* xyz, const Clouds clouds, const Frame* frames, int bits, uint32_t* keys,
+              uint32_t* rows) {
+  if (const auto row = static_cast<int>(thread_in_grid()); row < clouds.rows) {
+    const int cloud = clouds.cloud_of(row);
+    keys[row] = static_cast<uint32_t>(cloud) << (3 * bits) | key_of(xyz[row], frames[cloud], bits);
+    rows[row] = row;
+  }
+}
+
+// A counting sort in shared memory saves a dozen launches. A block owns a cloud. The order within a
+// cell varies, which changes no result.
+template <class T>
+__global__ void __launch_bounds__(kBranchSize)
+    sort_small_clouds(const Xyz<T>* xyz, const Clouds clouds, uint32_t* order) {
+  constexpr int kCellsPerThread = 8;
+  constexpr int kAxisBits = 5;
+  constexpr int kDroppedBits = 2;
+  static_assert(kCellsPerThread * kBranchSize == 1 << (3 * kAxisBits - kDroppedBits));
+  __shared__ int places[kCellsPerThread * kBranchSize];
+  __shared__ int of_warp[kWarpSize];
+  const Span cloud = clouds.span(static_cast<int>(blockIdx.x));
+  if (cloud.size() == 0) {
+    return;
+  }
+  int* own = places + thread_in_block() * kCellsPerThread;
+  for (int i = 0; i < kCellsPerThread; ++i) {
+    own[i] = 0;
+  }
+  const Frame frame = find_frame(xyz, cloud);
+  const auto place_points = [&](bool writes) {
+    for (int row = cloud.begin + thread_in_block(); row < cloud.end; row += kBranchSize) {
+      const int place = atomicAdd(&places[key_of(xyz[row], frame, kAxisBits) >> kDroppedBits], 1);
+      if (writes) {
+        order[place] = row;
+      }
+    }
+    __syncthreads();
+  };
+  place_points(false);
+
+  int count = 0;
+  for (int i = 0; i < kCellsPerThread; ++i) {
+    count += own[i];
+  }
+  const int through_lane = kernel::cuda::warp_prefix_sum(count);
+  if (thread_in_warp() == kWarpSize - 1) {
+    of_warp[warp_in_block()] = through_lane;
+  }
+  __syncthreads();
+  int place = cloud.begin + through_lane - count +
+              __reduce_add_sync(kWholeWarp,
+                                thread_in_warp() < warp_in_block() ? of_warp[thread_in_warp()] : 0);
+  for (int i = 0; i < kCellsPerThread; ++i) {
+    place += own[i];
+    own[i] = place - own[i];
+  }
+  __syncthreads();
+  place_points(true);
+}
+
+// The rows in order of cloud, then of the curve.
+template <class T>
+const uint32_t* sort_along_curve(const Xyz<T>* xyz, const Clouds& clouds,
+                                 const kernel::CudaContext& context) {
+  constexpr int kSmallCloud = 16 * kBranchSize;
+  const int64_t rows = clouds.rows;
+  auto* order = context.scratch->take<uint32_t>(rows);
+  if (clouds.size_bound() <= kSmallCloud) {
+    launch(sort_small_clouds<T>, clouds.count, kBranchSize, context, xyz, clouds, order);
+    return order;
+  }
+  int cloud_bits = 0;
+  while ((int64_t{1} << cloud_bits) < clouds.count) {
+    ++cloud_bits;
+  }
+  const int bits = std::min(curve_bits(clouds.size_bound()), (32 - cloud_bits) / 3);
+  auto* frames = context.scratch->take<Frame>(clouds.count);
+  auto* keys = context.scratch->take<uint32_t>(3 * rows);
+  launch(find_frames<T>, clouds.count, kBranchSize, context, xyz, clouds, frames);
+  launch(find_keys<T>, kernel::ceil_div<int64_t>(rows, kKeyThreads), kKeyThreads, context, xyz,
+         clouds, frames, bits, keys, keys + rows);
+  run(segment::PairSortParams{keys, keys + rows, rows, cloud_bits + 3 * bits, keys + 2 * rows,
+                              order},
+      context);
+  return order;
 }
 
 // A block owns a branch, a warp a leaf and a thread a point.
@@ -137,28 +229,13 @@ __global__ void __launch_bounds__(kBranchSize)
 
 template <class T>
 Tree<T> build_tree(const Xyz<T>* xyz, const Clouds& clouds, const kernel::CudaContext& context) {
-  int cloud_bits = 0;
-  while ((int64_t{1} << cloud_bits) < clouds.count) {
-    ++cloud_bits;
-  }
-  const int bits = std::min(curve_bits(clouds.size_bound()), (32 - cloud_bits) / 3);
-  const int64_t rows = clouds.rows;
-  const auto branches = kernel::ceil_div<int64_t>(rows, kBranchSize);
-
-  auto* frames = context.scratch->take<Frame>(clouds.count);
-  auto* words = context.scratch->take<uint32_t>(4 * branches * kBranchSize);
-  const auto array = [&](int i) { return words + i * branches * kBranchSize; };
-  launch(find_frames<T>, clouds.count, kBranchSize, context, xyz, clouds, frames);
-  launch(find_keys<T>, kernel::ceil_div<int64_t>(rows, kKeyThreads), kKeyThreads, context, xyz,
-         clouds, frames, bits, array(0), array(1));
-  run(segment::PairSortParams{array(0), array(1), rows, cloud_bits + 3 * bits, array(2), array(3)},
-      context);
-
+  const uint32_t* order = sort_along_curve(xyz, clouds, context);
+  const auto branches = kernel::ceil_div<int64_t>(clouds.rows, kBranchSize);
   Tree<T> tree;
   tree.points = context.scratch->take<Point<T>>(branches * kBranchSize);
   tree.leaves = context.scratch->take<Box<T>>(branches * (kWarpSize + 1));
   tree.branches = tree.leaves + branches * kWarpSize;
-  launch(fill_tree<T>, branches, kBranchSize, context, xyz, array(3), clouds.rows, tree);
+  launch(fill_tree<T>, branches, kBranchSize, context, xyz, order, clouds.rows, tree);
   return tree;
 }
 

@@ -16,6 +16,7 @@ constexpr unsigned kWholeWarp = 0xffffffffU;
 struct BlockShape {
   int threads;
   int64_t shared_bytes = 0;  // what dynamic_shared points to
+  int cluster = 1;           // blocks that run together, if DeviceLimits::has_clusters
 };
 
 // Runs a one-dimensional grid on the context's stream; no blocks means no work.
@@ -33,8 +34,21 @@ void launch(void (*entry)(Params...), int64_t blocks, BlockShape shape, const Cu
                                       device_limits().shared_bytes),
                  context);
   }
-  entry<<<static_cast<unsigned>(blocks), shape.threads, shape.shared_bytes, context.stream>>>(
-      args...);
+  if (shape.cluster > 1) {
+    cudaLaunchAttribute cluster{};
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+    const cudaLaunchConfig_t config{dim3(blocks),
+                                    dim3(shape.threads),
+                                    static_cast<size_t>(shape.shared_bytes),
+                                    context.stream,
+                                    &cluster,
+                                    1};
+    cudaLaunchKernelEx(&config, entry, args...);
+  } else {
+    entry<<<static_cast<unsigned>(blocks), shape.threads, shape.shared_bytes, context.stream>>>(
+        args...);
+  }
   check_status(cudaGetLastError(), context);
 }
 
@@ -75,6 +89,16 @@ __device__ __forceinline__ int64_t keep(int64_t value) {
 __device__ __forceinline__ int64_t read_once(const IndexView& index, int64_t i) {
   return index.is_int64 ? __ldcs(static_cast<const int64_t*>(index.data) + i)
                         : __ldcs(static_cast<const int32_t*>(index.data) + i);
+}
+
+// The sum over this lane and those before it.
+template <class T>
+__device__ __forceinline__ T warp_prefix_sum(T value) {
+  for (int step = 1; step < kWarpSize; step *= 2) {
+    const T earlier = __shfl_up_sync(kWholeWarp, value, step);
+    value += thread_in_warp() >= step ? earlier : 0;
+  }
+  return value;
 }
 
 // The first i in [low, high) for which reached(i), else high. A whole warp probes 32 places at a

@@ -13,7 +13,8 @@ void check_grid(int64_t blocks, const CudaContext& context);
 
 struct DeviceLimits {
   int processors;
-  int shared_bytes;  // for one block
+  int shared_bytes;   // for one block
+  bool has_clusters;  // false while portable kernels are being forced
 };
 
 // Of the current device.
