@@ -44,7 +44,9 @@ add_library(offgrid SHARED
   points/search.cpp
   points/taps.cpp
   points/mlp/composed.cpp
+  points/mlp/dense_layer.cpp
   points/mlp/fused.cpp
+  points/mlp/layers.cpp
   points/mlp/ops.cpp)
 add_library(offgrid::offgrid ALIAS offgrid)
 offgrid_configure_host(offgrid)
@@ -76,6 +78,7 @@ if(OFFGRID_CUDA)
     points/cuda/search.cu
     points/cuda/spread.cu
     points/cuda/tree.cu
+    points/mlp/cuda/activate.cu
     points/mlp/cuda/backward.cu
     points/mlp/cuda/forward.cu
     points/mlp/cuda/pass.cu)

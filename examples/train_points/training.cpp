@@ -32,6 +32,17 @@ std::vector<Tensor> batches_of(const Tensor& members, int64_t size) {
       std::max<int64_t>(1, std::min((members.numel() - 1) / size + 1, members.numel() / 2)));
 }
 
+// Running variances start at 1, far above those of small offsets, and a short run would not forget
+// that.
+void average_statistics(const torch::nn::Module& network, int64_t steps_done) {
+  constexpr double kUsualMomentum = 0.1;
+  for (const auto& module : network.modules(/*include_self=*/false)) {
+    if (auto* norm = module->as<torch::nn::BatchNorm2d>()) {
+      norm->options.momentum(std::max(kUsualMomentum, 1 / static_cast<double>(steps_done + 1)));
+    }
+  }
+}
+
 // Returns the mean loss of each epoch.
 std::vector<double> fit(const PointModel& model, int64_t samples, const Step& step,
                         const PointSettings& settings) {
@@ -40,6 +51,7 @@ std::vector<double> fit(const PointModel& model, int64_t samples, const Step& st
       model.network().parameters(),
       torch::optim::AdamWOptions(settings.learning_rate).weight_decay(0.05));
   std::vector<double> losses;
+  int64_t steps = 0;
   for (int64_t epoch = 0; epoch < settings.epochs; ++epoch) {
     const double progress = static_cast<double>(epoch) / static_cast<double>(settings.epochs);
     optimizer.param_groups().front().options().set_lr(
@@ -47,6 +59,7 @@ std::vector<double> fit(const PointModel& model, int64_t samples, const Step& st
     const Tensor total = at::zeros({}, settings.device);
     for (const Tensor& members :
          batches_of(at::randperm(samples, at::kLong), settings.batch_size)) {
+      average_statistics(model.network(), steps++);
       const auto [logits, labels] = step(members);
       const Tensor loss =
           at::cross_entropy_loss(logits, labels, {}, at::Reduction::Mean, -100, kSmoothing);

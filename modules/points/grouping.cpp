@@ -98,18 +98,21 @@ void QueryAndGroupImpl::pretty_print(std::ostream& stream) const {
 }
 
 Tensor GroupAllImpl::forward(const Tensor& xyz, const Tensor& features) {
+  return rows(xyz, features).transpose(1, 2).unsqueeze(2).contiguous();
+}
+
+Tensor GroupAllImpl::rows(const Tensor& xyz, const Tensor& features) const {
   TORCH_CHECK(xyz.dim() == 3 && xyz.size(2) == 3,
               "GroupAll: xyz must be [clouds, points, 3], but has shape ", xyz.sizes());
-  const Tensor coordinates = xyz.transpose(1, 2);
   if (!features.defined()) {
-    return coordinates.unsqueeze(2);
+    return xyz;
   }
   TORCH_CHECK(
       features.dim() == 3 && features.size(0) == xyz.size(0) && features.size(2) == xyz.size(1),
       "GroupAll: features must be [", xyz.size(0), ", C, ", xyz.size(1), "], but have shape ",
       features.sizes());
-  return (use_xyz ? at::cat({coordinates.to(features.scalar_type()), features}, 1) : features)
-      .unsqueeze(2);
+  const Tensor own = features.transpose(1, 2);
+  return use_xyz ? at::cat({xyz.to(own.scalar_type()), own}, 2) : own;
 }
 
 void GroupAllImpl::pretty_print(std::ostream& stream) const {

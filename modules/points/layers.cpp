@@ -60,7 +60,9 @@ void SharedMlpImpl::reset() {
   convolutions.clear();
   norms.clear();
   int place = 0;
-  const auto add = [&](auto module) { return register_module(std::to_string(place++), module); };
+  const auto add = [&](auto module) {
+    return register_module(std::to_string(place++), std::move(module));
+  };
   for (size_t i = 1; i < widths.size(); ++i) {
     convolutions.emplace_back(add(torch::nn::Conv2d(
         torch::nn::Conv2dOptions(widths[i - 1], widths[i], 1).bias(!options.bn()))));
@@ -107,8 +109,10 @@ Tensor SharedMlpImpl::with_layers(c10::function_ref<Tensor(MlpLayers)> run) {
 
 Tensor SharedMlpImpl::forward(const Tensor& x) {
   TORCH_CHECK(x.dim() >= 2, "SharedMlp: x must be [B, channels, ..], but has shape ", x.sizes());
-  return with_layers(
-      [&](MlpLayers layers) { return ops::apply_mlp(x.movedim(1, -1), layers).movedim(-1, 1); });
+  return with_layers([&](MlpLayers layers) {
+    return x.dim() == 2 ? ops::apply_mlp(x, layers)
+                        : ops::apply_mlp(x.movedim(1, -1), layers).movedim(-1, 1);
+  });
 }
 
 void SharedMlpImpl::pretty_print(std::ostream& stream) const {
@@ -155,14 +159,14 @@ std::tuple<Tensor, Tensor> SetAbstractionImpl::forward(const Tensor& xyz, const 
                                                        const Tensor& new_xyz) {
   std::vector<Tensor> scales;
   if (options.group_all()) {
-    const Tensor grouped = GroupAllImpl(options.use_xyz()).forward(xyz, features);
+    const Tensor rows = GroupAllImpl(options.use_xyz()).rows(xyz, features);
     TORCH_CHECK(xyz.size(1) > 0, "SetAbstraction: group_all needs clouds with points to pool");
     for (size_t i = 0; i < mlps.size(); ++i) {
-      SharedMlp mlp = mlps[i];
-      const Tensor y =
-          mlp(grouped.to(mlp->convolutions.front()->weight.scalar_type())).movedim(1, -1);
-      scales.push_back((options.pool() == ops::SlotPool::kMax ? std::get<0>(y.max(2)) : y.mean(2))
-                           .transpose(1, 2));
+      const Tensor y = mlps[i]->with_layers([&](MlpLayers layers) {
+        return ops::apply_mlp(rows.to(layers.front().weight.scalar_type()), layers);
+      });
+      scales.push_back(
+          (options.pool() == ops::SlotPool::kMax ? std::get<0>(y.max(1)) : y.mean(1)).unsqueeze(2));
     }
     return {Tensor(), joined(scales)};
   }

@@ -3,7 +3,6 @@
 #include "offgrid/nn/pointnet2.h"
 
 #include <ATen/ops/full_like.h>
-#include <torch/nn/modules/activation.h>
 #include <torch/nn/modules/dropout.h>
 #include <torch/nn/modules/linear.h>
 
@@ -18,10 +17,7 @@ torch::nn::Sequential make_head(const std::vector<int64_t>& widths, double dropo
   TORCH_CHECK(classes > 0, "PointNet2: classes must be positive, but is ", classes);
   torch::nn::Sequential head;
   for (size_t i = 1; i < widths.size(); ++i) {
-    head->push_back(
-        torch::nn::Linear(torch::nn::LinearOptions(widths[i - 1], widths[i]).bias(false)));
-    head->push_back(torch::nn::BatchNorm1d(widths[i]));
-    head->push_back(torch::nn::ReLU());
+    head->push_back(SharedMlp(SharedMlpOptions({widths[i - 1], widths[i]})));
     head->push_back(torch::nn::Dropout(dropout));
   }
   head->push_back(torch::nn::Linear(widths.back(), classes));

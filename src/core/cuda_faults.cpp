@@ -112,7 +112,7 @@ DeviceLimits device_limits() {
     return value;
   };
   return {.processors = read(cudaDevAttrMultiProcessorCount),
-          .shared_bytes = read(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+          .shared_bytes = read(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kStaticSharedBytes,
           .has_clusters = !portable_kernels() && read(cudaDevAttrClusterLaunch) != 0};
 }
 

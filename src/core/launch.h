@@ -27,6 +27,12 @@ class Launch final : private kernel::Scratch {
       run(params, kernel::CpuContext{.scratch = this, .faults = faults_});
       raise_cpu_fault();
     }
+    on_cuda(params);
+  }
+
+  // For a kernel that has no CPU twin. Any other device runs nothing.
+  template <class Params>
+  void on_cuda([[maybe_unused]] const Params& params) {
 #if OFFGRID_CUDA
     if (device_.is_cuda()) {
       run(params, kernel::CudaContext{.scratch = this, .faults = faults_, .stream = stream_});

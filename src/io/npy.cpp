@@ -121,9 +121,9 @@ at::Tensor read_npy(const std::filesystem::path& path) {
   for (uint64_t i = 0; header.is_big_endian && i < bytes; i += element_bytes) {
     std::reverse(data + i, data + i + element_bytes);
   }
-  std::vector<int64_t> axes;
+  std::vector<int64_t> axes(tensor.dim());
   for (int64_t axis = 0; axis < tensor.dim(); ++axis) {
-    axes.push_back(header.is_fortran ? tensor.dim() - 1 - axis : axis);
+    axes[axis] = header.is_fortran ? tensor.dim() - 1 - axis : axis;
   }
   return tensor.permute(axes).contiguous();
 }

@@ -47,15 +47,17 @@ void check_coordinates(std::string_view op, std::string_view name, const at::Ten
               is_stack ? "[points, 3]" : "[clouds, points, 3]", ", but has shape ", xyz.sizes());
 }
 
-void check_coordinate_pair(std::string_view op, std::string_view name, const at::Tensor& xyz,
-                           std::string_view other_name, const at::Tensor& other, bool is_stack) {
-  check_coordinates(op, name, xyz, is_stack);
-  check_coordinates(op, other_name, other, is_stack);
-  core::check_same_device(op, other_name, other, name, xyz);
-  TORCH_CHECK(is_stack || xyz.size(0) == other.size(0), op, ": ", name, " has ", xyz.size(0),
-              " clouds, but ", other_name, " has ", other.size(0));
-  TORCH_CHECK((xyz.scalar_type() == at::kDouble) == (other.scalar_type() == at::kDouble), op, ": ",
-              name, " is ", xyz.scalar_type(), ", but ", other_name, " is ", other.scalar_type());
+void check_coordinate_pair(std::string_view op, std::string_view first_label,
+                           const at::Tensor& first, std::string_view second_label,
+                           const at::Tensor& second, bool is_stack) {
+  check_coordinates(op, first_label, first, is_stack);
+  check_coordinates(op, second_label, second, is_stack);
+  core::check_same_device(op, second_label, second, first_label, first);
+  TORCH_CHECK(is_stack || first.size(0) == second.size(0), op, ": ", first_label, " has ",
+              first.size(0), " clouds, but ", second_label, " has ", second.size(0));
+  TORCH_CHECK((first.scalar_type() == at::kDouble) == (second.scalar_type() == at::kDouble), op,
+              ": ", first_label, " is ", first.scalar_type(), ", but ", second_label, " is ",
+              second.scalar_type());
 }
 
 at::Tensor widened(const at::Tensor& xyz) {

@@ -23,8 +23,9 @@ void check_coordinates(std::string_view op, std::string_view name, const at::Ten
                        bool is_stack);
 
 // Points and centres that can be compared: the same layout, device and precision.
-void check_coordinate_pair(std::string_view op, std::string_view name, const at::Tensor& xyz,
-                           std::string_view other_name, const at::Tensor& other, bool is_stack);
+void check_coordinate_pair(std::string_view op, std::string_view first_label,
+                           const at::Tensor& first, std::string_view second_label,
+                           const at::Tensor& second, bool is_stack);
 
 // Dense float32 or float64.
 at::Tensor widened(const at::Tensor& xyz);

@@ -29,10 +29,10 @@ struct Names {
   std::string_view slots;
 };
 
-const Tensor& checked_pair(std::string_view op, const Names& names, const Tensor& xyz,
-                           const Tensor& new_xyz, bool is_stack) {
+at::Device checked_device(std::string_view op, const Names& names, const Tensor& xyz,
+                          const Tensor& new_xyz, bool is_stack) {
   check_coordinate_pair(op, names.xyz, xyz, names.new_xyz, new_xyz, is_stack);
-  return xyz;
+  return xyz.device();
 }
 
 // One search's checked arguments, and its index result.
@@ -41,7 +41,7 @@ class Searcher {
   Searcher(std::string_view op, const Names& names, const Tensor& xyz,
            const OptionalTensor& xyz_cnt, const Tensor& new_xyz, const OptionalTensor& new_cnt,
            int64_t slots)
-      : launch(op, checked_pair(op, names, xyz, new_xyz, xyz_cnt.has_value()).device()),
+      : launch(op, checked_device(op, names, xyz, new_xyz, xyz_cnt.has_value())),
         xyz_(widened(xyz)),
         new_xyz_(widened(new_xyz)) {
     TORCH_CHECK(slots >= 0 && slots <= kMaxRows, op, ": ", names.slots, " must be from 0 to ",

@@ -179,6 +179,7 @@ TEST_P(PointMlp, MixesKindsOfStatistics) {
            {kRunning}, {kNone}, {kRunning, kBatch}, {kBatch, kNone, kRunning}}) {
     check_closely({.widths = {3, 16, 8, 24}, .slots = 10, .centres = 9, .statistics = statistics});
     check_closely({.widths = {3, 16, 8, 24}, .statistics = statistics, .is_stack = true});
+    check_closely({.widths = {3, 260, 8, 24}, .slots = 3, .centres = 9, .statistics = statistics});
     check({.widths = {3, 16, 8}, .slots = 4, .statistics = statistics}, at::kDouble, 1e-12, 1e-11);
   }
 }
@@ -188,6 +189,10 @@ TEST_P(PointMlp, SumsOverManyTiles) {
   check({.widths = {1, 32, 64}, .slots = 24, .centres = 1501});
   check({.widths = {16, 128, 128, 256}, .slots = 64, .centres = 150});
   check({.widths = {8, 64, 32}, .centres = 36'000});
+  check({.widths = {2, 8, 300},
+         .slots = 24,
+         .centres = 200,
+         .statistics = {Statistics::kRunning, Statistics::kBatch}});
 }
 
 TEST_P(PointMlp, KeepsStatisticsExactBesideALargeMean) {
@@ -234,6 +239,31 @@ TEST_P(PointMlp, RunsInLowPrecision) {
       at::autocast::clear_cache();
     });
     check(setting, at::kFloat, 2e-2, 0.3);
+  }
+}
+
+// On CUDA the table's float64 check of second derivatives does not reach the float32 kernels.
+TEST_P(PointMlp, HasSecondDerivativesInFloat32) {
+  for (const int64_t width : {8, 260}) {
+    const Tensor idx = at::randint(6, {1, 4, 3}, at::kInt);
+    const Tensors inputs{at::randn({1, 6, 3}), at::randn({width, 3}), at::randn({width}),
+                         at::randn({2, width})};
+    const auto second = [&](at::Device on, at::ScalarType dtype) {
+      const Function run = [&](const Tensors& in) {
+        const std::vector<ops::MlpLayer> layers{
+            {.weight = in[1], .gamma = in[2], .statistics = Statistics::kBatch}, {.weight = in[3]}};
+        return Tensors{ops::grouped_mlp(in[0], in[0].slice(1, 0, 4), {}, idx.to(on), layers)};
+      };
+      const at::TensorOptions options = at::device(on).dtype(dtype);
+      const Function first = [&](const Tensors& in) {
+        return gradients(run, in, at::ones({1, 2, 4}, options), true);
+      };
+      Tensors moved;
+      std::ranges::transform(inputs, std::back_inserter(moved),
+                             [&](const Tensor& input) { return input.to(options); });
+      return gradients(first, moved, moved[0].sin())[1];
+    };
+    EXPECT_TRUE(close(second(device(), at::kFloat), second(at::kCPU, at::kDouble), 1e-3, 1e-3));
   }
 }
 

@@ -106,6 +106,7 @@ Outputs set_abstraction(Case& c) {
   const auto mlps = c.arg<std::vector<std::vector<int64_t>>>("mlps");
   const bool is_global = radii.front().is_null();
   std::vector<nn::SetAbstractionOptions::Scale> scales;
+  scales.reserve(mlps.size());
   for (size_t i = 0; i < mlps.size(); ++i) {
     scales.push_back({is_global ? 0 : radii[i].get<double>(),
                       is_global ? 0 : c.arg<std::vector<int64_t>>("nsamples")[i], mlps[i]});

@@ -150,6 +150,16 @@ TEST_P(PointSearch, SearchesLargeClouds) {
                        make_cloud(Shape::kSphere, 60).view({2, -1, 3}), {}, 0.05, 16);
 }
 
+// CUDA gives each of these centres a thread, and takes the larger clouds in parts.
+TEST_P(PointSearch, FindsThreeNeighboursOfManyCentres) {
+  for_each_kind([](Shape shape, at::ScalarType dtype) {
+    expect_same_searches(make_cloud(shape, 9000).to(dtype), at::tensor({4500, 2, 0, 70, 4428}),
+                         make_cloud(shape, 17'000).to(dtype),
+                         at::tensor({300, 5000, 5000, 6600, 100}), 0.1,
+                         dtype == at::kFloat ? 3 : 2);
+  });
+}
+
 TEST_P(PointSearch, GivesTheSameIndicesWithPortableKernels) {
   set_portable_kernels(true);
   const auto restore = c10::make_scope_exit([] { set_portable_kernels(false); });

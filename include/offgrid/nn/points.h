@@ -78,6 +78,8 @@ class GroupAllImpl : public torch::nn::Cloneable<GroupAllImpl> {
   explicit GroupAllImpl(bool use_xyz_ = true) : use_xyz(use_xyz_) {}
 
   at::Tensor forward(const at::Tensor& xyz, const at::Tensor& features = {});
+  /// The same values as [B, N, 3 + C].
+  [[nodiscard]] at::Tensor rows(const at::Tensor& xyz, const at::Tensor& features = {}) const;
   void reset() override {}
   void pretty_print(std::ostream& stream) const override;
 

@@ -3,7 +3,7 @@
 //
 // The fused kernels store no activation: they compute it again for each layer's batch statistics
 // and for the backward pass. They cover up to 6 layers of up to 256 channels and 128 slots, in
-// float32 and, on the CPU, float64. Anything else takes plain ops, with the same results.
+// float32 and, on the CPU, float64. Anything else runs a layer at a time, with the same results.
 //
 // A result has the dtype of the weights, or that of autocast. Products have float32 accuracy unless
 // that dtype has 16 bits or libtorch's allowTF32CuBLAS is on.
@@ -37,7 +37,7 @@ struct MlpLayer {
 
 using MlpLayers = c10::ArrayRef<MlpLayer>;
 
-/// The layers alone, on [.., channels], in plain ops.
+/// The layers alone, on [.., channels], one at a time.
 at::Tensor apply_mlp(const at::Tensor& x, MlpLayers layers);
 
 enum class SlotPool : uint8_t {

@@ -99,7 +99,7 @@ P squared_lengths(P x, P y, P z) {
 }
 
 template <class T>
-struct alignas(32) PointOctet {
+struct alignas(sizeof(Pack<T>)) PointOctet {
   Pack<T> x;  // NaN in all three for padding, and for a point that was not finite
   Pack<T> y;
   Pack<T> z;
@@ -110,7 +110,7 @@ struct alignas(32) PointOctet {
 };
 
 template <class T>
-struct alignas(32) BoxOctet {
+struct BoxOctet {
   PointOctet<T> low;
   PointOctet<T> high;
 

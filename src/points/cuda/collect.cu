@@ -175,8 +175,7 @@ void launch_by_channel(const CollectParams& params, const kernel::CudaContext& c
                                : kMostChannels));
   grid.channel_blocks = ceil_div(taps.channels, grid.channels);
   const int64_t shared_bytes = is_staged ? grid.channels * channel_bytes : 0;
-  int threads = shared_bytes > (32 << 10) ? 512 : 256;
-  threads = shared_bytes > (100 << 10) ? kMostChannelThreads : threads;
+  const int threads = shared_bytes > (100 << 10) ? kMostChannelThreads : kMostChannelThreads / 2;
 
   // One wave of blocks that fills the processors, if each then writes more than it stages.
   const int64_t columns = int64_t{taps.points.count} * grid.channel_blocks;

@@ -52,6 +52,18 @@ __device__ __forceinline__ int first_lane_with(bool condition) {
   return __ffs(static_cast<int>(__ballot_sync(kWholeWarp, condition))) - 1;
 }
 
+// Compares by rank, then by row, which is not negative.
+__device__ __forceinline__ bool is_below(int32_t rank, int row, int32_t other_rank, int other_row) {
+  const auto joined = [](int32_t high, int low) {
+    return kernel::cuda::bit_cast<int64_t>(int2{low, high});
+  };
+  return joined(rank, row) < joined(other_rank, other_row);
+}
+
+__device__ __forceinline__ bool is_below(int64_t rank, int row, int64_t other_rank, int other_row) {
+  return rank < other_rank || (rank == other_rank && row < other_row);
+}
+
 // A point's row with its distance. Among equal distances the lowest row always wins.
 template <class T>
 struct alignas(2 * sizeof(T)) Ranked {
@@ -59,10 +71,10 @@ struct alignas(2 * sizeof(T)) Ranked {
   int row;
 
   [[nodiscard]] __device__ __forceinline__ bool is_nearer_than(const Ranked& other) const {
-    return rank < other.rank || (rank == other.rank && row < other.row);
+    return is_below(rank, row, other.rank, other.row);
   }
   [[nodiscard]] __device__ __forceinline__ bool is_farther_than(const Ranked& other) const {
-    return rank > other.rank || (rank == other.rank && row < other.row);
+    return is_below(other.rank, row, rank, other.row);
   }
   [[nodiscard]] __device__ __forceinline__ Ranked nearest_in_warp() const {
     return lowest_row_at(warp_min(rank));

@@ -2,8 +2,7 @@
 // order, one in each lane. For more slots it searches again, beyond the last point that it wrote.
 #include <cstdint>
 
-#include "points/cuda/tree.cuh"
-#include "points/rules.h"
+#include "points/cuda/few_nearest.cuh"
 
 namespace offgrid::points {
 namespace cuda {
@@ -27,7 +26,9 @@ class Shortlist {
   __device__ Shortlist(Ranked<T> floor, int length)
       : floor_(floor), last_(nothing()), own_(nothing()), length_(length) {}
 
-  static __device__ Ranked<T> before_all() { return {0, -1}; }
+  static __device__ Ranked<T> before_all() {
+    return kByDistance ? Ranked<T>{-1, 0} : Ranked<T>{0, -1};
+  }
 
   // Each lane brings one point. The best goes in first, which shuts most of the others out.
   __device__ __forceinline__ void offer(Ranked<T> point, bool is_valid) {
@@ -268,7 +269,13 @@ __global__ void __launch_bounds__(kThreads)
 bool tree_pays(const Search& search) {
   const int64_t mean = search.points.mean_size();
   return search.points.size_bound() > 32 * kBranchSize ||
-         (mean >= kBranchSize / 2 && mean * search.centres.rows > 30'000'000);
+         (mean >= kBranchSize / 4 && mean * search.centres.rows > 30'000'000);
+}
+
+// find_few_nearest tests every leaf's box, and needs enough centres to fill the device.
+bool has_many_centres_for_few_points(const Search& search) {
+  return search.slots <= kFew && search.points.mean_size() <= 16 * kBranchSize &&
+         search.centres.rows >= 32 * kFewThreads && search.centres.mean_size() >= kFewThreads;
 }
 
 template <class T>
@@ -300,6 +307,11 @@ void run(const NearestParams& params, const kernel::CudaContext& context) {
   visit_coordinates(search.is_double, [&](auto coordinate) {
     using T = decltype(coordinate);
     const bool has_tree = tree_pays(search);
+    if (has_tree && has_many_centres_for_few_points(search)) {
+      launch(find_few_nearest<T>, ceil_div(search.centres.rows, kFewThreads),
+             {kFewThreads, sizeof(StagedLeaves<T>)}, context, params, tree_for<T>(search, context));
+      return;
+    }
     launch(has_tree ? find_nearest<T, true> : find_nearest<T, false>,
            ceil_div(search.centres.rows, kWarps), kThreads, context, params,
            has_tree ? tree_for<T>(search, context) : Tree<T>{});

@@ -118,52 +118,60 @@ __global__ void __launch_bounds__(kKeyThreads)
   }
 }
 
-// A counting sort in shared memory saves a dozen launches. A block owns a cloud. The order within a
-// cell varies, which changes no result.
+constexpr int kSmallCloud = 16 * kBranchSize;
+constexpr int kSmallBits = 5;
+constexpr int kSmallWords = (1 << (3 * kSmallBits)) / 2;
+
+// A counting sort in shared memory saves a dozen launches. A block owns a cloud, and a word counts
+// two cells. The order within a cell varies, which changes no result.
 template <class T>
 __global__ void __launch_bounds__(kBranchSize)
     sort_small_clouds(const Xyz<T>* xyz, const Clouds clouds, uint32_t* order) {
-  constexpr int kCellsPerThread = 8;
-  constexpr int kAxisBits = 5;
-  constexpr int kDroppedBits = 2;
-  static_assert(kCellsPerThread * kBranchSize == 1 << (3 * kAxisBits - kDroppedBits));
-  __shared__ int places[kCellsPerThread * kBranchSize];
-  __shared__ int of_warp[kWarpSize];
+  constexpr int kWordsPerThread = kSmallWords / kBranchSize;
+  __shared__ uint32_t of_warp[kWarpSize];
+  auto* words = kernel::cuda::dynamic_shared<uint32_t>();
   const Span cloud = clouds.span(static_cast<int>(blockIdx.x));
   if (cloud.size() == 0) {
     return;
   }
-  int* own = places + thread_in_block() * kCellsPerThread;
-  for (int i = 0; i < kCellsPerThread; ++i) {
-    own[i] = 0;
+  const auto own = [&](int i) -> uint32_t& {
+    return words[(warp_in_block() * kWordsPerThread + i) * kWarpSize + thread_in_warp()];
+  };
+  for (int i = 0; i < kWordsPerThread; ++i) {
+    own(i) = 0;
   }
   const Frame frame = find_frame(xyz, cloud);
   const auto place_points = [&](bool writes) {
     for (int row = cloud.begin + thread_in_block(); row < cloud.end; row += kBranchSize) {
-      const int place = atomicAdd(&places[key_of(xyz[row], frame, kAxisBits) >> kDroppedBits], 1);
+      const uint32_t cell = key_of(xyz[row], frame, kSmallBits);
+      const uint32_t shift = cell % 2 * 16;
+      const uint32_t place = (atomicAdd(&words[cell / 2], 1U << shift) >> shift) & 0xffffU;
       if (writes) {
-        order[place] = row;
+        order[cloud.begin + place] = row;
       }
     }
     __syncthreads();
   };
   place_points(false);
 
-  int count = 0;
-  for (int i = 0; i < kCellsPerThread; ++i) {
-    count += own[i];
+  const auto both = [](uint32_t word) { return (word & 0xffffU) + (word >> 16U); };
+  uint32_t count = 0;
+  for (int i = 0; i < kWordsPerThread; ++i) {
+    count += both(own(i));
   }
-  const int through_lane = kernel::cuda::warp_prefix_sum(count);
-  if (thread_in_warp() == kWarpSize - 1) {
-    of_warp[warp_in_block()] = through_lane;
+  count = __reduce_add_sync(kWholeWarp, count);
+  if (thread_in_warp() == 0) {
+    of_warp[warp_in_block()] = count;
   }
   __syncthreads();
-  int place = cloud.begin + through_lane - count +
-              __reduce_add_sync(kWholeWarp,
-                                thread_in_warp() < warp_in_block() ? of_warp[thread_in_warp()] : 0);
-  for (int i = 0; i < kCellsPerThread; ++i) {
-    place += own[i];
-    own[i] = place - own[i];
+  uint32_t before = __reduce_add_sync(
+      kWholeWarp, thread_in_warp() < warp_in_block() ? of_warp[thread_in_warp()] : 0);
+#pragma unroll 4
+  for (int i = 0; i < kWordsPerThread; ++i) {
+    const uint32_t word = own(i);
+    const uint32_t first = before + kernel::cuda::warp_prefix_sum(both(word)) - both(word);
+    own(i) = first | (first + (word & 0xffffU)) << 16U;
+    before += __reduce_add_sync(kWholeWarp, both(word));
   }
   __syncthreads();
   place_points(true);
@@ -173,11 +181,11 @@ __global__ void __launch_bounds__(kBranchSize)
 template <class T>
 const uint32_t* sort_along_curve(const Xyz<T>* xyz, const Clouds& clouds,
                                  const kernel::CudaContext& context) {
-  constexpr int kSmallCloud = 16 * kBranchSize;
   const int64_t rows = clouds.rows;
   auto* order = context.scratch->take<uint32_t>(rows);
   if (clouds.size_bound() <= kSmallCloud) {
-    launch(sort_small_clouds<T>, clouds.count, kBranchSize, context, xyz, clouds, order);
+    launch(sort_small_clouds<T>, clouds.count, {kBranchSize, kSmallWords * sizeof(uint32_t)},
+           context, xyz, clouds, order);
     return order;
   }
   int cloud_bits = 0;

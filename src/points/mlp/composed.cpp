@@ -1,6 +1,6 @@
-// The shared MLP in plain ops: for what the fused kernels do not cover, and for second derivatives.
+// The shared MLP a layer at a time: for what the fused kernels do not cover, and for second
+// derivatives.
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/batch_norm.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/linear.h>
 
@@ -28,7 +28,7 @@ Tensor first_products(const Problem& problem) {
       const Tensor origins = at::constant_pad_nd(problem.origins, {0, inputs.size(2) - 3});
       inputs = (inputs - origins.unsqueeze(1)).masked_fill((problem.source < 0).unsqueeze(2), 0);
     }
-    add(at::linear(inputs.flatten(0, 1), weight));
+    add(at::linear(inputs.flatten(0, 1), weight.flatten(1)));
   }
   if (problem.table.defined()) {
     add(collect(problem.table.narrow(1, 0, weight.size(0)), reads));
@@ -41,33 +41,12 @@ Tensor first_products(const Problem& problem) {
 
 }  // namespace
 
-Tensor activate(const Tensor& products, const ops::MlpLayer& layer) {
-  using Statistics = ops::MlpLayer::Statistics;
-  if (layer.statistics != Statistics::kNone) {
-    // The running statistics of 16-bit layers are still 16-bit here.
-    const auto like_weight = [&](const Tensor& running) {
-      return running.defined() ? running.to(layer.weight.scalar_type()) : running;
-    };
-    const Tensor mean = like_weight(layer.running_mean);
-    const Tensor variance = like_weight(layer.running_var);
-    const bool uses_batch = layer.statistics == Statistics::kBatch;
-    const Tensor normalised =
-        at::batch_norm(products, layer.gamma, layer.beta, mean, variance, uses_batch,
-                       layer.momentum, layer.eps, /*cudnn_enabled=*/false);
-    if (uses_batch && !mean.is_same(layer.running_mean)) {
-      layer.running_mean.copy_(mean);
-      layer.running_var.copy_(variance);
-    }
-    return normalised.relu_();
-  }
-  const Tensor scaled = layer.gamma.defined() ? products * layer.gamma : products;
-  return (layer.beta.defined() ? scaled + layer.beta : scaled).relu();
-}
-
 Tensor run_composed(const Problem& problem) {
-  Tensor rows = activate(first_products(problem), problem.layers.front());
+  ops::MlpLayer first = problem.layers.front();
+  first.weight = Tensor();
+  Tensor rows = run_dense_layer(problem.op, first_products(problem), first);
   for (const ops::MlpLayer& layer : c10::ArrayRef(problem.layers).slice(1)) {
-    rows = activate(at::linear(rows, layer.weight), layer);
+    rows = run_dense_layer(problem.op, rows, layer);
   }
   if (problem.pool != Pool::kNone) {
     const Tensor groups = rows.unflatten(0, problem.source.sizes());

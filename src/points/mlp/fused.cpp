@@ -5,11 +5,9 @@
 #include <utility>
 
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/_foreach_lerp.h>
 #include <ATen/ops/addcmul.h>
 #include <ATen/ops/clamp_min.h>
 #include <ATen/ops/constant_pad_nd.h>
-#include <torch/csrc/autograd/autograd.h>
 
 #include "core/faults.h"
 #include "core/launch.h"
@@ -46,17 +44,6 @@ std::vector<Tensor*> tensors_of(Problem& problem) {
   return tensors;
 }
 
-// Without the running statistics that it only updates, and with the others in the weights' dtype.
-Problem as_read(Problem problem) {
-  for (ops::MlpLayer& layer : problem.layers) {
-    for (Tensor* running : {&layer.running_mean, &layer.running_var}) {
-      *running = layer.statistics == Statistics::kRunning ? running->to(layer.weight.scalar_type())
-                                                          : Tensor();
-    }
-  }
-  return problem;
-}
-
 Problem with_dense_tensors(Problem problem) {
   for (Tensor* tensor : tensors_of(problem)) {
     *tensor = core::dense(*tensor);
@@ -87,18 +74,8 @@ Mlp describe(const Problem& problem, const Tensor& norms) {
           .allows_tf32 = problem.allows_tf32,
           .norms = output_data(norms)};
   for (const ops::MlpLayer& layer : problem.layers) {
-    const auto out = static_cast<int>(layer.weight.size(0));
-    mlp.layers[mlp.depth++] = {.in = static_cast<int>(layer.weight.size(1)),
-                               .out = out,
-                               .first_channel = mlp.channels,
-                               .uses_batch = layer.statistics == Statistics::kBatch,
-                               .eps = layer.statistics == Statistics::kNone ? 0 : layer.eps,
-                               .weight = input_data(layer.weight),
-                               .gamma = input_data(layer.gamma),
-                               .beta = input_data(layer.beta),
-                               .mean = input_data(layer.running_mean),
-                               .variance = input_data(layer.running_var)};
-    mlp.channels += padded(out);
+    Layer& described = mlp.layers[mlp.depth++] = describe_layer(layer);
+    described.first_channel = std::exchange(mlp.channels, mlp.channels + padded(described.out));
   }
   return mlp;
 }
@@ -153,27 +130,6 @@ Outputs run_forward(const Problem& given) {
   return outputs;
 }
 
-void update_running_statistics(const Problem& problem, const Tensor& norms) {
-  const Mlp mlp = describe(problem, {});
-  std::vector<Tensor> running;
-  std::vector<Tensor> seen;
-  std::vector<at::Scalar> momenta;
-  for (int i = 0; i < mlp.depth; ++i) {
-    const ops::MlpLayer& layer = problem.layers[i];
-    if (layer.statistics == Statistics::kBatch && layer.running_mean.defined()) {
-      for (const auto& [tensor, row] :
-           {std::pair{layer.running_mean, kMean}, {layer.running_var, kUnbiasedVariance}}) {
-        running.push_back(tensor);
-        seen.push_back(part_of(norms, row, mlp.layers[i]).to(tensor.scalar_type()));
-        momenta.emplace_back(layer.momentum);
-      }
-    }
-  }
-  if (!running.empty()) {
-    at::_foreach_lerp_(running, seen, momenta);
-  }
-}
-
 // In the layout and with the padding of ForwardParams::out.
 Tensor gradient_for_kernels(const Problem& problem, const Tensor& gradient) {
   const bool is_channels_first = writes_channels_first(problem);
@@ -186,8 +142,6 @@ Tensor gradient_for_kernels(const Problem& problem, const Tensor& gradient) {
   result = result.contiguous();
   return core::vector_aligned({result}) ? result : result.clone();
 }
-
-bool wants_gradient(const Tensor& tensor) { return tensor.defined() && tensor.requires_grad(); }
 
 // Returns the gradients in the places of their tensors.
 Problem run_backward(const Problem& given, const Outputs& outputs, const Tensor& gradient) {
@@ -205,7 +159,7 @@ Problem run_backward(const Problem& given, const Outputs& outputs, const Tensor&
   int64_t widths[2]{};
   for (int i = 0; i < mlp.depth; ++i) {
     Layer& layer = mlp.layers[i];
-    gradients.layers[i] = {.weight = allocate_like(problem, {layer.out, layer.in}),
+    gradients.layers[i] = {.weight = allocate_like(problem, problem.layers[i].weight.sizes()),
                            .gamma = part_of(terms, kOfGamma, layer),
                            .beta = part_of(terms, kOfBeta, layer)};
     layer.weight_gradient = output_data(gradients.layers[i].weight);
@@ -244,27 +198,15 @@ Problem run_backward(const Problem& given, const Outputs& outputs, const Tensor&
   return gradients;
 }
 
-// For a backward pass that is itself being recorded.
-variable_list differentiate_composed(Problem problem, const Tensor& gradient) {
-  variable_list leaves;
-  for (Tensor* operand : operands_of(problem)) {
-    // An alias keeps out the paths by which one operand depends on another.
-    if (wants_gradient(*operand)) {
-      leaves.push_back(*operand = operand->alias());
-    }
-  }
-  return torch::autograd::grad({run_composed(problem)}, leaves, {gradient}, /*retain_graph=*/true,
-                               /*create_graph=*/true, /*allow_unused=*/true);
-}
-
 void save(AutogradContext* context, Problem problem, const Outputs& outputs) {
+  std::ranges::transform(problem.layers, problem.layers.begin(), without_updates);
   variable_list tensors{outputs.norms, outputs.best, outputs.winners};
   for (const Tensor* tensor : tensors_of(problem)) {
     tensors.push_back(*tensor);
   }
   context->save_for_backward(std::move(tensors));
-  c10::List<int64_t> statistics;
-  c10::List<double> eps;
+  std::vector<int64_t> statistics;
+  std::vector<double> eps;
   for (const ops::MlpLayer& layer : problem.layers) {
     statistics.push_back(static_cast<int64_t>(layer.statistics));
     eps.push_back(layer.eps);
@@ -291,35 +233,34 @@ std::pair<Problem, Outputs> restore(AutogradContext* context) {
   for (Tensor* tensor : tensors_of(problem)) {
     *tensor = *next++;
   }
-  return {std::move(problem), {.norms = tensors[0], .best = tensors[1], .winners = tensors[2]}};
+  return {std::move(problem),
+          Outputs{.norms = tensors[0], .best = tensors[1], .winners = tensors[2]}};
 }
 
 // Its arguments are the problem's operands that want gradients, so that autograd sees them.
 struct FusedMlp : core::Function<FusedMlp> {
   static Tensor forward(AutogradContext* context, at::TensorList /*wanting*/,
                         const Problem& problem) {
-    const Problem read = as_read(problem);
-    const Outputs outputs = run_forward(read);
-    if (!outputs.norms.is_meta()) {
-      update_running_statistics(problem, outputs.norms);
-    }
-    save(context, read, outputs);
+    const Outputs outputs = run_forward(problem);
+    save(context, problem, outputs);
     return outputs.result;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     auto [problem, outputs] = restore(context);
-    variable_list results;
+    const std::vector<Tensor*> operands = operands_of(problem);
+    variable_list gradients;
     if (at::GradMode::is_enabled()) {
-      results = differentiate_composed(problem, grads[0]);
+      gradients = differentiate_again(operands, [&] { return run_composed(problem); }, grads[0]);
     } else {
-      Problem gradients = run_backward(problem, outputs, grads[0]);
-      const std::vector<Tensor*> places = operands_of(gradients);
-      auto place = places.begin();
-      for (const Tensor* operand : operands_of(problem)) {
-        if (const Tensor& gradient = **place++; wants_gradient(*operand)) {
-          results.push_back(gradient);
-        }
+      Problem in_place = run_backward(problem, outputs, grads[0]);
+      std::ranges::transform(operands_of(in_place), std::back_inserter(gradients),
+                             [](const Tensor* gradient) { return *gradient; });
+    }
+    variable_list results;
+    for (size_t i = 0; i < operands.size(); ++i) {
+      if (wants_gradient(*operands[i])) {
+        results.push_back(gradients[i]);
       }
     }
     results.emplace_back();

@@ -9,11 +9,11 @@
 // to a multiple of kChannelBlock.
 #pragma once
 
-#include <cmath>
 #include <cstdint>
 
 #include "core/kernel/context.h"
 #include "core/kernel/dtype.h"
+#include "points/mlp/batch_norm.h"
 
 namespace offgrid::points::mlp {
 
@@ -50,23 +50,8 @@ struct Rows {
   const void* addend;
 };
 
-struct Layer {
-  int in;
-  int out;
-  int first_channel;  // in the arrays that hold every layer's channels
-  bool uses_batch;    // else mean and variance are given
-  double eps;
-  const void* weight;  // [out, in]
-  // [out] each. Null stands for 1, 0, 0 and 1.
-  const void* gamma;
-  const void* beta;
-  const void* mean;
-  const void* variance;
-  void* weight_gradient;  // backward only
-};
-
-// The rows of Mlp::norms. A layer's output is relu(product * scale + shift).
-enum Norm : uint8_t { kScale, kShift, kMean, kInverseStd, kUnbiasedVariance, kNorms };
+// The rows of Mlp::norms, in the order of Norms.
+enum Norm : uint8_t { kScale, kShift, kMean, kInverseStd, kNorms };
 
 struct Mlp {
   Rows rows;
@@ -85,6 +70,24 @@ struct Mlp {
   template <class T>
   [[nodiscard]] OFFGRID_SHARED_FN T* norm(Norm kind, const Layer& layer) const {
     return static_cast<T*>(norms) + kind * channels + layer.first_channel;
+  }
+
+  template <class T>
+  [[nodiscard]] OFFGRID_KERNEL_FN Norms<T> read_norms(const Layer& layer, int channel) const {
+    const T* first = norm<T>(kScale, layer) + channel;
+    return {first[0], first[kShift * channels], first[kMean * channels],
+            first[kInverseStd * channels]};
+  }
+
+  // Writes compute(), or zeros for a channel that is padding.
+  template <class T, class Compute>
+  OFFGRID_KERNEL_FN void write_norms(const Layer& layer, int channel,
+                                     const Compute& compute) const {
+    const Norms<T> values = channel < layer.out ? compute() : Norms<T>{};
+    norm<T>(kScale, layer)[channel] = values.scale;
+    norm<T>(kShift, layer)[channel] = values.shift;
+    norm<T>(kMean, layer)[channel] = values.mean;
+    norm<T>(kInverseStd, layer)[channel] = values.inverse_std;
   }
 };
 
@@ -109,8 +112,7 @@ void schedule_forward(const Mlp& mlp, const Pass& pass) {
   pass(last, ends_with_both, true);
 }
 
-// The rows of BackwardParams::terms. The first two are the gradients of gamma and beta. With dy the
-// gradient before a ReLU, that of the product is scale dy + offset + slope (product - mean).
+// The rows of BackwardParams::terms, in the order of Terms.
 enum Term : uint8_t { kOfGamma, kOfBeta, kOffset, kSlope, kTerms };
 
 struct BackwardParams {
@@ -130,64 +132,26 @@ struct BackwardParams {
   }
 };
 
-// Two sums over rows for one channel: of the product and its square going forward, and of dy and
-// dy (product - mean) going backward.
-struct alignas(16) Moments {
-  double first;
-  double second;
-};
-
-// From the moments of `rows` values less `pivot` to those of the values.
-OFFGRID_KERNEL_FN Moments moments_around(double pivot, int rows, Moments gaps) {
-  return {rows * pivot + gaps.first, gaps.second + pivot * (2 * gaps.first + rows * pivot)};
-}
-
-template <class T>
-OFFGRID_KERNEL_FN double value_or(const void* values, int i, double otherwise) {
-  return values != nullptr ? static_cast<const T*>(values)[i] : otherwise;
-}
-
-template <class T>
-OFFGRID_KERNEL_FN void write_norms(const Mlp& mlp, const Layer& layer, int channel, double mean,
-                                   double variance) {
-  const bool is_padding = channel >= layer.out;
-  const double inverse_std = is_padding ? 0 : 1 / std::sqrt(variance + layer.eps);
-  const double scale = is_padding ? 0 : value_or<T>(layer.gamma, channel, 1) * inverse_std;
-  const double shift = is_padding ? 0 : value_or<T>(layer.beta, channel, 0) - mean * scale;
-  const double rows = mlp.rows.count;
-  const double values[kNorms]{scale, shift, mean, inverse_std, variance * rows / (rows - 1)};
-  for (int kind = 0; kind < kNorms; ++kind) {
-    mlp.norm<T>(static_cast<Norm>(kind), layer)[channel] = static_cast<T>(values[kind]);
-  }
-}
-
-// Before its statistics are known, a layer's scale has only the right sign.
 template <class T>
 OFFGRID_KERNEL_FN void start_norms(const Mlp& mlp, const Layer& layer, int channel) {
-  const bool is_given = channel < layer.out && !layer.uses_batch;
-  write_norms<T>(mlp, layer, channel, is_given ? value_or<T>(layer.mean, channel, 0) : 0,
-                 is_given ? value_or<T>(layer.variance, channel, 1) : 1);
+  mlp.write_norms<T>(layer, channel, [&] { return given_norms<T>(layer, channel); });
 }
 
 template <class T>
 OFFGRID_KERNEL_FN void finish_norms(const Mlp& mlp, const Layer& layer, int channel, Moments sums) {
-  const double mean = sums.first / mlp.rows.count;
-  const double variance = sums.second / mlp.rows.count - mean * mean;
-  write_norms<T>(mlp, layer, channel, mean, variance < 0 ? 0 : variance);
+  mlp.write_norms<T>(layer, channel,
+                     [&] { return batch_norms<T>(layer, channel, sums, mlp.rows.count, true); });
 }
 
 template <class T>
 OFFGRID_KERNEL_FN void finish_terms(const BackwardParams& params, const Layer& layer, int channel,
                                     Moments sums) {
-  const Mlp& mlp = params.mlp;
-  const double inverse_std = mlp.norm<T>(kInverseStd, layer)[channel];
-  const double scale = mlp.norm<T>(kScale, layer)[channel];
-  const double pull = layer.uses_batch ? -scale / mlp.rows.count : 0;
-  const double values[kTerms]{sums.second * inverse_std, sums.first, pull * sums.first,
-                              pull * sums.second * inverse_std * inverse_std};
-  for (int kind = 0; kind < kTerms; ++kind) {
-    params.term<T>(static_cast<Term>(kind), layer)[channel] = static_cast<T>(values[kind]);
-  }
+  const Terms<T> terms =
+      terms_of(layer, params.mlp.read_norms<T>(layer, channel), sums, params.mlp.rows.count);
+  params.term<T>(kOfGamma, layer)[channel] = terms.of_gamma;
+  params.term<T>(kOfBeta, layer)[channel] = terms.of_beta;
+  params.term<T>(kOffset, layer)[channel] = terms.offset;
+  params.term<T>(kSlope, layer)[channel] = terms.slope;
 }
 
 // Under Pool::kMax only the winners have a dy, so the last layer's sums need no pass.
@@ -195,20 +159,30 @@ template <class T>
 OFFGRID_KERNEL_FN Moments sum_over_winners(const BackwardParams& params, int channel,
                                            int first_group, int group_step) {
   const Mlp& mlp = params.mlp;
-  const Layer& layer = mlp.last();
-  const T scale = mlp.norm<T>(kScale, layer)[channel];
-  const T shift = mlp.norm<T>(kShift, layer)[channel];
-  const T mean = mlp.norm<T>(kMean, layer)[channel];
+  const Norms<T> norms = mlp.read_norms<T>(mlp.last(), channel);
   Moments sums{};
   for (int64_t group = first_group; group < mlp.groups(); group += group_step) {
-    const T best = static_cast<const T*>(params.best)[group * padded(layer.out) + channel];
-    const T gradient = static_cast<const T*>(params.gradient)[group * padded(layer.out) + channel];
-    const T dy = best * scale + shift <= 0 ? 0 : gradient;
-    sums.first += dy;
-    sums.second += dy * (best - mean);
+    const int64_t at = group * padded(mlp.last().out) + channel;
+    const T best = static_cast<const T*>(params.best)[at];
+    const T dy = norms.if_active(best, static_cast<const T*>(params.gradient)[at]);
+    sums += {dy, dy * (best - norms.mean)};
   }
   return sums;
 }
+
+// BatchNorm and ReLU alone, on stored [rows, layer.out] products that are not padded. With a
+// gradient it runs backward. Vectors are float32, and there is no CPU kernel.
+struct ActivateParams {
+  Layer layer;
+  int64_t rows;
+  kernel::DType dtype;
+  const void* products;
+  const void* gradient;
+  Norms<float>* norms;  // written going forward, and read going backward
+  void* out;            // the output, or the gradient of the products
+  float* of_gamma;
+  float* of_beta;
+};
 
 // Asks whether the device can run both directions; only sizes are read.
 struct FitParams {
@@ -220,6 +194,7 @@ void run(const FitParams& params, const kernel::CpuContext& context);
 void run(const ForwardParams& params, const kernel::CpuContext& context);
 void run(const BackwardParams& params, const kernel::CpuContext& context);
 
+void run(const ActivateParams& params, const kernel::CudaContext& context);
 void run(const FitParams& params, const kernel::CudaContext& context);
 void run(const ForwardParams& params, const kernel::CudaContext& context);
 void run(const BackwardParams& params, const kernel::CudaContext& context);

@@ -58,12 +58,6 @@ void check_layers(std::string_view op, MlpLayers layers, int64_t channels, int64
   }
 }
 
-Tensor cast(const Tensor& tensor, at::ScalarType dtype) {
-  return tensor.defined() && tensor.scalar_type() != dtype ? tensor.to(dtype) : tensor;
-}
-
-Tensor as_matrix(const Tensor& weight) { return weight.dim() == 2 ? weight : weight.flatten(1); }
-
 // [B, C, N] or [N, C] as [.., C].
 Tensor channels_last(const Tensor& features) {
   return features.dim() == 3 ? features.transpose(1, 2) : features;
@@ -72,7 +66,7 @@ Tensor channels_last(const Tensor& features) {
 // Puts a Problem together, and runs it.
 class Builder {
  public:
-  Builder(std::string_view op, MlpLayers layers, bool has_double_input) {
+  Builder(std::string_view op, MlpLayers layers, bool has_double_input) : given_(layers) {
     const Tensor& first = layers.front().weight;
     result_dtype_ = first.scalar_type();
     const bool can_autocast = result_dtype_ != at::kDouble && !first.is_meta();
@@ -83,9 +77,10 @@ class Builder {
     problem.op = op;
     problem.allows_tf32 = at::elementSize(result_dtype_) == 2 || allows_tf32();
     for (MlpLayer layer : layers) {
-      layer.weight = cast(as_matrix(layer.weight), dtype);
-      layer.gamma = cast(layer.gamma, dtype);
-      layer.beta = cast(layer.beta, dtype);
+      for (Tensor* tensor :
+           {&layer.weight, &layer.gamma, &layer.beta, &layer.running_mean, &layer.running_var}) {
+        *tensor = core::dense(cast(*tensor, dtype));
+      }
       problem.layers.push_back(std::move(layer));
     }
   }
@@ -97,12 +92,22 @@ class Builder {
     const int64_t missing = fuses_ ? padded(static_cast<int>(weight.size(0))) - weight.size(0) : 0;
     const Tensor products =
         at::linear(channels_last(cast(features, dtype)),
-                   missing > 0 ? at::constant_pad_nd(weight, {0, 0, 0, missing}) : weight);
+                   missing > 0 ? at::constant_pad_nd(weight.flatten(1), {0, 0, 0, missing})
+                               : weight.flatten(1));
     return cast(products.flatten(0, -2), dtype);
   }
 
   [[nodiscard]] Tensor run() const {
-    return cast(fuses_ ? run_fused(problem) : run_composed(problem), result_dtype_);
+    const Tensor result = fuses_ ? run_fused(problem) : run_composed(problem);
+    for (size_t i = 0; i < given_.size(); ++i) {
+      for (const auto running : {&MlpLayer::running_mean, &MlpLayer::running_var}) {
+        if (given_[i].statistics == MlpLayer::Statistics::kBatch &&
+            !(given_[i].*running).is_same(problem.layers[i].*running)) {
+          (given_[i].*running).copy_(problem.layers[i].*running);
+        }
+      }
+    }
+    return cast(result, result_dtype_);
   }
 
   Problem problem;
@@ -114,6 +119,7 @@ class Builder {
            at::Float32Precision::TF32;
   }
 
+  MlpLayers given_;
   at::ScalarType result_dtype_;
   bool fuses_ = false;
 };
@@ -229,9 +235,9 @@ Tensor apply_mlp(const Tensor& x, MlpLayers layers) {
   Tensor rows = x.flatten(0, -2);
   points::mlp::check_layers(kOp, layers, rows.size(1), rows.size(0), x);
   for (const MlpLayer& layer : layers) {
-    rows = points::mlp::activate(at::linear(rows, points::mlp::as_matrix(layer.weight)), layer);
+    rows = points::mlp::run_dense_layer(kOp, rows, layer);
   }
-  return rows.unflatten(0, x.sizes().slice(0, x.dim() - 1));
+  return x.dim() == 2 ? rows : rows.unflatten(0, x.sizes().slice(0, x.dim() - 1));
 }
 
 Tensor grouped_mlp(const Tensor& xyz, const Tensor& new_xyz, const std::optional<Tensor>& features,

@@ -12,7 +12,7 @@
 namespace offgrid::points::mlp {
 
 // Rows in kernels.h says how the tensors make the first product; any but `source` may be undefined.
-// They and the layers' weights, gammas and betas share one dtype, float32 or float64.
+// They and the layers' tensors share one dtype, float32 or float64.
 struct Problem {
   std::string_view op;
   at::Tensor source;  // int32 rows: [groups, slots], or [rows, 3] without pooling
@@ -21,7 +21,7 @@ struct Problem {
   at::Tensor origins;
   at::Tensor table;  // these two may have padded channels
   at::Tensor addend;
-  // Weights are [out, in], and the first has only the columns for `direct`.
+  // The first weight has only the columns for `direct`.
   std::vector<ops::MlpLayer> layers;
   Pool pool = Pool::kNone;
   int64_t clouds =
@@ -40,8 +40,29 @@ struct Problem {
   }
 };
 
-// BatchNorm and ReLU, on [rows, out] products.
-at::Tensor activate(const at::Tensor& products, const ops::MlpLayer& layer);
+inline bool wants_gradient(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.requires_grad();
+}
+
+inline at::Tensor cast(const at::Tensor& tensor, at::ScalarType dtype) {
+  return tensor.defined() && tensor.scalar_type() != dtype ? tensor.to(dtype) : tensor;
+}
+
+// Points into the layer's tensors, which must be dense if a kernel is to run.
+Layer describe_layer(const ops::MlpLayer& layer);
+
+// What a backward pass may keep: running statistics that the layer updates will have changed by
+// then.
+ops::MlpLayer without_updates(ops::MlpLayer layer);
+
+// For a backward pass that is itself being recorded: the gradients of compute(), which reads
+// `operands`.
+std::vector<at::Tensor> differentiate_again(const std::vector<at::Tensor*>& operands,
+                                            c10::function_ref<at::Tensor()> compute,
+                                            const at::Tensor& gradient);
+
+// On [rows, in]. Without a weight, `x` is the products.
+at::Tensor run_dense_layer(std::string_view op, const at::Tensor& x, const ops::MlpLayer& layer);
 
 at::Tensor run_composed(const Problem& problem);
 

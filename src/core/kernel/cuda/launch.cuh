@@ -23,7 +23,7 @@ struct BlockShape {
 template <class... Params, class... Args>
 void launch(void (*entry)(Params...), int64_t blocks, BlockShape shape, const CudaContext& context,
             const Args&... args) {
-  constexpr int64_t kSharedWithoutAsking = 48 << 10;
+  constexpr int64_t kSharedWithoutAsking = (48 << 10) - kStaticSharedBytes;
   if (blocks == 0) {
     return;
   }
@@ -58,7 +58,6 @@ void launch(void (*entry)(Params...), int64_t blocks, int threads, const CudaCon
   launch(entry, blocks, BlockShape{threads}, context, args...);
 }
 
-// A kernel that asks for more than 48 KB this way must have no other shared memory.
 template <class T>
 __device__ __forceinline__ T* dynamic_shared() {
   extern __shared__ uint4 shared_words[];  // NOLINT(readability-redundant-declaration)

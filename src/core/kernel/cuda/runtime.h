@@ -11,9 +11,12 @@ namespace offgrid::kernel::cuda {
 void check_status(int status, const CudaContext& context);
 void check_grid(int64_t blocks, const CudaContext& context);
 
+// What a kernel with dynamic shared memory may declare besides.
+constexpr int kStaticSharedBytes = 1024;
+
 struct DeviceLimits {
   int processors;
-  int shared_bytes;   // for one block
+  int shared_bytes;   // dynamic, for one block
   bool has_clusters;  // false while portable kernels are being forced
 };
 

@@ -113,7 +113,7 @@ class Backward {
   template <class OfOutput>
   void pass_relu(const Tile<T>& tile, int layer, int share, const OfOutput& of_output, T* dy) {
     for (int channel = 0; channel < tile.width(layer); channel += kLanes) {
-      const Norms<T> norms(mlp_, layer, channel);
+      const PackNorms<T> norms(mlp_, layer, channel);
       Pack<T> first{};
       Pack<T> second{};
       for (int row = 0; row < tile.rows; ++row) {
@@ -134,7 +134,7 @@ class Backward {
   void differentiate(const Tile<T>& tile, int top, T* of_products) const {
     const int width = tile.width(top);
     for (int channel = 0; channel < width; channel += kLanes) {
-      const Norms<T> norms(mlp_, top, channel);
+      const PackNorms<T> norms(mlp_, top, channel);
       const Pack<T> offset = Simd::fetch(params_.term<T>(kOffset, mlp_.layers[top]) + channel);
       const Pack<T> slope = Simd::fetch(params_.term<T>(kSlope, mlp_.layers[top]) + channel);
       for (int row = 0; row < tile.rows; ++row) {

@@ -25,8 +25,8 @@ void add_statistics(const Tile<T>& tile, int layer, Shares& shares, int share) {
 }
 
 template <class T>
-void write_group(const ForwardParams& params, const Tile<T>& tile, const Norms<T>& norms, int row,
-                 int channel) {
+void write_group(const ForwardParams& params, const Tile<T>& tile, const PackNorms<T>& norms,
+                 int row, int channel) {
   const Mlp& mlp = params.mlp;
   const int last = mlp.depth - 1;
   const int slots = mlp.rows.slots;
@@ -58,7 +58,7 @@ void write_output(const ForwardParams& params, const Tile<T>& tile) {
   const Mlp& mlp = params.mlp;
   const int last = mlp.depth - 1;
   for (int channel = 0; channel < tile.width(last); channel += kLanes) {
-    const Norms<T> norms(mlp, last, channel);
+    const PackNorms<T> norms(mlp, last, channel);
     for (int row = 0; row < tile.rows; row += mlp.rows.slots) {
       if (mlp.pool != Pool::kNone) {
         write_group(params, tile, norms, row, channel);

@@ -77,12 +77,12 @@ struct Weights {
 
 // A layer's norms for a pack of channels.
 template <class T>
-struct Norms {
+struct PackNorms {
   Pack<T> scale;
   Pack<T> shift;
   Pack<T> mean;
 
-  Norms(const Mlp& mlp, int layer, int channel)
+  PackNorms(const Mlp& mlp, int layer, int channel)
       : scale(Simd::fetch(mlp.norm<T>(kScale, mlp.layers[layer]) + channel)),
         shift(Simd::fetch(mlp.norm<T>(kShift, mlp.layers[layer]) + channel)),
         mean(Simd::fetch(mlp.norm<T>(kMean, mlp.layers[layer]) + channel)) {}
@@ -119,7 +119,7 @@ class Tile {
         gather();
       }
       for (int channel = 0; layer > 0 && channel < padded(in); channel += kLanes) {
-        const Norms<T> norms(mlp_, layer - 1, channel);
+        const PackNorms<T> norms(mlp_, layer - 1, channel);
         for (int row = 0; row < rows; ++row) {
           Simd::put(&inputs_[layer][row * padded(in) + channel],
                     norms.output(product(layer - 1, row, channel)));
@@ -216,15 +216,13 @@ class Shares {
   }
 
   void add(int share, int channel, Moments more) {
-    Moments& sums = moments_[share * kMaxChannels + channel];
-    sums = {sums.first + more.first, sums.second + more.second};
+    moments_[share * kMaxChannels + channel] += more;
   }
 
   [[nodiscard]] Moments total(int channel) const {
     Moments sums{};
     for (int share = 0; share < count_; ++share) {
-      sums.first += moments_[share * kMaxChannels + channel].first;
-      sums.second += moments_[share * kMaxChannels + channel].second;
+      sums += moments_[share * kMaxChannels + channel];
     }
     return sums;
   }

@@ -136,9 +136,8 @@ __device__ __forceinline__ void hand_down(const BackwardParams& params, const Pa
   const Layer& layer = params.mlp.layers[pass.top];
   const int chunks = padded(layer.out) / kChunk;
   tile.for_own_blocks(layer.in, [&](int block, int channel) {
-    Block dy{};
-    Products<kExact>::multiply(
-        dy, weights.transposed[pass.top] + block * chunks * kChannelBlock * kChunk, chunks,
+    Block dy = Products<kExact>::multiply(
+        weights.transposed[pass.top] + block * chunks * kChannelBlock * kChunk, chunks,
         tile.sheet(pass.top + 1), tile.row_block);
     if (pass.top == 0) {
       write_direct_gradient(params, tile, dy, channel);
@@ -164,15 +163,17 @@ __device__ __forceinline__ void add_weight_gradient(const Pass& pass, const Tile
   const int items = gradient.width / kChannelBlock * columns;
 #pragma unroll 1
   for (int item = warps_in_block() - 1 - warp_in_block(); item < items; item += warps_in_block()) {
-    Block sums =
+    const Tiles sums =
         Products<kExact>::outer(gradient, item / columns, input, item % columns, pass.row_blocks);
     float* slab =
         slabs + (int64_t{blockIdx.x} * items + item) * kBlockSize + thread_in_warp() * kQuad;
-    if (tile.is_first()) {
-      sums.each_row([&](const Quad& row, int i) { quad_at(slab, i * kWarpSize * kQuad) = row; });
-    } else {
-      sums.each_row(
-          [&](const Quad& row, int i) { kernel::cuda::add_to(slab + i * kWarpSize * kQuad, row); });
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (tile.is_first()) {
+        quad_at(slab, i * kWarpSize * kQuad) = sums.tiles[i / 4][i % 4];
+      } else {
+        kernel::cuda::add_to(slab + i * kWarpSize * kQuad, sums.tiles[i / 4][i % 4]);
+      }
     }
   }
 }
@@ -245,10 +246,10 @@ __global__ void __launch_bounds__(kSlabWarps* kWarpSize)
     }
     const int columns = padded(layer.in) / kChannelBlock;
     const int lane = i / kQuad % kWarpSize;
-    const int row = i / (kQuad * kWarpSize) % kOctet;
-    const int channel = i / kBlockSize / columns * kChannelBlock + lane / 4 * kQuad + i % kQuad;
-    const int k =
-        i / kBlockSize % columns * kChannelBlock + lane % 4 * kOctet + row % 2 * 4 + row / 2;
+    const int tile = i / (kQuad * kWarpSize) % 8;
+    const int channel =
+        i / kBlockSize / columns * kChannelBlock + tile / 4 * 16 + lane / 4 * 2 + i / 2 % 2;
+    const int k = i / kBlockSize % columns * kChannelBlock + tile % 4 * 8 + lane % 4 * 2 + i % 2;
     if (channel < layer.out && k < layer.in) {
       static_cast<float*>(layer.weight_gradient)[channel * layer.in + k] = sum;
     }

@@ -70,6 +70,20 @@ struct Block {
   }
 };
 
+// The same values in the register order of the instruction: tiles[m][j] holds channels 2 m and 2 m
+// + 1 of rows 2 j and 2 j + 1. Keeping the two apart keeps register moves out of the inner loops.
+struct Tiles {
+  Quad tiles[2][4];
+
+  [[nodiscard]] __device__ __forceinline__ Block as_block() const {
+    Block block;
+    block.each_row([&](Quad& row, int i) {
+      row = Quad::generate([&](int c) { return tiles[c / 2][i / 2].lane[c % 2 * 2 + i % 2]; });
+    });
+    return block;
+  }
+};
+
 // A tile's rows in shared memory. Columns are swizzled so that neither way of reading conflicts.
 struct Sheet {
   float* data;
@@ -113,13 +127,14 @@ struct Products {
     return kExact ? values : kernel::cuda::Unrolled<kQuad>::each(values, round_to_tf32);
   }
 
-  // block += weights x rows. `weights` are those of one channel block.
-  static __device__ __forceinline__ void multiply(Block& block, const float* weights, int chunks,
-                                                  const Sheet& sheet, int row_block) {
+  // weights x rows. `weights` are those of one channel block.
+  static __device__ __forceinline__ Block multiply(const float* weights, int chunks,
+                                                   const Sheet& sheet, int row_block) {
     const int row = row_block * kBlockRows + own_quad() / 2 * kOctet + own_quad() % 2;
     const float* rows = sheet.data + row * sheet.width;
     const int column = (own_octet() * kQuad) ^ Sheet::swizzle(row);
     weights += thread_in_warp() * kQuad;
+    Tiles sums{};
     const auto load = [&](Quad(&fragments)[4], int chunk) {
 #pragma unroll
       for (int f = 0; f < 4; ++f) {
@@ -131,8 +146,8 @@ struct Products {
       for (int j = 0; j < 4; ++j) {
         const Quad b = *reinterpret_cast<const Quad*>(
             rows + (2 * j * sheet.width + (column ^ (chunk * kChunk))));
-        add_chunk(block, 0, j, fragments[0], fragments[2], b);
-        add_chunk(block, 1, j, fragments[1], fragments[3], b);
+        add_chunk(sums.tiles[0][j], fragments[0], fragments[2], b);
+        add_chunk(sums.tiles[1][j], fragments[1], fragments[3], b);
       }
     };
     // Weights come from the cache, so they are loaded a chunk ahead. An odd count is 1.
@@ -141,7 +156,7 @@ struct Products {
     load(even, 0);
     if (chunks == 1) {
       apply(even, 0);
-      return;
+      return sums.as_block();
     }
 #pragma unroll 1
     for (int chunk = 0; chunk < chunks; chunk += 2) {
@@ -152,40 +167,47 @@ struct Products {
       }
       apply(odd, chunk + 1);
     }
+    return sums.as_block();
   }
 
-  // The sum over rows of left[row, channel] right[row, k], for a block of each. Element c of the
-  // lane's row i belongs to channel 4 q + c and k = 8 o + 4 (i % 2) + i / 2.
-  static __device__ __forceinline__ Block outer(const Sheet& left, int left_block,
+  // The sum over rows of left[row, channel] right[row, k], for a block of each. Element e of
+  // tiles[m][j] belongs to channel 16 m + 2 q + e / 2 and k = 8 j + 2 o + e % 2. The loads are
+  // narrow so that each lands in the register where the instruction wants it.
+  static __device__ __forceinline__ Tiles outer(const Sheet& left, int left_block,
                                                 const Sheet& right, int right_block,
                                                 int row_blocks) {
-    Block block{};
+    const int first_row = own_octet() * kOctet;
+    const float* a = left.data + first_row * left.width + left_block * kChannelBlock;
+    const float* b = right.data + first_row * right.width + right_block * kChannelBlock;
+    const auto offset = [&](const Sheet& sheet, int i, int column) {
+      return i * sheet.width + (column ^ first_row ^ (i % 2 * 16));
+    };
+    Tiles sums{};
 #pragma unroll 1
     for (int row_block = 0; row_block < row_blocks; ++row_block) {
 #pragma unroll
       for (int first = 0; first < kOctet; first += 4) {
-        Quad a[4];
-        Quad b[4];
+        const auto fragment = [&](int i, int m) {
+          const auto upper =
+              *reinterpret_cast<const float2*>(a + offset(left, i, 16 * m + 2 * own_quad()));
+          const auto lower =
+              *reinterpret_cast<const float2*>(a + offset(left, i + 1, 16 * m + 2 * own_quad()));
+          return Quad{{upper.x, upper.y, lower.x, lower.y}};
+        };
+        const Quad fragments[4]{fragment(first, 0), fragment(first, 1), fragment(first + 2, 0),
+                                fragment(first + 2, 1)};
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          a[i] = left.own(row_block, left_block, first + i);
-          b[i] = right.own(row_block, right_block, first + i);
-        }
-#pragma unroll
-        for (int m = 0; m < 2; ++m) {
-          const auto fragment = [&](int i) {
-            return Quad{{a[i].lane[2 * m], a[i].lane[2 * m + 1], a[i + 1].lane[2 * m],
-                         a[i + 1].lane[2 * m + 1]}};
-          };
-#pragma unroll
-          for (int j = 0; j < 4; ++j) {
-            add_chunk(block, m, j, fragment(0), fragment(2),
-                      Quad::generate([&](int i) { return b[i].lane[j]; }));
-          }
+        for (int j = 0; j < 4; ++j) {
+          const Quad column = Quad::generate(
+              [&](int i) { return b[offset(right, first + i, 8 * j + own_quad())]; });
+          add_chunk(sums.tiles[0][j], fragments[0], fragments[2], column);
+          add_chunk(sums.tiles[1][j], fragments[1], fragments[3], column);
         }
       }
+      a += kBlockRows * left.width;
+      b += kBlockRows * right.width;
     }
-    return block;
+    return sums;
   }
 
  private:
@@ -204,13 +226,8 @@ struct Products {
     mma(sum, a1, b.lane[2], b.lane[3]);
   }
 
-  // Adds to channels 2 m and 2 m + 1 of rows 2 j and 2 j + 1.
-  static __device__ __forceinline__ void add_chunk(Block& block, int m, int j, const Quad& a0,
-                                                   const Quad& a1, const Quad& b) {
-    const auto element = [&](int i) -> float& {
-      return block.rows[2 * j + i % 2].lane[2 * m + i / 2];
-    };
-    Quad sum = Quad::generate(element);
+  static __device__ __forceinline__ void add_chunk(Quad& sum, const Quad& a0, const Quad& a1,
+                                                   const Quad& b) {
     if constexpr (kExact) {
       // Tensor cores truncate their sums too, so each chunk starts from zero, with its small terms.
       const auto high = [](const Quad& x) { return Products<false>::operand(x); };
@@ -221,10 +238,6 @@ struct Products {
       sum = sum + part;
     } else {
       two_steps(sum, a0, a1, b);
-    }
-#pragma unroll
-    for (int i = 0; i < kQuad; ++i) {
-      element(i) = sum.lane[i];
     }
   }
 };

@@ -54,16 +54,13 @@ __device__ void add_partials(const Moments* moments, int partials, int channels,
   const int thread = thread_in_block();
   const int channel = static_cast<int>(blockIdx.x) * kTotalChannels + thread % kTotalChannels;
   Moments sums{};
-  const auto add = [&](Moments more) {
-    sums = {sums.first + more.first, sums.second + more.second};
-  };
 #pragma unroll 4
   for (int i = thread / kTotalChannels; i < partials; i += kTotalThreads / kTotalChannels) {
-    add(moments[i * channels + channel]);
+    sums += moments[i * channels + channel];
   }
   for (int step = kTotalChannels; step < kWarpSize; step *= 2) {
-    add({__shfl_xor_sync(kWholeWarp, sums.first, step),
-         __shfl_xor_sync(kWholeWarp, sums.second, step)});
+    sums += {__shfl_xor_sync(kWholeWarp, sums.first, step),
+             __shfl_xor_sync(kWholeWarp, sums.second, step)};
   }
   if (thread_in_warp() < kTotalChannels) {
     of_warp[thread / kWarpSize][thread_in_warp()] = sums;
@@ -71,7 +68,7 @@ __device__ void add_partials(const Moments* moments, int partials, int channels,
   __syncthreads();
   if (thread < kTotalChannels) {
     for (int warp = 1; warp < kTotalThreads / kWarpSize; ++warp) {
-      add(of_warp[warp][thread]);
+      sums += of_warp[warp][thread];
     }
     finish(channel, sums);
   }

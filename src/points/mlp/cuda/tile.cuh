@@ -102,21 +102,23 @@ class Tile {
       const int width = mlp_.layers[layer].out;
       const int chunks = chunks_of(mlp_, layer);
       for_own_blocks(width, [&](int block, int channel) {
-        Block products{};
+        Block products =
+            chunks > 0
+                ? Math::multiply(weights_.forward[layer] + block * chunks * kChannelBlock * kChunk,
+                                 chunks, sheet(layer), row_block)
+                : Block{};
         if (layer == 0) {
           add_gathered(products, channel);
-        }
-        if (chunks > 0) {
-          Math::multiply(products,
-                         weights_.forward[layer] + block * chunks * kChannelBlock * kChunk, chunks,
-                         sheet(layer), row_block);
         }
         if (layer == pass_.top) {
           top(products, block, channel);
           return;
         }
         if (stash != nullptr && layer + 1 == pass_.top) {
-          for_own_rows(stash, width, channel, [&](Quad& kept, int i) { kept = products.rows[i]; });
+          // Adding zero moves the values to other registers here, and not inside the product's
+          // loop.
+          for_own_rows(stash, width, channel,
+                       [&](Quad& kept, int i) { kept = products.rows[i] + Quad{}; });
         }
         const Quad scale = norm(kScale, layer, channel);
         const Quad shift = norm(kShift, layer, channel);
@@ -184,7 +186,7 @@ class Tile {
     const int width = mlp_.layers[0].out;
     if (rows.addend != nullptr) {
       for_own_rows(rows.addend, width, channel,
-                   [&](const Quad& given, int i) { products.rows[i] = given; });
+                   [&](const Quad& given, int i) { products.rows[i] = products.rows[i] + given; });
     }
 #pragma unroll 1
     for (int tap = 0; tap < (rows.table != nullptr ? rows.taps : 0); ++tap) {

@@ -1,0 +1,178 @@
+// BatchNorm and ReLU on stored products, in two sweeps each way. A block owns 32 channels of a
+// share of the rows: a lane one channel, and a warp every eighth run of rows.
+#include <algorithm>
+#include <cstdint>
+
+#include "core/kernel/cuda/lanes.cuh"
+#include "core/kernel/cuda/launch.cuh"
+#include "points/mlp/kernels.h"
+
+namespace offgrid::points::mlp {
+namespace {
+
+using kernel::ceil_div;
+using kernel::cuda::kWarpSize;
+using kernel::cuda::thread_in_warp;
+using kernel::cuda::warp_in_block;
+using One = kernel::cuda::Unrolled<1>;
+
+constexpr int kWarps = 8;
+constexpr int kRun = 8;
+
+template <class T>
+class Column {
+ public:
+  __device__ Column(const ActivateParams& params, int shares)
+      : channel(static_cast<int>(blockIdx.x) / shares * kWarpSize + thread_in_warp()),
+        share(static_cast<int>(blockIdx.x) % shares),
+        params_(params),
+        shares_(shares) {}
+
+  [[nodiscard]] __device__ bool exists() const { return channel < params_.layer.out; }
+
+  // Calls body(first row, rows, products, gradients) on each of the thread's runs.
+  template <class Body>
+  __device__ __forceinline__ void for_runs(const Body& body) const {
+    for (int64_t first = (share * kWarps + warp_in_block()) * kRun;
+         exists() && first < params_.rows; first += shares_ * kWarps * kRun) {
+      const auto rows = static_cast<int>(kernel::lesser<int64_t>(kRun, params_.rows - first));
+      float products[kRun];
+      float gradients[kRun];
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        const int64_t at = offset(first + kernel::lesser(i, rows - 1));
+        products[i] = One::load<float>(static_cast<const T*>(params_.products) + at).lane[0];
+        gradients[i] = params_.gradient != nullptr && i < rows
+                           ? One::load<float>(static_cast<const T*>(params_.gradient) + at).lane[0]
+                           : 0;
+      }
+      body(first, rows, products, gradients);
+    }
+  }
+
+  [[nodiscard]] __device__ Moments own_sums() const {
+    const bool is_backward = params_.gradient != nullptr;
+    const Norms<float> norms = is_backward && exists() ? params_.norms[channel] : Norms<float>{};
+    Moments sums{};
+    for_runs([&](int64_t /*first*/, int rows, const float* products, const float* gradients) {
+      const float pivot = is_backward ? norms.mean : products[0];
+      float first = 0;
+      float second = 0;
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        const float gap = i < rows ? products[i] - pivot : 0;
+        const float factor = is_backward ? norms.if_active(products[i], gradients[i]) : gap;
+        first += factor;
+        second += factor * gap;
+      }
+      sums += is_backward ? Moments{first, second} : moments_around(pivot, rows, {first, second});
+    });
+    return sums;
+  }
+
+  [[nodiscard]] __device__ int64_t offset(int64_t row) const {
+    return row * params_.layer.out + channel;
+  }
+
+  int channel;
+  int share;
+
+ private:
+  const ActivateParams& params_;
+  int shares_;
+};
+
+// Every thread gets its channel's total.
+__device__ Moments sum_over_warps(Moments own) {
+  __shared__ Moments of_warp[kWarps][kWarpSize];
+  of_warp[warp_in_block()][thread_in_warp()] = own;
+  __syncthreads();
+  Moments total{};
+  for (const auto& sums : of_warp) {
+    total += sums[thread_in_warp()];
+  }
+  return total;
+}
+
+template <class T>
+__global__ void __launch_bounds__(kWarps* kWarpSize)
+    sum_columns(const __grid_constant__ ActivateParams params, int shares, Moments* partials) {
+  const Moments sums = sum_over_warps(Column<T>(params, shares).own_sums());
+  if (warp_in_block() == 0) {
+    partials[blockIdx.x * kWarpSize + thread_in_warp()] = sums;
+  }
+}
+
+// Without partial sums, a block that needs the totals has all the rows.
+template <class T>
+__global__ void __launch_bounds__(kWarps* kWarpSize)
+    activate_columns(const __grid_constant__ ActivateParams params, int shares,
+                     const Moments* partials) {
+  const Column<T> column(params, shares);
+  const Layer& layer = params.layer;
+  const bool is_backward = params.gradient != nullptr;
+  Moments sums =
+      partials == nullptr && (is_backward || layer.uses_batch) ? column.own_sums() : Moments{};
+  for (int share = warp_in_block(); partials != nullptr && share < shares; share += kWarps) {
+    sums += partials[(blockIdx.x - column.share + share) * kWarpSize + thread_in_warp()];
+  }
+  sums = sum_over_warps(sums);
+  if (!column.exists()) {
+    return;
+  }
+
+  const int channel = column.channel;
+  const bool keeps = column.share == 0 && warp_in_block() == 0;
+  Norms<float> norms{};
+  Terms<float> terms{};
+  if (is_backward) {
+    norms = params.norms[channel];
+    terms = terms_of(layer, norms, sums, params.rows);
+    if (keeps) {
+      params.of_gamma[channel] = terms.of_gamma;
+      params.of_beta[channel] = terms.of_beta;
+    }
+  } else {
+    norms = layer.uses_batch ? batch_norms<float>(layer, channel, sums, params.rows, keeps)
+                             : given_norms<float>(layer, channel);
+    if (keeps) {
+      params.norms[channel] = norms;
+    }
+  }
+  column.for_runs([&](int64_t first, int rows, const float* products, const float* gradients) {
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      const float z = products[i];
+      const float result = is_backward ? norms.if_active(z, gradients[i]) * norms.scale +
+                                             (terms.slope * (z - norms.mean) + terms.offset)
+                                       : norms.if_active(z, z * norms.scale + norms.shift);
+      if (i < rows) {
+        One::store(static_cast<T*>(params.out) + column.offset(first + i), One::splat(result));
+      }
+    }
+  });
+}
+
+}  // namespace
+
+void run(const ActivateParams& params, const kernel::CudaContext& context) {
+  constexpr int64_t kMostShares = 256;
+  const int64_t columns = ceil_div(params.layer.out, kWarpSize);
+  const int64_t wanted = ceil_div<int64_t>(8 * kernel::cuda::device_limits().processors, columns);
+  const auto shares = static_cast<int>(
+      std::min({wanted, ceil_div<int64_t>(params.rows, 2 * kWarps * kRun), kMostShares}));
+  const bool needs_partials = shares > 1 && (params.gradient != nullptr || params.layer.uses_batch);
+  Moments* partials =
+      needs_partials ? context.scratch->take<Moments>(columns * shares * kWarpSize) : nullptr;
+  kernel::visit_floating(params.dtype, [&](auto element) {
+    using T = decltype(element);
+    if constexpr (!std::is_same_v<T, double>) {
+      kernel::cuda::launch(sum_columns<T>, needs_partials ? columns * shares : 0,
+                           kWarps * kWarpSize, context, params, shares, partials);
+      kernel::cuda::launch(activate_columns<T>, columns * shares, kWarps * kWarpSize, context,
+                           params, shares, partials);
+    }
+  });
+}
+
+}  // namespace offgrid::points::mlp
