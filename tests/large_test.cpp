@@ -82,5 +82,24 @@ TEST_F(Large, StackedGroupingAndInterpolation) {
   EXPECT_TRUE(same(blended[-1], features[taps[-1][0]]));
 }
 
+// Copies of the same groups have the statistics of one copy, and that many times its gradients.
+TEST_F(Large, FusedMlpWithAWideHiddenLayer) {
+  constexpr int64_t kCopies = 540;
+  const Tensor xyz = at::randn({1, 100, 3}, of(at::kFloat));
+  const Tensor idx = at::randint(100, {1, 1000, 32}, of(at::kInt));
+  const Tensor centres = at::randn({1, 1000, 3}, of(at::kFloat));
+  const Tensor weight = at::randn({128, 3}, of(at::kFloat)).requires_grad_();
+  const std::vector<ops::MlpLayer> layers{
+      {.weight = weight, .statistics = ops::MlpLayer::Statistics::kBatch},
+      {.weight = at::randn({8, 128}, of(at::kFloat))}};
+  const Tensor one = ops::grouped_mlp(xyz, centres, {}, idx, layers);
+  const Tensor many = ops::grouped_mlp(xyz, centres.repeat({1, kCopies, 1}), {},
+                                       idx.repeat({1, kCopies, 1}), layers);
+  EXPECT_TRUE(close(many.slice(2, -1000), one, 1e-4, 1e-4));
+  const Tensor expected = gradient(one, weight);
+  EXPECT_LT(((gradient(many, weight) / kCopies - expected).norm() / expected.norm()).item<double>(),
+            2e-3);
+}
+
 }  // namespace
 }  // namespace offgrid::test

@@ -23,6 +23,7 @@ cxxopts::Options declare_options() {
            {"csv", "Write the times to this file", text(), "FILE"},
            {"bars", "Fail unless an H100 or H200 meets the bars in this file", text(), "FILE"},
            {"threads", "CPU threads; 0 leaves libtorch's choice", examples::number_value("0"), "N"},
+           {"no-tf32", "Run the tf32 rows with float32 accuracy"},
            {"no-rivals", "Neither time libtorch nor check against it"}});
   return options;
 }
@@ -50,7 +51,7 @@ int run_rows(const cxxopts::ParseResult& arguments) {
   Report report(device_name(device), bytes_per_ms, text("csv"), text("bars"));
   for (const Row& row : rows) {
     torch::manual_seed(0);
-    allow_tf32(row.dtype == "tf32");
+    allow_tf32(row.dtype == "tf32" && arguments.count("no-tf32") == 0);
     const Contest contest = row.prepare(device);
     report.add(row, measure(contest, device, bytes_per_ms, with_rivals));
     if (with_rivals) {

@@ -1,6 +1,11 @@
 // Sampling and searching against brute force, exactly, on both sides of each kernel's thresholds.
 #include <c10/util/ScopeExit.h>
 
+#if OFFGRID_CUDA
+#include <ATen/cuda/CUDAGraph.h>
+#include <c10/cuda/CUDAGuard.h>
+#endif
+
 #include "offgrid/io/point_cloud.h"
 #include "offgrid/offgrid.h"
 
@@ -141,7 +146,7 @@ TEST_P(PointSearch, SearchesLargeClouds) {
   for_each_kind([](Shape shape, at::ScalarType dtype) {
     const Tensor xyz = make_cloud(shape, 40'000).to(dtype);
     const Tensor centres = at::cat({make_cloud(shape, 30), xyz.slice(0, -10)}).to(dtype);
-    for (const auto& [radius, slots] : {std::pair{0.02, 3}, {0.125, 64}, {3.0, 171}}) {
+    for (const auto& [radius, slots] : {std::pair{0.02, 3}, {0.125, 64}, {0.25, 33}, {3.0, 171}}) {
       expect_same_searches(xyz, at::tensor({1030, 0, 2, 38'968}), centres,
                            at::tensor({9, 2, 3, 26}), radius, slots);
     }
@@ -183,6 +188,33 @@ TEST_P(PointSearch, EqualsBruteForceOnAKittiScan) {
 }
 
 OFFGRID_ON_EACH_DEVICE(PointSearch);
+
+#if OFFGRID_CUDA
+class CudaPointSearch : public testing::Test {
+ protected:
+  void SetUp() override { require_device(at::kCUDA); }
+};
+
+// The op table's clouds are too small for a tree.
+TEST_F(CudaPointSearch, CanBeCapturedWithATree) {
+  const c10::cuda::CUDAStreamGuard side(c10::cuda::getStreamFromPool());
+  const Tensor xyz = make_cloud(Shape::kSphere, 40'000).unsqueeze(0).cuda();
+  const auto search = [&] {
+    return ops::ball_query(0.05, 8, xyz,
+                           xyz.index_select(1, ops::farthest_point_sample(xyz, 50)[0]))
+        .idx;
+  };
+  const Tensor before = search();
+  at::cuda::CUDAGraph graph;
+  graph.capture_begin();
+  const Tensor captured = search();
+  graph.capture_end();
+  xyz.copy_(make_cloud(Shape::kSphere, 40'000));
+  graph.replay();
+  EXPECT_TRUE(same(captured, search()));
+  EXPECT_FALSE(same(captured, before));
+}
+#endif
 
 }  // namespace
 }  // namespace offgrid::test

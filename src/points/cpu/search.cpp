@@ -18,9 +18,14 @@ class BallFinder {
   BallFinder(const BallParams& params, const Tree<T>& tree)
       : params_(params), shell_(params), tree_(tree), descent_(tree) {}
 
-  void find(int centre, const Xyz<T>& at, Span /*cloud*/) {
+  void find(int centre, const Xyz<T>& at, Span cloud) {
     const std::span<const int> leaves = descent_.run(
         tree_, [&](int id) { return tree_.nodes[id].distances_from(at) < shell_.outer; });
+    int* slots = params_.search.index + int64_t{centre} * params_.search.slots;
+    if (fills_from_first_points(at, cloud, std::ssize(leaves) * kLeafSize, slots)) {
+      finish_ball(params_, centre, params_.search.slots, 0, 0, 1);
+      return;
+    }
     if (const size_t room = leaves.size() * kLeafSize + kLanes; hits_.size() < room) {
       hits_.resize(2 * room);
     }
@@ -38,7 +43,6 @@ class BallFinder {
     for (int& hit : hits) {
       hit = tree_.rows[hit];
     }
-    int* slots = params_.search.index + int64_t{centre} * params_.search.slots;
     const int count = write_lowest(hits, slots);
     finish_ball(params_, centre, count, count > 0 ? slots[0] : 0, 0, 1);
   }
@@ -48,6 +52,23 @@ class BallFinder {
   }
 
  private:
+  // A ball that covers much of its cloud fills sooner from the first points than from the `nearby`
+  // ones in its leaves. This gives up once it has cost about as much as those would.
+  bool fills_from_first_points(const Xyz<T>& at, Span cloud, int64_t nearby, int* slots) const {
+    const int wanted = params_.search.slots;
+    const int64_t budget = nearby / 4;
+    if (static_cast<double>(budget) * static_cast<double>(nearby) < 2.0 * wanted * cloud.size()) {
+      return false;
+    }
+    const Xyz<T>* xyz = static_cast<const Xyz<T>*>(params_.search.xyz) + cloud.begin;
+    int hits = 0;
+    for (int point = 0; point < std::min<int64_t>(budget, cloud.size()) && hits < wanted; ++point) {
+      slots[hits] = point;
+      hits += shell_.holds(squared_distance(xyz[point], at)) ? 1 : 0;
+    }
+    return hits == wanted;
+  }
+
   // Few rows are placed by counting the lower ones, which has no branch to mispredict.
   int write_lowest(std::span<int> rows, int* slots) const {
     constexpr int kFew = 160;

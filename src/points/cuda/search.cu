@@ -26,10 +26,6 @@ class Shortlist {
   __device__ Shortlist(Ranked<T> floor, int length)
       : floor_(floor), last_(nothing()), own_(nothing()), length_(length) {}
 
-  static __device__ Ranked<T> before_all() {
-    return kByDistance ? Ranked<T>{-1, 0} : Ranked<T>{0, -1};
-  }
-
   // Each lane brings one point. The best goes in first, which shuts most of the others out.
   __device__ __forceinline__ void offer(Ranked<T> point, bool is_valid) {
     is_valid = is_valid && precedes(floor_, point) && precedes(point, last_);
@@ -126,10 +122,6 @@ struct Query {
       : id(centre),
         at(static_cast<const Xyz<T>*>(search.new_xyz)[centre]),
         cloud(search.points.span(search.centres.cloud_of(centre))) {}
-
-  [[nodiscard]] __device__ bool can_have_neighbours() const {
-    return cloud.size() > 0 && at.is_finite();
-  }
 };
 
 // Without a tree it scans the cloud.
@@ -143,8 +135,8 @@ __global__ void __launch_bounds__(kThreads)
   }
   const Query<T> query(search, static_cast<int>(centre));
   const int lane = thread_in_warp();
-  Ranked<T> floor = Shortlist<T, true>::before_all();
-  bool has_more = query.can_have_neighbours();
+  Ranked<T> floor{-1, 0};
+  bool has_more = query.cloud.size() > 0 && query.at.is_finite();
   for (int first = 0; first < search.slots; first += kWarpSize) {
     const int length = lesser(kWarpSize, search.slots - first);
     Shortlist<T, true> list(floor, length);
@@ -171,6 +163,18 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+// Lanes hold points in order. Writes those that are hits after the `hits` so far, and returns their
+// lanes.
+__device__ __forceinline__ unsigned place_hits(bool is_hit, int point, int hits, int capacity,
+                                               int* slots) {
+  const unsigned votes = __ballot_sync(kWholeWarp, is_hit);
+  const int slot = hits + __popc(votes & ((1U << thread_in_warp()) - 1));
+  if (is_hit && slot < capacity) {
+    slots[slot] = point;
+  }
+  return votes;
+}
+
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     find_balls(const BallParams params, const Shell<T> shell, const Tree<T> tree) {
@@ -181,10 +185,29 @@ __global__ void __launch_bounds__(kThreads)
   }
   const Query<T> query(search, static_cast<int>(centre));
   const int lane = thread_in_warp();
-  Ranked<T> floor = Shortlist<T, false>::before_all();
+  int* slots = search.index + centre * search.slots;
   int hits = 0;
   int first_hit = 0;
-  for (bool has_more = query.can_have_neighbours(); has_more && hits < search.slots;) {
+
+  // A ball that covers much of its cloud fills sooner from the first points than from all its
+  // leaves, so those are scanned for as long as hits keep coming.
+  constexpr int64_t kPointsPerHit = 64;
+  int scanned = 0;
+  for (;
+       scanned < query.cloud.size() && hits < search.slots && scanned < (hits + 2) * kPointsPerHit;
+       scanned += kWarpSize) {
+    const int point = lesser(scanned + lane, query.cloud.size() - 1);
+    const T squared = squared_distance(
+        static_cast<const Xyz<T>*>(search.xyz)[query.cloud.begin + point], query.at);
+    const unsigned votes = place_hits(point == scanned + lane && shell.holds(squared), point, hits,
+                                      search.slots, slots);
+    first_hit = hits == 0 ? scanned + __ffs(static_cast<int>(votes)) - 1 : first_hit;
+    hits = lesser(hits + __popc(votes), search.slots);
+  }
+
+  Ranked<T> floor{0, query.cloud.begin + scanned - 1};
+  for (bool has_more = query.at.is_finite() && scanned < query.cloud.size();
+       has_more && hits < search.slots;) {
     Shortlist<T, false> list(floor, lesser(kWarpSize, search.slots - hits));
     walk<false>(
         tree, query.cloud, query.at, [&] { return rank_of(shell.outer) - 1; },
@@ -194,7 +217,7 @@ __global__ void __launch_bounds__(kThreads)
     const int found = list.found();
     const int point = list.own().row - query.cloud.begin;
     if (lane < found) {
-      search.index[centre * search.slots + hits + lane] = point;
+      slots[hits + lane] = point;
     }
     first_hit = hits == 0 ? __shfl_sync(kWholeWarp, point, 0) : first_hit;
     hits += found;
@@ -232,12 +255,8 @@ __device__ __forceinline__ void scan_cloud(const BallParams& params, const Shell
 #pragma unroll
     for (int i = 0; i < kBallsPerScan; ++i) {
       const bool is_hit = shell.holds(squared_distance(p, at[i]));
-      const unsigned votes = __ballot_sync(kWholeWarp, is_hit);
-      const int slot = hits[i] + __popc(votes & ((1U << lane) - 1));
-      if (is_hit && slot < search.slots) {
-        slots[int64_t{i} * search.slots + slot] = base + lane;
-      }
-      hits[i] += __popc(votes);
+      hits[i] += __popc(place_hits(is_hit, base + lane, hits[i], search.slots,
+                                   slots + int64_t{i} * search.slots));
       fewest = lesser(fewest, hits[i]);
     }
   }

@@ -102,7 +102,7 @@ __device__ __forceinline__ void differentiate_top(const BackwardParams& params, 
   const Sheet sheet = tile.sheet(pass.top + 1);
   dy.each_row([&](Quad& row, int i) {
     row = i < tile.octet.rows ? row * scale + (slope * (products.rows[i] - mean) + offset) : Quad{};
-    sheet.own(tile.row_block, block, i) = Products<kExact>::operand(row);
+    put_shared(sheet.own(tile.row_block, block, i), Products<kExact>::operand(row));
   });
   if (pass.top == 0 && params.keeps_first) {
     tile.for_own_rows(buffer, layer.out, channel, [&](Quad& kept, int i) { kept = dy.rows[i]; });

@@ -39,6 +39,13 @@ __device__ __forceinline__ Quad& quad_at(void* values, int64_t offset) {
   return *reinterpret_cast<Quad*>(static_cast<float*>(values) + offset);
 }
 
+// The compiler splits a plain assignment to shared memory into four stores, whose banks conflict.
+__device__ __forceinline__ void put_shared(Quad& target, const Quad& values) {
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(
+                   static_cast<uint32_t>(__cvta_generic_to_shared(&target))),
+               "f"(values.lane[0]), "f"(values.lane[1]), "f"(values.lane[2]), "f"(values.lane[3]));
+}
+
 // Unlike fmaxf, it keeps a NaN.
 __device__ __forceinline__ float max_or_nan(float a, float b) {
   float result = 0;

@@ -124,7 +124,7 @@ class Tile {
         const Quad shift = norm(kShift, layer, channel);
         const Sheet next = sheet(layer + 1);
         products.each_row([&](const Quad& row, int i) {
-          next.own(row_block, block, i) = Math::operand(relu(row * scale + shift));
+          put_shared(next.own(row_block, block, i), Math::operand(relu(row * scale + shift)));
         });
       });
     }
