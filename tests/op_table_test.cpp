@@ -296,7 +296,8 @@ TEST_P(CudaOpTable, UsesTheCurrentStream) {
 TEST_P(CudaOpTable, CanBeCapturedInAGraph) {
   const c10::cuda::CUDAStreamGuard side(c10::cuda::getStreamFromPool());
   for_each_sample(at::kFloat, [](const Sample& sample, const Tensors& inputs) {
-    if (sample.reads_size_from_data || sample.run(inputs).front().numel() == 0) {
+    // The first run also creates cuBLAS's handles, which a capture cannot.
+    if (sample.reads_size_from_data || run_both_ways(sample, inputs).front().numel() == 0) {
       return;
     }
     at::cuda::CUDAGraph graph;

@@ -106,14 +106,20 @@ void check_grid(int64_t blocks, const CudaContext& context) {
 }
 
 DeviceLimits device_limits() {
-  const auto read = [device = c10::cuda::current_device()](cudaDeviceAttr attribute) {
-    int value = 0;
-    C10_CUDA_CHECK(cudaDeviceGetAttribute(&value, attribute, device));
-    return value;
-  };
-  return {.processors = read(cudaDevAttrMultiProcessorCount),
-          .shared_bytes = read(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kStaticSharedBytes,
-          .has_clusters = !portable_kernels() && read(cudaDevAttrClusterLaunch) != 0};
+  thread_local c10::DeviceIndex known = -1;
+  thread_local DeviceLimits limits{};
+  if (const c10::DeviceIndex device = c10::cuda::current_device(); device != known) {
+    const auto read = [&](cudaDeviceAttr attribute) {
+      int value = 0;
+      C10_CUDA_CHECK(cudaDeviceGetAttribute(&value, attribute, device));
+      return value;
+    };
+    limits = {.processors = read(cudaDevAttrMultiProcessorCount),
+              .shared_bytes = read(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kStaticSharedBytes,
+              .has_clusters = read(cudaDevAttrClusterLaunch) != 0};
+    known = device;
+  }
+  return {limits.processors, limits.shared_bytes, limits.has_clusters && !portable_kernels()};
 }
 
 }  // namespace offgrid::kernel::cuda

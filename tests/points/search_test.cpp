@@ -113,6 +113,11 @@ TEST_P(PointSearch, SamplesRaggedStacks) {
                        std::vector<int64_t>(600, 2));
 }
 
+// Few enough rounds to run under a race checker.
+TEST_P(PointSearch, SamplesALargeCloudBriefly) {
+  expect_same_sampling(make_cloud(Shape::kSphere, 4500), {4500}, {14});
+}
+
 // The more clouds there are, the fewer blocks each gets.
 TEST_P(PointSearch, SamplesLargeCloudsAmongManyOthers) {
   for (const size_t clouds : {20, 40, 100}) {
@@ -140,6 +145,13 @@ TEST_P(PointSearch, SearchesSmallClouds) {
                            at::tensor({3, 2, 14, 7, 0}), radius, slots);
     }
   });
+}
+
+TEST_P(PointSearch, FillsBallsAcrossPartsOfAScan) {
+  const Tensor xyz = make_cloud(Shape::kSphere, 6200).view({2, -1, 3});
+  for (const double radius : {0.1, 0.25, 0.7}) {
+    expect_same_searches(xyz, {}, xyz.slice(1, 0, 11), {}, radius, 40);
+  }
 }
 
 TEST_P(PointSearch, SearchesLargeClouds) {

@@ -48,8 +48,12 @@ __device__ __forceinline__ int64_t warp_max(int64_t value) {
 
 __device__ __forceinline__ int64_t warp_min(int64_t value) { return ~warp_max(~value); }
 
+__device__ __forceinline__ unsigned lanes_with(bool condition) {
+  return __ballot_sync(kWholeWarp, static_cast<int>(condition));
+}
+
 __device__ __forceinline__ int first_lane_with(bool condition) {
-  return __ffs(static_cast<int>(__ballot_sync(kWholeWarp, condition))) - 1;
+  return __ffs(static_cast<int>(lanes_with(condition))) - 1;
 }
 
 // Compares by rank, then by row, which is not negative.

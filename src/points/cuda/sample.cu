@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(kRegisterThreads)
       }
     }
     // Rows rise with the lane, so the first leader has the lowest.
-    const unsigned leaders = __ballot_sync(kWholeWarp, best[0].rank == warp_max(best[0].rank));
+    const unsigned leaders = lanes_with(best[0].rank == warp_max(best[0].rank));
     if ((leaders & -leaders) == 1U << thread_in_warp()) {
       best_of_warp[slot % 2][warp_in_block()] = best[0];
     }

@@ -228,7 +228,7 @@ __device__ __forceinline__ int elect(Board<T>& board, const Ballot<T>& ballot, i
       is_lowered |= is_before && distance < own.rank;
     }
     const unsigned team = ((1U << kLanesPerNominee) - 1) << (thread_in_warp() - lane);
-    is_lowered = (__ballot_sync(kWholeWarp, is_lowered) & team) != 0;
+    is_lowered = (lanes_with(is_lowered) & team) != 0;
     if (lane == 0) {
       board.is_lowered[number] = is_lowered;
     }

@@ -29,7 +29,7 @@ class Shortlist {
   // Each lane brings one point. The best goes in first, which shuts most of the others out.
   __device__ __forceinline__ void offer(Ranked<T> point, bool is_valid) {
     is_valid = is_valid && precedes(floor_, point) && precedes(point, last_);
-    while (__any_sync(kWholeWarp, is_valid) != 0) {
+    while (lanes_with(is_valid) != 0) {
       const Ranked<T> entry = is_valid ? point : nothing();
       const Ranked<T> best =
           kByDistance ? entry.nearest_in_warp() : Ranked<T>{0, warp_min(entry.row)};
@@ -45,7 +45,7 @@ class Shortlist {
   [[nodiscard]] __device__ Ranked<T> own() const { return own_; }
   [[nodiscard]] __device__ Ranked<T> last() const { return last_; }
   [[nodiscard]] __device__ int found() const {
-    return lesser(length_, __popc(__ballot_sync(kWholeWarp, own_.row != kHighest<int>)));
+    return lesser(length_, __popc(lanes_with(own_.row != kHighest<int>)));
   }
 
  private:
@@ -163,18 +163,6 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// Lanes hold points in order. Writes those that are hits after the `hits` so far, and returns their
-// lanes.
-__device__ __forceinline__ unsigned place_hits(bool is_hit, int point, int hits, int capacity,
-                                               int* slots) {
-  const unsigned votes = __ballot_sync(kWholeWarp, is_hit);
-  const int slot = hits + __popc(votes & ((1U << thread_in_warp()) - 1));
-  if (is_hit && slot < capacity) {
-    slots[slot] = point;
-  }
-  return votes;
-}
-
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     find_balls(const BallParams params, const Shell<T> shell, const Tree<T> tree) {
@@ -199,8 +187,11 @@ __global__ void __launch_bounds__(kThreads)
     const int point = lesser(scanned + lane, query.cloud.size() - 1);
     const T squared = squared_distance(
         static_cast<const Xyz<T>*>(search.xyz)[query.cloud.begin + point], query.at);
-    const unsigned votes = place_hits(point == scanned + lane && shell.holds(squared), point, hits,
-                                      search.slots, slots);
+    const bool is_hit = point == scanned + lane && shell.holds(squared);
+    const unsigned votes = lanes_with(is_hit);
+    if (const int slot = hits + __popc(votes & ((1U << lane) - 1)); is_hit && slot < search.slots) {
+      slots[slot] = point;
+    }
     first_hit = hits == 0 ? scanned + __ffs(static_cast<int>(votes)) - 1 : first_hit;
     hits = lesser(hits + __popc(votes), search.slots);
   }
@@ -227,7 +218,8 @@ __global__ void __launch_bounds__(kThreads)
   finish_ball(params, query.id, hits, first_hit, lane, kWarpSize);
 }
 
-// Here a warp owns a few centres of one cloud, which share its loads, and meets hits in order.
+// Here a warp owns a few centres of one cloud, which share its loads. Of every 1024 points, each
+// lane keeps the hits among 32 as bits, and writes them after those of the lanes before it.
 template <class T>
 __device__ __forceinline__ void scan_cloud(const BallParams& params, const Shell<T>& shell,
                                            Span cloud, Span centres) {
@@ -243,20 +235,31 @@ __device__ __forceinline__ void scan_cloud(const BallParams& params, const Shell
     at[i] = static_cast<const Xyz<T>*>(search.new_xyz)[lesser(centres.begin + i, centres.end - 1)];
     hits[i] = i < centres.size() ? 0 : search.slots;
   }
-  const auto load = [&](int point) {
-    return point < cloud.size() ? xyz[point] : Xyz<T>{kNone, kNone, kNone};
-  };
-  Xyz<T> next = load(lane);
   int fewest = 0;
-  for (int base = 0; base < cloud.size() && fewest < search.slots; base += kWarpSize) {
-    const Xyz<T> p = next;
-    next = load(base + kWarpSize + lane);
+  for (int base = 0; base < cloud.size() && fewest < search.slots; base += kBranchSize) {
+    unsigned bits[kBallsPerScan]{};
+    const int steps = lesser(ceil_div(cloud.size() - base, kWarpSize), kWarpSize);
+#pragma unroll 4
+    for (int step = 0; step < steps; ++step) {
+      const int point = base + step * kWarpSize + lane;
+      const Xyz<T> p = point < cloud.size() ? xyz[point] : Xyz<T>{kNone, kNone, kNone};
+#pragma unroll
+      for (int i = 0; i < kBallsPerScan; ++i) {
+        const unsigned votes = lanes_with(shell.holds(squared_distance(p, at[i])));
+        bits[i] = step == lane ? votes : bits[i];
+      }
+    }
     fewest = search.slots;
 #pragma unroll
     for (int i = 0; i < kBallsPerScan; ++i) {
-      const bool is_hit = shell.holds(squared_distance(p, at[i]));
-      hits[i] += __popc(place_hits(is_hit, base + lane, hits[i], search.slots,
-                                   slots + int64_t{i} * search.slots));
+      const int own = __popc(bits[i]);
+      const int through_lane = hits[i] + kernel::cuda::warp_prefix_sum(own);
+      int slot = through_lane - own;
+      for (unsigned left = bits[i]; left != 0 && slot < search.slots; left &= left - 1, ++slot) {
+        slots[int64_t{i} * search.slots + slot] =
+            base + lane * kWarpSize + __ffs(static_cast<int>(left)) - 1;
+      }
+      hits[i] = lesser(__shfl_sync(kWholeWarp, through_lane, kWarpSize - 1), search.slots);
       fewest = lesser(fewest, hits[i]);
     }
   }
@@ -265,7 +268,7 @@ __device__ __forceinline__ void scan_cloud(const BallParams& params, const Shell
   for (int i = 0; i < kBallsPerScan; ++i) {
     if (i < centres.size()) {
       const int first = hits[i] > 0 ? slots[int64_t{i} * search.slots] : 0;
-      finish_ball(params, centres.begin + i, lesser(hits[i], search.slots), first, lane, kWarpSize);
+      finish_ball(params, centres.begin + i, hits[i], first, lane, kWarpSize);
     }
   }
 }

@@ -158,7 +158,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
 void run(const ActivateParams& params, const kernel::CudaContext& context) {
   constexpr int64_t kMostShares = 256;
   const int64_t columns = ceil_div(params.layer.out, kWarpSize);
-  const int64_t wanted = ceil_div<int64_t>(8 * kernel::cuda::device_limits().processors, columns);
+  const auto wanted = ceil_div<int64_t>(8 * kernel::cuda::device_limits().processors, columns);
   const auto shares = static_cast<int>(
       std::min({wanted, ceil_div<int64_t>(params.rows, 2 * kWarps * kRun), kMostShares}));
   const bool needs_partials = shares > 1 && (params.gradient != nullptr || params.layer.uses_batch);

@@ -39,6 +39,10 @@ __device__ __forceinline__ Quad& quad_at(void* values, int64_t offset) {
   return *reinterpret_cast<Quad*>(static_cast<float*>(values) + offset);
 }
 
+__device__ __forceinline__ const Quad& quad_at(const void* values, int64_t offset) {
+  return *reinterpret_cast<const Quad*>(static_cast<const float*>(values) + offset);
+}
+
 // The compiler splits a plain assignment to shared memory into four stores, whose banks conflict.
 __device__ __forceinline__ void put_shared(Quad& target, const Quad& values) {
   asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(
@@ -48,14 +52,14 @@ __device__ __forceinline__ void put_shared(Quad& target, const Quad& values) {
 
 // Unlike fmaxf, it keeps a NaN.
 __device__ __forceinline__ float max_or_nan(float a, float b) {
-  float result = 0;
+  float result = 0;  // NOLINT(misc-const-correctness): the asm writes it
   asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
   return result;
 }
 
 // Tensor cores would truncate, which biases every sum.
 __device__ __forceinline__ float round_to_tf32(float value) {
-  uint32_t bits = 0;
+  uint32_t bits = 0;  // NOLINT(misc-const-correctness): the asm writes it
 #if __CUDA_ARCH__ >= 900
   asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
 #else

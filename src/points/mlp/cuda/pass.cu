@@ -31,12 +31,12 @@ __global__ void __launch_bounds__(kPackThreads)
   const int chunks = chunks_of(mlp, index);
   for (int i = first; i < padded(layer.out) * chunks * kChunk; i += kPackBlocks * kPackThreads) {
     const PackedPlace place(i, chunks);
-    const_cast<float*>(packed.forward[index])[i] = weight(place.channel, place.k);
+    packed.forward[index][i] = weight(place.channel, place.k);
   }
   if (packed.transposed[0] != nullptr) {
     for (int i = first; i < padded(layer.in) * padded(layer.out); i += kPackBlocks * kPackThreads) {
       const PackedPlace place(i, padded(layer.out) / kChunk);
-      const_cast<float*>(packed.transposed[index])[i] = weight(place.k, place.channel);
+      packed.transposed[index][i] = weight(place.k, place.channel);
     }
   } else if (first < padded(layer.out)) {
     start_norms<float>(mlp, layer, first);
@@ -153,7 +153,7 @@ PackedWeights pack_weights(const Mlp& mlp, bool for_backward, const kernel::Cuda
   for (int i = 0; i < mlp.depth; ++i) {
     total += size(i);
   }
-  const float* next = context.scratch->take<float>(2 * total + 1);
+  auto* next = context.scratch->take<float>(2 * total + 1);
   PackedWeights packed{};
   for (int i = 0; i < mlp.depth; next += size(i), ++i) {
     packed.forward[i] = next;

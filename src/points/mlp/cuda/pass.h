@@ -11,8 +11,8 @@ constexpr int kMostPassThreads = 512;
 
 // Each layer's weights in the order that tensor cores read them.
 struct PackedWeights {
-  const float* forward[kMaxLayers];
-  const float* transposed[kMaxLayers];  // backward only
+  float* forward[kMaxLayers];
+  float* transposed[kMaxLayers];  // backward only
 };
 
 // A layer's summed axis in chunks of 16.

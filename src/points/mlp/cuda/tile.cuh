@@ -69,11 +69,10 @@ class Tile {
   }
 
   // Calls visit(quad, i) on the lane's rows of a [rows, padded width] array.
-  template <class Visit>
-  __device__ __forceinline__ void for_own_rows(const void* values, int width, int channel,
+  template <class Void, class Visit>
+  __device__ __forceinline__ void for_own_rows(Void* values, int width, int channel,
                                                const Visit& visit) const {
-    auto* first =
-        &quad_at(const_cast<void*>(values), int64_t{octet.first_row} * padded(width) + channel);
+    auto* first = &quad_at(values, int64_t{octet.first_row} * padded(width) + channel);
 #pragma unroll
     for (int i = 0; i < kOctet; ++i) {
       if (i < octet.rows) {
