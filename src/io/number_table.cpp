@@ -60,8 +60,12 @@ std::string_view without_comment(std::string_view line) {
 
 }  // namespace
 
-NumberTable::NumberTable(const std::filesystem::path& path) : file_(path.string()) {
+NumberTable::NumberTable(const std::filesystem::path& path, FindColumns find_columns)
+    : file_(path.string()) {
   Lines lines(path);
+  if (find_columns != nullptr) {
+    find_header(lines, find_columns);
+  }
   while (const std::optional<std::string_view> line = lines.next()) {
     const std::string_view data = trim(without_comment(*line));
     if (!data.empty()) {
@@ -72,6 +76,25 @@ NumberTable::NumberTable(const std::filesystem::path& path) : file_(path.string(
     }
   }
   fields_.clear();
+}
+
+// Leaves `lines` after the header, or at the start if a row that may be data comes first.
+void NumberTable::find_header(Lines& lines, FindColumns find_columns) {
+  constexpr int64_t kMostTitleLines = 100;
+  const auto is_number = [](std::string_view field) { return parse_number(field).has_value(); };
+  while (!lines.rest().empty() && lines.number() < kMostTitleLines) {
+    split(trim(without_comment(lines.next().value_or(""))), fields_);
+    header_.assign(fields_.begin(), fields_.end());
+    needed_columns_ = find_columns(header_);
+    if (!needed_columns_.empty()) {
+      return;
+    }
+    if (std::ranges::count_if(fields_, is_number) > std::ssize(fields_) / 2) {
+      break;
+    }
+  }
+  header_.clear();
+  lines.rewind();
 }
 
 void NumberTable::add_line(std::string_view line, const Lines& lines) {
@@ -88,8 +111,15 @@ void NumberTable::add_line(std::string_view line, const Lines& lines) {
   }
   TORCH_CHECK(!has_decimal_comma(line), lines.where(), ": ", excerpt(line),
               " seems to have a comma inside a number; write numbers like 1234.5");
-  for (const std::string_view field : fields_) {
-    values_.push_back(lines.real(field));
+  const auto separators = std::ranges::count_if(line, [](char c) { return c == ',' || c == ';'; });
+  if (!needed_columns_.empty() && separators + 1 >= std::ssize(header_)) {
+    fields_.resize(std::max(fields_.size(), header_.size()));  // the last cells may be empty
+  }
+  for (int64_t i = 0; i < std::ssize(fields_); ++i) {
+    const bool is_needed = needed_columns_.empty() || std::ranges::count(needed_columns_, i) > 0;
+    values_.push_back(
+        is_needed ? lines.real(fields_[i])
+                  : parse_number(fields_[i]).value_or(std::numeric_limits<double>::quiet_NaN()));
   }
   const auto count = static_cast<int64_t>(fields_.size());
   TORCH_CHECK(lines_.empty() || count == columns_, lines.where(), ": has ", count,

@@ -17,7 +17,12 @@ namespace offgrid::io {
 // any line ending, blank lines, comments after '#' and one header row of words are skipped.
 class NumberTable {
  public:
-  explicit NumberTable(const std::filesystem::path& path);
+  // From a row's fields to the columns that the caller needs, or to none if it is not their header.
+  using FindColumns = std::vector<int64_t> (*)(const std::vector<std::string>& names);
+
+  // With a header that `find_columns` accepts, titles may come before it, and text in the other
+  // columns reads as NaN.
+  explicit NumberTable(const std::filesystem::path& path, FindColumns find_columns = nullptr);
 
   [[nodiscard]] int64_t rows() const { return static_cast<int64_t>(lines_.size()); }
   [[nodiscard]] int64_t columns() const { return columns_; }
@@ -40,11 +45,13 @@ class NumberTable {
   [[nodiscard]] at::Tensor floats() const;
 
  private:
+  void find_header(Lines& lines, FindColumns find_columns);
   void add_line(std::string_view line, const Lines& lines);
 
   std::string file_;
   int64_t columns_ = 0;
   std::vector<std::string> header_;
+  std::vector<int64_t> needed_columns_;  // none stands for all
   std::vector<std::string> last_comment_;
   std::vector<double> values_;
   std::vector<int64_t> lines_;

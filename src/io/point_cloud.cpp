@@ -31,25 +31,34 @@ std::vector<int64_t> columns_named(const std::vector<std::string>& names, std::s
   return columns;
 }
 
-bool names_axes(const std::vector<std::string>& names) {
-  return std::ranges::none_of(std::array{"x", "y", "z"},
-                              [&](const char* axis) { return columns_named(names, axis).empty(); });
+// None unless each axis is named.
+std::vector<int64_t> axis_columns(const std::vector<std::string>& names) {
+  std::vector<int64_t> columns;
+  for (const char* axis : {"x", "y", "z"}) {
+    const std::vector<int64_t> named = columns_named(names, axis);
+    if (named.empty()) {
+      return {};
+    }
+    columns.push_back(named.front());
+  }
+  return columns;
 }
 
 RawCloud read_list(const path& file) {
-  const NumberTable table(file);
+  const NumberTable table(file, axis_columns);
   TORCH_CHECK(table.rows() > 0, table.file(), ": has no points");
   TORCH_CHECK(table.columns() >= 3, table.where(0), ": expected x, y and z, but found ",
               table.columns(), " values");
   const auto fits = [&](const std::vector<std::string>& names) {
-    return std::ssize(names) == table.columns() && names_axes(names);
+    return std::ssize(names) == table.columns() && !axis_columns(names).empty();
   };
   // NumPy writes its header as a comment.
   const std::vector<std::string>& names =
       table.header().empty() ? table.last_comment() : table.header();
   // Beside other columns, such as an id, a header of other names leaves the coordinates in doubt.
-  TORCH_CHECK(fits(names) || table.header().empty() || table.columns() == 3, table.file(), ": has ",
-              table.columns(),
+  const bool is_plain =
+      table.header().empty() || (table.columns() == 3 && axis_columns(names).empty());
+  TORCH_CHECK(fits(names) || is_plain, table.file(), ": has ", table.columns(),
               " columns, so its header must have a name for each, with x, y and z among them");
   return {.values = table.doubles(), .names = fits(names) ? names : std::vector<std::string>()};
 }

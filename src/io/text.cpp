@@ -13,12 +13,18 @@ namespace offgrid::io {
 
 Lines::Lines(const std::filesystem::path& path, bool may_turn_binary)
     : file_(path.string()), content_(read_file(path)), rest_(content_) {
-  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
   const std::string_view text =
       may_turn_binary ? rest_.substr(0, rest_.find_first_of("\r\n")) : rest_;
   TORCH_CHECK(text.find('\0') == std::string_view::npos, file_,
               ": is not plain text; save it as UTF-8");
-  rest_.remove_prefix(rest_.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0);
+  rewind();
+}
+
+void Lines::rewind() {
+  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+  rest_ = std::string_view(content_).substr(
+      content_.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0);
+  number_ = 0;
 }
 
 std::optional<std::string_view> Lines::next() {

@@ -21,6 +21,7 @@ class Lines {
   Lines& operator=(const Lines&) = delete;
 
   std::optional<std::string_view> next();
+  void rewind();
 
   // Of the next line that has any before a '#'; none at the end of the file.
   const std::vector<std::string_view>& next_words();

@@ -36,7 +36,8 @@ TEST_F(PointFiles, ListsReadAlikeHoweverTheyWereSaved) {
         "# a scan\r1\t2\t3 # first\r+4\t55e-1\t-6\r", "east,north,up\n\"1\", 2 ,3,\n4,5.5,-6,\n",
         ",x,y,z\n0,1,2,3\n1,4,5.5,-6\n", "id,Z (m),Y (m),X (m)\n7,3,2,1\n8,-6,5.5,4\n",
         "//X Y Z I\n1 2 3 9\n4 5.5 -6 9\n", "# id x y z\n7 1 2 3\n8 4 5.5 -6\n",
-        "1,2,3,0,0,1\n4,5.5,-6,0,1,0\n"}) {
+        "Scan 7 of the east wing\nsep=;\n\nkind;x;y;z\nwall;1;2;3\n;4;5.5;-6\n",
+        "x,y,z,note\n1,2,3,\n4,5.5,-6,loose\n", "1,2,3,0,0,1\n4,5.5,-6,0,1,0\n"}) {
     EXPECT_TRUE(holds(read("a.CSV", text).xyz, {1, 2, 3, 4, 5.5, -6})) << text;
   }
   const io::PointCloud cloud = read("a.txt", "t x y z i\n9 5400000.125 0 nan 8\n", at::kDouble);
@@ -52,6 +53,9 @@ TEST_F(PointFiles, ExplainsBadLists) {
                           {"1 2 3\n4 5", "line 2: has 2 values"},
                           {"1,5;2,5;3,5\n", "write numbers like 1234.5"},
                           {"id,east,north,up\n1,2,3,4\n", "with x, y and z among them"},
+                          {"x,y,z,kind\n1,n/a,3,wall\n", "line 2: 'n/a' is not a number"},
+                          {"1,2,3\nx,y,z\n4,5,6\n", "line 2: 'x' is not a number"},
+                          {"id,x,y,z\n1,2,3\n", "a name for each"},
                           {"x,y,z,x\n1,2,3,4\n", "one value named x"},
                           {"1 2 1e60\n", "too large for float32"},
                           {"1\0 \0"s, "save it as UTF-8"}});

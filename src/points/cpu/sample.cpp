@@ -43,14 +43,18 @@ class Sampler {
   // Stores change(octet) as each octet's ranks, and notes the leaf's highest.
   template <class Change>
   void update_leaf(int leaf, const Change& change) {
-    Pack<T> most = Simd::splat<T>(kTaken);
+    // Storing last spares reloading what a store might have changed.
+    Pack<T> ranks[kOctetsPerLeaf];
 #pragma GCC unroll 4
     for (int i = 0; i < kOctetsPerLeaf; ++i) {
-      const Pack<T> ranks = change(leaf * kOctetsPerLeaf + i);
-      Simd::put(&ranks_[(leaf * kOctetsPerLeaf + i) * kLanes], ranks);
-      most = higher(ranks, most);
+      ranks[i] = change(leaf * kOctetsPerLeaf + i);
     }
-    highest_[leaf] = highest(most);
+    T* target = &ranks_[leaf * kLeafSize];
+    highest_[leaf] = highest(higher(higher(ranks[0], ranks[1]), higher(ranks[2], ranks[3])));
+#pragma GCC unroll 4
+    for (int i = 0; i < kOctetsPerLeaf; ++i) {
+      Simd::put(target + i * kLanes, ranks[i]);
+    }
   }
 
   void update_parent(int level, int node) {
@@ -79,7 +83,7 @@ class Sampler {
 
   // The boxes above the last pick still hold its rank, and are at distance 0, so they are entered
   // and brought up to date too. take_farthest sees to the ranks for which that fails.
-  void approach(const Xyz<T>& pick) {
+  void approach(const Xyz<T> pick) {
     const auto enters = [&](int id) {
       return tree_.nodes[id].distances_from(pick) < highest_under(id);
     };

@@ -85,7 +85,7 @@ template <class T>
 void Tree<T>::sort_along_curve(std::span<const Xyz<T>> xyz) {
   constexpr int kMostDigitBits = 12;
   const auto count = static_cast<int>(xyz.size());
-  const int bits = curve_bits(count / kLanes);
+  const int bits = curve_bits(count / (2 * kLanes));
   const auto [corner, side] = find_frame(xyz);
   const auto cells = static_cast<float>(1U << bits);
   const auto cell = [&, scale = cells / side](Pack<T> at, float from) {
@@ -104,19 +104,37 @@ void Tree<T>::sort_along_curve(std::span<const Xyz<T>> xyz) {
               Simd::convert<uint64_t>(keys) << 32U | Simd::convert<uint64_t>(numbers));
   }
 
+  const int padded = ceil_div(count, kLanes) * kLanes;
+  std::fill(pairs_.begin() + count, pairs_.end(), ~uint64_t{0});  // sorts last
   const int digit_bits = ceil_div(3 * bits, ceil_div(3 * bits, kMostDigitBits));
   std::array<uint32_t, 1U << kMostDigitBits> places;
   for (int shift = 32; shift < 32 + 3 * bits; shift += digit_bits) {
     const auto digit = [=](uint64_t pair) { return (pair >> shift) & ((1U << digit_bits) - 1); };
-    const std::span<const uint64_t> unsorted(pairs_.data(), count);
+    // Loads go ahead of stores, so that they need not wait to learn those stores' addresses.
+    const auto count_off = [&](const auto& place_pairs) {
+      for (int first = 0; first < padded; first += kLanes) {
+        uint64_t own[kLanes];
+        uint32_t own_places[kLanes];
+#pragma GCC unroll 8
+        for (int i = 0; i < kLanes; ++i) {
+          own[i] = pairs_[first + i];
+        }
+#pragma GCC unroll 8
+        for (int i = 0; i < kLanes; ++i) {
+          own_places[i] = places[digit(own[i])]++;
+        }
+        place_pairs(own, own_places);
+      }
+    };
     std::fill_n(places.begin(), 1U << digit_bits, 0);
-    for (const uint64_t pair : unsorted) {
-      ++places[digit(pair)];
-    }
+    count_off([](const uint64_t* /*own*/, const uint32_t* /*places*/) {});
     std::exclusive_scan(places.begin(), places.begin() + (1U << digit_bits), places.begin(), 0U);
-    for (const uint64_t pair : unsorted) {
-      spare_[places[digit(pair)]++] = pair;
-    }
+    count_off([target = spare_.data()](const uint64_t* own, const uint32_t* own_places) {
+#pragma GCC unroll 8
+      for (int i = 0; i < kLanes; ++i) {
+        target[own_places[i]] = own[i];
+      }
+    });
     pairs_.swap(spare_);
   }
 }
