@@ -32,8 +32,7 @@ std::vector<Tensor> batches_of(const Tensor& members, int64_t size) {
       std::max<int64_t>(1, std::min((members.numel() - 1) / size + 1, members.numel() / 2)));
 }
 
-// Running variances start at 1, far above those of small offsets, and a short run would not forget
-// that.
+// Running variances start at 1, far above those of small offsets, which a short run would keep.
 void average_statistics(const torch::nn::Module& network, int64_t steps_done) {
   constexpr double kUsualMomentum = 0.1;
   for (const auto& module : network.modules(/*include_self=*/false)) {

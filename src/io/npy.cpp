@@ -1,5 +1,4 @@
-// A file is a magic string, a version, a header's length, that header as a Python dict, and the
-// data.
+// A file is a magic string, a version, a length, a header that is a Python dict, and the data.
 #include "offgrid/io/npy.h"
 
 #include <algorithm>

@@ -38,8 +38,7 @@ class NumberTable {
   // `meaning` says what the columns should have been.
   void expect_columns(int64_t count, std::string_view meaning);
 
-  // [rows, columns]. The last two, int64 and finite float32, throw at a value that they cannot
-  // hold.
+  // [rows, columns]. The last two throw at a value that is no int64, or no finite float32.
   [[nodiscard]] at::Tensor doubles() const;
   [[nodiscard]] at::Tensor integers() const;
   [[nodiscard]] at::Tensor floats() const;

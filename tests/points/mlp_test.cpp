@@ -2,6 +2,7 @@
 #include <ATen/Context.h>
 #include <ATen/autocast_mode.h>
 #include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/autograd.h>
 
 #include "points/plain.h"
 #include "support/gradcheck.h"
@@ -265,6 +266,18 @@ TEST_P(PointMlp, HasSecondDerivativesInFloat32) {
     };
     EXPECT_TRUE(close(second(device(), at::kFloat), second(at::kCPU, at::kDouble), 1e-3, 1e-3));
   }
+}
+
+TEST_P(PointMlp, RefusesForwardModeDerivatives) {
+  const uint64_t level = torch::autograd::forward_ad::enter_dual_level();
+  const auto leave =
+      c10::make_scope_exit([&] { torch::autograd::forward_ad::exit_dual_level(level); });
+  const Tensor xyz = at::randn({1, 4, 3}, device());
+  const Tensor dual = at::_make_dual(xyz, at::ones_like(xyz), static_cast<int64_t>(level));
+  const ops::MlpLayer layer{.weight = xyz[0]};
+  EXPECT_TRUE(fails_with(
+      [&] { ops::grouped_mlp(dual, xyz, {}, longs({0, 1, 2, 3}).view({1, 4, 1}), layer); },
+      {"grouped_mlp: forward-mode"}));
 }
 
 TEST_P(PointMlp, GivesInterpolationWeightsAGradient) {

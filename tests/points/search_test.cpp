@@ -16,8 +16,7 @@ namespace {
 
 enum class Shape : uint8_t { kSphere, kLattice, kDamaged };
 
-// A lattice is all ties and duplicates. A damaged cloud has clumps, strays and values that are not
-// finite.
+// A lattice is all ties and duplicates. A damaged cloud has clumps, strays, NaN and infinities.
 Tensor make_cloud(Shape shape, int64_t points) {
   const Tensor xyz = at::randn({points, 3});
   if (shape == Shape::kLattice) {

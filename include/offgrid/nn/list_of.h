@@ -7,8 +7,7 @@
 
 namespace offgrid::nn {
 
-/// Register `list`. A vector of holders beside it would go stale, since clone() replaces its
-/// modules.
+/// Register `list`. A vector of holders would go stale, since clone() replaces the modules.
 template <class Holder>
 struct ListOf {
   torch::nn::ModuleList list;

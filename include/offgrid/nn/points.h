@@ -1,6 +1,5 @@
 // PointNet++'s layers, under OpenPCDet's parameter names. Layouts are those of ops/points.h:
-// `forward` takes a batch, and `forward_stacked` a stack. An optional tensor is left out by passing
-// {}.
+// `forward` takes a batch, and `forward_stacked` a stack. Pass {} for an absent tensor.
 #pragma once
 
 #include <cstdint>

@@ -20,8 +20,7 @@ class Tree {
   // `xyz` must not be empty.
   void build(std::span<const Xyz<T>> xyz);
 
-  // Lane i of node n at level 0 is leaf 8 n + i, and at a higher level that node of the level
-  // below.
+  // Lane i of node n at level 0 is leaf 8 n + i, and higher up that node of the level below.
   [[nodiscard]] int levels() const { return static_cast<int>(first_node_.size()); }
   [[nodiscard]] int node_id(int level, int node) const { return first_node_[level] + node; }
   [[nodiscard]] int leaves() const { return static_cast<int>(octets.size()) / kOctetsPerLeaf; }

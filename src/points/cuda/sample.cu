@@ -70,8 +70,7 @@ __global__ void __launch_bounds__(kRegisterThreads)
   }
 }
 
-// As many blocks as leave each a processor. A kernel that was built for an older GPU has no cluster
-// code.
+// As many blocks as leave each a processor. A build for older GPUs has no cluster code.
 template <class Kernel>
 int cluster_size(Kernel* entry, int clouds) {
   constexpr int kLargestCluster = 8;
@@ -91,8 +90,7 @@ template <class T>
 void sample(const SampleParams& params, const kernel::CudaContext& context) {
   using kernel::cuda::launch;
   const Clouds& clouds = params.points;
-  // A stack's sizes are on the device, so it may need both kernels, each for the clouds that suit
-  // it.
+  // A stack's sizes are on the device, so it may need both kernels.
   int capacity = -1;
   if (clouds.mean_size() <= kRegisterCapacity) {
     const int wanted =

@@ -199,8 +199,7 @@ __device__ __forceinline__ void nominate(const Board<T>& board, Ballot<T>& ballo
 
 // Picking one at a time would take the nominees from the farthest down, skip those that an earlier
 // pick has lowered, and stop where some bucket's other points might come first. All of that can be
-// read off the pairs of nominees at once. A team of lanes owns a nominee. Returns the picks'
-// number.
+// read off the pairs of nominees at once. A team of lanes owns a nominee. Returns how many.
 template <class T>
 __device__ __forceinline__ int elect(Board<T>& board, const Ballot<T>& ballot, int most) {
   constexpr int kPairs = kNominees / kLanesPerNominee;

@@ -1,5 +1,4 @@
-// The shared MLP a layer at a time: for what the fused kernels do not cover, and for second
-// derivatives.
+// The shared MLP a layer at a time: for what is not fused, and for second derivatives.
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/linear.h>

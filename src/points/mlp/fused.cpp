@@ -291,6 +291,8 @@ Tensor run_fused(const Problem& problem) {
   Problem copy = problem;
   variable_list wanting;
   for (const Tensor* operand : operands_of(copy)) {
+    TORCH_CHECK(!operand->defined() || !operand->_fw_grad(0).defined(), problem.op,
+                ": forward-mode derivatives are not offered");
     if (wants_gradient(*operand)) {
       wanting.push_back(*operand);
     }

@@ -1,5 +1,4 @@
-// The fused shared MLP: layers of (product, BatchNorm, ReLU) over rows that are gathered on the
-// fly.
+// The fused shared MLP: layers of (product, BatchNorm, ReLU) over rows gathered on the fly.
 //
 // No activation is kept. A pass takes a tile of rows from the gather through some of the layers.
 // The forward direction needs a pass for each layer with batch statistics, and the backward

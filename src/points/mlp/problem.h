@@ -51,12 +51,10 @@ inline at::Tensor cast(const at::Tensor& tensor, at::ScalarType dtype) {
 // Points into the layer's tensors, which must be dense if a kernel is to run.
 Layer describe_layer(const ops::MlpLayer& layer);
 
-// What a backward pass may keep: running statistics that the layer updates will have changed by
-// then.
+// What a backward pass may keep: statistics that the layer updates will have changed.
 ops::MlpLayer without_updates(ops::MlpLayer layer);
 
-// For a backward pass that is itself being recorded: the gradients of compute(), which reads
-// `operands`.
+// For a backward pass that is being recorded: the gradients of compute(), which reads `operands`.
 std::vector<at::Tensor> differentiate_again(const std::vector<at::Tensor*>& operands,
                                             c10::function_ref<at::Tensor()> compute,
                                             const at::Tensor& gradient);

@@ -52,8 +52,7 @@ void add_product(T* out, Strided<T> left, const T* right, int rows, int depth, i
   }
 }
 
-// Each layer's weights, padded, as [in, out] for the forward product and [out, in] for the
-// backward.
+// Each layer's weights, padded, as [in, out] going forward and [out, in] going backward.
 template <class T>
 struct Weights {
   std::array<std::vector<T>, kMaxLayers> forward;

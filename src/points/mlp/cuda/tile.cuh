@@ -114,8 +114,7 @@ class Tile {
           return;
         }
         if (stash != nullptr && layer + 1 == pass_.top) {
-          // Adding zero moves the values to other registers here, and not inside the product's
-          // loop.
+          // Adding zero moves the values to other registers here, and not in the inner loop.
           for_own_rows(stash, width, channel,
                        [&](Quad& kept, int i) { kept = products.rows[i] + Quad{}; });
         }
