@@ -272,11 +272,11 @@ TEST_P(PointMlp, RefusesForwardModeDerivatives) {
   const uint64_t level = torch::autograd::forward_ad::enter_dual_level();
   const auto leave =
       c10::make_scope_exit([&] { torch::autograd::forward_ad::exit_dual_level(level); });
-  const Tensor xyz = at::randn({1, 4, 3}, device());
-  const Tensor dual = at::_make_dual(xyz, at::ones_like(xyz), static_cast<int64_t>(level));
-  const ops::MlpLayer layer{.weight = xyz[0]};
+  const Tensor centres = at::randn({1, 4, 3}, device());
+  const Tensor xyz = at::_make_dual(centres, at::ones_like(centres), static_cast<int64_t>(level));
+  const ops::MlpLayer layer{.weight = centres[0]};
   EXPECT_TRUE(fails_with(
-      [&] { ops::grouped_mlp(dual, xyz, {}, longs({0, 1, 2, 3}).view({1, 4, 1}), layer); },
+      [&] { ops::grouped_mlp(xyz, centres, {}, longs({0, 1, 2, 3}).view({1, 4, 1}), layer); },
       {"grouped_mlp: forward-mode"}));
 }
 
