@@ -14,6 +14,7 @@ endif()
 option(OFFGRID_CUDA "Build the CUDA kernels" ${offgrid_has_nvcc})
 option(OFFGRID_EXAMPLES "Build the trainers and the benchmark" ${PROJECT_IS_TOP_LEVEL})
 option(OFFGRID_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(OFFGRID_NETCDF "Read NetCDF files, if netcdf-c is installed" ON)
 option(OFFGRID_WERROR "Treat compiler warnings as errors" ${PROJECT_IS_TOP_LEVEL})
 
 if(PROJECT_IS_TOP_LEVEL)

@@ -14,6 +14,20 @@ if(OFFGRID_EXAMPLES OR OFFGRID_TESTS)
   FetchContent_MakeAvailable(cxxopts)
 endif()
 
+# These two are optional, so that a machine with no network builds all the rest.
+if(OFFGRID_NETCDF)
+  find_path(NETCDF_INCLUDE_DIR netcdf.h)
+  find_library(NETCDF_LIBRARY netcdf)
+  if(NETCDF_INCLUDE_DIR AND NETCDF_LIBRARY)
+    add_library(offgrid_netcdf INTERFACE IMPORTED GLOBAL)
+    target_include_directories(offgrid_netcdf INTERFACE ${NETCDF_INCLUDE_DIR})
+    target_link_libraries(offgrid_netcdf INTERFACE ${NETCDF_LIBRARY})
+  else()
+    message(STATUS "netcdf-c was not found: offgrid will not read NetCDF files")
+  endif()
+endif()
+find_path(STB_INCLUDE_DIR stb_image_write.h PATH_SUFFIXES stb)
+
 if(OFFGRID_TESTS)
   set(INSTALL_GTEST OFF)
   FetchContent_Declare(GTest

@@ -41,6 +41,17 @@ offgrid_example(train_points
   train_points/solids.cpp
   train_points/training.cpp)
 
+offgrid_example(train_sphere
+  train_sphere/forecaster.cpp
+  train_sphere/main.cpp
+  train_sphere/weather.cpp)
+if(STB_INCLUDE_DIR)
+  target_sources(train_sphere PRIVATE train_sphere/map.cpp)
+  target_include_directories(train_sphere SYSTEM PRIVATE ${STB_INCLUDE_DIR})
+else()
+  target_sources(train_sphere PRIVATE train_sphere/map_absent.cpp)
+endif()
+
 offgrid_example(offgrid_bench
   benchmark/clouds.cpp
   benchmark/main.cpp
@@ -49,7 +60,8 @@ offgrid_example(offgrid_bench
   benchmark/point_ops.cpp
   benchmark/report.cpp
   benchmark/scans.cpp
-  benchmark/scatter.cpp)
+  benchmark/scatter.cpp
+  benchmark/sphere.cpp)
 # A rival must be as fast as the compiler can make it, and at::parallel_for needs OpenMP.
 set_source_files_properties(benchmark/scans.cpp PROPERTIES
   COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)

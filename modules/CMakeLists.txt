@@ -4,6 +4,7 @@ add_library(offgrid_modules OBJECT
   points/grouping.cpp
   points/layers.cpp
   points/pointnet2.cpp
-  scatter/pooling.cpp)
+  scatter/pooling.cpp
+  sphere/layers.cpp)
 offgrid_configure_host(offgrid_modules)
 target_link_libraries(offgrid PRIVATE offgrid_modules)

@@ -14,7 +14,10 @@ add_library(offgrid_kernels OBJECT
   points/cpu/taps.cpp
   points/cpu/tree.cpp
   points/mlp/cpu/backward.cpp
-  points/mlp/cpu/forward.cpp)
+  points/mlp/cpu/forward.cpp
+  sphere/cpu/entry_list.cpp
+  sphere/cpu/separable.cpp
+  sphere/cpu/stencil.cpp)
 offgrid_configure(offgrid_kernels)
 target_include_directories(offgrid_kernels PRIVATE .)
 # SIMD packs never cross a call that is not inlined, so their calling convention does not matter.
@@ -47,7 +50,20 @@ add_library(offgrid SHARED
   points/mlp/dense_layer.cpp
   points/mlp/fused.cpp
   points/mlp/layers.cpp
-  points/mlp/ops.cpp)
+  points/mlp/ops.cpp
+  sphere/bases.cpp
+  sphere/convolution.cpp
+  sphere/entries.cpp
+  sphere/grid.cpp
+  sphere/layouts.cpp
+  sphere/mix.cpp
+  sphere/passes.cpp
+  sphere/plan.cpp
+  sphere/psi.cpp
+  sphere/raw_contraction.cpp
+  sphere/resample.cpp
+  sphere/stage.cpp
+  sphere/work.cpp)
 add_library(offgrid::offgrid ALIAS offgrid)
 offgrid_configure_host(offgrid)
 target_include_directories(offgrid PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)
@@ -81,7 +97,12 @@ if(OFFGRID_CUDA)
     points/mlp/cuda/activate.cu
     points/mlp/cuda/backward.cu
     points/mlp/cuda/forward.cu
-    points/mlp/cuda/pass.cu)
+    points/mlp/cuda/pass.cu
+    sphere/cuda/entry_list.cu
+    sphere/cuda/mix.cu
+    sphere/cuda/separable.cu
+    sphere/cuda/toeplitz.cu
+    sphere/cuda/transpose.cu)
 endif()
 
 add_library(offgrid_io SHARED
@@ -98,3 +119,9 @@ add_library(offgrid::io ALIAS offgrid_io)
 offgrid_configure_host(offgrid_io)
 target_include_directories(offgrid_io PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)
 target_link_libraries(offgrid_io PRIVATE nlohmann_json::nlohmann_json)
+if(TARGET offgrid_netcdf)
+  target_sources(offgrid_io PRIVATE io/netcdf.cpp io/netcdf_file.cpp)
+  target_link_libraries(offgrid_io PRIVATE offgrid_netcdf)
+else()
+  target_sources(offgrid_io PRIVATE io/netcdf_absent.cpp)
+endif()

@@ -6,6 +6,8 @@ offgrid_example(offgrid_tests
   core/layering_test.cpp
   examples/train_graph_test.cpp
   examples/train_points_test.cpp
+  examples/train_sphere_test.cpp
+  io/netcdf_test.cpp
   io/npy_test.cpp
   io/point_cloud_test.cpp
   io/safetensors_test.cpp
@@ -26,6 +28,11 @@ offgrid_example(offgrid_tests
   segment/engine_test.cpp
   segment/index_plan_test.cpp
   segment/rows.cpp
+  sphere/layer_test.cpp
+  sphere/plain.cpp
+  sphere/reference_ops.cpp
+  sphere/rows.cpp
+  sphere/semantics_test.cpp
   support/gradcheck.cpp
   support/gradcheck_test.cpp
   support/reference_case.cpp
@@ -34,6 +41,6 @@ target_include_directories(offgrid_tests PRIVATE .)
 target_link_libraries(offgrid_tests PRIVATE offgrid_graph_data GTest::gtest GTest::gtest_main)
 target_compile_definitions(offgrid_tests PRIVATE
   OFFGRID_SOURCE_DIR="${PROJECT_SOURCE_DIR}" OFFGRID_PROGRAM_DIR="$<TARGET_FILE_DIR:train_graph>")
-add_dependencies(offgrid_tests train_graph train_points)
+add_dependencies(offgrid_tests train_graph train_points train_sphere)
 
 add_test(NAME offgrid_tests COMMAND offgrid_tests --gtest_brief=1)

@@ -39,6 +39,7 @@ int run_rows(const cxxopts::ParseResult& arguments) {
   std::vector<Row> rows = scatter_rows();
   std::ranges::move(point_op_rows(), std::back_inserter(rows));
   std::ranges::move(point_layer_rows(), std::back_inserter(rows));
+  std::ranges::move(sphere_rows(), std::back_inserter(rows));
   std::erase_if(rows, [&](const Row& row) {
     return (!text("family").empty() && row.family != text("family")) ||
            row.key().find(text("filter")) == std::string::npos;
@@ -46,13 +47,13 @@ int run_rows(const cxxopts::ParseResult& arguments) {
   TORCH_CHECK(!rows.empty(), "no row matches --family '", text("family"), "' and --filter '",
               text("filter"), "'");
 
-  const bool with_rivals = arguments.count("no-rivals") == 0;
   const double bytes_per_ms = copy_bytes_per_ms(device);
   Report report(device_name(device), bytes_per_ms, text("csv"), text("bars"));
   for (const Row& row : rows) {
     torch::manual_seed(0);
     allow_tf32(row.dtype == "tf32" && arguments.count("no-tf32") == 0);
     const Contest contest = row.prepare(device);
+    const bool with_rivals = arguments.count("no-rivals") == 0 && !contest.rivals.empty();
     report.add(row, measure(contest, device, bytes_per_ms, with_rivals));
     if (with_rivals) {
       check_against_rival(contest);

@@ -6,10 +6,13 @@
 #include "offgrid/nn/pointnet2.h"
 #include "offgrid/nn/points.h"
 #include "offgrid/nn/scatter.h"
+#include "offgrid/nn/sphere.h"
+#include "offgrid/ops/disco.h"
 #include "offgrid/ops/indptr.h"
 #include "offgrid/ops/point_mlp.h"
 #include "offgrid/ops/points.h"
 #include "offgrid/ops/scatter.h"
 #include "offgrid/ops/segment.h"
+#include "offgrid/ops/sphere.h"
 #include "offgrid/runtime.h"
 // IWYU pragma: end_exports

@@ -1,7 +1,9 @@
 #include "core/checks.h"
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
+#include <string>
 
 namespace offgrid::core {
 namespace {
@@ -55,6 +57,20 @@ void check_index(std::string_view op, std::string_view name, const at::Tensor& t
   check_strided(op, name, tensor);
   TORCH_CHECK(tensor.scalar_type() == at::kLong || tensor.scalar_type() == at::kInt, op, ": ", name,
               " must be int32 or int64, but is ", tensor.scalar_type());
+}
+
+void check_shape(std::string_view op, std::string_view name, const at::Tensor& tensor,
+                 at::IntArrayRef sizes, std::string_view shape) {
+  check_strided(op, name, tensor);
+  const auto matches = [](int64_t wanted, int64_t size) { return wanted < 0 || wanted == size; };
+  if (!std::ranges::equal(sizes, tensor.sizes(), matches)) {
+    std::string known;
+    for (const int64_t size : sizes) {
+      known += (known.empty() ? "" : ", ") + (size < 0 ? "any" : std::to_string(size));
+    }
+    TORCH_CHECK(false, op, ": ", name, " must be ", shape, ", here [", known, "], but has shape ",
+                tensor.sizes());
+  }
 }
 
 void check_one_dimensional(std::string_view op, std::string_view name, const at::Tensor& tensor) {

@@ -33,6 +33,10 @@ void check_arithmetic(std::string_view op, std::string_view name, const at::Tens
 // int32 or int64.
 void check_index(std::string_view op, std::string_view name, const at::Tensor& tensor);
 
+// `shape` is for the message. Sizes of -1 in `sizes` match any.
+void check_shape(std::string_view op, std::string_view name, const at::Tensor& tensor,
+                 at::IntArrayRef sizes, std::string_view shape);
+
 void check_one_dimensional(std::string_view op, std::string_view name, const at::Tensor& tensor);
 
 void check_same_device(std::string_view op, std::string_view name, const at::Tensor& tensor,

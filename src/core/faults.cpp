@@ -42,6 +42,19 @@ std::string cause(const kernel::Fault& fault) {
                       " points");
     case FaultKind::kEmptyCloud:
       return c10::str("cloud ", position, " has no points, but npoint is ", value);
+    case FaultKind::kPsiKernel:
+      return c10::str("ker_idx[", position, "] is ", value, ", outside [0, ", limit, ")");
+    case FaultKind::kPsiRow:
+      return c10::str("row_idx[", position, "] is ", value, ", outside [0, ", limit, ")");
+    case FaultKind::kPsiColumn:
+      return c10::str("col_idx[", position, "] is ", value, ", outside [0, ", limit, ")");
+    case FaultKind::kPsiNotSorted:
+      return c10::str("entry ", position, " of psi is not sorted by (ker_idx, row_idx, col_idx)");
+    case FaultKind::kPsiRun:
+      return c10::str("roff_idx[", position, "] is ", value,
+                      ", but roff_idx must hold the start of each run of equal (ker_idx, row_idx), "
+                      "then the entry count ",
+                      limit);
   }
   return "unknown fault";
 }

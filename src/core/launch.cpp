@@ -5,6 +5,7 @@
 
 #include <ATen/ops/empty.h>
 #include <c10/core/CPUAllocator.h>
+#include <c10/core/InferenceMode.h>
 
 #ifdef __linux__
 #include <sys/mman.h>
@@ -12,6 +13,8 @@
 
 #if OFFGRID_CUDA
 #include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGraphsC10Utils.h>
+#include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 #endif
 
@@ -82,6 +85,20 @@ void keep_for_current_stream([[maybe_unused]] at::TensorList tensors) {
     }
   }
 #endif
+}
+
+at::Tensor upload(const at::Tensor& tensor, c10::Device device) {
+  const c10::InferenceMode normal_tensor(false);  // a later backward pass may save it
+#if OFFGRID_CUDA
+  if (device.is_cuda()) {
+    const c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
+    // Programs rarely use the pool's high-priority streams, so this one is not being captured.
+    const c10::cuda::CUDAStreamGuard side(
+        c10::cuda::getStreamFromPool(/*isHighPriority=*/true, device.index()));
+    return tensor.to(device);
+  }
+#endif
+  return tensor.to(device, tensor.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
 }
 
 at::Tensor allocate(at::IntArrayRef sizes, at::ScalarType dtype, c10::Device device) {

@@ -59,6 +59,10 @@ void finish_work(c10::Device device);
 // Tensors that their owner may free at any time must outlive the current stream's use of them.
 void keep_for_current_stream(at::TensorList tensors);
 
+// A copy of a CPU tensor that every stream of `device` may use at once. It waits for the copy
+// alone, and may be called while a CUDA graph is being captured.
+at::Tensor upload(const at::Tensor& tensor, c10::Device device);
+
 // An uninitialised contiguous tensor for a kernel to fill.
 at::Tensor allocate(at::IntArrayRef sizes, at::ScalarType dtype, c10::Device device);
 

@@ -12,7 +12,6 @@ namespace offgrid::ops {
 namespace {
 
 using at::Tensor;
-using points::check_shape;
 
 Tensor accumulator_weight(std::string_view op, const Tensor& weight, const Tensor& features) {
   core::check_floating(op, "features", features);
@@ -43,30 +42,30 @@ TORCH_LIBRARY_FRAGMENT(offgrid, library) {
 
 Tensor gather_points(const Tensor& features, const Tensor& idx) {
   constexpr std::string_view kOp = "gather_points";
-  check_shape(kOp, "features", features, {-1, -1, -1}, "[B, C, N]");
-  check_shape(kOp, "idx", idx, {features.size(0), -1}, "[B, M]");
+  core::check_shape(kOp, "features", features, {-1, -1, -1}, "[B, C, N]");
+  core::check_shape(kOp, "idx", idx, {features.size(0), -1}, "[B, M]");
   return points::collect(features, {.op = kOp, .index = idx});
 }
 
 Tensor stack_gather_points(const Tensor& features, const Tensor& idx) {
   constexpr std::string_view kOp = "stack_gather_points";
-  check_shape(kOp, "features", features, {-1, -1}, "[N, C]");
-  check_shape(kOp, "idx", idx, {-1}, "[M]");
+  core::check_shape(kOp, "features", features, {-1, -1}, "[N, C]");
+  core::check_shape(kOp, "idx", idx, {-1}, "[M]");
   return points::collect(features, {.op = kOp, .index = idx});
 }
 
 Tensor group_points(const Tensor& features, const Tensor& idx) {
   constexpr std::string_view kOp = "group_points";
-  check_shape(kOp, "features", features, {-1, -1, -1}, "[B, C, N]");
-  check_shape(kOp, "idx", idx, {features.size(0), -1, -1}, "[B, M, S]");
+  core::check_shape(kOp, "features", features, {-1, -1, -1}, "[B, C, N]");
+  core::check_shape(kOp, "idx", idx, {features.size(0), -1, -1}, "[B, M, S]");
   return points::collect(features, {.op = kOp, .index = idx});
 }
 
 Tensor stack_group_points(const Tensor& features, const Tensor& xyz_cnt, const Tensor& idx,
                           const Tensor& new_cnt) {
   constexpr std::string_view kOp = "stack_group_points";
-  check_shape(kOp, "features", features, {-1, -1}, "[N, C]");
-  check_shape(kOp, "idx", idx, {-1, -1}, "[M, S]");
+  core::check_shape(kOp, "features", features, {-1, -1}, "[N, C]");
+  core::check_shape(kOp, "idx", idx, {-1, -1}, "[M, S]");
   core::check_index(kOp, "xyz_cnt", xyz_cnt);
   return points::collect(features,
                          {.op = kOp, .index = idx, .xyz_cnt = xyz_cnt, .new_cnt = new_cnt});
@@ -74,16 +73,16 @@ Tensor stack_group_points(const Tensor& features, const Tensor& xyz_cnt, const T
 
 Tensor three_interpolate(const Tensor& features, const Tensor& idx, const Tensor& weight) {
   constexpr std::string_view kOp = "three_interpolate";
-  check_shape(kOp, "features", features, {-1, -1, -1}, "[B, C, N]");
-  check_shape(kOp, "idx", idx, {features.size(0), -1, 3}, "[B, n, 3]");
+  core::check_shape(kOp, "features", features, {-1, -1, -1}, "[B, C, N]");
+  core::check_shape(kOp, "idx", idx, {features.size(0), -1, 3}, "[B, n, 3]");
   return points::collect(
       features, {.op = kOp, .index = idx, .weight = accumulator_weight(kOp, weight, features)});
 }
 
 Tensor stack_three_interpolate(const Tensor& features, const Tensor& idx, const Tensor& weight) {
   constexpr std::string_view kOp = "stack_three_interpolate";
-  check_shape(kOp, "features", features, {-1, -1}, "[N, C]");
-  check_shape(kOp, "idx", idx, {-1, 3}, "[n, 3]");
+  core::check_shape(kOp, "features", features, {-1, -1}, "[N, C]");
+  core::check_shape(kOp, "idx", idx, {-1, 3}, "[n, 3]");
   return points::collect(
       features, {.op = kOp, .index = idx, .weight = accumulator_weight(kOp, weight, features)});
 }

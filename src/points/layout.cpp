@@ -1,7 +1,6 @@
 #include "points/layout.h"
 
 #include <algorithm>
-#include <string>
 
 #include "core/checks.h"
 #include "core/faults.h"
@@ -25,20 +24,6 @@ void check_counts(std::string_view op, const at::Tensor& data, const Counts& cou
 }
 
 }  // namespace
-
-void check_shape(std::string_view op, std::string_view name, const at::Tensor& tensor,
-                 at::IntArrayRef sizes, std::string_view shape) {
-  core::check_strided(op, name, tensor);
-  const auto matches = [](int64_t wanted, int64_t size) { return wanted < 0 || wanted == size; };
-  if (!std::ranges::equal(sizes, tensor.sizes(), matches)) {
-    std::string known;
-    for (const int64_t size : sizes) {
-      known += (known.empty() ? "" : ", ") + (size < 0 ? "any" : std::to_string(size));
-    }
-    TORCH_CHECK(false, op, ": ", name, " must be ", shape, ", here [", known, "], but has shape ",
-                tensor.sizes());
-  }
-}
 
 void check_coordinates(std::string_view op, std::string_view name, const at::Tensor& xyz,
                        bool is_stack) {

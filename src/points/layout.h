@@ -14,10 +14,6 @@ namespace offgrid::points {
 
 using OptionalTensor = std::optional<at::Tensor>;
 
-// `shape` is for the message. Sizes of -1 in `sizes` match any.
-void check_shape(std::string_view op, std::string_view name, const at::Tensor& tensor,
-                 at::IntArrayRef sizes, std::string_view shape);
-
 // Floating point, and [B, N, 3] or [N, 3].
 void check_coordinates(std::string_view op, std::string_view name, const at::Tensor& xyz,
                        bool is_stack);

@@ -54,7 +54,7 @@ Tensor sample_farthest(const Tensor& xyz, const OptionalTensor& xyz_cnt, at::Int
   if (starts.defined()) {
     core::check_index(op, "start", starts);
     core::check_same_device(op, "start", starts, "xyz", xyz);
-    check_shape(op, "start", starts, {clouds.count}, "[B]");
+    core::check_shape(op, "start", starts, {clouds.count}, "[B]");
   }
   Tensor offsets;
   const Clouds picks = plan_picks(op, launch, xyz, clouds.count, npoint, offsets);

@@ -47,7 +47,7 @@ class Plan {
 
     index_ = reads.index.contiguous();
     if (reads.weight.defined()) {
-      check_shape(op, "weight", reads.weight, reads.index.sizes(), "shaped like idx");
+      core::check_shape(op, "weight", reads.weight, reads.index.sizes(), "shaped like idx");
       core::check_same_device(op, "weight", reads.weight, "features", data);
       TORCH_CHECK(reads.weight.scalar_type() == at::toOpMathType(data.scalar_type()), op,
                   ": weight is ", reads.weight.scalar_type(), ", but features are ",

@@ -29,15 +29,18 @@ Prefixes allowed_in(const std::string& file) {
         "offgrid/ops/segment.h"}},
       {"src/points/",
        {"core/", "segment/", "points/", "offgrid/ops/points.h", "offgrid/ops/point_mlp.h"}},
+      {"src/sphere/",
+       {"core/", "segment/", "sphere/", "offgrid/ops/disco.h", "offgrid/ops/sphere.h"}},
       {"src/io/", {"io/", "offgrid/io/"}},
       {"include/offgrid/", {"offgrid/ops/", "offgrid/nn/", "offgrid/runtime.h"}},
       {"include/offgrid/io/", {"offgrid/io/"}},
-      {"include/offgrid/ops/", {"offgrid/ops/groups.h"}},
+      {"include/offgrid/ops/", {"offgrid/ops/groups.h", "offgrid/ops/sphere.h"}},
       {"modules/", {"offgrid/ops/", "offgrid/nn/"}},
       {"examples/benchmark/", {"offgrid/", "common/", "benchmark/"}},
       {"examples/common/", {"offgrid/", "common/"}},
       {"examples/train_graph/", {"offgrid/", "common/", "train_graph/"}},
-      {"examples/train_points/", {"offgrid/", "common/", "train_points/"}}};
+      {"examples/train_points/", {"offgrid/", "common/", "train_points/"}},
+      {"examples/train_sphere/", {"offgrid/", "common/", "train_sphere/"}}};
   Prefixes allowed;
   for (const auto& [folder, prefixes] : rules) {
     allowed = file.starts_with(folder) ? prefixes : allowed;

@@ -22,11 +22,6 @@ class TrainPoints : public ProgramTest {
     }
     return lines;
   }
-
-  void expect_failure(const std::string& options, const std::string& cause) const {
-    EXPECT_EQ(run(options), 1) << options;
-    EXPECT_NE(text_of("stderr").find(cause), std::string::npos) << text_of("stderr");
-  }
 };
 
 TEST_P(TrainPoints, LearnsGeneratedShapesAndLabelsFiles) {

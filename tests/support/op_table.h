@@ -41,5 +41,6 @@ struct OpRow {
 std::vector<OpRow> indptr_rows();
 std::vector<OpRow> scatter_rows();
 std::vector<OpRow> point_rows();
+std::vector<OpRow> sphere_rows();
 
 }  // namespace offgrid::test

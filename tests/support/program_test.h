@@ -28,6 +28,11 @@ class ProgramTest : public DeviceTest {
     return {std::istreambuf_iterator<char>(file), {}};
   }
 
+  void expect_failure(const std::string& options, const std::string& cause) const {
+    EXPECT_EQ(run(options), 1) << options;
+    EXPECT_NE(text_of("stderr").find(cause), std::string::npos) << text_of("stderr");
+  }
+
   ScratchFolder folder;
 
  private:

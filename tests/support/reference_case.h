@@ -57,5 +57,6 @@ struct ReferenceFamily {
 
 ReferenceFamily scatter_reference();
 ReferenceFamily points_reference();
+ReferenceFamily sphere_reference();
 
 }  // namespace offgrid::test

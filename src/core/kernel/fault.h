@@ -20,6 +20,11 @@ enum class FaultKind : uint8_t {
   kIndexOutsideCloud,  // value is not -1, nor one of its cloud's limit points
   kStartOutsideCloud,  // value is not one of the limit points of the cloud at position
   kEmptyCloud,         // value points were asked of the cloud at position
+  kPsiKernel,          // value, of the entry at position, is outside [0, limit)
+  kPsiRow,             // likewise
+  kPsiColumn,          // likewise
+  kPsiNotSorted,       // the entry at position belongs before the one that it follows
+  kPsiRun,             // the run offset at position, value, does not fit the limit entries
 };
 
 struct Fault {

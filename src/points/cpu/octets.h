@@ -16,20 +16,12 @@
 
 namespace offgrid::points::cpu {
 
+using kernel::cpu::vectorised;
+
 constexpr int kLanes = 8;
 using Simd = kernel::cpu::Simd<kLanes>;
 template <class T>
 using Pack = Simd::Pack<T>;
-
-// Runs `body`, and all that it calls, in the best instruction set.
-template <class Body>
-void vectorised(const Body& body) {
-  if (kernel::cpu::use_avx2()) {
-    kernel::cpu::with_avx2(body);
-  } else {
-    kernel::cpu::with_baseline(body);
-  }
-}
 
 // Both keep `b` if `a` is NaN.
 template <class P>

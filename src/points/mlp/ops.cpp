@@ -2,14 +2,13 @@
 // once for each point, before they are gathered, and not once for each slot.
 #include <utility>
 
-#include <ATen/Context.h>
 #include <ATen/TensorOperators.h>
-#include <ATen/autocast_mode.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/linear.h>
 
 #include "core/checks.h"
+#include "core/precision.h"
 #include "points/layout.h"
 #include "points/mlp/problem.h"
 #include "points/taps.h"
@@ -67,15 +66,10 @@ Tensor channels_last(const Tensor& features) {
 class Builder {
  public:
   Builder(std::string_view op, MlpLayers layers, bool has_double_input) : given_(layers) {
-    const Tensor& first = layers.front().weight;
-    result_dtype_ = first.scalar_type();
-    const bool can_autocast = result_dtype_ != at::kDouble && !first.is_meta();
-    if (can_autocast && at::autocast::is_autocast_enabled(first.device().type())) {
-      result_dtype_ = at::autocast::get_autocast_dtype(first.device().type());
-    }
+    result_dtype_ = core::autocast_dtype(layers.front().weight);
     dtype = has_double_input || result_dtype_ == at::kDouble ? at::kDouble : at::kFloat;
     problem.op = op;
-    problem.allows_tf32 = at::elementSize(result_dtype_) == 2 || allows_tf32();
+    problem.allows_tf32 = at::elementSize(result_dtype_) == 2 || core::allows_tf32();
     for (MlpLayer layer : layers) {
       for (Tensor* tensor :
            {&layer.weight, &layer.gamma, &layer.beta, &layer.running_mean, &layer.running_var}) {
@@ -114,11 +108,6 @@ class Builder {
   at::ScalarType dtype;
 
  private:
-  static bool allows_tf32() {
-    return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
-           at::Float32Precision::TF32;
-  }
-
   MlpLayers given_;
   at::ScalarType result_dtype_;
   bool fuses_ = false;
@@ -134,9 +123,9 @@ int64_t check_features(std::string_view op, std::string_view name, const Tensor&
   core::check_floating(op, name, features);
   core::check_same_device(op, name, features, "the points", like);
   if (like.dim() == 3) {
-    check_shape(op, name, features, {like.size(0), -1, like.size(1)}, "[B, C, points]");
+    core::check_shape(op, name, features, {like.size(0), -1, like.size(1)}, "[B, C, points]");
   } else {
-    check_shape(op, name, features, {like.size(0), -1}, "[points, C]");
+    core::check_shape(op, name, features, {like.size(0), -1}, "[points, C]");
   }
   return features.size(1);
 }
@@ -147,7 +136,7 @@ Tensor grouped(const Reads& reads, bool is_stack, const Tensor& xyz, const Tenso
   check_coordinate_pair(op, "xyz", xyz, "new_xyz", new_xyz, is_stack);
   at::DimVector slots(new_xyz.sizes());
   slots.back() = -1;
-  check_shape(op, "idx", reads.index, slots, is_stack ? "[M, S]" : "[B, M, S]");
+  core::check_shape(op, "idx", reads.index, slots, is_stack ? "[M, S]" : "[B, M, S]");
   core::check_same_device(op, "idx", reads.index, "xyz", xyz);
   TORCH_CHECK(reads.index.size(-1) > 0, op, ": idx must have at least one slot to pool");
   const int64_t channels = check_features(op, "features", features, xyz);
@@ -191,13 +180,13 @@ Tensor interpolated(std::string_view op, bool is_stack, const Tensor& features, 
   core::check_floating(op, "features", features);
   core::check_floating(op, "weight", weight);
   if (is_stack) {
-    check_shape(op, "features", features, {-1, -1}, "[N, C]");
-    check_shape(op, "idx", idx, {-1, 3}, "[n, 3]");
+    core::check_shape(op, "features", features, {-1, -1}, "[N, C]");
+    core::check_shape(op, "idx", idx, {-1, 3}, "[n, 3]");
   } else {
-    check_shape(op, "features", features, {-1, -1, -1}, "[B, C, N]");
-    check_shape(op, "idx", idx, {features.size(0), -1, 3}, "[B, n, 3]");
+    core::check_shape(op, "features", features, {-1, -1, -1}, "[B, C, N]");
+    core::check_shape(op, "idx", idx, {features.size(0), -1, 3}, "[B, n, 3]");
   }
-  check_shape(op, "weight", weight, idx.sizes(), "shaped like idx");
+  core::check_shape(op, "weight", weight, idx.sizes(), "shaped like idx");
   core::check_same_device(op, "idx", idx, "features", features);
   core::check_same_device(op, "weight", weight, "features", features);
   const int64_t skipped = check_features(op, "skip", skip, idx);

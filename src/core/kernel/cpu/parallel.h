@@ -33,4 +33,14 @@ template <class Body>
   body();
 }
 
+// Runs `body`, and all that it calls, in the best instruction set.
+template <class Body>
+void vectorised(const Body& body) {
+  if (use_avx2()) {
+    with_avx2(body);
+  } else {
+    with_baseline(body);
+  }
+}
+
 }  // namespace offgrid::kernel::cpu

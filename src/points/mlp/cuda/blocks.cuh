@@ -9,12 +9,14 @@
 
 #include "core/kernel/cuda/lanes.cuh"
 #include "core/kernel/cuda/launch.cuh"
+#include "core/kernel/cuda/mma.cuh"
 #include "points/mlp/kernels.h"
 
 namespace offgrid::points::mlp::cuda {
 
 using kernel::cuda::kWarpSize;
 using kernel::cuda::kWholeWarp;
+using kernel::cuda::round_to_tf32;
 using kernel::cuda::thread_in_warp;
 
 constexpr int kQuad = 4;
@@ -55,17 +57,6 @@ __device__ __forceinline__ float max_or_nan(float a, float b) {
   float result = 0;  // NOLINT(misc-const-correctness): the asm writes it
   asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
   return result;
-}
-
-// Tensor cores would truncate, which biases every sum.
-__device__ __forceinline__ float round_to_tf32(float value) {
-  uint32_t bits = 0;  // NOLINT(misc-const-correctness): the asm writes it
-#if __CUDA_ARCH__ >= 900
-  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
-#else
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
-#endif
-  return __uint_as_float(bits);
 }
 
 // A lane's part of a block.
@@ -222,19 +213,10 @@ struct Products {
   }
 
  private:
-  static __device__ __forceinline__ void mma(Quad& sum, const Quad& a, float b0, float b1) {
-    const auto bits = [](float value) { return __float_as_uint(value); };
-    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
-        "{%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sum.lane[0]), "+f"(sum.lane[1]), "+f"(sum.lane[2]), "+f"(sum.lane[3])
-        : "r"(bits(a.lane[0])), "r"(bits(a.lane[1])), "r"(bits(a.lane[2])), "r"(bits(a.lane[3])),
-          "r"(bits(b0)), "r"(bits(b1)));
-  }
-
   static __device__ __forceinline__ void two_steps(Quad& sum, const Quad& a0, const Quad& a1,
                                                    const Quad& b) {
-    mma(sum, a0, b.lane[0], b.lane[1]);
-    mma(sum, a1, b.lane[2], b.lane[3]);
+    kernel::cuda::mma_tf32(sum, a0, b.lane[0], b.lane[1]);
+    kernel::cuda::mma_tf32(sum, a1, b.lane[2], b.lane[3]);
   }
 
   static __device__ __forceinline__ void add_chunk(Quad& sum, const Quad& a0, const Quad& a1,

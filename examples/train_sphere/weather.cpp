@@ -1,0 +1,114 @@
+#include "train_sphere/weather.h"
+
+#include <numbers>
+
+#include <ATen/ATen.h>
+
+#include "offgrid/io/netcdf.h"
+#include "offgrid/io/npy.h"
+
+namespace offgrid::examples {
+namespace {
+
+using at::Tensor;
+
+constexpr double kPi = std::numbers::pi;
+
+// [..., 3] on the unit sphere.
+Tensor directions(const Tensor& colatitude, const Tensor& longitude) {
+  return at::stack(at::broadcast_tensors({colatitude.sin() * longitude.cos(),
+                                          colatitude.sin() * longitude.sin(), colatitude.cos()}),
+                   -1);
+}
+
+Weather read_array(const std::filesystem::path& path, const std::string& grid) {
+  const Tensor stored = io::read_npy(path);
+  TORCH_CHECK((stored.dim() == 3 || stored.dim() == 4) && stored.numel() > 0, path.string(),
+              ": must be [time, channel, latitude, longitude] or [time, latitude, longitude], but "
+              "has shape ",
+              stored.sizes());
+  const Tensor fields = (stored.dim() == 3 ? stored.unsqueeze(1) : stored).to(at::kFloat);
+  if (const Tensor missing = fields.isfinite().logical_not_().nonzero(); missing.size(0) > 0) {
+    TORCH_CHECK(false, path.string(), ": has ", missing.size(0),
+                " missing values (NaN or infinity); the first is at "
+                "[time, channel, latitude, longitude] = ",
+                at::IntArrayRef(missing[0].contiguous().const_data_ptr<int64_t>(), 4));
+  }
+  std::vector<std::string> channels(fields.size(1));
+  for (size_t i = 0; i < channels.size(); ++i) {
+    channels[i] = "channel " + std::to_string(i);
+  }
+  return {.name = path.filename(),
+          .fields = fields,
+          .channels = channels,
+          .grid = {fields.size(2), fields.size(3), grid}};
+}
+
+std::string grid_with(const Tensor& latitudes, const std::filesystem::path& path) {
+  const int64_t rows = latitudes.numel();
+  for (const char* kind : {"equiangular", "legendre-gauss", "lobatto", "equiangular-trapezoidal"}) {
+    const Tensor expected = 90 - ops::SphereGrid(rows, 1, kind).colatitudes().rad2deg();
+    if ((latitudes - expected).abs().max().item<double>() <
+        0.02 * 180 / static_cast<double>(rows)) {
+      return kind;
+    }
+  }
+  TORCH_CHECK(false, path.string(), ": its ", rows, " latitudes from ", latitudes[0].item<double>(),
+              " to ", latitudes[-1].item<double>(),
+              " are those of no global grid that offgrid has. To treat them as one, "
+              "pass --grid; legendre-gauss is the nearest to even steps without the poles");
+}
+
+}  // namespace
+
+Weather generate_weather() {
+  constexpr int64_t kSteps = 600;
+  constexpr int64_t kSystems = 680;
+  constexpr double kLifetime = 24;  // in steps
+  const ops::SphereGrid grid(33, 64);
+  const auto uniform = [](double low, double high) {
+    return at::empty({kSystems}).uniform_(low, high);
+  };
+  const Tensor peak_time = uniform(-kLifetime, kSteps + kLifetime);
+  const Tensor colatitude = uniform(-0.95, 0.95).acos();
+  const Tensor longitude = uniform(0, 2 * kPi);
+  const Tensor strength = uniform(6, 14) * uniform(-1, 1).sign();
+  const Tensor size = uniform(0.16, 0.28);
+  // Westerlies in the middle latitudes and easterlies in the tropics, in radians for each step.
+  const Tensor wind = 0.16 * (2 * colatitude).sin().square() - 0.06;
+
+  const Tensor cells = directions(grid.colatitudes().to(at::kFloat).unsqueeze(1),
+                                  at::arange(grid.nlon()) * 2 * kPi / grid.nlon());
+  std::vector<Tensor> steps;
+  steps.reserve(kSteps);
+  for (int64_t step = 0; step < kSteps; ++step) {
+    const Tensor alive = ((step - peak_time).abs() < 2 * kLifetime).nonzero().squeeze(1);
+    const auto of = [&](const Tensor& property) { return property.index_select(0, alive); };
+    const Tensor age = step - of(peak_time);
+    const Tensor centres = directions(of(colatitude), of(longitude) + of(wind) * age);
+    const Tensor spread = (1 - cells.matmul(centres.t())) / of(size).square();
+    const Tensor bumps =
+        of(strength) * (-spread - (2 * age / kLifetime).square()).clamp_min(-30).exp();
+    steps.push_back(at::stack({bumps.sum(2), (bumps * (spread - 1)).sum(2) / 4}));
+  }
+  return {.name = "generated",
+          .fields = at::stack(steps),
+          .channels = {"pressure", "vorticity"},
+          .grid = grid};
+}
+
+Weather read_weather(const std::filesystem::path& path, const std::vector<std::string>& variables,
+                     const std::optional<std::string>& grid) {
+  if (path.extension() == ".npy" || path.extension() == ".NPY") {
+    TORCH_CHECK(variables.empty(), "--variable is for NetCDF files");
+    return read_array(path, grid.value_or("equiangular"));
+  }
+  const io::GlobalFields file = io::read_netcdf(path, variables);
+  return {.name = path.filename(),
+          .fields = file.values,
+          .channels = file.names,
+          .grid = {file.values.size(2), file.values.size(3),
+                   grid.has_value() ? *grid : grid_with(file.latitudes, path)}};
+}
+
+}  // namespace offgrid::examples

@@ -1,0 +1,260 @@
+// The mix and its weight gradient. Warps work alone, and read operands straight from the cache:
+// thin matrices are bound by memory, and float32 accuracy by its six instructions a step.
+#include <cstdint>
+
+#include "sphere/cuda/products.cuh"
+
+namespace offgrid::sphere {
+namespace cuda {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kPanel = kTileColumns * kQuad;  // the points of one load by a warp
+
+// With fewer registers, the compiler would move each load down to its first use.
+template <class Products>
+constexpr int blocks_at_once(int tiles) {
+  const int when_thin = sizeof(typename Products::Element) == 2 ? 4 : 3;
+  return tiles == 1 ? when_thin : 2;
+}
+
+template <class T>
+__device__ __forceinline__ T* first_row(const Fields& fields, int64_t sample, int64_t group) {
+  return static_cast<T*>(fields.data) +
+         (sample * fields.batch_stride + group * fields.group_stride);
+}
+
+// A warp owns 16 kTiles target rows at kPanels panels of points. A lane loads one quad of points
+// from four source rows, which makes it a column of four tiles. Columns are so ordered that the
+// lane ends up with two quads of each of its target rows.
+template <class Products, class Source, int kTiles, int kPanels>
+__global__ void __launch_bounds__(kWarps* kWarpSize, blocks_at_once<Products>(kTiles))
+    mix(const __grid_constant__ MixParams p, int row_blocks, int point_blocks) {
+  const int row_base = static_cast<int>(blockIdx.x % row_blocks) * kTiles * kTileRows + own_row();
+  const unsigned place = blockIdx.x / row_blocks;
+  const int64_t point_base =
+      (int64_t{place % point_blocks} * kWarps + warp_in_block()) * kPanels * kPanel;
+  const unsigned group = place / point_blocks % static_cast<unsigned>(p.shape.groups);
+  const unsigned sample = place / point_blocks / static_cast<unsigned>(p.shape.groups);
+  if (point_base >= p.shape.points) {
+    return;
+  }
+
+  const int64_t point = point_base + (own_row() / 2 + own_row() % 2 * 4) * kQuad;
+  const Source* source = first_row<const Source>(p.source, sample, group) + point;
+  RawQuad<Source> raw[kPanels][kQuad];
+  const auto fetch = [&](int first) {
+#pragma unroll
+    for (int e = 0; e < kQuad; ++e) {
+      const int row = first + own_quad() * kQuad + e;
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        raw[panel][e] = {};
+        if (row < p.source.rows && point + panel * kPanel < p.shape.points) {
+          raw[panel][e] = Quads::fetch(source + (row * p.source.row_stride + panel * kPanel));
+        }
+      }
+    }
+  };
+  fetch(0);
+
+  const int pitch = ceil_div(p.source.rows, kMixStep) * kMixStep;
+  const float* matrix = p.matrix + (int64_t{group} * p.target.rows * pitch + own_quad() * kQuad);
+  const auto row_offsets = Lanes<uint32_t, 2 * kTiles>::generate([&](int i) {
+    return pinned(lesser(row_base + i * kTileRows / 2, p.target.rows - 1) * pitch);
+  });
+  RawQuad<float> rows[2 * kTiles];
+  const auto fetch_rows = [&](int tile, int first) {
+#pragma unroll
+    for (int i = 2 * tile; i < 2 * tile + 2; ++i) {
+      rows[i] = Quads::fetch(pinned(matrix + first) + row_offsets.lane[i]);
+    }
+  };
+#pragma unroll
+  for (int tile = 0; tile < kTiles; ++tile) {
+    fetch_rows(tile, 0);
+  }
+
+  // Each operand is fetched for the next step as soon as its registers are free.
+  FloatQuad sums[kTiles][kPanels][kQuad]{};
+#pragma unroll 1
+  for (int next = kMixStep; next <= pitch; next += kMixStep) {
+    typename Products::Right columns[kPanels][kQuad];
+#pragma unroll
+    for (int j = 0; j < kPanels * kQuad; ++j) {
+      const auto column = Lanes<Source, kQuad>::generate(
+          [&](int e) { return bit_cast<Lanes<Source, kQuad>>(raw[j / kQuad][e]).lane[j % kQuad]; });
+      columns[j / kQuad][j % kQuad] =
+          Products::template right<Source>(bit_cast<RawQuad<Source>>(column));
+    }
+    fetch(next);
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      const typename Products::Left left[]{
+          Products::template left<float>(rows[2 * tile], rows[2 * tile + 1])};
+      fetch_rows(tile, lesser(next, pitch - kMixStep));
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        accumulate<Products>(left, columns[panel],
+                             [&](int, int j) -> FloatQuad& { return sums[tile][panel][j]; });
+      }
+    }
+  }
+
+  with_target<Products>(p.target.dtype, [&](auto element) {
+    auto* target = first_row<decltype(element)>(p.target, sample, group);
+#pragma unroll
+    for (int i = 0; i < 2 * kTiles; ++i) {
+      const int row = row_base + i * kTileRows / 2;
+      if (row >= p.target.rows) {
+        continue;
+      }
+      const float bias = p.bias != nullptr ? p.bias[group * p.target.rows + row] : 0;
+#pragma unroll
+      for (int half = 0; half < 2 * kPanels; ++half) {
+        if (const int64_t at = point_base + half * kPanel / 2 + own_quad() * kQuad;
+            at < p.shape.points) {
+          Quads::store(target + (row * p.target.row_stride + at), FloatQuad::generate([&](int j) {
+                         return sums[i / 2][half / 2][j].lane[i % 2 * 2 + half % 2] + bias;
+                       }));
+        }
+      }
+    }
+  });
+}
+
+template <class Products, class Source, int kTiles, int kPanels>
+void launch_mix(const MixParams& p, const kernel::CudaContext& context) {
+  const int row_blocks = ceil_div(p.target.rows, kTiles * kTileRows);
+  const auto point_blocks = ceil_div<int64_t>(p.shape.points, kWarps * kPanels * kPanel);
+  kernel::cuda::launch(mix<Products, Source, kTiles, kPanels>,
+                       p.shape.batch * p.shape.groups * point_blocks * row_blocks,
+                       kWarps * kWarpSize, context, p, row_blocks, static_cast<int>(point_blocks));
+}
+
+// A warp owns 16 kDown x 8 kAcross results, summed over one part of the points, kSteps steps at a
+// time. Neighbouring warps share their left rows.
+template <class Products, class Source, int kDown, int kAcross, int kSteps>
+__global__ void __launch_bounds__(kWarps* kWarpSize, blocks_at_once<Products>(kDown))
+    outer(const __grid_constant__ OuterParams p, int tiles_down, int tiles_across) {
+  using Element = typename Products::Element;
+  constexpr int kStride = kSteps * kMixStep;
+  int64_t warp = kernel::cuda::thread_in_grid() / kWarpSize;
+  const auto next_digit = [&](int64_t base) {
+    const int64_t digit = warp % base;
+    warp /= base;
+    return static_cast<int>(digit);
+  };
+  const int column_base = next_digit(tiles_across) * kAcross * kTileColumns;
+  const int row_base = next_digit(tiles_down) * kDown * kTileRows + own_row();
+  const int group = next_digit(p.shape.groups);
+  const int64_t part = warp;
+  if (part >= p.parts) {
+    return;
+  }
+
+  const auto strides_per_sample = ceil_div<int64_t>(p.shape.points, kStride);
+  const int64_t strides = strides_per_sample * p.shape.batch;
+  const int64_t begin = strides * part / p.parts;
+  int64_t sample = begin / strides_per_sample;
+  int64_t first_point = begin % strides_per_sample * kStride;
+  const Element* left_data = nullptr;
+  const Source* right_data = nullptr;
+  int64_t room = 0;  // the points from the lane's quad on
+  const auto advance = [&](bool has_more) {
+    const int64_t point = first_point + own_quad() * kQuad;
+    left_data = first_row<const Element>(p.left, sample, group) + point;
+    right_data = first_row<const Source>(p.right, sample, group) + point;
+    room = has_more ? p.shape.points - point : 0;
+    first_point += kStride;
+    if (first_point >= p.shape.points) {
+      first_point = 0;
+      ++sample;
+    }
+  };
+  const auto fetch = [&](const auto* data, const Fields& fields, int row, int step) {
+    // Rows beyond the end give results that are never stored.
+    const auto offset = static_cast<uint64_t>(static_cast<uint32_t>(lesser(row, fields.rows - 1))) *
+                        static_cast<uint32_t>(fields.row_stride);
+    return room > step * kMixStep ? Quads::fetch(data + offset + step * kMixStep)
+                                  : decltype(Quads::fetch(data)){};
+  };
+  RawQuad<Element> left[kSteps][kDown][2]{};
+  RawQuad<Source> right[kSteps][kAcross]{};
+  const auto fetch_left = [&](int step, int m) {
+    left[step][m][0] = fetch(left_data, p.left, row_base + m * kTileRows, step);
+    left[step][m][1] = fetch(left_data, p.left, row_base + m * kTileRows + kTileRows / 2, step);
+  };
+  const auto fetch_right = [&](int step, int n) {
+    right[step][n] = fetch(right_data, p.right, column_base + n * kTileColumns + own_row(), step);
+  };
+
+  // As in the mix, operands are fetched a round ahead. The first round multiplies zeros.
+  FloatQuad sums[kDown][kAcross]{};
+#pragma unroll 1
+  for (int64_t rounds = strides * (part + 1) / p.parts - begin; rounds >= 0; --rounds) {
+    advance(rounds > 0);
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      typename Products::Right columns[kAcross];
+#pragma unroll
+      for (int n = 0; n < kAcross; ++n) {
+        columns[n] = Products::template right<Source>(right[step][n]);
+        fetch_right(step, n);
+      }
+#pragma unroll
+      for (int m = 0; m < kDown; ++m) {
+        const typename Products::Left rows[]{
+            Products::template left<Element>(left[step][m][0], left[step][m][1])};
+        fetch_left(step, m);
+        accumulate<Products>(rows, columns, [&](int, int n) -> FloatQuad& { return sums[m][n]; });
+      }
+    }
+  }
+
+  float* partial = p.partial + (part * p.shape.groups + group) * p.left.rows * p.right.rows;
+#pragma unroll
+  for (int i = 0; i < kDown * kAcross * kQuad; ++i) {
+    const int m = i / (kAcross * kQuad);
+    const int n = i / kQuad % kAcross;
+    const int row = row_base + m * kTileRows + i % kQuad / 2 * kTileRows / 2;
+    const int column = column_base + n * kTileColumns + 2 * own_quad() + i % 2;
+    if (row < p.left.rows && column < p.right.rows) {
+      partial[int64_t{row} * p.right.rows + column] = sums[m][n].lane[i % kQuad];
+    }
+  }
+}
+
+}  // namespace
+}  // namespace cuda
+
+void run(const MixParams& params, const kernel::CudaContext& context) {
+  cuda::visit_products(params.shape.arithmetic, params.source.dtype,
+                       [&](auto products, auto source) {
+                         using Products = decltype(products);
+                         using Source = decltype(source);
+                         if (params.target.rows > 32) {
+                           cuda::launch_mix<Products, Source, 4, 1>(params, context);
+                         } else {
+                           cuda::launch_mix<Products, Source, 1, 2>(params, context);
+                         }
+                       });
+}
+
+void run(const OuterParams& params, const kernel::CudaContext& context) {
+  const Shape tile = outer_tile(params.left.rows, params.right.rows);
+  const auto down = static_cast<int>(kernel::ceil_div<int64_t>(params.left.rows, tile.rows));
+  const auto across = static_cast<int>(kernel::ceil_div<int64_t>(params.right.rows, tile.columns));
+  const int64_t warps = params.parts * params.shape.groups * down * across;
+  cuda::visit_products(
+      params.shape.arithmetic, params.right.dtype, [&](auto products, auto source) {
+        using Products = decltype(products);
+        using Source = decltype(source);
+        kernel::cuda::launch(tile.rows == cuda::kTileRows ? cuda::outer<Products, Source, 1, 2, 4>
+                                                          : cuda::outer<Products, Source, 4, 4, 1>,
+                             kernel::ceil_div<int64_t>(warps, cuda::kWarps),
+                             cuda::kWarps * cuda::kWarpSize, context, params, down, across);
+      });
+}
+
+}  // namespace offgrid::sphere

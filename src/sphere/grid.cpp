@@ -1,0 +1,163 @@
+// The four quadrature rules, and integration by them.
+#include "sphere/grid.h"
+
+#include <cmath>
+#include <limits>
+#include <memory>
+#include <numbers>
+#include <utility>
+
+#include <ATen/TensorOperators.h>
+
+#include "offgrid/ops/sphere.h"
+
+#include "core/checks.h"
+
+namespace offgrid::sphere {
+namespace {
+
+constexpr double kPi = std::numbers::pi;
+
+// Each rule gives row i of n, for the northern half.
+struct Node {
+  double colatitude;
+  double weight;
+};
+
+Node clenshaw_curtis(int i, int n) {
+  const int gaps = n - 1;
+  const double theta = kPi * i / gaps;
+  double series = 0;
+  for (int m = gaps / 2; m >= 1; --m) {
+    series += (2 * m == gaps ? 1 : 2) * std::cos(2 * m * theta) / (4.0 * m * m - 1);
+  }
+  return {.colatitude = theta, .weight = (i == 0 ? 1 : 2) * (1 - series) / gaps};
+}
+
+// A Legendre polynomial at cos(theta), and its derivative by theta.
+struct Legendre {
+  double value = 1;
+  double slope = 0;
+
+  Legendre(int degree, double theta) {
+    const double x = std::cos(theta);
+    double previous = 0;
+    for (int m = 1; m <= degree; ++m) {
+      previous = std::exchange(value, ((2 * m - 1) * x * value - (m - 1) * previous) / m);
+    }
+    slope = degree * (x * value - previous) / std::sin(theta);
+  }
+};
+
+// Newton's method doubles the digits of these first guesses at each step.
+constexpr int kNewtonSteps = 6;
+
+Node legendre_gauss(int i, int n) {
+  double theta = kPi * (i + 0.75) / (n + 0.5);
+  for (int step = 0; step < kNewtonSteps; ++step) {
+    const Legendre p(n, theta);
+    theta -= p.value / p.slope;
+  }
+  return {.colatitude = theta, .weight = 2 / std::pow(Legendre(n, theta).slope, 2)};
+}
+
+Node lobatto(int i, int n) {
+  const int degree = n - 1;
+  const double eigenvalue = 1.0 * n * degree;
+  if (i == 0) {
+    return {.colatitude = 0, .weight = 2 / eigenvalue};
+  }
+  double theta = kPi * (i + 0.25) / (degree + 0.5);
+  for (int step = 0; step < kNewtonSteps; ++step) {
+    // Legendre's equation gives the second derivative.
+    const Legendre p(degree, theta);
+    theta += p.slope / (p.slope / std::tan(theta) + eigenvalue * p.value);
+  }
+  return {.colatitude = theta,
+          .weight = 2 / (eigenvalue * std::pow(Legendre(degree, theta).value, 2))};
+}
+
+Node trapezoid(int i, int n) {
+  return {.colatitude = std::acos(1 - 2.0 * i / (n - 1)), .weight = (i == 0 ? 1.0 : 2.0) / (n - 1)};
+}
+
+using Rule = Node (*)(int, int);
+
+Rule rule_named(std::string_view kind) {
+  if (kind == "equiangular") {
+    return clenshaw_curtis;
+  }
+  if (kind == "legendre-gauss") {
+    return legendre_gauss;
+  }
+  if (kind == "lobatto") {
+    return lobatto;
+  }
+  TORCH_CHECK(kind == "equiangular-trapezoidal", "SphereGrid: unknown grid '", kind,
+              "'; the grids are equiangular, legendre-gauss, lobatto and equiangular-trapezoidal");
+  return trapezoid;
+}
+
+std::shared_ptr<const Grid> make_grid(int64_t nlat, int64_t nlon, std::string_view kind) {
+  const Rule rule = rule_named(kind);
+  const int fewest = rule == legendre_gauss ? 1 : 2;
+  TORCH_CHECK(nlat >= fewest && nlon >= 1, "SphereGrid: a grid of kind ", kind,
+              " needs nlat >= ", fewest, " and nlon >= 1, but they are ", nlat, " and ", nlon);
+  TORCH_CHECK(nlat <= std::numeric_limits<int32_t>::max() / nlon, "SphereGrid: ", nlat, " x ", nlon,
+              " cells are too many; a grid has fewer than 2^31");
+  auto grid = std::make_shared<Grid>();
+  grid->kind = kind;
+  grid->shape = {.rows = nlat, .columns = nlon};
+  grid->colatitudes.resize(nlat);
+  grid->weights.resize(nlat);
+  for (int i = 0; i < (nlat + 1) / 2; ++i) {
+    const Node node = rule(i, static_cast<int>(nlat));
+    const int64_t mirror = nlat - 1 - i;
+    grid->colatitudes[i] = node.colatitude;
+    grid->colatitudes[mirror] = mirror == i ? kPi / 2 : kPi - node.colatitude;
+    grid->weights[i] = grid->weights[mirror] = node.weight;
+  }
+  return grid;
+}
+
+}  // namespace
+
+void check_field(std::string_view op, const at::Tensor& x, Shape shape) {
+  core::check_floating(op, "x", x);
+  TORCH_CHECK(x.dim() >= 2 && x.size(-2) == shape.rows && x.size(-1) == shape.columns, op,
+              ": x must be [..., ", shape.rows, ", ", shape.columns, "], but has shape ",
+              x.sizes());
+}
+
+}  // namespace offgrid::sphere
+
+namespace offgrid::ops {
+
+SphereGrid::SphereGrid(int64_t nlat, int64_t nlon, std::string_view kind)
+    : grid_(sphere::make_grid(nlat, nlon, kind)) {}
+
+int64_t SphereGrid::nlat() const { return grid_->shape.rows; }
+
+int64_t SphereGrid::nlon() const { return grid_->shape.columns; }
+
+const std::string& SphereGrid::kind() const { return grid_->kind; }
+
+at::Tensor SphereGrid::colatitudes() const {
+  return sphere::to_tensor(grid_->colatitudes, at::kDouble);
+}
+
+at::Tensor SphereGrid::weights() const { return sphere::to_tensor(grid_->weights, at::kDouble); }
+
+at::Tensor quadrature_s2(const at::Tensor& x, const SphereGrid& grid, bool normalize) {
+  sphere::check_field("quadrature_s2", x, grid.grid().shape);
+  const at::ScalarType dtype = sphere::sum_dtype(x.scalar_type());
+  const auto& areas = grid.grid().tables.on(x.device(), static_cast<int>(dtype), [&] {
+    const at::Tensor shares = grid.weights() / (2 * grid.nlon());
+    return std::vector{shares.to(dtype), (shares * (4 * std::numbers::pi)).to(dtype)};
+  });
+  return (x.sum(-1, /*keepdim=*/false, dtype) * areas[normalize ? 0 : 1])
+      .sum(-1)
+      .to(x.scalar_type());
+}
+
+}  // namespace offgrid::ops

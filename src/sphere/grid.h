@@ -1,0 +1,29 @@
+// What ops::SphereGrid holds.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "sphere/kernels.h"
+#include "sphere/tables.h"
+
+namespace offgrid::sphere {
+
+struct Grid {
+  std::string kind;
+  Shape shape;
+  std::vector<double> colatitudes;
+  std::vector<double> weights;
+  Tables tables;
+};
+
+// `x` is floating point, and [..., rows, columns].
+void check_field(std::string_view op, const at::Tensor& x, Shape shape);
+
+// The dtype in which values of `dtype` are added up.
+inline at::ScalarType sum_dtype(at::ScalarType dtype) {
+  return dtype == at::kDouble ? at::kDouble : at::kFloat;
+}
+
+}  // namespace offgrid::sphere

@@ -1,0 +1,247 @@
+// What the sphere's kernels take. A plane is one channel of one sample, and a ring one row of it.
+//
+// DISCO's sparse stage either expands a plane into K planes, one for each filter, or reduces K
+// planes to one. The mix is the dense stage, a matrix product over channels at each point.
+#pragma once
+
+#include <cstdint>
+
+#include "core/kernel/context.h"
+#include "core/kernel/dtype.h"
+
+namespace offgrid::sphere {
+
+using kernel::DType;
+
+struct Shape {
+  int64_t rows = 0;
+  int64_t columns = 0;
+
+  [[nodiscard]] OFFGRID_SHARED_FN int64_t points() const { return rows * columns; }
+};
+
+// The grids that psi links.
+struct Geometry {
+  int64_t kernels = 0;
+  Shape fine;
+  Shape coarse;
+
+  [[nodiscard]] OFFGRID_SHARED_FN int64_t stride() const { return fine.columns / coarse.columns; }
+};
+
+// Where one value of psi acts.
+struct Entry {
+  int32_t kernel;
+  int32_t coarse_row;
+  int32_t fine_row;
+  int32_t longitude;
+};
+
+// Checks psi's index arrays, and turns them into entries. One that is out of range becomes zeros.
+struct DecodeParams {
+  Geometry geometry;
+  kernel::IndexView run_starts;
+  kernel::IndexView kernel_of;
+  kernel::IndexView row_of;
+  kernel::IndexView column_of;
+  int64_t runs;
+  int64_t count;
+  bool transposes;
+  Entry* entries;
+  int32_t* target_rings;  // the ring of the result that each entry adds to
+};
+
+// The plain contraction, or its transpose: each result ring adds up its own entries in order.
+struct EntryListParams {
+  Geometry geometry;
+  DType dtype;
+  bool transposes;
+  int64_t planes;
+  int64_t count;
+  kernel::IndexView ring_starts;  // [rings + 1], into `order`
+  const int32_t* order;           // null if the entries are in ring order
+  const Entry* entries;
+  const void* values;  // in the accumulator's type
+  const void* source;
+  void* target;
+};
+
+// What one call of the sparse stage reads and writes. Source planes are whole, and target planes
+// hold the rows from first_row on. The K-fold side has its filters outermost within a plane.
+struct Planes {
+  int64_t count;
+  const void* source;
+  void* target;
+  int64_t first_row;
+  int64_t rows;
+  const void* bias;  // in the accumulator's type, or null
+  int64_t first_channel;
+  int64_t channels;  // plane i gets bias[(first_channel + i) % channels]
+};
+
+// ---- The sparse stage on the CPU. Fine rings are split into `stride` phases, each as long as a
+// coarse ring, so that every tap is a shifted ring times a number.
+
+constexpr int kStencilFilters = 3;  // that share their loads when expanding
+
+struct Tap {
+  int32_t ring;  // (row * source kernels + kernel) * source phases + phase
+  int32_t shift;
+};
+
+struct StencilParams {
+  Planes planes;
+  bool is_double;  // else float32
+  bool expands;
+  int64_t kernels;
+  Shape source;
+  Shape target;
+  int64_t length;  // of a coarse ring
+  // Each target row has one list of taps for each phase and each set of filters, in that order.
+  const int64_t* list_starts;
+  const Tap* taps;
+  const void* values;  // for each tap: kStencilFilters when expanding, else one
+};
+
+// ---- The sparse stage on tensor cores.
+//
+// A segment is 8 neighbouring coarse longitudes, or the fine ones below them. Every segment of a
+// ring sees the same weights, so segments are the rows of a matrix product. Its columns are strips
+// of 8 results, and its sum runs over quads of 4 source cells, 4 quads to a step. A band is a few
+// strips that share their quads.
+
+constexpr int kSegment = 8;
+constexpr int kQuad = 4;
+constexpr int kStepQuads = 4;
+constexpr int kStepValues = kSegment * kStepQuads * kQuad;  // for each strip
+
+struct SourceQuad {
+  int32_t ring;   // kernel * rows + row
+  int32_t start;  // for segment 0; a multiple of kQuad
+};
+
+struct alignas(16) Strip {
+  int32_t kernel;
+  int32_t row;     // negative for a strip that only fills up its band
+  int32_t column;  // for segment 0
+  float scale;     // undoes the scaling that keeps small weights within float16
+};
+
+// The type in which tensor cores get their operands. With `exact`, three TF32 products give float32
+// accuracy.
+struct Arithmetic {
+  DType dtype;
+  bool exact;
+};
+
+struct ToeplitzParams {
+  Planes planes;
+  Arithmetic arithmetic;
+  DType source_dtype;  // these two are the arithmetic's, or float32
+  DType target_dtype;
+  int strips_per_band;  // 3, 6 or 9
+  int first_band;
+  int end_band;
+  const int32_t* host_step_starts;
+  const int32_t* step_starts;  // [bands + 1]
+  const Strip* strips;
+  const SourceQuad* quads;
+  const void* weights;  // [steps][strips_per_band][kSegment][kStepQuads][kQuad]
+  int segments;         // of a ring
+  int64_t source_plane;
+  int source_pitch;    // at which longitudes wrap; a multiple of kQuad
+  int source_advance;  // from one segment to the next
+  int target_kernels;
+  int target_columns;
+  int target_advance;
+};
+
+// ---- The mix on tensor cores, for what cuBLAS does slowly: thin matrices, and float32 accuracy.
+
+constexpr int kMixStep = kStepQuads * kQuad;
+
+// [batch, groups, rows, points] whose last axis is dense. Strides and `points` are multiples of
+// kQuad.
+struct Fields {
+  void* data;
+  DType dtype;  // the arithmetic's, or float32
+  int rows;
+  int64_t batch_stride;
+  int64_t group_stride;
+  int64_t row_stride;
+};
+
+struct MixShape {
+  Arithmetic arithmetic;
+  int64_t batch;
+  int64_t groups;
+  int64_t points;
+};
+
+// target = matrix x source + bias, for each sample and group.
+struct MixParams {
+  MixShape shape;
+  const float* matrix;  // [groups, target.rows, source.rows padded with zeros to kMixStep]
+  const float* bias;    // [groups, target.rows], or null
+  Fields source;
+  Fields target;
+};
+
+// partial[part, g, m, n] = the sum of left[b, g, m, p] right[b, g, n, p] over that part of (b, p).
+struct OuterParams {
+  MixShape shape;
+  Fields left;  // in the arithmetic's dtype
+  Fields right;
+  int64_t parts;
+  float* partial;
+};
+
+// The rows and columns of the result that one warp of the outer product owns.
+constexpr Shape outer_tile(int64_t left_rows, int64_t right_rows) {
+  return left_rows > 32 && right_rows > 16 ? Shape{64, 32} : Shape{16, 16};
+}
+
+// `count` dense matrices. The source has the target's dtype, or float32.
+struct TransposeParams {
+  DType source_dtype;
+  DType target_dtype;
+  int64_t count;
+  Shape source_shape;
+  const void* source;
+  void* target;
+};
+
+// ---- Resampling
+
+// Index i of the result is the sum of weights[t] source[indices[t]], t from starts[i] on.
+struct AxisTaps {
+  const int32_t* starts;
+  const int32_t* indices;
+  const double* weights;
+};
+
+struct SeparableParams {
+  DType dtype;
+  int64_t planes;
+  Shape source_shape;
+  Shape target_shape;
+  AxisTaps rows;
+  AxisTaps columns;
+  const void* source;
+  void* target;
+};
+
+void run(const DecodeParams& params, const kernel::CpuContext& context);
+void run(const EntryListParams& params, const kernel::CpuContext& context);
+void run(const StencilParams& params, const kernel::CpuContext& context);
+void run(const SeparableParams& params, const kernel::CpuContext& context);
+
+void run(const DecodeParams& params, const kernel::CudaContext& context);
+void run(const EntryListParams& params, const kernel::CudaContext& context);
+void run(const ToeplitzParams& params, const kernel::CudaContext& context);
+void run(const MixParams& params, const kernel::CudaContext& context);
+void run(const OuterParams& params, const kernel::CudaContext& context);
+void run(const TransposeParams& params, const kernel::CudaContext& context);
+void run(const SeparableParams& params, const kernel::CudaContext& context);
+
+}  // namespace offgrid::sphere

@@ -1,0 +1,125 @@
+// The contraction and its transpose for any psi, by the plain entry-list kernels.
+#include <string_view>
+
+#include "offgrid/ops/disco.h"
+
+#include "core/checks.h"
+#include "core/launch.h"
+#include "core/op.h"
+#include "segment/grouping.h"
+#include "sphere/entries.h"
+#include "sphere/grid.h"
+
+namespace offgrid::sphere {
+namespace {
+
+using at::Tensor;
+
+template <bool kTransposes>
+Tensor contract(const Tensor& inp, const Tensor& roff_idx, const Tensor& ker_idx,
+                const Tensor& row_idx, const Tensor& col_idx, const Tensor& val, int64_t kernels,
+                int64_t rows, int64_t columns) {
+  const std::string_view op = kTransposes ? "disco_contract_transpose" : "disco_contract";
+  core::check_floating(op, "inp", inp);
+  if (kTransposes) {
+    core::check_shape(op, "inp", inp, {-1, -1, kernels, -1, -1}, "[B, C, K, Hc, Wc]");
+  } else {
+    core::check_shape(op, "inp", inp, {-1, -1, -1, -1}, "[B, C, Hf, Wf]");
+  }
+  core::check_strided(op, "val", val);
+  core::check_same_device(op, "val", val, "inp", inp);
+  const Shape given{.rows = inp.size(-2), .columns = inp.size(-1)};
+  const Shape wanted{.rows = rows, .columns = columns};
+  const Geometry geometry{.kernels = kernels,
+                          .fine = kTransposes ? wanted : given,
+                          .coarse = kTransposes ? given : wanted};
+  const Decoded decoded = decode(op,
+                                 {.roff_idx = roff_idx,
+                                  .ker_idx = ker_idx,
+                                  .row_idx = row_idx,
+                                  .col_idx = col_idx,
+                                  .val = val,
+                                  .K = kernels},
+                                 geometry, kTransposes);
+
+  at::DimVector sizes{inp.size(0), inp.size(1), rows, columns};
+  segment::Grouping rings{
+      .op = op, .rows = val.numel(), .groups = rows, .index = decoded.target_rings};
+  if (kTransposes) {
+    rings = segment::with_indptr(rings);
+  } else {
+    sizes.insert(sizes.begin() + 2, kernels);
+    rings.indptr = segment::indptr_of_sorted(op, rings.index, kernels * rows, at::kLong);
+  }
+  const Tensor result = core::allocate(sizes, inp.scalar_type(), inp.device());
+  const Tensor source = inp.contiguous();
+  const Tensor values = val.to(sum_dtype(inp.scalar_type())).contiguous();
+  core::Launch(op, inp.device())(EntryListParams{.geometry = geometry,
+                                                 .dtype = core::kernel_dtype(inp.scalar_type()),
+                                                 .transposes = kTransposes,
+                                                 .planes = inp.size(0) * inp.size(1),
+                                                 .count = val.numel(),
+                                                 .ring_starts = core::index_view(rings.indptr),
+                                                 .order = table_data<int32_t>(rings.order),
+                                                 .entries = table_data<Entry>(decoded.places),
+                                                 .values = core::input_data(values),
+                                                 .source = core::input_data(source),
+                                                 .target = core::output_data(result)});
+  return result;
+}
+
+template <bool kTransposes>
+struct Contract : core::Function<Contract<kTransposes>> {
+  static Tensor forward(core::AutogradContext* context, const Tensor& inp, const Tensor& roff_idx,
+                        const Tensor& ker_idx, const Tensor& row_idx, const Tensor& col_idx,
+                        const Tensor& val, int64_t kernels, int64_t rows, int64_t columns) {
+    Tensor result = core::below<contract<kTransposes>>(inp, roff_idx, ker_idx, row_idx, col_idx,
+                                                       val, kernels, rows, columns);
+    context->save_for_backward({roff_idx, ker_idx, row_idx, col_idx, val});
+    context->saved_data["sizes"] = std::vector{kernels, inp.size(-2), inp.size(-1)};
+    return result;
+  }
+
+  static core::variable_list backward(core::AutogradContext* context,
+                                      const core::variable_list& grads) {
+    const core::variable_list psi = context->get_saved_variables();
+    const std::vector<int64_t> sizes = context->saved_data["sizes"].toIntVector();
+    return core::leading_gradients(
+        contract<kTransposes>,
+        {core::call<contract<!kTransposes>>(grads[0], psi[0], psi[1], psi[2], psi[3], psi[4],
+                                            sizes[0], sizes[1], sizes[2])});
+  }
+};
+
+TORCH_LIBRARY_FRAGMENT(offgrid, library) {
+  const std::string signature =
+      "(Tensor inp, Tensor roff_idx, Tensor ker_idx, Tensor row_idx, Tensor col_idx, Tensor val, "
+      "int K, "
+      "int Ho, int Wo) -> Tensor";
+  core::define<contract<false>, Contract<false>>(library, ("disco_contract" + signature).c_str());
+  core::define<contract<true>, Contract<true>>(library,
+                                               ("disco_contract_transpose" + signature).c_str());
+}
+
+}  // namespace
+}  // namespace offgrid::sphere
+
+namespace offgrid::ops {
+
+at::Tensor disco_contract(const at::Tensor& inp, const at::Tensor& roff_idx,
+                          const at::Tensor& ker_idx, const at::Tensor& row_idx,
+                          const at::Tensor& col_idx, const at::Tensor& val, int64_t K, int64_t Ho,
+                          int64_t Wo) {
+  return core::call<sphere::contract<false>>(inp, roff_idx, ker_idx, row_idx, col_idx, val, K, Ho,
+                                             Wo);
+}
+
+at::Tensor disco_contract_transpose(const at::Tensor& inp, const at::Tensor& roff_idx,
+                                    const at::Tensor& ker_idx, const at::Tensor& row_idx,
+                                    const at::Tensor& col_idx, const at::Tensor& val, int64_t K,
+                                    int64_t Ho, int64_t Wo) {
+  return core::call<sphere::contract<true>>(inp, roff_idx, ker_idx, row_idx, col_idx, val, K, Ho,
+                                            Wo);
+}
+
+}  // namespace offgrid::ops
