@@ -101,5 +101,37 @@ TEST_F(Large, FusedMlpWithAWideHiddenLayer) {
             2e-3);
 }
 
+// Each sample is the first times a power of two.
+TEST_F(Large, DiscoLayerAndContractionOfManyPlanes) {
+  constexpr int64_t kBatch = 4200;
+  nn::DiscreteContinuousConvS2 layer(
+      nn::DiscreteContinuousConvS2Options(2, 2, {361, 720}, {361, 720}).bias(false));
+  layer->to(at::kCUDA, at::kBFloat16);
+  const Tensor factors =
+      at::arange(kBatch, of(at::kInt)).remainder(5).exp2().to(at::kBFloat16).view({-1, 1, 1, 1});
+  const Tensor first = at::randn({1, 2, 361, 720}, of(at::kBFloat16)).requires_grad_();
+  const Tensor x = (first.detach() * factors).requires_grad_();
+  const auto matches = [&](const Tensor& all, const Tensor& one) {
+    return close(all[-1], one[0] * factors[-1][0], 0.02, 0.2);
+  };
+  EXPECT_TRUE(matches(layer(x), layer(first)));
+  EXPECT_TRUE(matches(gradient(layer(x).square(), x), gradient(layer(first).square(), first)));
+
+  const at::NoGradGuard no_grad;
+  const Tensor z = ops::disco_contract(x, layer->plan());
+  const Tensor first_z = ops::disco_contract(first, layer->plan());
+  EXPECT_TRUE(matches(z, first_z));
+  const Tensor first_back = ops::disco_contract_transpose(first_z, layer->plan());
+  EXPECT_TRUE(matches(ops::disco_contract_transpose(z, layer->plan()), first_back));
+  const ops::Psi psi = layer->plan().psi();
+  EXPECT_TRUE(matches(
+      ops::disco_contract_transpose(z, psi.roff_idx.cuda(), psi.ker_idx.cuda(), psi.row_idx.cuda(),
+                                    psi.col_idx.cuda(), psi.val.cuda(), psi.K, 361, 720),
+      first_back));
+  EXPECT_TRUE(matches(layer(x.contiguous(at::MemoryFormat::ChannelsLast)), layer(first)));
+  nn::ResampleS2 resample(361, 720, 360, 722);
+  EXPECT_TRUE(matches(resample(x), resample(first)));
+}
+
 }  // namespace
 }  // namespace offgrid::test

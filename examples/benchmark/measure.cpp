@@ -62,8 +62,17 @@ void use_threads(int threads) {
   }
 }
 
-// The entries take turns, so that a busy moment on the machine slows them all alike. After a run to
-// warm up, each is timed 31 times, or as few as 3 if it is slow.
+// The first run fills caches and lays out plans. Host threads that have waited for a GPU then take
+// tens of milliseconds to come back to full speed.
+void warm_up(const Work& work, at::Device device) {
+  time_once(work, device);
+  for (double spent_ms = 0; device.is_cuda() && spent_ms < 100;) {
+    spent_ms += time_once(work, device);
+  }
+}
+
+// The entries take turns, so that a busy moment on the machine slows them all alike. Each is timed
+// 31 times, or as few as 3 if it is slow.
 void time_in_turns(std::span<Entry> entries, at::Device device) {
   const double budget_ms = device.is_cpu() ? 1500 : 100;
   const int usual_threads = at::get_num_threads();
@@ -73,8 +82,10 @@ void time_in_turns(std::span<Entry> entries, at::Device device) {
         continue;
       }
       use_threads(entry.threads);
-      if (const double time = time_once(entry.work, device); round > 0) {
-        entry.times.push_back(time);
+      if (round == 0) {
+        warm_up(entry.work, device);
+      } else {
+        entry.times.push_back(time_once(entry.work, device));
       }
     }
   }

@@ -60,7 +60,7 @@ Forecaster::Forecaster(const ops::SphereGrid& grid, const Tensor& history, int64
     const ops::SphereGrid own = is_top ? grid : coarser(outer);
     const int64_t features = width << depth;
     const double reach = is_top ? 2.5 : 1.5;
-    const auto add = [&](const char* role, auto layer) {
+    const auto add = [&](const char* role, const auto& layer) {
       return register_module(role + std::to_string(depth), layer);
     };
     levels_.push_back(
@@ -78,19 +78,18 @@ Forecaster::Forecaster(const ops::SphereGrid& grid, const Tensor& history, int64
   levels_.front().leave->weight.detach().zero_();
 }
 
-Tensor Forecaster::through(size_t depth, const Tensor& x) {
-  Level& level = levels_[depth];
-  Tensor features = level.enter(x);
-  if (depth + 1 < levels_.size()) {
-    features = features + through(depth + 1, at::gelu(features));
-  }
-  return level.leave(features + level.refine(at::gelu(features)));
-}
-
 Tensor Forecaster::forward(const Tensor& now) {
-  return now + scale * through(0, at::cat({(now - climate_) / scale,
-                                           landscape_.expand({now.size(0), -1, -1, -1})},
-                                          1));
+  Tensor x = at::cat({(now - climate_) / scale, landscape_.expand({now.size(0), -1, -1, -1})}, 1);
+  std::vector<Tensor> entered;
+  entered.reserve(levels_.size());
+  for (Level& level : levels_) {
+    entered.push_back(level.enter(entered.empty() ? x : at::gelu(entered.back())));
+  }
+  for (int depth = kLevels - 1; depth >= 0; --depth) {
+    const Tensor features = depth == kLevels - 1 ? entered[depth] : entered[depth] + x;
+    x = levels_[depth].leave(features + levels_[depth].refine(at::gelu(features)));
+  }
+  return now + scale * x;
 }
 
 }  // namespace offgrid::examples

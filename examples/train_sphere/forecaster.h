@@ -29,8 +29,6 @@ class Forecaster : public torch::nn::Module {
     nn::DiscreteContinuousConvTransposeS2 leave{nullptr};  // back to where `enter` came from
   };
 
-  at::Tensor through(size_t depth, const at::Tensor& x);
-
   at::Tensor climate_;
   at::Tensor landscape_;  // what tells places apart: latitude, and the shape of the climate
   std::vector<Level> levels_;

@@ -6,12 +6,15 @@
 
 #include <cstdint>
 
+#include "core/kernel/arithmetic.h"
 #include "core/kernel/context.h"
 #include "core/kernel/dtype.h"
 
 namespace offgrid::sphere {
 
+using kernel::Arithmetic;
 using kernel::DType;
+using kernel::kQuad;
 
 struct Shape {
   int64_t rows = 0;
@@ -111,7 +114,6 @@ struct StencilParams {
 // strips that share their quads.
 
 constexpr int kSegment = 8;
-constexpr int kQuad = 4;
 constexpr int kStepQuads = 4;
 constexpr int kStepValues = kSegment * kStepQuads * kQuad;  // for each strip
 
@@ -125,13 +127,6 @@ struct alignas(16) Strip {
   int32_t row;     // negative for a strip that only fills up its band
   int32_t column;  // for segment 0
   float scale;     // undoes the scaling that keeps small weights within float16
-};
-
-// The type in which tensor cores get their operands. With `exact`, three TF32 products give float32
-// accuracy.
-struct Arithmetic {
-  DType dtype;
-  bool exact;
 };
 
 struct ToeplitzParams {

@@ -17,14 +17,14 @@
 
 namespace offgrid::sphere {
 
-// A place between two source indices.
-struct Between {
-  int32_t low;
-  int32_t high;
-  double fraction;
-};
-
 struct Resampling {
+  // A place between two source indices.
+  struct Between {
+    int32_t low;
+    int32_t high;
+    double fraction;
+  };
+
   bool is_identity = false;
   bool adds_poles = false;
   Shape source;  // with the poles
@@ -36,6 +36,7 @@ struct Resampling {
 namespace {
 
 using at::Tensor;
+using Between = Resampling::Between;
 using Plan = std::shared_ptr<const Resampling>;
 
 constexpr std::string_view kOp = "resample_s2";

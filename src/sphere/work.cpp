@@ -38,7 +38,7 @@ Tensor Work::readable(const Tensor& tensor) const {
   if (takes(tensor.scalar_type()) && tensor.is_contiguous()) {
     return tensor;
   }
-  const Tensor copy = core::allocate(tensor.sizes(), dtype, device);
+  Tensor copy = core::allocate(tensor.sizes(), dtype, device);
   if (device.is_cuda() && takes(tensor.scalar_type()) &&
       tensor.is_contiguous(at::MemoryFormat::ChannelsLast)) {
     transpose(*this, tensor, {.rows = tensor.size(2) * tensor.size(3), .columns = tensor.size(1)},

@@ -23,8 +23,8 @@ class Netcdf : public testing::Test {
     folder.write("fields.cdl", "netcdf fields { " + body + " }");
     const std::string command = c10::str("cd '", folder.path().string(), "' && ncgen -k ", format,
                                          " -o fields.nc fields.cdl");
-    EXPECT_EQ(std::system(command.c_str()), 0)
-        << "needs ncgen (Debian: netcdf-bin)";  // NOLINT(bugprone-command-processor)
+    // NOLINTNEXTLINE(bugprone-command-processor)
+    EXPECT_EQ(std::system(command.c_str()), 0) << "needs ncgen (Debian: netcdf-bin)";
     return folder.path() / "fields.nc";
   }
 

@@ -55,8 +55,6 @@ using DiscreteContinuousConvTransposeS2Options = DiscreteContinuousConvS2Options
 template <class Derived, bool kTransposes>
 class DiscoLayer : public torch::nn::Cloneable<Derived> {
  public:
-  explicit DiscoLayer(DiscreteContinuousConvS2Options options_);
-
   void reset() override;
   void reset_parameters();
   void pretty_print(std::ostream& stream) const override;
@@ -67,10 +65,12 @@ class DiscoLayer : public torch::nn::Cloneable<Derived> {
   at::Tensor weight;  ///< [out_channels, in_channels / groups, K]
   at::Tensor bias;    ///< [out_channels], or undefined
 
- protected:
+ private:
+  friend Derived;
+  explicit DiscoLayer(DiscreteContinuousConvS2Options options_);
+
   [[nodiscard]] at::Tensor convolve(const at::Tensor& x) const;
 
- private:
   ops::DiscoPlan plan_;
 };
 
@@ -82,7 +82,8 @@ class DiscoLayer : public torch::nn::Cloneable<Derived> {
 ///     at::Tensor y = conv(x);
 class DiscreteContinuousConvS2Impl : public DiscoLayer<DiscreteContinuousConvS2Impl, false> {
  public:
-  using DiscoLayer::DiscoLayer;
+  explicit DiscreteContinuousConvS2Impl(DiscreteContinuousConvS2Options options_)
+      : DiscoLayer(std::move(options_)) {}
 
   /// [B, in_channels, *in_shape] -> [B, out_channels, *out_shape].
   at::Tensor forward(const at::Tensor& x) { return convolve(x); }
@@ -93,7 +94,8 @@ TORCH_MODULE(DiscreteContinuousConvS2);
 class DiscreteContinuousConvTransposeS2Impl
     : public DiscoLayer<DiscreteContinuousConvTransposeS2Impl, true> {
  public:
-  using DiscoLayer::DiscoLayer;
+  explicit DiscreteContinuousConvTransposeS2Impl(DiscreteContinuousConvS2Options options_)
+      : DiscoLayer(std::move(options_)) {}
 
   /// [B, in_channels, *in_shape] -> [B, out_channels, *out_shape].
   at::Tensor forward(const at::Tensor& x) { return convolve(x); }

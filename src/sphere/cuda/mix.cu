@@ -2,11 +2,15 @@
 // thin matrices are bound by memory, and float32 accuracy by its six instructions a step.
 #include <cstdint>
 
-#include "sphere/cuda/products.cuh"
+#include "core/kernel/cuda/products.cuh"
+#include "sphere/kernels.h"
 
 namespace offgrid::sphere {
-namespace cuda {
 namespace {
+
+using namespace kernel::cuda;
+using kernel::ceil_div;
+using kernel::lesser;
 
 constexpr int kWarps = 4;
 constexpr int kPanel = kTileColumns * kQuad;  // the points of one load by a warp
@@ -24,9 +28,7 @@ __device__ __forceinline__ T* first_row(const Fields& fields, int64_t sample, in
          (sample * fields.batch_stride + group * fields.group_stride);
 }
 
-// A warp owns 16 kTiles target rows at kPanels panels of points. A lane loads one quad of points
-// from four source rows, which makes it a column of four tiles. Columns are so ordered that the
-// lane ends up with two quads of each of its target rows.
+// A warp owns 16 kTiles target rows at kPanels panels of points.
 template <class Products, class Source, int kTiles, int kPanels>
 __global__ void __launch_bounds__(kWarps* kWarpSize, blocks_at_once<Products>(kTiles))
     mix(const __grid_constant__ MixParams p, int row_blocks, int point_blocks) {
@@ -40,7 +42,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, blocks_at_once<Products>(kT
     return;
   }
 
-  const int64_t point = point_base + (own_row() / 2 + own_row() % 2 * 4) * kQuad;
+  const int64_t point = point_base + panel_quad() * kQuad;
   const Source* source = first_row<const Source>(p.source, sample, group) + point;
   RawQuad<Source> raw[kPanels][kQuad];
   const auto fetch = [&](int first) {
@@ -82,10 +84,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, blocks_at_once<Products>(kT
     typename Products::Right columns[kPanels][kQuad];
 #pragma unroll
     for (int j = 0; j < kPanels * kQuad; ++j) {
-      const auto column = Lanes<Source, kQuad>::generate(
-          [&](int e) { return bit_cast<Lanes<Source, kQuad>>(raw[j / kQuad][e]).lane[j % kQuad]; });
       columns[j / kQuad][j % kQuad] =
-          Products::template right<Source>(bit_cast<RawQuad<Source>>(column));
+          Products::template right<Source>(column_of<Source>(raw[j / kQuad], j % kQuad));
     }
     fetch(next);
 #pragma unroll
@@ -127,9 +127,9 @@ template <class Products, class Source, int kTiles, int kPanels>
 void launch_mix(const MixParams& p, const kernel::CudaContext& context) {
   const int row_blocks = ceil_div(p.target.rows, kTiles * kTileRows);
   const auto point_blocks = ceil_div<int64_t>(p.shape.points, kWarps * kPanels * kPanel);
-  kernel::cuda::launch(mix<Products, Source, kTiles, kPanels>,
-                       p.shape.batch * p.shape.groups * point_blocks * row_blocks,
-                       kWarps * kWarpSize, context, p, row_blocks, static_cast<int>(point_blocks));
+  launch(mix<Products, Source, kTiles, kPanels>,
+         p.shape.batch * p.shape.groups * point_blocks * row_blocks, kWarps * kWarpSize, context, p,
+         row_blocks, static_cast<int>(point_blocks));
 }
 
 // A warp owns 16 kDown x 8 kAcross results, summed over one part of the points, kSteps steps at a
@@ -139,7 +139,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, blocks_at_once<Products>(kD
     outer(const __grid_constant__ OuterParams p, int tiles_down, int tiles_across) {
   using Element = typename Products::Element;
   constexpr int kStride = kSteps * kMixStep;
-  int64_t warp = kernel::cuda::thread_in_grid() / kWarpSize;
+  int64_t warp = thread_in_grid() / kWarpSize;
   const auto next_digit = [&](int64_t base) {
     const int64_t digit = warp % base;
     warp /= base;
@@ -226,19 +226,17 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, blocks_at_once<Products>(kD
 }
 
 }  // namespace
-}  // namespace cuda
 
 void run(const MixParams& params, const kernel::CudaContext& context) {
-  cuda::visit_products(params.shape.arithmetic, params.source.dtype,
-                       [&](auto products, auto source) {
-                         using Products = decltype(products);
-                         using Source = decltype(source);
-                         if (params.target.rows > 32) {
-                           cuda::launch_mix<Products, Source, 4, 1>(params, context);
-                         } else {
-                           cuda::launch_mix<Products, Source, 1, 2>(params, context);
-                         }
-                       });
+  visit_products(params.shape.arithmetic, params.source.dtype, [&](auto products, auto source) {
+    using Products = decltype(products);
+    using Source = decltype(source);
+    if (params.target.rows > 32) {
+      launch_mix<Products, Source, 4, 1>(params, context);
+    } else {
+      launch_mix<Products, Source, 1, 2>(params, context);
+    }
+  });
 }
 
 void run(const OuterParams& params, const kernel::CudaContext& context) {
@@ -246,15 +244,14 @@ void run(const OuterParams& params, const kernel::CudaContext& context) {
   const auto down = static_cast<int>(kernel::ceil_div<int64_t>(params.left.rows, tile.rows));
   const auto across = static_cast<int>(kernel::ceil_div<int64_t>(params.right.rows, tile.columns));
   const int64_t warps = params.parts * params.shape.groups * down * across;
-  cuda::visit_products(
-      params.shape.arithmetic, params.right.dtype, [&](auto products, auto source) {
-        using Products = decltype(products);
-        using Source = decltype(source);
-        kernel::cuda::launch(tile.rows == cuda::kTileRows ? cuda::outer<Products, Source, 1, 2, 4>
-                                                          : cuda::outer<Products, Source, 4, 4, 1>,
-                             kernel::ceil_div<int64_t>(warps, cuda::kWarps),
-                             cuda::kWarps * cuda::kWarpSize, context, params, down, across);
-      });
+  visit_products(params.shape.arithmetic, params.right.dtype, [&](auto products, auto source) {
+    using Products = decltype(products);
+    using Source = decltype(source);
+    launch(tile.rows == kTileRows ? outer<Products, Source, 1, 2, 4>
+                                  : outer<Products, Source, 4, 4, 1>,
+           kernel::ceil_div<int64_t>(warps, kWarps), kWarps * kWarpSize, context, params, down,
+           across);
+  });
 }
 
 }  // namespace offgrid::sphere

@@ -10,11 +10,15 @@
 
 #include <cuda_pipeline_primitives.h>
 
-#include "sphere/cuda/products.cuh"
+#include "core/kernel/cuda/products.cuh"
+#include "sphere/kernels.h"
 
 namespace offgrid::sphere {
-namespace cuda {
 namespace {
+
+using namespace kernel::cuda;
+using kernel::ceil_div;
+using kernel::lesser;
 
 constexpr int kTeamBits = 2;
 constexpr int kWarps = 1 << kTeamBits;
@@ -125,7 +129,7 @@ class SourceReader {
 template <class L, int kStrips>
 __device__ __forceinline__ void add_up_team(typename L::Sums (&sums)[kStrips][L::kTiles],
                                             int team_warps) {
-  auto* own = kernel::cuda::dynamic_shared<typename L::Sums>() +
+  auto* own = dynamic_shared<typename L::Sums>() +
               (warp_in_block() * L::kTiles * kWarpSize + thread_in_warp());
   const bool leads = warp_in_block() % team_warps == 0;
 #pragma unroll
@@ -169,7 +173,7 @@ __device__ __forceinline__ void store_if(bool wanted, void* target, const T& val
 template <class Target, class Sum>
 __device__ __forceinline__ Lanes<Target, 2> rounded(Sum first, Sum second) {
   if constexpr (kernel::kIsHalfWidth<Target>) {
-    return bit_cast<Lanes<Target, 2>>(kernel::cuda::round_pair<Target>(first, second));
+    return bit_cast<Lanes<Target, 2>>(round_pair<Target>(first, second));
   } else {
     return {{first, second}};
   }
@@ -181,7 +185,7 @@ __device__ __forceinline__ void finish(const ToeplitzParams& p, const Share& sha
                                        const Strip (&strips)[kStrips],
                                        typename L::Sums (&sums)[kStrips][L::kTiles]) {
   using Sum = kernel::Accumulator<typename L::Element>;
-  if (!std::is_same_v<typename L::Element, Half> && p.planes.bias == nullptr) {
+  if (!std::is_same_v<typename L::Element, kernel::Half> && p.planes.bias == nullptr) {
     return;
   }
   share.each_segment<2 * L::kTiles>([&](int i, int plane, int) {
@@ -264,11 +268,11 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, (Layout<Products, kStrips>:
   const Share share{runs.segments, first_plane, first_segment - first_plane * p.segments,
                     static_cast<int>(p.planes.count) - first_plane};
 
-  char* shared = kernel::cuda::dynamic_shared<char>();
+  char* shared = dynamic_shared<char>();
   const char* weights = static_cast<const char*>(p.weights) + int64_t{first_step} * L::kStepBytes;
   const auto stage = [&](int chunk) {
     const int bytes = lesser(L::kChunkSteps, steps - chunk * L::kChunkSteps) * L::kStepBytes;
-    for (int i = kernel::cuda::thread_in_block() * 16; i < bytes; i += kWarps * kWarpSize * 16) {
+    for (int i = thread_in_block() * 16; i < bytes; i += kWarps * kWarpSize * 16) {
       __pipeline_memcpy_async(shared + (chunk % 2 * L::kChunkBytes + i),
                               weights + (int64_t{chunk} * L::kChunkBytes + i), 16);
     }
@@ -347,7 +351,7 @@ int64_t order_bands(const ToeplitzParams& p, int64_t teams, BandRuns& order) {
   const auto steps = [&](int band) { return starts[band + 1] - starts[band]; };
   // No warp should outlast a third of the whole kernel, were that spread evenly.
   const int64_t even_share = (starts[p.end_band] - starts[p.first_band]) * teams /
-                             (int64_t{kernel::cuda::device_limits().processors} * 2 * kWarps);
+                             (int64_t{device_limits().processors} * 2 * kWarps);
   const auto longest = std::max<int64_t>(even_share / 3, 16);
   int shortest = p.first_band;
   for (int band = p.first_band; band < p.end_band; ++band) {
@@ -390,30 +394,28 @@ void launch_strips(const ToeplitzParams& p, const kernel::CudaContext& context) 
   BandRuns order{};
   order.segments = Divisor(p.segments);
   const int64_t blocks = order_bands(p, teams, order);
-  kernel::cuda::launch(toeplitz<Products, Source, kStrips>, blocks,
-                       kernel::cuda::BlockShape{kWarps * kWarpSize, L::kSharedBytes}, context, p,
-                       order);
+  launch(toeplitz<Products, Source, kStrips>, blocks,
+         BlockShape{kWarps * kWarpSize, L::kSharedBytes}, context, p, order);
 }
 
 }  // namespace
-}  // namespace cuda
 
 void run(const ToeplitzParams& params, const kernel::CudaContext& context) {
-  const auto launch = [&](auto products, auto source) {
+  const auto with = [&](auto products, auto source) {
     using Products = decltype(products);
     using Source = decltype(source);
     if (params.strips_per_band == 3) {
-      cuda::launch_strips<Products, Source, 3>(params, context);
+      launch_strips<Products, Source, 3>(params, context);
     } else if (params.strips_per_band == 6) {
-      cuda::launch_strips<Products, Source, 6>(params, context);
+      launch_strips<Products, Source, 6>(params, context);
     } else {
-      cuda::launch_strips<Products, Source, 9>(params, context);
+      launch_strips<Products, Source, 9>(params, context);
     }
   };
   if (params.arithmetic.dtype == DType::kDouble) {
-    launch(cuda::DoubleProducts{}, double{});
+    with(DoubleProducts{}, double{});
   } else {
-    cuda::visit_products(params.arithmetic, params.source_dtype, launch);
+    visit_products(params.arithmetic, params.source_dtype, with);
   }
 }
 

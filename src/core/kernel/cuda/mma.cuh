@@ -22,11 +22,13 @@ __device__ __forceinline__ float round_to_tf32(float value) {
 // Two floats as one register of T, `low` first.
 template <class T>
 __device__ __forceinline__ uint32_t round_pair(float low, float high) {
-  if constexpr (std::is_same_v<T, BFloat16>) {
-    return bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));
+  uint32_t pair = 0;                            // NOLINT(misc-const-correctness): the asm writes it
+  if constexpr (std::is_same_v<T, BFloat16>) {  // NOLINT(bugprone-branch-clone): the asm differs
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   } else {
-    return bit_cast<uint32_t>(__floats2half2_rn(low, high));
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   }
+  return pair;
 }
 
 // 16 x 8 by 8 x 8.
@@ -50,7 +52,7 @@ __device__ __forceinline__ void mma_half(Lanes<float, 4>& sum, const Lanes<uint3
       : "+f"(sum.lane[0]), "+f"(sum.lane[1]), "+f"(sum.lane[2]), "+f"(sum.lane[3])      \
       : "r"(a.lane[0]), "r"(a.lane[1]), "r"(a.lane[2]), "r"(a.lane[3]), "r"(b.lane[0]), \
         "r"(b.lane[1]))
-  if constexpr (std::is_same_v<T, BFloat16>) {
+  if constexpr (std::is_same_v<T, BFloat16>) {  // NOLINT(bugprone-branch-clone): the asm differs
     OFFGRID_MMA("bf16");
   } else {
     OFFGRID_MMA("f16");

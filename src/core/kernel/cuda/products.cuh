@@ -7,33 +7,34 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "core/kernel/arithmetic.h"
 #include "core/kernel/cuda/lanes.cuh"
 #include "core/kernel/cuda/launch.cuh"
 #include "core/kernel/cuda/mma.cuh"
-#include "sphere/kernels.h"
 
-namespace offgrid::sphere::cuda {
-
-using kernel::BFloat16;
-using kernel::ceil_div;
-using kernel::Half;
-using kernel::lesser;
-using kernel::cuda::bit_cast;
-using kernel::cuda::kWarpSize;
-using kernel::cuda::Lanes;
-using kernel::cuda::thread_in_warp;
-using kernel::cuda::warp_in_block;
+namespace offgrid::kernel::cuda {
 
 constexpr int kTileRows = 16;
 constexpr int kTileColumns = 8;
 
-using Quads = kernel::cuda::Unrolled<kQuad>;
+using Quads = Unrolled<kQuad>;
 template <class T>
 using RawQuad = Quads::Raw<T>;
 using FloatQuad = Lanes<float, kQuad>;
 
-__device__ __forceinline__ int own_row() { return thread_in_warp() / kStepQuads; }
-__device__ __forceinline__ int own_quad() { return thread_in_warp() % kStepQuads; }
+__device__ __forceinline__ int own_row() { return thread_in_warp() / kQuad; }
+__device__ __forceinline__ int own_quad() { return thread_in_warp() % kQuad; }
+
+// A right operand whose columns are dense: a lane loads one quad of them from each of its four
+// rows, which makes it a column of four tiles. With panel_quad() as that quad, its sums in those
+// tiles are quads q and q + 4 of each result row.
+__device__ __forceinline__ int panel_quad() { return own_row() / 2 + own_row() % 2 * kQuad; }
+
+template <class T>
+__device__ __forceinline__ RawQuad<T> column_of(const RawQuad<T> (&rows)[kQuad], int j) {
+  return bit_cast<RawQuad<T>>(
+      Lanes<T, kQuad>::generate([&](int e) { return bit_cast<Lanes<T, kQuad>>(rows[e]).lane[j]; }));
+}
 
 // Keep a value in registers. The compiler would otherwise work it out again at every use, which
 // costs more instructions than the products do.
@@ -62,8 +63,8 @@ struct HalfProducts {
       return bit_cast<Right>(raw);
     } else {
       const auto values = bit_cast<FloatQuad>(raw);
-      return {{kernel::cuda::round_pair<T>(values.lane[0], values.lane[1]),
-               kernel::cuda::round_pair<T>(values.lane[2], values.lane[3])}};
+      return {{round_pair<T>(values.lane[0], values.lane[1]),
+               round_pair<T>(values.lane[2], values.lane[3])}};
     }
   }
 
@@ -76,7 +77,7 @@ struct HalfProducts {
 
   static __device__ __forceinline__ void add(int /*term*/, FloatQuad& sum, const Left& a,
                                              const Right& b) {
-    kernel::cuda::mma_half<T>(sum, a, b);
+    mma_half<T>(sum, a, b);
   }
 };
 
@@ -113,12 +114,12 @@ struct FloatProducts {
     const int half = term % 2;
     const FloatQuad& left = kExact && term / 2 == 0 ? a.steps[half].low : a.steps[half].high;
     const FloatQuad& right = kExact && term / 2 == 1 ? b.low : b.high;
-    kernel::cuda::mma_tf32(sum, left, right.lane[2 * half], right.lane[2 * half + 1]);
+    mma_tf32(sum, left, right.lane[2 * half], right.lane[2 * half + 1]);
   }
 
  private:
   static __device__ __forceinline__ Right split(const FloatQuad& values) {
-    const FloatQuad high = Quads::each(values, kernel::cuda::round_to_tf32);
+    const FloatQuad high = Quads::each(values, round_to_tf32);
     return {high, values - high};
   }
 };
@@ -145,8 +146,8 @@ struct DoubleProducts {
   }
 
   static __device__ __forceinline__ void add(int term, Right& sum, const Left& a, const Right& b) {
-    kernel::cuda::mma_double(sum.lane[0], sum.lane[1], a.upper.lane[term], b.lane[term]);
-    kernel::cuda::mma_double(sum.lane[2], sum.lane[3], a.lower.lane[term], b.lane[term]);
+    mma_double(sum.lane[0], sum.lane[1], a.upper.lane[term], b.lane[term]);
+    mma_double(sum.lane[2], sum.lane[3], a.lower.lane[term], b.lane[term]);
   }
 };
 
@@ -197,11 +198,11 @@ void visit_products(Arithmetic arithmetic, DType source, const Visitor& visitor)
 // Calls body(Target{}) for a result that is in the type of the products or in that of their sums.
 template <class Products, class Body>
 __device__ __forceinline__ void with_target(DType dtype, const Body& body) {
-  if (kernel::kIsHalfWidth<typename Products::Element> && dtype != DType::kFloat) {
+  if (kIsHalfWidth<typename Products::Element> && dtype != DType::kFloat) {
     body(typename Products::Element{});
   } else {
     body(typename Products::Sum{});
   }
 }
 
-}  // namespace offgrid::sphere::cuda
+}  // namespace offgrid::kernel::cuda
