@@ -52,7 +52,10 @@ else()
   target_sources(train_sphere PRIVATE train_sphere/map_absent.cpp)
 endif()
 
+offgrid_example(train_text train_text/corpus.cpp train_text/main.cpp train_text/model.cpp)
+
 offgrid_example(offgrid_bench
+  benchmark/attention.cpp
   benchmark/clouds.cpp
   benchmark/main.cpp
   benchmark/measure.cpp

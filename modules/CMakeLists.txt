@@ -1,5 +1,6 @@
 # Modules see include/ alone, which proves that the public API is enough to write them.
 add_library(offgrid_modules OBJECT
+  attention/layers.cpp
   graph/gin_conv.cpp
   points/grouping.cpp
   points/layers.cpp

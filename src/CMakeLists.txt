@@ -17,7 +17,12 @@ add_library(offgrid_kernels OBJECT
   points/mlp/cpu/forward.cpp
   sphere/cpu/entry_list.cpp
   sphere/cpu/separable.cpp
-  sphere/cpu/stencil.cpp)
+  sphere/cpu/stencil.cpp
+  attention/cpu/fused.cpp
+  attention/cpu/layout.cpp
+  attention/cpu/primitives.cpp
+  attention/cpu/table.cpp
+  attention/cpu/tile_sums.cpp)
 offgrid_configure(offgrid_kernels)
 target_include_directories(offgrid_kernels PRIVATE .)
 # SIMD packs never cross a call that is not inlined, so their calling convention does not matter.
@@ -63,7 +68,13 @@ add_library(offgrid SHARED
   sphere/raw_contraction.cpp
   sphere/resample.cpp
   sphere/stage.cpp
-  sphere/work.cpp)
+  sphere/work.cpp
+  attention/coarse.cpp
+  attention/fused.cpp
+  attention/layout.cpp
+  attention/operands.cpp
+  attention/ops.cpp
+  attention/primitives.cpp)
 add_library(offgrid::offgrid ALIAS offgrid)
 offgrid_configure_host(offgrid)
 target_include_directories(offgrid PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)
@@ -102,7 +113,14 @@ if(OFFGRID_CUDA)
     sphere/cuda/mix.cu
     sphere/cuda/separable.cu
     sphere/cuda/toeplitz.cu
-    sphere/cuda/transpose.cu)
+    sphere/cuda/transpose.cu
+    attention/cuda/fused_float.cu
+    attention/cuda/fused_half.cu
+    attention/cuda/layout.cu
+    attention/cuda/primitives.cu
+    attention/cuda/table.cu
+    attention/cuda/tile_sums.cu
+    attention/cuda/token_by_token.cu)
 endif()
 
 add_library(offgrid_io SHARED
@@ -114,6 +132,7 @@ add_library(offgrid_io SHARED
   io/point_cloud.cpp
   io/safetensors.cpp
   io/text.cpp
+  io/text_file.cpp
   io/tu_dataset.cpp)
 add_library(offgrid::io ALIAS offgrid_io)
 offgrid_configure_host(offgrid_io)

@@ -2,11 +2,17 @@ offgrid_example(offgrid_tests
   large_test.cpp
   op_table_test.cpp
   reference_test.cpp
+  attention/fused_test.cpp
+  attention/plain.cpp
+  attention/reference_ops.cpp
+  attention/rows.cpp
+  attention/semantics_test.cpp
   core/faults_test.cpp
   core/layering_test.cpp
   examples/train_graph_test.cpp
   examples/train_points_test.cpp
   examples/train_sphere_test.cpp
+  examples/train_text_test.cpp
   io/netcdf_test.cpp
   io/npy_test.cpp
   io/point_cloud_test.cpp
@@ -41,6 +47,6 @@ target_include_directories(offgrid_tests PRIVATE .)
 target_link_libraries(offgrid_tests PRIVATE offgrid_graph_data GTest::gtest GTest::gtest_main)
 target_compile_definitions(offgrid_tests PRIVATE
   OFFGRID_SOURCE_DIR="${PROJECT_SOURCE_DIR}" OFFGRID_PROGRAM_DIR="$<TARGET_FILE_DIR:train_graph>")
-add_dependencies(offgrid_tests train_graph train_points train_sphere)
+add_dependencies(offgrid_tests train_graph train_points train_sphere train_text)
 
 add_test(NAME offgrid_tests COMMAND offgrid_tests --gtest_brief=1)

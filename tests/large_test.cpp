@@ -133,5 +133,17 @@ TEST_F(Large, DiscoLayerAndContractionOfManyPlanes) {
   EXPECT_TRUE(matches(resample(x), resample(first)));
 }
 
+TEST_F(Large, AttentionOverManyHeads) {
+  const Tensor first = at::randn({1, 1, 4100, 128}, of(at::kBFloat16));
+  const Tensor x = first.repeat({64, 65, 1, 1}).requires_grad_();
+  const Tensor alone = first.clone().requires_grad_();
+  const auto attend = [](const Tensor& tokens) {
+    return ops::mra2_attention(tokens, tokens, tokens, {}, 385, "full", 0, 3);
+  };
+  const Tensor y = attend(x);
+  EXPECT_TRUE(close(y[-1][-1], attend(alone)[0][0], 0.01, 0.01));
+  EXPECT_TRUE(close(gradient(y, x)[-1][-1], gradient(attend(alone), alone)[0][0], 0.02, 0.02));
+}
+
 }  // namespace
 }  // namespace offgrid::test

@@ -27,6 +27,7 @@ const std::vector<OpRow>& table() {
     std::ranges::move(scatter_rows(), std::back_inserter(all));
     std::ranges::move(point_rows(), std::back_inserter(all));
     std::ranges::move(sphere_rows(), std::back_inserter(all));
+    std::ranges::move(attention_rows(), std::back_inserter(all));
     return all;
   }();
   return rows;
@@ -154,7 +155,7 @@ TEST_P(OpTable, TakesAnyStrides) {
     Tensors transposed;
     Tensors misaligned;
     for (const Tensor& input : inputs) {
-      gapped.push_back(at::stack({input * 0, input}, -1).select(-1, 1));
+      gapped.push_back(at::stack({at::zeros_like(input), input}, -1).select(-1, 1));
       transposed.push_back(input.transpose(0, -1).contiguous().transpose(0, -1));
       misaligned.push_back(
           at::constant_pad_nd(input.flatten(), {1, 0}).slice(0, 1).view(input.sizes()));
@@ -226,7 +227,12 @@ using DifferentiableOpTable = OpTable;
 TEST_P(DifferentiableOpTable, MatchesFiniteDifferences) {
   for_each_sample(at::kDouble, [](const Sample& sample, const Tensors& inputs) {
     EXPECT_TRUE(gradcheck(sample.run, inputs));
-    EXPECT_TRUE(gradgradcheck(sample.run, inputs));
+    if (row().has_second_derivative) {
+      EXPECT_TRUE(gradgradcheck(sample.run, inputs));
+    } else {
+      EXPECT_TRUE(fails_with([&] { gradgradcheck(sample.run, inputs); },
+                             {row().name, "no second derivative"}));
+    }
   });
 }
 

@@ -40,6 +40,7 @@ int run_rows(const cxxopts::ParseResult& arguments) {
   std::ranges::move(point_op_rows(), std::back_inserter(rows));
   std::ranges::move(point_layer_rows(), std::back_inserter(rows));
   std::ranges::move(sphere_rows(), std::back_inserter(rows));
+  std::ranges::move(attention_rows(), std::back_inserter(rows));
   std::erase_if(rows, [&](const Row& row) {
     return (!text("family").empty() && row.family != text("family")) ||
            row.key().find(text("filter")) == std::string::npos;
@@ -56,7 +57,7 @@ int run_rows(const cxxopts::ParseResult& arguments) {
     const bool with_rivals = arguments.count("no-rivals") == 0 && !contest.rivals.empty();
     report.add(row, measure(contest, device, bytes_per_ms, with_rivals));
     if (with_rivals) {
-      check_against_rival(contest);
+      check_against_rival(contest.checked_instead ? contest.checked_instead() : contest);
     }
   }
   TORCH_CHECK(report.missed_bars() == 0, report.missed_bars(), " rows missed their bars");

@@ -12,6 +12,7 @@
 
 #if OFFGRID_CUDA
 #include <ATen/cuda/CUDAEvent.h>
+#include <ATen/cuda/Sleep.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #endif
 
@@ -23,30 +24,11 @@ namespace {
 using at::Tensor;
 using Work = std::function<void()>;
 
-// On CUDA the clock starts on an idle GPU, so launch time counts.
-double time_once(const Work& work, [[maybe_unused]] at::Device device) {
-#if OFFGRID_CUDA
-  if (device.is_cuda()) {
-    at::cuda::CUDAEvent start(cudaEventDefault);
-    at::cuda::CUDAEvent stop(cudaEventDefault);
-    c10::cuda::device_synchronize();
-    start.record();
-    work();
-    stop.record();
-    stop.synchronize();
-    return start.elapsed_time(stop);
-  }
-#endif
-  const auto start = std::chrono::steady_clock::now();
-  work();
-  return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start)
-      .count();
-}
-
 // Something to time, and on how many CPU threads.
 struct Entry {
   Work work;
   int threads = at::get_num_threads();
+  bool hides_launches = false;
   std::vector<double> times;
 
   [[nodiscard]] double median() const {
@@ -56,6 +38,30 @@ struct Entry {
   }
 };
 
+// On CUDA the clock starts on an idle GPU, so launch time counts, unless the entry hides it.
+double time_once(const Entry& entry, [[maybe_unused]] at::Device device) {
+#if OFFGRID_CUDA
+  if (device.is_cuda()) {
+    at::cuda::CUDAEvent start(cudaEventDefault);
+    at::cuda::CUDAEvent stop(cudaEventDefault);
+    c10::cuda::device_synchronize();
+    if (entry.hides_launches) {
+      constexpr int64_t kBusyCycles = 4'000'000;
+      at::cuda::sleep(kBusyCycles);
+    }
+    start.record();
+    entry.work();
+    stop.record();
+    stop.synchronize();
+    return start.elapsed_time(stop);
+  }
+#endif
+  const auto start = std::chrono::steady_clock::now();
+  entry.work();
+  return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start)
+      .count();
+}
+
 void use_threads(int threads) {
   if (threads != at::get_num_threads()) {
     at::set_num_threads(threads);
@@ -64,10 +70,10 @@ void use_threads(int threads) {
 
 // The first run fills caches and lays out plans. Host threads that have waited for a GPU then take
 // tens of milliseconds to come back to full speed.
-void warm_up(const Work& work, at::Device device) {
-  time_once(work, device);
-  for (double spent_ms = 0; device.is_cuda() && spent_ms < 100;) {
-    spent_ms += time_once(work, device);
+void warm_up(const Entry& entry, at::Device device) {
+  time_once(entry, device);
+  for (double spent_ms = 0; device.is_cuda() && !entry.hides_launches && spent_ms < 100;) {
+    spent_ms += time_once(entry, device);
   }
 }
 
@@ -83,9 +89,9 @@ void time_in_turns(std::span<Entry> entries, at::Device device) {
       }
       use_threads(entry.threads);
       if (round == 0) {
-        warm_up(entry.work, device);
+        warm_up(entry, device);
       } else {
-        entry.times.push_back(time_once(entry.work, device));
+        entry.times.push_back(time_once(entry, device));
       }
     }
   }
@@ -158,9 +164,10 @@ std::vector<Times> time_all(const std::vector<Contender>& contenders, const Cont
   std::vector<Entry> forward;
   std::vector<Entry> train;
   for (const Contender& one : contenders) {
-    forward.push_back({[&] { (*one.run)(contest.inputs); }, one.threads});
+    forward.push_back({[&] { (*one.run)(contest.inputs); }, one.threads, contest.hides_launches});
     if (has_backward(contest)) {
-      train.push_back({[&] { train_step(contest, *one.run, leaves, cotangent); }, one.threads});
+      train.push_back({[&] { train_step(contest, *one.run, leaves, cotangent); }, one.threads,
+                       contest.hides_launches});
     }
   }
   time_entries(forward, device);

@@ -30,6 +30,10 @@ struct Contest {
   double train_bytes = 0;
   // Ties may share a gradient out differently, which leaves its product with the input alone.
   bool has_ties = false;
+  // On CUDA, the work is queued while the GPU is still busy, so that its launches do not count.
+  bool hides_launches = false;
+  // A smaller contest to check, where the reference could not hold this one.
+  std::function<Contest()> checked_instead;
 };
 
 struct Row {
@@ -46,5 +50,6 @@ std::vector<Row> scatter_rows();
 std::vector<Row> point_op_rows();
 std::vector<Row> point_layer_rows();
 std::vector<Row> sphere_rows();
+std::vector<Row> attention_rows();
 
 }  // namespace offgrid::bench

@@ -1,7 +1,9 @@
 #include "common/progress.h"
 
+#include <cmath>
 #include <iostream>
 
+#include <c10/util/Exception.h>
 #include <unistd.h>
 
 namespace offgrid::examples {
@@ -19,6 +21,12 @@ void show_progress(const std::string& task, int64_t done, int64_t total,
   } else if (kPipeLines * done / total > kPipeLines * (done - 1) / total) {
     std::cerr << task << ' ' << count << "  " << status << '\n';
   }
+}
+
+void finish_epoch(const std::vector<double>& losses, int64_t epochs) {
+  TORCH_CHECK(std::isfinite(losses.back()), "the loss became ", losses.back(), " in epoch ",
+              losses.size(), "; try a lower --lr");
+  show_progress("epoch", std::ssize(losses), epochs, "loss " + std::to_string(losses.back()));
 }
 
 }  // namespace offgrid::examples

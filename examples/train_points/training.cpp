@@ -68,9 +68,7 @@ std::vector<double> fit(const PointModel& model, int64_t samples, const Step& st
       total.add_(loss.detach(), members.numel());
     }
     losses.push_back(total.item<double>() / static_cast<double>(samples));
-    TORCH_CHECK(std::isfinite(losses.back()), "the loss became ", losses.back(), " in epoch ",
-                epoch + 1, "; try a lower --lr");
-    show_progress("epoch", epoch + 1, settings.epochs, "loss " + std::to_string(losses.back()));
+    finish_epoch(losses, settings.epochs);
   }
   return losses;
 }

@@ -1,9 +1,7 @@
 // Trains a forecaster on the first four fifths of a sequence, and tests it once, on the rest.
 #include <chrono>
-#include <cmath>
 #include <cstdlib>
 #include <iostream>
-#include <numbers>
 
 #include <ATen/ATen.h>
 #include <torch/optim/adamw.h>
@@ -14,6 +12,7 @@
 #include "common/json_text.h"
 #include "common/learning_curve.h"
 #include "common/progress.h"
+#include "common/schedule.h"
 #include "common/weights.h"
 #include "train_sphere/forecaster.h"
 #include "train_sphere/map.h"
@@ -86,7 +85,6 @@ Weather chosen_weather(const cxxopts::ParseResult& arguments) {
 // Returns the mean loss of each epoch: the squared error by area, in units of each channel's scale.
 std::vector<double> fit(Forecaster& model, const Tensor& history, const ops::SphereGrid& grid,
                         const Settings& settings) {
-  constexpr double kWarmUp = 0.05;
   const int64_t pairs = history.size(0) - settings.lead;
   torch::optim::AdamW optimizer(model.parameters(), torch::optim::AdamWOptions().weight_decay(0.1));
   std::vector<double> losses;
@@ -96,11 +94,8 @@ std::vector<double> fit(Forecaster& model, const Tensor& history, const ops::Sph
     for (const Tensor& starts :
          at::randperm(pairs, at::kLong).to(settings.device).split(settings.batch_size)) {
       seen += starts.numel();
-      const double progress =
-          static_cast<double>(seen) / static_cast<double>(pairs * settings.epochs + 1);
-      optimizer.param_groups().front().options().set_lr(
-          settings.learning_rate * std::min(progress / kWarmUp, 1.0) *
-          (1 + std::cos(std::numbers::pi * progress)) / 2);
+      optimizer.param_groups().front().options().set_lr(settings.learning_rate *
+                                                        warm_cosine(seen, pairs * settings.epochs));
       const Tensor error = model.forward(history.index_select(0, starts)) -
                            history.index_select(0, starts + settings.lead);
       const Tensor loss =
@@ -111,9 +106,7 @@ std::vector<double> fit(Forecaster& model, const Tensor& history, const ops::Sph
       total.add_(loss.detach(), starts.numel());
     }
     losses.push_back(total.item<double>() / static_cast<double>(pairs));
-    TORCH_CHECK(std::isfinite(losses.back()), "the loss became ", losses.back(), " in epoch ",
-                epoch + 1, "; try a lower --lr");
-    show_progress("epoch", epoch + 1, settings.epochs, "loss " + std::to_string(losses.back()));
+    finish_epoch(losses, settings.epochs);
   }
   return losses;
 }

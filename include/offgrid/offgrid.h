@@ -2,13 +2,16 @@
 #pragma once
 
 // IWYU pragma: begin_exports
+#include "offgrid/nn/attention.h"
 #include "offgrid/nn/graph.h"
 #include "offgrid/nn/pointnet2.h"
 #include "offgrid/nn/points.h"
 #include "offgrid/nn/scatter.h"
 #include "offgrid/nn/sphere.h"
+#include "offgrid/ops/attention.h"
 #include "offgrid/ops/disco.h"
 #include "offgrid/ops/indptr.h"
+#include "offgrid/ops/mra.h"
 #include "offgrid/ops/point_mlp.h"
 #include "offgrid/ops/points.h"
 #include "offgrid/ops/scatter.h"

@@ -2,7 +2,6 @@
 #include "offgrid/io/netcdf.h"
 
 #include <algorithm>
-#include <cctype>
 #include <cmath>
 #include <utility>
 
@@ -11,6 +10,7 @@
 #include <ATen/ops/cat.h>
 
 #include "io/netcdf_file.h"
+#include "io/text.h"
 
 namespace offgrid::io {
 namespace {
@@ -21,11 +21,6 @@ using Variable = NetcdfFile::Variable;
 // In the order of the result's axes.
 enum class Role : uint8_t { kTime, kLevel, kLatitude, kLongitude };
 
-std::string lowercase(std::string text) {
-  std::ranges::transform(text, text.begin(), [](unsigned char c) { return std::tolower(c); });
-  return text;
-}
-
 // The variable that gives a dimension's values, or null.
 const Variable* coordinate_of(const NetcdfFile& file, int dimension) {
   const auto found =
@@ -35,9 +30,10 @@ const Variable* coordinate_of(const NetcdfFile& file, int dimension) {
 }
 
 Role role_of(const NetcdfFile& file, int dimension) {
-  const std::string name = lowercase(file.dimension(dimension).name);
+  const std::string name = lower_case(file.dimension(dimension).name);
   const Variable* coordinate = coordinate_of(file, dimension);
-  const std::string units = coordinate != nullptr ? lowercase(file.text(*coordinate, "units")) : "";
+  const std::string units =
+      coordinate != nullptr ? lower_case(file.text(*coordinate, "units")) : "";
   const auto points = [&](std::string_view word) {
     return units.starts_with("degree") && (units.ends_with(word) || units.ends_with(word.front()));
   };

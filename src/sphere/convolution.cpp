@@ -10,9 +10,8 @@
 #include "core/checks.h"
 #include "core/op.h"
 #include "core/precision.h"
-#include "sphere/grid.h"
+#include "core/saved.h"
 #include "sphere/passes.h"
-#include "sphere/saved.h"
 
 namespace offgrid::sphere {
 namespace {
@@ -37,7 +36,7 @@ struct Convolution {
 // From differentiable ops, for a gradient of a gradient. They keep the K-fold planes whole.
 core::variable_list composed_gradients(const Convolution& how, const Tensor& x,
                                        const Tensor& weight, const Tensor& grad) {
-  const at::ScalarType dtype = sum_dtype(how.dtype);
+  const at::ScalarType dtype = core::sum_dtype(how.dtype);
   const Tensor expanded = how.by_group(
       contract(how.op, {.direction = how.direction.adjoint(), .expands = true}, grad.to(dtype)));
   return {
@@ -64,7 +63,7 @@ struct Convolve : core::Function<Convolve> {
                         const std::optional<Tensor>& bias, const Convolution& how) {
     context->save_for_backward({x, weight});
     context->saved_data["has_bias"] = bias.has_value();
-    Saved<Convolution>::put(context, how);
+    core::Saved<Convolution>::put(context, how);
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const at::AutoDispatchBelowADInplaceOrView plain_views;
     const Work work(how.op, x.device(), how.dtype);
@@ -72,8 +71,9 @@ struct Convolve : core::Function<Convolve> {
     const Result y(work, {x.size(0), weight.size(0), target.rows, target.columns}, how.dtype);
     if (y.values.numel() > 0 && !x.is_meta()) {
       run_layer(work, how.layer(weight), how.by_group(work.readable(x)), how.by_group(y.values),
-                bias.has_value() ? how.by_group(bias->to(sum_dtype(how.dtype)).contiguous(), 0)
-                                 : Tensor());
+                bias.has_value()
+                    ? how.by_group(bias->to(core::sum_dtype(how.dtype)).contiguous(), 0)
+                    : Tensor());
     }
     return y.finish(how.format);
   }
@@ -81,7 +81,7 @@ struct Convolve : core::Function<Convolve> {
   static core::variable_list backward(core::AutogradContext* context,
                                       const core::variable_list& grads) {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    const Convolution& how = Saved<Convolution>::get(context);
+    const Convolution& how = core::Saved<Convolution>::get(context);
     const core::variable_list saved = context->get_saved_variables();
     core::variable_list result(2);
     if (at::GradMode::is_enabled()) {
@@ -93,7 +93,7 @@ struct Convolve : core::Function<Convolve> {
     }
     result.resize(4);
     if (context->saved_data["has_bias"].toBool() && context->needs_input_grad(2)) {
-      result[2] = grads[0].sum({0, 2, 3}, /*keepdim=*/false, sum_dtype(how.dtype));
+      result[2] = grads[0].sum({0, 2, 3}, /*keepdim=*/false, core::sum_dtype(how.dtype));
     }
     return result;
   }

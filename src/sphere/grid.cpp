@@ -12,6 +12,7 @@
 #include "offgrid/ops/sphere.h"
 
 #include "core/checks.h"
+#include "core/precision.h"
 
 namespace offgrid::sphere {
 namespace {
@@ -150,7 +151,7 @@ at::Tensor SphereGrid::weights() const { return sphere::to_tensor(grid_->weights
 
 at::Tensor quadrature_s2(const at::Tensor& x, const SphereGrid& grid, bool normalize) {
   sphere::check_field("quadrature_s2", x, grid.grid().shape);
-  const at::ScalarType dtype = sphere::sum_dtype(x.scalar_type());
+  const at::ScalarType dtype = core::sum_dtype(x.scalar_type());
   const auto& areas = grid.grid().tables.on(x.device(), static_cast<int>(dtype), [&] {
     const at::Tensor shares = grid.weights() / (2 * grid.nlon());
     return std::vector{shares.to(dtype), (shares * (4 * std::numbers::pi)).to(dtype)};

@@ -21,9 +21,4 @@ struct Grid {
 // `x` is floating point, and [..., rows, columns].
 void check_field(std::string_view op, const at::Tensor& x, Shape shape);
 
-// The dtype in which values of `dtype` are added up.
-inline at::ScalarType sum_dtype(at::ScalarType dtype) {
-  return dtype == at::kDouble ? at::kDouble : at::kFloat;
-}
-
 }  // namespace offgrid::sphere

@@ -8,7 +8,7 @@
 #include <ATen/ops/mm.h>
 #include <c10/util/accumulate.h>
 
-#include "sphere/grid.h"
+#include "core/precision.h"
 
 namespace offgrid::sphere {
 namespace {
@@ -149,8 +149,8 @@ Tensor outer_sum(const Work& work, const Tensor& left, const Tensor& right) {
   const Tensor operand = for_blas(work, right);
   Tensor total;
   for (int64_t sample = 0; sample < left.size(0); ++sample) {
-    const Tensor sums =
-        core::allocate({groups, left.size(2), operand.size(2)}, sum_dtype(work.dtype), work.device);
+    const Tensor sums = core::allocate({groups, left.size(2), operand.size(2)},
+                                       core::sum_dtype(work.dtype), work.device);
     multiply(left[sample], operand[sample].mT(), sums);
     total = sample == 0 ? sums : total.add_(sums);
   }

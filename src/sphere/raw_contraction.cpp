@@ -6,9 +6,10 @@
 #include "core/checks.h"
 #include "core/launch.h"
 #include "core/op.h"
+#include "core/precision.h"
 #include "segment/grouping.h"
 #include "sphere/entries.h"
-#include "sphere/grid.h"
+#include "sphere/tables.h"
 
 namespace offgrid::sphere {
 namespace {
@@ -53,7 +54,7 @@ Tensor contract(const Tensor& inp, const Tensor& roff_idx, const Tensor& ker_idx
   }
   const Tensor result = core::allocate(sizes, inp.scalar_type(), inp.device());
   const Tensor source = inp.contiguous();
-  const Tensor values = val.to(sum_dtype(inp.scalar_type())).contiguous();
+  const Tensor values = val.to(core::sum_dtype(inp.scalar_type())).contiguous();
   core::Launch(op, inp.device())(EntryListParams{.geometry = geometry,
                                                  .dtype = core::kernel_dtype(inp.scalar_type()),
                                                  .transposes = kTransposes,

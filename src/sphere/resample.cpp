@@ -12,8 +12,9 @@
 #include "offgrid/ops/sphere.h"
 
 #include "core/op.h"
+#include "core/precision.h"
+#include "core/saved.h"
 #include "sphere/grid.h"
-#include "sphere/saved.h"
 
 namespace offgrid::sphere {
 
@@ -105,7 +106,7 @@ struct Interpolation {
 
 struct Interpolate : core::Function<Interpolate> {
   static Tensor forward(core::AutogradContext* context, const Tensor& x, const Interpolation& how) {
-    Saved<Interpolation>::put(context, {.plan = how.plan, .transposes = !how.transposes});
+    core::Saved<Interpolation>::put(context, {.plan = how.plan, .transposes = !how.transposes});
     const Resampling& plan = *how.plan;
     const Shape target = how.transposes ? plan.source : plan.target;
     at::DimVector sizes(x.sizes());
@@ -138,7 +139,7 @@ struct Interpolate : core::Function<Interpolate> {
 
   static core::variable_list backward(core::AutogradContext* context,
                                       const core::variable_list& grads) {
-    return {apply(grads[0], Saved<Interpolation>::get(context)), Tensor()};
+    return {apply(grads[0], core::Saved<Interpolation>::get(context)), Tensor()};
   }
 };
 
@@ -179,7 +180,7 @@ Tensor resample_angles(const Tensor& angles, const Resampling& plan) {
     return low + along_dim(tables[first + 2]).to(x.scalar_type()) * step;
   };
   const Tensor whole =
-      with_poles(angles.to(sum_dtype(angles.scalar_type())), plan, [](const Tensor& ring) {
+      with_poles(angles.to(core::sum_dtype(angles.scalar_type())), plan, [](const Tensor& ring) {
         return ring.sin().sum(-1, /*keepdim=*/true).atan2(ring.cos().sum(-1, /*keepdim=*/true));
       });
   return along(along(whole, -2, 0), -1, 3).to(angles.scalar_type());

@@ -6,9 +6,9 @@
 
 #include "core/checks.h"
 #include "core/op.h"
+#include "core/saved.h"
 #include "sphere/filters.h"
 #include "sphere/layouts.h"
-#include "sphere/saved.h"
 
 namespace offgrid::sphere {
 namespace {
@@ -102,7 +102,7 @@ struct Contraction {
 
 struct Contract : core::Function<Contract> {
   static Tensor forward(core::AutogradContext* context, const Tensor& x, const Contraction& how) {
-    Saved<Contraction>::put(context, {.op = how.op, .stage = how.stage.adjoint()});
+    core::Saved<Contraction>::put(context, {.op = how.op, .stage = how.stage.adjoint()});
     const Work work(how.op, x.device(), x.scalar_type());
     const Shape target = how.stage.direction.target();
     at::DimVector sizes{x.size(0), x.size(1), target.rows, target.columns};
@@ -116,7 +116,7 @@ struct Contract : core::Function<Contract> {
 
   static core::variable_list backward(core::AutogradContext* context,
                                       const core::variable_list& grads) {
-    return {apply(grads[0], Saved<Contraction>::get(context)), Tensor()};
+    return {apply(grads[0], core::Saved<Contraction>::get(context)), Tensor()};
   }
 };
 

@@ -4,7 +4,6 @@
 
 #include "core/launch.h"
 #include "core/precision.h"
-#include "sphere/grid.h"
 
 namespace offgrid::sphere {
 namespace {
@@ -27,12 +26,14 @@ void transpose(const Work& work, const Tensor& source, Shape shape, const Tensor
 Work::Work(std::string_view op_name, c10::Device on, at::ScalarType result_dtype)
     : op(op_name),
       device(on),
-      dtype(on.is_cuda() ? result_dtype : sum_dtype(result_dtype)),
+      dtype(on.is_cuda() ? result_dtype : core::sum_dtype(result_dtype)),
       exact(dtype == at::kFloat && !core::allows_tf32()) {}
 
 Arithmetic Work::arithmetic() const { return {.dtype = core::kernel_dtype(dtype), .exact = exact}; }
 
-bool Work::takes(at::ScalarType other) const { return other == dtype || other == sum_dtype(dtype); }
+bool Work::takes(at::ScalarType other) const {
+  return other == dtype || other == core::sum_dtype(dtype);
+}
 
 Tensor Work::readable(const Tensor& tensor) const {
   if (takes(tensor.scalar_type()) && tensor.is_contiguous()) {

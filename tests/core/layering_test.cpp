@@ -31,6 +31,8 @@ Prefixes allowed_in(const std::string& file) {
        {"core/", "segment/", "points/", "offgrid/ops/points.h", "offgrid/ops/point_mlp.h"}},
       {"src/sphere/",
        {"core/", "segment/", "sphere/", "offgrid/ops/disco.h", "offgrid/ops/sphere.h"}},
+      {"src/attention/",
+       {"core/", "segment/", "attention/", "offgrid/ops/attention.h", "offgrid/ops/mra.h"}},
       {"src/io/", {"io/", "offgrid/io/"}},
       {"include/offgrid/", {"offgrid/ops/", "offgrid/nn/", "offgrid/runtime.h"}},
       {"include/offgrid/io/", {"offgrid/io/"}},
@@ -40,7 +42,8 @@ Prefixes allowed_in(const std::string& file) {
       {"examples/common/", {"offgrid/", "common/"}},
       {"examples/train_graph/", {"offgrid/", "common/", "train_graph/"}},
       {"examples/train_points/", {"offgrid/", "common/", "train_points/"}},
-      {"examples/train_sphere/", {"offgrid/", "common/", "train_sphere/"}}};
+      {"examples/train_sphere/", {"offgrid/", "common/", "train_sphere/"}},
+      {"examples/train_text/", {"offgrid/", "common/", "train_text/"}}};
   Prefixes allowed;
   for (const auto& [folder, prefixes] : rules) {
     allowed = file.starts_with(folder) ? prefixes : allowed;

@@ -22,7 +22,7 @@ TEST_P(TrainSphere, BeatsPersistenceOnAGeneratedFlow) {
             0.7 * result().at("persistence_rmse").at(0).get<double>());
   const io::TensorFile weights = io::read_safetensors(folder.path() / "result/model.safetensors");
   EXPECT_EQ(weights.metadata.at("format_version"), "1");
-  EXPECT_EQ(weights.tensors.at("refine0.weight").sizes(), at::IntArrayRef({6, 6, 9}));
+  EXPECT_EQ(weights.tensors.at("refine0.weight").sizes(), at::IntArrayRef({8, 8, 9}));
   EXPECT_NE(text_of("result/forecast.png").starts_with("\x89PNG"),
             text_of("stderr").find("needs a build with stb") != std::string::npos);
 }

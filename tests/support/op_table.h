@@ -35,12 +35,14 @@ struct OpRow {
   std::vector<at::ScalarType> dtypes;
   std::function<std::vector<Sample>()> samples;
   std::vector<BadInput> bad_inputs;
-  bool follows_autocast = false;  // else it keeps its dtype
+  bool follows_autocast = false;      // else it keeps its dtype
+  bool has_second_derivative = true;  // else asking for one throws
 };
 
 std::vector<OpRow> indptr_rows();
 std::vector<OpRow> scatter_rows();
 std::vector<OpRow> point_rows();
 std::vector<OpRow> sphere_rows();
+std::vector<OpRow> attention_rows();
 
 }  // namespace offgrid::test

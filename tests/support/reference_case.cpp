@@ -37,8 +37,12 @@ void ReferenceCase::load(torch::nn::Module& module) {
 void ReferenceCase::check(const Outputs& outputs, const std::string& main) const {
   const double rtol = std::stod(file_.metadata.at("rtol"));
   const double atol = std::stod(file_.metadata.at("atol"));
-  if (file_.tensors.contains("cotangent") && outputs.at(main).requires_grad()) {
-    outputs.at(main).backward(file_.tensors.at("cotangent").to(device_));
+  for (const auto& [name, output] : outputs) {
+    const auto cotangent = file_.tensors.find(name == main ? "cotangent" : "cotangent_" + name);
+    if (cotangent != file_.tensors.end() && output.requires_grad()) {
+      const Tensor given = cotangent->second.to(device_);
+      output.backward(name == main ? given : given * output.isfinite(), /*retain_graph=*/true);
+    }
   }
   int checked = 0;
   for (const auto& [key, expected] : file_.tensors) {

@@ -39,7 +39,8 @@ class ReferenceCase {
   // Moves the module to the device in eval mode. Its state must be exactly the file's "param.*".
   void load(torch::nn::Module& module);
 
-  // Checks every "out.*" and "grad.*" in the file. The cotangent belongs to the `main` output.
+  // Checks every "out.*" and "grad.*" in the file. "cotangent" belongs to the `main` output, and
+  // "cotangent_NAME" to the finite values of that one.
   void check(const Outputs& outputs, const std::string& main) const;
 
  private:
@@ -58,5 +59,6 @@ struct ReferenceFamily {
 ReferenceFamily scatter_reference();
 ReferenceFamily points_reference();
 ReferenceFamily sphere_reference();
+ReferenceFamily attention_reference();
 
 }  // namespace offgrid::test

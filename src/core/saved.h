@@ -4,7 +4,7 @@
 
 #include <torch/csrc/autograd/custom_function.h>
 
-namespace offgrid::sphere {
+namespace offgrid::core {
 
 // Keeps a value that is no tensor, such as a plan, for a backward pass.
 template <class T>
@@ -22,4 +22,4 @@ struct Saved : torch::CustomClassHolder {
   T value;
 };
 
-}  // namespace offgrid::sphere
+}  // namespace offgrid::core

@@ -1,0 +1,327 @@
+// MRA's primitives. Operands go from the cache straight into registers: with tokens last, a lane's
+// quad of tokens from four rows gives it four columns of a tensor core tile.
+#include <cstdint>
+
+#include "attention/cuda/warp.cuh"
+#include "attention/rules.h"
+#include "core/kernel/cuda/products.cuh"
+
+namespace offgrid::attention {
+namespace {
+
+using namespace kernel::cuda;
+
+constexpr int kWarps = 4;
+constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kSquare = kTile * kTile;
+constexpr int kStep = kQuad * kQuad;
+
+__global__ void find_rows(EntryRowsParams p, kernel::FaultSink faults) {
+  if (const int64_t i = thread_in_grid(); i < p.entries.matrices * p.entries.count) {
+    p.keys[i] = i / p.entries.count * p.entries.rows + pair_at(p.entries, i, faults).row;
+  }
+}
+
+// Calls body(entry, column), both counted over all matrices, for this warp's share of a row.
+template <class Body>
+__device__ __forceinline__ void each_entry(const Entries& e, int64_t row,
+                                           const kernel::FaultSink& faults, const Body& body) {
+  const int64_t matrix = row / e.rows;
+  const int64_t lowest = row % e.rows * e.columns;
+  const bool scans = e.order == nullptr;
+  const int64_t begin = scans ? matrix * e.count : e.row_starts[row];
+  const int64_t end = scans ? begin + e.count : e.row_starts[row + 1];
+  // Neighbouring entries go to different warps, since a row's entries often lie together.
+  constexpr int kBatch = 8;
+  for (int64_t first = begin + warp_in_block(); first < end; first += kBatch * kThreads) {
+    const auto entry_at = [&](int64_t slot) -> int64_t {
+      return scans ? slot : static_cast<uint32_t>(e.order[slot]);
+    };
+    uint32_t matches = 0;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int64_t slot = first + (i * kWarpSize + thread_in_warp()) * kWarps;
+      const int64_t index = slot < end ? e.indices[entry_at(slot)] : -1;
+      if (lowest == 0 && slot < end && !kernel::in_range(index, e.rows * e.columns)) {
+        pair_at(e, entry_at(slot), faults);
+      }
+      const uint32_t votes = warp_votes(kernel::in_range(index - lowest, e.columns));
+      matches = i == thread_in_warp() ? votes : matches;
+    }
+    for (uint32_t words = warp_votes(matches != 0); words != 0; words &= words - 1) {
+      for (uint32_t bits = __shfl_sync(kWholeWarp, matches, lowest_bit(words)); bits != 0;
+           bits &= bits - 1) {
+        const int64_t entry =
+            entry_at(first + (lowest_bit(words) * kWarpSize + lowest_bit(bits)) * kWarps);
+        body(entry, matrix * e.columns + e.indices[entry] - lowest);
+      }
+    }
+  }
+}
+
+// Adds the warps' sums up in order. The first warp ends with the totals.
+template <class Sums, int kCount>
+__device__ __forceinline__ void add_up_warps(Sums (&sums)[kCount]) {
+  __shared__ Sums passed[kCount][kWarpSize];
+  for (int warp = 1; warp < kWarps; ++warp) {
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (warp_in_block() == warp) {
+        passed[i][thread_in_warp()] = sums[i];
+      }
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (warp_in_block() == 0) {
+        sums[i] = sums[i] + passed[i][thread_in_warp()];
+      }
+    }
+  }
+}
+
+// Terms first .. first + 15 of a [terms, kTile] matrix. Result j is the lane's quad of terms for
+// token 4 * quad + j.
+template <class T>
+struct Columns {
+  __device__ Columns(const T* matrix, int64_t first, int64_t terms, int quad) {
+#pragma unroll
+    for (int e = 0; e < kQuad; ++e) {
+      const int64_t term = first + own_quad() * kQuad + e;
+      rows[e] = term < terms ? Quads::fetch(matrix + (term * kTile + quad * kQuad)) : RawQuad<T>{};
+    }
+  }
+
+  __device__ __forceinline__ RawQuad<T> operator[](int j) const { return column_of<T>(rows, j); }
+
+  template <class Products>
+  __device__ __forceinline__ void prepare(typename Products::Right (&right)[kQuad]) const {
+#pragma unroll
+    for (int j = 0; j < kQuad; ++j) {
+      right[j] = Products::template right<T>((*this)[j]);
+    }
+  }
+
+  RawQuad<T> rows[kQuad];
+};
+
+// Stores the two quads that a lane holds of one row. `tiles` are the four of that row.
+template <class T, class Sums>
+__device__ __forceinline__ void store_row(T* row, const Sums* tiles, int lower) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    Quads::store(row + (half * kTile / 2 + own_quad() * kQuad),
+                 Sums::generate([&](int j) { return tiles[j].lane[2 * lower + half]; }));
+  }
+}
+
+// A warp owns one entry.
+template <class Products>
+__global__ void __launch_bounds__(kThreads)
+    to_sparse(const __grid_constant__ PrimitiveParams p, kernel::FaultSink faults) {
+  using T = typename Products::Element;
+  using Sums = Lanes<typename Products::Sum, kQuad>;
+  const Entries& e = p.entries;
+  const int64_t entry = thread_in_grid() / kWarpSize;
+  const BlockPair pair = entry < e.matrices * e.count ? pair_at(e, entry, faults) : BlockPair{};
+  if (!pair.is_valid) {
+    return;
+  }
+  const T* queries =
+      static_cast<const T*>(p.first) + (entry / e.count * e.rows + pair.row) * p.features * kTile;
+  const T* keys = static_cast<const T*>(p.second) +
+                  (entry / e.count * e.columns + pair.column) * p.features * kTile;
+  Sums sums[2][kQuad]{};
+#pragma unroll 2
+  for (int64_t first = 0; first < p.features; first += kStep) {
+    const Columns<T> rows(keys, first, p.features, own_row());
+    typename Products::Right right[kQuad];
+    Columns<T>(queries, first, p.features, panel_quad()).template prepare<Products>(right);
+#pragma unroll
+    for (int tile = 0; tile < 2; ++tile) {
+      const typename Products::Left left[]{
+          Products::template left<T>(rows[2 * tile], rows[2 * tile + 1])};
+      accumulate<Products>(left, right, [&](int, int j) -> Sums& { return sums[tile][j]; });
+    }
+  }
+#pragma unroll
+  for (int j = 0; j < kQuad; ++j) {
+    store_row(static_cast<T*>(p.result) + (entry * kSquare + (own_row() * kQuad + j) * kTile),
+              sums[j / 2], j % 2);
+  }
+}
+
+// A block owns 64 features of one row, whose entries its warps share.
+template <class Products>
+__global__ void __launch_bounds__(kThreads)
+    to_dense(const __grid_constant__ PrimitiveParams p, unsigned slices, kernel::FaultSink faults) {
+  using T = typename Products::Element;
+  using Sums = Lanes<typename Products::Sum, kQuad>;
+  constexpr int kTiles = 4;
+  const int64_t row = blockIdx.x / slices;
+  const auto feature = [&](int i) {
+    return int64_t{blockIdx.x % slices} * kTiles * kTileRows + i * kTileRows / 2 + own_row();
+  };
+  Sums sums[kTiles * kQuad]{};
+  each_entry(p.entries, row, faults, [&](int64_t entry, int64_t column) {
+    const T* values =
+        static_cast<const T*>(p.second) + (column * p.features * kTile + own_quad() * kQuad);
+#pragma unroll
+    for (int first = 0; first < kTile; first += kStep) {
+      RawQuad<T> rows[2 * kTiles];
+#pragma unroll
+      for (int i = 0; i < 2 * kTiles; ++i) {
+        rows[i] =
+            Quads::fetch(values + (kernel::lesser(feature(i), p.features - 1) * kTile + first));
+      }
+      typename Products::Right right[kQuad];
+      Columns<T>(static_cast<const T*>(p.first) + entry * kSquare, first, kTile, panel_quad())
+          .template prepare<Products>(right);
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        const typename Products::Left left[]{
+            Products::template left<T>(rows[2 * tile], rows[2 * tile + 1])};
+        accumulate<Products>(left, right,
+                             [&](int, int j) -> Sums& { return sums[tile * kQuad + j]; });
+      }
+    }
+  });
+  add_up_warps(sums);
+#pragma unroll
+  for (int i = 0; i < 2 * kTiles; ++i) {
+    if (warp_in_block() == 0 && feature(i) < p.features) {
+      store_row(static_cast<T*>(p.result) + (row * p.features + feature(i)) * kTile,
+                sums + i / 2 * kQuad, i % 2);
+    }
+  }
+}
+
+constexpr int kRowLanes = kTile / kQuad;
+
+// A block owns one row. A lane adds up one quad of tokens.
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    reduce_sum(const __grid_constant__ PrimitiveParams p, kernel::FaultSink faults) {
+  using A = kernel::Accumulator<T>;
+  Lanes<A, kQuad> sums[1]{};
+  each_entry(p.entries, blockIdx.x, faults, [&](int64_t entry, int64_t) {
+#pragma unroll
+    for (int first = 0; first < kSquare; first += kWarpSize * kQuad) {
+      sums[0] = sums[0] + Quads::load<A>(static_cast<const T*>(p.first) +
+                                         (entry * kSquare + first + thread_in_warp() * kQuad));
+    }
+  });
+  sums[0] = Quads::each(sums[0], [](A part) { return warp_sum<kRowLanes>(part); });
+  add_up_warps(sums);
+  if (thread_in_block() < kRowLanes) {
+    Quads::store(
+        static_cast<T*>(p.result) + (int64_t{blockIdx.x} * kTile + thread_in_block() * kQuad),
+        sums[0]);
+  }
+}
+
+// A warp owns one entry.
+template <class T>
+__global__ void scatter(const __grid_constant__ PrimitiveParams p, kernel::FaultSink faults) {
+  const Entries& e = p.entries;
+  if (const int64_t entry = thread_in_grid() / kWarpSize; entry < e.matrices * e.count) {
+    const int64_t row = entry / e.count * e.rows + pair_at(e, entry, faults).row;
+    const RawQuad<T> quad = Quads::fetch(static_cast<const T*>(p.first) +
+                                         (row * kTile + thread_in_warp() % kRowLanes * kQuad));
+#pragma unroll
+    for (int first = 0; first < kSquare; first += kWarpSize * kQuad) {
+      Quads::put(static_cast<T*>(p.result) + (entry * kSquare + first + thread_in_warp() * kQuad),
+                 quad);
+    }
+  }
+}
+
+// A block owns one token of one matrix. A maximum does not depend on order, so atomics find it, in
+// shared memory or, for very many rows, in `spill`.
+template <class T, class Key>
+__global__ void index_max(const __grid_constant__ PrimitiveParams p, Key* spill,
+                          kernel::FaultSink faults) {
+  using A = kernel::Accumulator<T>;
+  using One = Unrolled<1>;
+  const Entries& e = p.entries;
+  const int64_t matrix = blockIdx.x / kTile;
+  Key* maxima = spill != nullptr ? spill + blockIdx.x * e.rows : dynamic_shared<Key>();
+  const auto each = [](int64_t count, const auto& body) {
+#pragma unroll 4
+    for (int64_t i = threadIdx.x; i < count; i += blockDim.x) {
+      body(i);
+    }
+    __syncthreads();
+  };
+  const auto maximum = [&](int64_t row) {
+    constexpr Key kSign = Key{1} << (8 * sizeof(Key) - 1);
+    return One::splat(bit_cast<A>((maxima[row] & kSign) != 0 ? maxima[row] ^ kSign : ~maxima[row]));
+  };
+  const auto row_of = [&](int64_t i) { return pair_at(e, matrix * e.count + i, faults).row; };
+  each(e.rows, [&](int64_t row) { maxima[row] = sortable(-kernel::kInfinity<A>); });
+  each(e.count, [&](int64_t i) {
+    atomicMax(maxima + row_of(i), sortable(One::only(One::load<A>(static_cast<const T*>(p.first) +
+                                                                  (blockIdx.x * e.count + i)))));
+  });
+  each(e.count, [&](int64_t i) {
+    One::store(static_cast<T*>(p.spread) + (blockIdx.x * e.count + i), maximum(row_of(i)));
+  });
+  each(e.rows, [&](int64_t row) {
+    One::store(static_cast<T*>(p.result) + ((matrix * e.rows + row) * kTile + blockIdx.x % kTile),
+               maximum(row));
+  });
+}
+
+template <class Products>
+void launch_primitive(const PrimitiveParams& p, const kernel::CudaContext& context) {
+  using T = typename Products::Element;
+  using Key = std::conditional_t<sizeof(T) == 8, unsigned long long,
+                                 unsigned>;  // NOLINT(google-runtime-int): atomicMax's
+  const Entries& e = p.entries;
+  const auto entry_blocks = kernel::ceil_div<int64_t>(e.matrices * e.count, kWarps);
+  const auto slices = static_cast<unsigned>(kernel::ceil_div<int64_t>(p.features, 64));
+  const int64_t key_bytes = e.rows * static_cast<int64_t>(sizeof(Key));
+  const bool spills = key_bytes > 32 << 10;
+  switch (p.primitive) {
+    case Primitive::kToSparse:
+      launch(to_sparse<Products>, entry_blocks, kThreads, context, p, context.faults);
+      break;
+    case Primitive::kToDense:
+      launch(to_dense<Products>, e.matrices * e.rows * slices, kThreads, context, p, slices,
+             context.faults);
+      break;
+    case Primitive::kReduceSum:
+      launch(reduce_sum<T>, e.matrices * e.rows, kThreads, context, p, context.faults);
+      break;
+    case Primitive::kScatter:
+      launch(scatter<T>, entry_blocks, kThreads, context, p, context.faults);
+      break;
+    case Primitive::kIndexMax:
+      launch(index_max<T, Key>, e.matrices * kTile,
+             BlockShape{2 * kThreads, spills ? 0 : key_bytes}, context, p,
+             spills ? context.scratch->take<Key>(e.matrices * kTile * e.rows) : nullptr,
+             context.faults);
+      break;
+  }
+}
+
+}  // namespace
+
+void run(const EntryRowsParams& params, const kernel::CudaContext& context) {
+  launch(find_rows,
+         kernel::ceil_div<int64_t>(params.entries.matrices * params.entries.count, kThreads),
+         kThreads, context, params, context.faults);
+}
+
+void run(const PrimitiveParams& params, const kernel::CudaContext& context) {
+  if (params.arithmetic.dtype == DType::kDouble) {
+    launch_primitive<DoubleProducts>(params, context);
+  } else {
+    visit_products(params.arithmetic, params.arithmetic.dtype, [&](auto products, auto) {
+      launch_primitive<decltype(products)>(params, context);
+    });
+  }
+}
+
+}  // namespace offgrid::attention

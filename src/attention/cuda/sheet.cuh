@@ -1,0 +1,205 @@
+// Tokens in shared memory, and a warp's two products with them. Rows are padded by 16 bytes, so
+// that no way of reading them has bank conflicts.
+#pragma once
+
+#include <cstdint>
+
+#include "attention/kernels.h"
+#include "core/kernel/cuda/products.cuh"
+
+namespace offgrid::attention {
+
+using namespace kernel::cuda;
+
+constexpr int kStep = 16;                          // terms of a product
+constexpr int kScoreTiles = kTile / kTileColumns;  // that cover a tile of tokens
+
+// Zeros unless `exists`.
+__device__ __forceinline__ void copy_async(const void* target, const void* source, bool exists) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
+                   static_cast<uint32_t>(__cvta_generic_to_shared(target))),
+               "l"(source), "r"(exists ? 16 : 0));
+}
+
+__device__ __forceinline__ void wait_for_copies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+  __syncthreads();
+}
+
+template <class Products, int kDepth>
+struct Sheet {
+  using T = typename Products::Element;
+  using Left = typename Products::Left;
+  using Right = typename Products::Right;
+  static constexpr bool kIsHalf = sizeof(T) == 2;
+  static constexpr int kVector = kAccessBytes / sizeof(T);
+  static constexpr int kPitch = kDepth + kVector;
+  static constexpr int kRowThreads = kDepth / kVector;
+
+  T* data;
+
+  [[nodiscard]] __device__ __forceinline__ Sheet from(int row) const {
+    return {data + row * kPitch};
+  }
+
+  // The whole block copies up to 32 tokens. Those that are not `real`, and features beyond the
+  // last, become zeros.
+  __device__ __forceinline__ void load(const T* first, int64_t stride, int features, int rows,
+                                       uint32_t real) const {
+    const int feature = thread_in_block() % kRowThreads * kVector;
+    const int step = static_cast<int>(blockDim.x) / kRowThreads;
+    int row = thread_in_block() / kRowThreads;
+    const T* source = first + (row * stride + feature);
+    real = feature < features ? real : 0;
+#pragma unroll 2
+    for (; row < rows; row += step, source += step * stride) {
+      copy_async(data + (row * kPitch + feature), source, (real >> row & 1U) != 0);
+    }
+  }
+
+  // Rows 0 to 15, for one step along the features.
+  [[nodiscard]] __device__ __forceinline__ Left left(int step) const {
+    if constexpr (kIsHalf) {
+      return load_matrices<false>(thread_in_warp() % 16, step * kStep + thread_in_warp() / 16 * 8);
+    } else {
+      return Products::template left<T>(quad(own_row(), step), quad(own_row() + 8, step));
+    }
+  }
+
+  // scores[row, token] += own[row, :] . this[token, :], for the first 32 tokens.
+  template <class Own>
+  __device__ __forceinline__ void dot(const Own& own, FloatQuad (&scores)[kScoreTiles]) const {
+#pragma unroll(kIsHalf ? kDepth / kStep : 2)
+    for (int step = 0; step < kDepth / kStep; ++step) {
+      const Left rows[]{own.left(step)};
+      Right tokens[kScoreTiles];
+#pragma unroll
+      for (int n = 0; n < kScoreTiles; n += 2) {
+        if constexpr (kIsHalf) {
+          const int lane = thread_in_warp();
+          split(load_matrices<false>(n * 8 + lane / 16 * 8 + lane % 8,
+                                     step * kStep + lane / 8 % 2 * 8),
+                tokens + n);
+        } else {
+          tokens[n] = Products::template right<T>(quad(n * 8 + own_row(), step));
+          tokens[n + 1] = Products::template right<T>(quad(n * 8 + 8 + own_row(), step));
+        }
+      }
+      accumulate<Products>(rows, tokens, [&](int, int n) -> FloatQuad& { return scores[n]; });
+    }
+  }
+
+  // sums[row, :] += weights[row, token] this[token, first_feature:]. The layout of a product's sums
+  // is that of the next product's left operand.
+  template <int kTiles>
+  __device__ __forceinline__ void weigh(const FloatQuad (&weights)[kScoreTiles], int first_feature,
+                                        FloatQuad (&sums)[kTiles]) const {
+#pragma unroll
+    for (int step = 0; step < kTile / kStep; ++step) {
+      const auto row = [&](int lower) {
+        return bit_cast<RawQuad<float>>(FloatQuad::generate(
+            [&](int e) { return weights[2 * step + e / 2].lane[2 * lower + e % 2]; }));
+      };
+      const Left rows[]{Products::template left<float>(row(0), row(1))};
+#pragma unroll
+      for (int first = 0; first < kTiles; first += kQuad) {
+        const int feature = first_feature + first * kTileColumns;
+        Right columns[kQuad];
+        if constexpr (kIsHalf) {
+          const int token = step * kStep + thread_in_warp() % 16;
+          split(load_matrices<true>(token, feature + thread_in_warp() / 16 * 8), columns);
+          split(load_matrices<true>(token, feature + 16 + thread_in_warp() / 16 * 8), columns + 2);
+        } else {
+          RawQuad<T> raw[kQuad];
+#pragma unroll
+          for (int e = 0; e < kQuad; ++e) {
+            raw[e] =
+                at(step * kStep + e / 2 * 8 + 2 * own_quad() + e % 2, feature + own_row() * kQuad);
+          }
+#pragma unroll
+          for (int j = 0; j < kQuad; ++j) {
+            columns[j] = Products::template right<T>(column_of<T>(raw, j));
+          }
+        }
+        accumulate<Products>(rows, columns,
+                             [&](int, int j) -> FloatQuad& { return sums[first + j]; });
+      }
+    }
+  }
+
+  // The feature that `weigh` leaves in element e of sums[tile].
+  static __device__ __forceinline__ int feature_of(int tile, int e) {
+    const int column = 2 * own_quad() + e % 2;
+    return kIsHalf ? tile * kTileColumns + column
+                   : tile / kQuad * kTile + column * kQuad + tile % kQuad;
+  }
+
+  // One warp writes its 16 rows of sums through this sheet, so that each lane stores 16 bytes.
+  template <int kTiles>
+  __device__ __forceinline__ void store(const FloatQuad (&sums)[kTiles], T* first, int64_t stride,
+                                        int features, int rows) const {
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 2 * kTiles; ++i) {
+      const FloatQuad& tile = sums[i / 2];
+      T* row = data + (own_row() + i % 2 * 8) * kPitch;
+      if constexpr (kIsHalf) {
+        *reinterpret_cast<uint32_t*>(row + feature_of(i / 2, 0)) =
+            round_pair<T>(tile.lane[i % 2 * 2], tile.lane[i % 2 * 2 + 1]);
+      } else {
+        row[feature_of(i / 2, 0)] = tile.lane[i % 2 * 2];
+        row[feature_of(i / 2, 1)] = tile.lane[i % 2 * 2 + 1];
+      }
+    }
+    __syncwarp();
+    constexpr int kVectors = kTiles * kTileColumns / kVector;
+#pragma unroll
+    for (int i = 0; i < kTileRows * kVectors; i += kWarpSize) {
+      const int row = (i + thread_in_warp()) / kVectors;
+      if (const int feature = (i + thread_in_warp()) % kVectors * kVector;
+          row < rows && feature < features) {
+        *reinterpret_cast<uint4*>(first + (row * stride + feature)) =
+            *reinterpret_cast<const uint4*>(data + (row * kPitch + feature));
+      }
+    }
+  }
+
+ private:
+  [[nodiscard]] __device__ __forceinline__ RawQuad<T> at(int row, int feature) const {
+    return *reinterpret_cast<const RawQuad<T>*>(data + (row * kPitch + feature));
+  }
+
+  // Two steps take turns along 32 features, which spreads a quarter warp over all banks.
+  [[nodiscard]] __device__ __forceinline__ RawQuad<T> quad(int row, int step) const {
+    return at(row, step / 2 * 2 * kStep + (2 * own_quad() + step % 2) * kQuad);
+  }
+
+  // Four 8 x 8 matrices, whose rows the lanes name.
+  template <bool kTransposes>
+  [[nodiscard]] __device__ __forceinline__ Lanes<uint32_t, 4> load_matrices(int row,
+                                                                            int feature) const {
+    Lanes<uint32_t, 4> words;
+    const auto address =
+        static_cast<uint32_t>(__cvta_generic_to_shared(data + (row * kPitch + feature)));
+#define OFFGRID_LDMATRIX(options)                                                            \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" options ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(words.lane[0]), "=r"(words.lane[1]), "=r"(words.lane[2]),              \
+                 "=r"(words.lane[3])                                                         \
+               : "r"(address)                                                                \
+               : "memory")
+    if constexpr (kTransposes) {  // NOLINT(bugprone-branch-clone): the asm differs
+      OFFGRID_LDMATRIX(".trans");
+    } else {
+      OFFGRID_LDMATRIX("");
+    }
+#undef OFFGRID_LDMATRIX
+    return words;
+  }
+
+  static __device__ __forceinline__ void split(const Lanes<uint32_t, 4>& words, Right* pair) {
+    pair[0] = {{words.lane[0], words.lane[1]}};
+    pair[1] = {{words.lane[2], words.lane[3]}};
+  }
+};
+
+}  // namespace offgrid::attention

@@ -1,0 +1,188 @@
+// The small sums around fused attention. A warp owns one tile: 8 lanes read a token's features in
+// octets, and so the warp reads 4 tokens at a time.
+#include <cstdint>
+
+#include "attention/cuda/warp.cuh"
+#include "attention/kernels.h"
+#include "core/kernel/cuda/lanes.cuh"
+
+namespace offgrid::attention {
+namespace {
+
+using namespace kernel::cuda;
+using Octets = Unrolled<kOctet>;
+
+constexpr int kWarps = 4;
+constexpr int kTokenLanes = 8;
+constexpr int kRounds = kTile * kTokenLanes / kWarpSize;
+
+struct Place {
+  __device__ Place(int heads, int length) {
+    const auto tiles = static_cast<unsigned>(tiles_in(length));
+    tile = blockIdx.x * kWarps + warp_in_block();
+    sample = tile / tiles / heads;
+    head = tile / tiles % heads;
+    first_token = static_cast<int>(tile % tiles * kTile);
+  }
+
+  // Within the tile.
+  static __device__ __forceinline__ int token(int round) {
+    return round * (kWarpSize / kTokenLanes) + thread_in_warp() / kTokenLanes;
+  }
+  static __device__ __forceinline__ int first_feature() {
+    return thread_in_warp() % kTokenLanes * kOctet;
+  }
+
+  template <class T>
+  [[nodiscard]] __device__ __forceinline__ Octets::Raw<T> fetch(const Tokens& tokens, int round,
+                                                                int feature, uint32_t real) const {
+    return (real >> token(round) & 1U) != 0
+               ? Octets::fetch(tokens.at<const T>(sample, head, first_token + token(round)) +
+                               feature)
+               : Octets::Raw<T>{};
+  }
+
+  unsigned tile;
+  unsigned sample;
+  unsigned head;
+  int first_token;
+};
+
+// Lane i has the weight of token i.
+template <class T, class A>
+__device__ __forceinline__ void sum_tokens(const Place& place, const Tokens& tokens, int features,
+                                           uint32_t real, A weight, A divisor, A* sums) {
+  for (int first = 0; first < features; first += kTokenLanes * kOctet) {
+    const int feature = first + Place::first_feature();
+    Octets::Raw<T> raw[kRounds];
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      raw[round] = place.fetch<T>(tokens, round, feature, feature < features ? real : 0);
+    }
+    Lanes<A, kOctet> sum{};
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      sum = sum + Octets::splat(__shfl_sync(kWholeWarp, weight, Place::token(round))) *
+                      Octets::widen<A, T>(raw[round]);
+    }
+    sum = Octets::each(sum, [&](A part) { return warp_sum<kTokenLanes>(part) / divisor; });
+    if (thread_in_warp() < kTokenLanes && feature < features) {
+      *reinterpret_cast<Lanes<A, kOctet>*>(sums + feature) = sum;
+    }
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kWarps* kWarpSize)
+    gather_statistics(const __grid_constant__ StatisticsParams p) {
+  using A = kernel::Accumulator<T>;
+  const Place place(p.heads, p.length);
+  if (place.sample >= p.batch) {
+    return;
+  }
+  const uint32_t real = warp_votes(place.first_token + thread_in_warp() < p.length);
+  A products[kRounds]{};
+  for (int feature = Place::first_feature(); feature < p.features;
+       feature += kTokenLanes * kOctet) {
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      const auto terms = Octets::widen<A, T>(place.fetch<T>(p.output, round, feature, real)) *
+                         Octets::widen<A, T>(place.fetch<T>(p.grad_output, round, feature, real));
+#pragma unroll
+      for (const A term : terms.lane) {
+        products[round] += term;
+      }
+    }
+  }
+  A product = 0;
+#pragma unroll
+  for (int round = 0; round < kRounds; ++round) {
+    const A sum = warp_sum<1, kTokenLanes>(products[round]);
+    product = round == thread_in_warp() % kTokenLanes ? sum : product;
+  }
+  const int token = Place::token(thread_in_warp() % kTokenLanes);
+  const int64_t query =
+      (int64_t{place.sample} * p.heads + place.head) * p.length + place.first_token + token;
+  const A lse =
+      (real >> token & 1U) != 0 ? static_cast<const A*>(p.lse)[query] : -kernel::kInfinity<A>;
+  Statistics<A> result{kernel::kInfinity<A>, 0};
+  if (lse != -kernel::kInfinity<A>) {
+    result = {lse,
+              product - (p.grad_lse != nullptr ? static_cast<const A*>(p.grad_lse)[query] : 0)};
+  }
+  static_cast<Statistics<A>*>(p.statistics)[int64_t{place.tile} * kTile + token] = result;
+}
+
+template <class T>
+__global__ void __launch_bounds__(kWarps* kWarpSize)
+    pool(const __grid_constant__ PoolParams p, int64_t all_tiles) {
+  using A = kernel::Accumulator<T>;
+  const Place place(p.side.heads, p.side.length);
+  if (place.sample >= p.batch) {
+    return;
+  }
+  const uint32_t real =
+      warp_votes(p.side.is_real(place.sample, place.first_token + thread_in_warp()));
+  const auto mean_of = [&](const Tokens& tokens, int tensor) {
+    sum_tokens<T>(place, tokens, p.features, real, A{1},
+                  static_cast<A>(kernel::greater(__popc(real), 1)),
+                  static_cast<A*>(p.means) + (tensor * all_tiles + place.tile) * p.features);
+  };
+  mean_of(p.side.first, 0);
+  mean_of(p.side.second, 1);
+  if (p.tensors > 2) {
+    mean_of(p.third, 2);
+  }
+  if (thread_in_warp() == 0) {
+    p.counts[place.tile] = __popc(real);
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kWarps* kWarpSize)
+    sum_coarse_gradient(const __grid_constant__ CoarseGradientParams p) {
+  using A = kernel::Accumulator<T>;
+  const Place place(p.queries.heads, p.queries.length);
+  if (place.sample >= p.batch) {
+    return;
+  }
+  const uint32_t real =
+      warp_votes(p.queries.is_real(place.sample, place.first_token + thread_in_warp()));
+  const Statistics<A> query = static_cast<const Statistics<A>*>(
+      p.statistics)[int64_t{place.tile} * kTile + thread_in_warp()];
+  const A share = exp(static_cast<const A*>(p.coarse_lse)[place.tile] - query.lse);
+  sum_tokens<T>(place, p.queries.second, p.features, real, share, A{1},
+                static_cast<A*>(p.grad_sums) + int64_t{place.tile} * p.features);
+  if (const A sum = warp_sum(share * query.delta); thread_in_warp() == 0) {
+    static_cast<A*>(p.delta_sums)[place.tile] = sum;
+  }
+}
+
+int64_t blocks_for(int64_t tiles) { return kernel::ceil_div<int64_t>(tiles, kWarps); }
+
+}  // namespace
+
+void run(const StatisticsParams& params, const kernel::CudaContext& context) {
+  kernel::visit_floating(params.dtype, [&](auto element) {
+    launch(gather_statistics<decltype(element)>,
+           blocks_for(params.batch * params.heads * tiles_in(params.length)), kWarps * kWarpSize,
+           context, params);
+  });
+}
+
+void run(const PoolParams& params, const kernel::CudaContext& context) {
+  const int64_t tiles = params.batch * params.side.heads * tiles_in(params.side.length);
+  kernel::visit_floating(params.dtype, [&](auto element) {
+    launch(pool<decltype(element)>, blocks_for(tiles), kWarps * kWarpSize, context, params, tiles);
+  });
+}
+
+void run(const CoarseGradientParams& params, const kernel::CudaContext& context) {
+  kernel::visit_floating(params.dtype, [&](auto element) {
+    launch(sum_coarse_gradient<decltype(element)>,
+           blocks_for(params.batch * params.queries.heads * tiles_in(params.queries.length)),
+           kWarps * kWarpSize, context, params);
+  });
+}
+
+}  // namespace offgrid::attention

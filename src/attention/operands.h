@@ -1,0 +1,34 @@
+// Queries, keys, values and masks, checked and in the form that kernels take.
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include <ATen/core/Tensor.h>
+
+#include "attention/kernels.h"
+
+namespace offgrid::attention {
+
+// Floating point, of these sizes, and with features that kernels can hold. It has the device of
+// `query` and, under autocast, its dtype.
+void check_operand(std::string_view op, std::string_view name, const at::Tensor& tensor,
+                   at::IntArrayRef sizes, std::string_view shape, const at::Tensor& query);
+
+// In autocast's dtype, with features padded to whole octets on CUDA. Differentiable.
+at::Tensor prepared(const at::Tensor& tensor);
+
+// With strides that kernels take; a copy only if need be.
+at::Tensor addressable(const at::Tensor& tensor);
+
+// A contiguous bool copy or view of a [B, L] mask for `tokens`, or undefined.
+at::Tensor token_mask(std::string_view op, std::string_view name,
+                      const std::optional<at::Tensor>& mask, const at::Tensor& tokens);
+
+// [B, H, L, features] like `tokens`, with heads within tokens if that has them so.
+at::Tensor allocate_like(const at::Tensor& tokens, int64_t features);
+
+Tokens tokens_of(const at::Tensor& tensor);
+Side side_of(const at::Tensor& first, const at::Tensor& second, const at::Tensor& mask);
+
+}  // namespace offgrid::attention

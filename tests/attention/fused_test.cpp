@@ -1,0 +1,226 @@
+// The fused kernels and the selection against the dense formula, across their path boundaries.
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/autograd.h>
+#include <torch/utils.h>
+
+#include "attention/plain.h"
+#include "support/gradcheck.h"
+
+namespace offgrid::test {
+namespace {
+
+struct Case {
+  int64_t queries = 150;
+  int64_t keys = 170;
+  int64_t depth = 40;
+  int64_t value_depth = 40;
+  int64_t block = 32;
+  int64_t heads = 2;
+  int64_t key_heads = 2;
+  double density = 0.6;
+  bool causal = false;
+  bool masks = false;
+};
+
+class FusedAttention : public DeviceTest {
+ protected:
+  // Every dtype holds these values exactly.
+  static Tensor tokens(at::IntArrayRef sizes) {
+    return plain::clustered(sizes).mul(32).round().div(32).clamp(-7, 7).to(device());
+  }
+
+  // Results, then the gradients of the inputs for cotangents of all results.
+  static Tensors both_ways(const Function& function, const Tensors& inputs, at::ScalarType dtype) {
+    Tensors leaves;
+    for (const Tensor& input : inputs) {
+      leaves.push_back(input.to(dtype).detach().requires_grad_());
+    }
+    Tensors results = function(leaves);
+    Tensors cotangents;
+    for (const Tensor& result : results) {
+      const Tensor steps =
+          at::arange(result.numel(), result.options().dtype(at::kLong)).view(result.sizes());
+      cotangents.push_back(
+          ((steps * steps % 11 - 4) / 4.0 * result.isfinite()).to(result.scalar_type()));
+    }
+    std::ranges::move(torch::autograd::grad(results, leaves, cotangents),
+                      std::back_inserter(results));
+    return results;
+  }
+
+  // In 16 bits, errors are at most twice those of the plain ops, or three times for gradients.
+  static void check(const Function& ours, const Function& formula, const Tensors& inputs) {
+    const Tensors exact = both_ways(formula, inputs, at::kDouble);
+    for (const at::ScalarType dtype : {at::kDouble, at::kFloat, at::kHalf, at::kBFloat16}) {
+      const Tensors actual = both_ways(ours, inputs, dtype);
+      const Tensors rounded =
+          at::elementSize(dtype) == 2 ? both_ways(formula, inputs, dtype) : exact;
+      for (size_t i = 0; i < exact.size(); ++i) {
+        const auto plain_error = (rounded[i] - exact[i]).nan_to_num(0).abs().max().item<double>();
+        const double least = (dtype == at::kDouble ? 1e-13 : 3e-6) *
+                             (1 + exact[i].nan_to_num(0, 0, 0).abs().max().item<double>());
+        EXPECT_TRUE(close(actual[i], exact[i], 0,
+                          (i + inputs.size() < exact.size() ? 2 : 3) * plain_error + least))
+            << dtype << ", result " << i;
+      }
+    }
+  }
+
+  static void check(const Case& c) {
+    SCOPED_TRACE(c10::str(c.queries, " x ", c.keys, " tokens of ", c.depth, " in blocks of ",
+                          c.block, c.causal ? ", causal" : ""));
+    const ops::BlockGrid grid{
+        .query_length = c.queries, .key_length = c.keys, .block_size = c.block};
+    const Tensor listed =
+        at::rand({2, c.heads, grid.query_blocks(), grid.key_blocks()}, device()) < c.density;
+    const ops::BlockLayout layout = ops::BlockLayout::from_mask(listed, c.block);
+    const ops::AttentionOptions options{
+        .key_mask = c.masks ? at::rand({2, c.keys}, device()) < 0.7 : Tensor(), .causal = c.causal};
+    check([&](const Tensors& in) { return fused(in, layout, options); },
+          [&](const Tensors& in) {
+            return plain::attention(in[0], in[1], in[2], listed, c.block, options);
+          },
+          {tokens({2, c.heads, c.queries, c.depth}), tokens({2, c.key_heads, c.keys, c.depth}),
+           tokens({2, c.key_heads, c.keys, c.value_depth})});
+  }
+
+  static Tensors fused(const Tensors& in, const ops::BlockLayout& layout,
+                       const ops::AttentionOptions& options = {}) {
+    const auto [output, lse] = ops::block_sparse_attention(in[0], in[1], in[2], layout, options);
+    return {output, lse};
+  }
+
+  static ops::BlockLayout all_blocks(int64_t queries, int64_t keys, int64_t block = 32) {
+    return ops::BlockLayout::global_tokens({queries, keys, block, device()}, queries);
+  }
+};
+OFFGRID_ON_EACH_DEVICE(FusedAttention);
+
+TEST_P(FusedAttention, TakesEachBlockSize) {
+  for (const int64_t block : {16, 32, 64, 128}) {
+    check({.queries = 257, .keys = 200, .block = block, .causal = true});
+    check({.queries = 97, .keys = 260, .block = block, .heads = 4, .masks = true});
+  }
+}
+
+TEST_P(FusedAttention, TakesEachHeadSize) {
+  for (const auto& [depth, value_depth] :
+       {std::pair{1, 3}, {32, 32}, {64, 64}, {96, 20}, {128, 128}, {7, 136}, {256, 256}}) {
+    check({.queries = 70,
+           .keys = 90,
+           .depth = depth,
+           .value_depth = value_depth,
+           .block = depth == 128 ? 64 : 32,
+           .causal = depth > 64});
+  }
+}
+
+TEST_P(FusedAttention, TakesOneQueryOrRowsOfManyWords) {
+  check({.queries = 1, .keys = 1025, .heads = 3, .key_heads = 1, .causal = true});
+  check(
+      {.queries = 20, .keys = 17'000, .depth = 8, .value_depth = 8, .block = 16, .density = 0.01});
+  check({.queries = 17'000,
+         .keys = 20,
+         .depth = 8,
+         .value_depth = 8,
+         .block = 16,
+         .key_heads = 1,
+         .density = 0.01});
+}
+
+TEST_P(FusedAttention, UsesTf32OnlyWhenAllowed) {
+  const Tensors inputs{at::randn({1, 2, 90, 72}, device()), at::randn({1, 2, 90, 72}, device()),
+                       at::randn({1, 2, 90, 72}, device())};
+  const Function ours = [](const Tensors& in) { return fused(in, all_blocks(90, 90)); };
+  const Tensors exact = both_ways(ours, inputs, at::kDouble);
+  at::globalContext().setAllowTF32CuBLAS(true);
+  const auto restore = c10::make_scope_exit([] { at::globalContext().setAllowTF32CuBLAS(false); });
+  const Tensors actual = both_ways(ours, inputs, at::kFloat);
+  for (size_t i = 0; i < exact.size(); ++i) {
+    EXPECT_TRUE(close(actual[i], exact[i], 5e-3, 5e-3));
+  }
+  EXPECT_EQ((actual[0] - exact[0]).abs().max().item<double>() > 2e-5, device().is_cuda());
+}
+
+// With the identity for values, the output shows which weights were kept.
+TEST_P(FusedAttention, DropsTheSameWeightsInBothPasses) {
+  constexpr int64_t kKeys = 70;
+  const ops::BlockLayout layout = all_blocks(50, kKeys, 16);
+  const auto dropped = [&](const Tensors& in) {
+    torch::manual_seed(5);
+    return fused(in, layout, {.dropout_p = 0.25});
+  };
+  const Tensors inputs{tokens({2, 4, 50, 16}), tokens({2, 2, kKeys, 16}),
+                       tokens({2, 2, kKeys, 16})};
+  const Tensors probes{inputs[0], inputs[1],
+                       at::eye(kKeys, inputs[0].options()).expand({2, 2, -1, -1})};
+  const Tensor kept = dropped(probes)[0] != 0;
+  EXPECT_NEAR(kept.mean(at::kDouble).item<double>(), 0.75, 0.01);
+  const Tensor later = fused(probes, layout, {.dropout_p = 0.25})[0] != 0;
+  for (const Tensor& other : {later, kept.roll(1, 0), kept.roll(1, 1), kept.roll(1, 2),
+                              kept.roll(8, 2), kept.roll(1, 3), kept.roll(8, 3)}) {
+    EXPECT_NEAR((kept & other).mean(at::kDouble).item<double>(), 0.75 * 0.75, 0.015);
+  }
+  check(
+      dropped,
+      [&](const Tensors& in) {
+        return plain::attention(in[0], in[1], in[2], layout.block_mask(), 16, {},
+                                kept.to(in[0].dtype()) / 0.75);
+      },
+      inputs);
+}
+
+TEST_P(FusedAttention, GivesMra2InEachDtype) {
+  for (const plain::Mra& m : {plain::Mra{14}, {3}, {0}, {20, "sparse"}, {30, "full", 1, 3}}) {
+    for (const int64_t depth : {20, 160}) {
+      const Tensors inputs{tokens({2, 2, 210, depth}), tokens({2, 2, 210, depth}),
+                           tokens({2, 2, 210, depth})};
+      const Tensor mask = at::arange(210, device()) < longs({210, 100}).unsqueeze(1);
+      const Tensor selected = plain::selection(inputs[0], inputs[1], mask, m);
+      check(
+          [&](const Tensors& in) {
+            return Tensors{ops::mra2_attention(in[0], in[1], in[2], mask, m.num_blocks, m.mode,
+                                               m.first_blocks, m.diagonal_blocks)};
+          },
+          [&](const Tensors& in) {
+            return Tensors{plain::mra2(in[0], in[1], in[2], mask, m, selected)};
+          },
+          inputs);
+    }
+  }
+}
+
+// Whole numbers make every score exact, and many of them equal.
+TEST_P(FusedAttention, SelectsExactlyAndBreaksTiesByIndex) {
+  for (const int64_t n : {1, 5, 33, 150}) {
+    const auto blocks = [&] {
+      return at::randint(-9, 10, {2, 2, n, 4}, device()).to(at::kFloat).repeat_interleave(32, 2);
+    };
+    const Tensor query = blocks();
+    const Tensor key = blocks();
+    const Tensor mask = (at::rand({2, n}, device()) < 0.8).repeat_interleave(32, 1);
+    for (const plain::Mra& m :
+         {plain::Mra{n / 2}, {4 * n}, {n * n / 2}, {n * n + 1}, {5 * n, "full", 2, 4}}) {
+      const Tensor expected = plain::selection(query, key, mask, m);
+      for (const at::ScalarType dtype : {at::kBFloat16, at::kDouble}) {
+        EXPECT_TRUE(same(ops::mra2_layout(query.to(dtype), key.to(dtype), mask, m.num_blocks,
+                                          m.first_blocks, m.diagonal_blocks)
+                             .block_mask(),
+                         expected))
+            << m.num_blocks << " of " << n << " x " << n;
+      }
+    }
+  }
+}
+
+TEST_P(FusedAttention, IsExactWithEveryBlock) {
+  const Tensors in{tokens({2, 3, 100, 32}), tokens({2, 3, 100, 32}), tokens({2, 3, 100, 32})};
+  const Tensor exact = at::scaled_dot_product_attention(in[0], in[1], in[2]);
+  EXPECT_TRUE(close(fused(in, all_blocks(100, 100))[0], exact, 1e-12, 1e-12));
+  for (const char* mode : {"full", "sparse"}) {
+    EXPECT_TRUE(close(ops::mra2_attention(in[0], in[1], in[2], {}, 64, mode), exact, 1e-12, 1e-12));
+  }
+}
+
+}  // namespace
+}  // namespace offgrid::test
