@@ -55,7 +55,7 @@ core::variable_list fused_gradients(const Convolution& how, const Tensor& x, con
       work, how.layer(weight), for_weight ? how.by_group(work.readable(x)) : Tensor(),
       how.by_group(work.readable(grad)), for_x ? how.by_group(grad_x.values) : Tensor());
   return {for_x ? grad_x.finish(how.format) : Tensor(),
-          for_weight ? grad_weight.contiguous().flatten(0, 1) : Tensor()};
+          for_weight ? grad_weight.flatten(0, 1) : Tensor()};
 }
 
 struct Convolve : core::Function<Convolve> {

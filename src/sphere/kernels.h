@@ -173,11 +173,36 @@ struct MixShape {
   int64_t points;
 };
 
+// An axis of a matrix that two axes of a tensor make up.
+struct SplitAxis {
+  int inner_size;
+  int outer_stride;
+  int inner_stride;
+
+  [[nodiscard]] OFFGRID_SHARED_FN int offset(int i) const {
+    return i / inner_size * outer_stride + i % inner_size * inner_stride;
+  }
+};
+
+// Its columns fit the shared memory of any card.
+constexpr int kMostResidentColumns = 720;
+
+struct StridedMatrix {
+  const void* data;
+  DType dtype;  // the arithmetic's, or float32
+  int64_t group_stride;
+  SplitAxis rows;
+  SplitAxis columns;
+  int first_row;
+  int column_count;
+};
+
 // target = matrix x source + bias, for each sample and group.
 struct MixParams {
   MixShape shape;
-  const float* matrix;  // [groups, target.rows, source.rows padded with zeros to kMixStep]
-  const float* bias;    // [groups, target.rows], or null
+  const float* matrix;    // [groups, target.rows, source.rows padded with zeros to kMixStep]
+  StridedMatrix weights;  // in 16 bits, a small matrix may come this way, and `matrix` be null
+  const float* bias;      // [groups, target.rows], or null
   Fields source;
   Fields target;
 };

@@ -2,6 +2,7 @@
 #include "sphere/mix.h"
 
 #include <algorithm>
+#include <limits>
 #include <utility>
 
 #include <ATen/ops/bmm.h>
@@ -27,12 +28,22 @@ bool is_in_quads(const Tensor& fields) {
                                        fields.element_size()));
 }
 
+// Such a product is bound by memory, and its layer by launches. Our kernels then spare it the
+// copies of the weights and of float32 input that cuBLAS would need.
+bool is_small(const Work& work, const Tensor& a, const Tensor& b) {
+  return at::elementSize(work.dtype) == 2 && a.size(2) * b.size(2) <= 48 << 10;
+}
+
+bool is_thin(const Tensor& a, const Tensor& b) {
+  return std::min(a.size(2), b.size(2)) < kBlasTile;
+}
+
 // cuBLAS is the faster only on matrices that fill its tiles, and it has no float32 accuracy on
 // tensor cores.
 bool takes_own_kernel(const Work& work, const Tensor& a, const Tensor& b, bool suits_blas) {
-  const bool is_thin = std::min(a.size(2), b.size(2)) < kBlasTile;
   return work.device.is_cuda() && work.dtype != at::kDouble &&
-         (work.exact || is_thin || !suits_blas) && is_in_quads(a) && is_in_quads(b);
+         (work.exact || is_thin(a, b) || is_small(work, a, b) || !suits_blas) && is_in_quads(a) &&
+         is_in_quads(b);
 }
 
 Fields fields_of(const Tensor& tensor) {
@@ -101,18 +112,40 @@ const Tensor& Mixer::matrix(at::ScalarType dtype) {
   return matrix_;
 }
 
+StridedMatrix Mixer::strided(int64_t first_group, int64_t first_row) const {
+  const auto axis = [&](int64_t outer, int64_t inner) {
+    return SplitAxis{.inner_size = static_cast<int>(weights_.size(inner)),
+                     .outer_stride = static_cast<int>(weights_.stride(outer)),
+                     .inner_stride = static_cast<int>(weights_.stride(inner))};
+  };
+  return {.data = static_cast<const char*>(weights_.const_data_ptr()) +
+                  first_group * weights_.stride(0) * weights_.element_size(),
+          .dtype = core::kernel_dtype(weights_.scalar_type()),
+          .group_stride = weights_.stride(0),
+          .rows = axis(1, row_dims_),
+          .columns = axis(row_dims_ + 1, 3),
+          .first_row = static_cast<int>(first_row),
+          .column_count =
+              static_cast<int>(c10::multiply_integers(weights_.sizes().slice(1 + row_dims_)))};
+}
+
 void Mixer::apply(Range groups, Range rows, const Tensor& source, const Tensor& target,
                   const Tensor& bias) {
   // Rows are cut only within one group, so the part is as dense as the whole.
   const auto part = [&](at::ScalarType dtype) { return rows.of(groups.of(matrix(dtype), 0), 1); };
   if (takes_own_kernel(work_, source, target, /*suits_blas=*/true)) {
-    const Tensor weights = part(at::kFloat);
-    core::Launch(work_.op, work_.device)
-        .on_cuda(MixParams{.shape = shape_of(work_, source),
-                           .matrix = table_data<float>(weights),
-                           .bias = table_data<float>(bias),
-                           .source = fields_of(source),
-                           .target = fields_of(target)});
+    MixParams params{.shape = shape_of(work_, source),
+                     .bias = table_data<float>(bias),
+                     .source = fields_of(source),
+                     .target = fields_of(target)};
+    if (is_small(work_, source, target) && !is_thin(source, target) &&
+        source.size(2) <= kMostResidentColumns && work_.takes(weights_.scalar_type()) &&
+        weights_.storage().nbytes() <= std::numeric_limits<int32_t>::max()) {
+      params.weights = strided(groups.first, rows.first);
+    } else {
+      params.matrix = table_data<float>(part(at::kFloat));
+    }
+    core::Launch(work_.op, work_.device).on_cuda(params);
     return;
   }
   const Tensor operand = for_blas(work_, source);
@@ -128,14 +161,15 @@ Tensor outer_sum(const Work& work, const Tensor& left, const Tensor& right) {
   const int64_t groups = left.size(1);
   // A call to BLAS for each sample pays only if the samples are large.
   if (takes_own_kernel(work, left, right, groups == 1 && left.size(3) >= 8192)) {
-    // Enough warps for a few waves on any card. A fixed number makes results alike on all.
-    constexpr int64_t kWarps = 8192;
+    // Warps for a few waves, or for one where the partial sums would outweigh the operands. Fixed
+    // numbers make results alike on all cards.
+    const int64_t warps = is_small(work, left, right) && !is_thin(left, right) ? 1024 : 8192;
     constexpr int64_t kFewestPoints = 256;
     const Shape tile = outer_tile(left.size(2), right.size(2));
     const int64_t tiles =
         groups * ceil_div(left.size(2), tile.rows) * ceil_div(right.size(2), tile.columns);
     const int64_t parts =
-        std::min(ceil_div(kWarps, tiles), ceil_div(left.size(0) * left.size(3), kFewestPoints));
+        std::min(ceil_div(warps, tiles), ceil_div(left.size(0) * left.size(3), kFewestPoints));
     const Tensor partial =
         core::allocate({parts, groups, left.size(2), right.size(2)}, at::kFloat, work.device);
     core::Launch(work.op, work.device)

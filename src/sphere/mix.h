@@ -26,7 +26,8 @@ int64_t blas_rows(const Work& work, int64_t rows);
 // A matrix for each group.
 class Mixer {
  public:
-  // `weights` is [groups, ...], whose next `row_dims` axes are the rows, and the rest the columns.
+  // `weights` is 4-D, [groups, ...], whose next `row_dims` axes are the rows, and the rest the
+  // columns.
   Mixer(const Work& work, at::Tensor weights, int row_dims);
 
   // target = matrix[groups, rows] x source + bias. `bias` is [groups, rows] or undefined.
@@ -34,6 +35,8 @@ class Mixer {
              const at::Tensor& bias = {});
 
  private:
+  [[nodiscard]] StridedMatrix strided(int64_t first_group, int64_t first_row) const;
+
   // [groups, rows, columns padded with zeros to kMixStep]
   const at::Tensor& matrix(at::ScalarType dtype);
 

@@ -16,7 +16,7 @@ class TrainText : public ProgramTest {
 OFFGRID_ON_EACH_DEVICE(TrainText);
 
 TEST_P(TrainText, LearnsGeneratedTextAndDrawsItsBlocks) {
-  ASSERT_EQ(run("--length 256 --hidden 64 --layers 2 --epochs 2 --out result"), 0)
+  ASSERT_EQ(run("--length 256 --hidden 64 --layers 2 --epochs 3 --out result"), 0)
       << text_of("stderr");
   EXPECT_GT(result().at("test_accuracy"), 0.4);  // always guessing a space gives 0.14
   EXPECT_NE(text_of("stderr").find("Filled in:"), std::string::npos);

@@ -158,12 +158,26 @@ TEST_P(SphereLayer, TakesAnyChannels) {
   check({.inputs = 3, .outputs = 36, .groups = 3});
   check({.inputs = 18, .outputs = 2, .groups = 2});
   check({.inputs = 7, .outputs = 33});
-  check({.batch = 1, .inputs = 67, .outputs = 50});
+  check({.batch = 1, .inputs = 130, .outputs = 51, .fine = {5, 8}, .coarse = {5, 8}});
+
   check({.inputs = 98, .outputs = 130, .groups = 2, .fine = {5, 8}, .coarse = {5, 8}});
 }
 
+TEST_P(SphereLayer, TakesMatricesThatFitSharedMemory) {
+  check({.batch = 1, .inputs = 67, .outputs = 50});
+  check({.inputs = 98, .outputs = 140, .groups = 2, .fine = {5, 24}, .coarse = {5, 12}},
+        {kAutocast});
+  check({.batch = 70, .inputs = 80, .outputs = 64, .fine = {5, 12}, .coarse = {5, 12}},
+        {kAutocast});
+}
+
 TEST_P(SphereLayer, HandsLargeSamplesToBlas) {
-  check({.inputs = 49, .outputs = 49, .fine = {64, 128}, .coarse = {64, 128}, .cutoff = 0.06},
+  check({.batch = 2,
+         .inputs = 77,
+         .outputs = 75,
+         .fine = {64, 128},
+         .coarse = {64, 128},
+         .cutoff = 0.06},
         {kFloat32, kAutocast});
 }
 

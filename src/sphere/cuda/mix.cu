@@ -28,6 +28,32 @@ __device__ __forceinline__ T* first_row(const Fields& fields, int64_t sample, in
          (sample * fields.batch_stride + group * fields.group_stride);
 }
 
+template <class Products, int kTiles, int kPanels>
+__device__ __forceinline__ void store_rows(const MixParams& p, unsigned sample, unsigned group,
+                                           int row_base, int64_t point_base,
+                                           const FloatQuad (&sums)[kTiles][kPanels][kQuad]) {
+  with_target<Products>(p.target.dtype, [&](auto element) {
+    auto* target = first_row<decltype(element)>(p.target, sample, group);
+#pragma unroll
+    for (int i = 0; i < 2 * kTiles; ++i) {
+      const int row = row_base + i * kTileRows / 2;
+      if (row >= p.target.rows) {
+        continue;
+      }
+      const float bias = p.bias != nullptr ? p.bias[group * p.target.rows + row] : 0;
+#pragma unroll
+      for (int half = 0; half < 2 * kPanels; ++half) {
+        if (const int64_t at = point_base + half * kPanel / 2 + own_quad() * kQuad;
+            at < p.shape.points) {
+          Quads::store(target + (row * p.target.row_stride + at), FloatQuad::generate([&](int j) {
+                         return sums[i / 2][half / 2][j].lane[i % 2 * 2 + half % 2] + bias;
+                       }));
+        }
+      }
+    }
+  });
+}
+
 // A warp owns 16 kTiles target rows at kPanels panels of points.
 template <class Products, class Source, int kTiles, int kPanels>
 __global__ void __launch_bounds__(kWarps* kWarpSize, blocks_at_once<Products>(kTiles))
@@ -101,26 +127,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, blocks_at_once<Products>(kT
     }
   }
 
-  with_target<Products>(p.target.dtype, [&](auto element) {
-    auto* target = first_row<decltype(element)>(p.target, sample, group);
-#pragma unroll
-    for (int i = 0; i < 2 * kTiles; ++i) {
-      const int row = row_base + i * kTileRows / 2;
-      if (row >= p.target.rows) {
-        continue;
-      }
-      const float bias = p.bias != nullptr ? p.bias[group * p.target.rows + row] : 0;
-#pragma unroll
-      for (int half = 0; half < 2 * kPanels; ++half) {
-        if (const int64_t at = point_base + half * kPanel / 2 + own_quad() * kQuad;
-            at < p.shape.points) {
-          Quads::store(target + (row * p.target.row_stride + at), FloatQuad::generate([&](int j) {
-                         return sums[i / 2][half / 2][j].lane[i % 2 * 2 + half % 2] + bias;
-                       }));
-        }
-      }
-    }
-  });
+  store_rows<Products>(p, sample, group, row_base, point_base, sums);
 }
 
 template <class Products, class Source, int kTiles, int kPanels>
@@ -130,6 +137,126 @@ void launch_mix(const MixParams& p, const kernel::CudaContext& context) {
   launch(mix<Products, Source, kTiles, kPanels>,
          p.shape.batch * p.shape.groups * point_blocks * row_blocks, kWarps * kWarpSize, context, p,
          row_blocks, static_cast<int>(point_blocks));
+}
+
+constexpr int kResidentWarps = 16;
+constexpr int kResidentTiles = 4;
+constexpr int kResidentRows = kResidentTiles * kTileRows;
+using Fragment = Lanes<uint32_t, kQuad>;
+
+// Rounds 64 rows of the weights into shared memory, as [steps][tiles][lanes] left operands.
+template <class T>
+__device__ __forceinline__ void stage_weights(const MixParams& p, unsigned group, int first_row,
+                                              int steps) {
+  constexpr int kThreads = kResidentWarps * kWarpSize;
+  const StridedMatrix& matrix = p.weights;
+  const int fragments = steps * kResidentTiles * kWarpSize;
+  int* column_offsets = reinterpret_cast<int*>(dynamic_shared<Fragment>() + fragments);
+  for (int column = thread_in_block(); column < steps * kMixStep; column += kThreads) {
+    column_offsets[column] = column < matrix.column_count ? matrix.columns.offset(column) : -1;
+  }
+  __syncthreads();
+  // A thread's fragments all have the same two rows.
+  const auto row_offset = [&](int lower) {
+    const int row = first_row + warp_in_block() % kResidentTiles * kTileRows +
+                    lower * kTileRows / 2 + own_row();
+    return group * matrix.group_stride +
+           matrix.rows.offset(matrix.first_row + lesser(row, p.target.rows - 1));
+  };
+  const int64_t rows[]{row_offset(0), row_offset(1)};
+  const auto stage = [&](const auto* values) {
+#pragma unroll 3
+    for (int i = thread_in_block(); i < fragments; i += kThreads) {
+      const auto quad = [&](int lower) {
+        return bit_cast<RawQuad<float>>(FloatQuad::generate([&](int e) {
+          const int offset =
+              column_offsets[i / (kResidentTiles * kWarpSize) * kMixStep + own_quad() * kQuad + e];
+          return offset < 0 ? 0 : Unrolled<1>::load<float>(values + (rows[lower] + offset)).lane[0];
+        }));
+      };
+      dynamic_shared<Fragment>()[i] = HalfProducts<T>::template left<float>(quad(0), quad(1));
+    }
+  };
+  if (matrix.dtype == DType::kFloat) {
+    stage(static_cast<const float*>(matrix.data));
+  } else {
+    stage(static_cast<const T*>(matrix.data));
+  }
+  __syncthreads();
+}
+
+// The mix in 16 bits for a small matrix. A block keeps 64 rows of it, read from the weights as they
+// are, while its warps go through panels of points, each kAhead steps behind its loads.
+template <class T, class Source, int kAhead>
+__global__ void __launch_bounds__(kResidentWarps* kWarpSize)
+    resident_mix(const __grid_constant__ MixParams p, int steps, unsigned row_blocks,
+                 unsigned copies) {
+  using Products = HalfProducts<T>;
+  const int first = static_cast<int>(blockIdx.x % row_blocks) * kResidentRows;
+  const unsigned group = blockIdx.x / row_blocks / copies;
+  stage_weights<T>(p, group, first, steps);
+
+  const auto panels = static_cast<unsigned>(ceil_div<int64_t>(p.shape.points, kPanel));
+  for (unsigned task = blockIdx.x / row_blocks % copies * kResidentWarps + warp_in_block();
+       task < p.shape.batch * panels; task += copies * kResidentWarps) {
+    const int64_t point_base = int64_t{task % panels} * kPanel;
+    const int64_t point = point_base + panel_quad() * kQuad;
+    const Source* source = first_row<const Source>(p.source, task / panels, group) +
+                           (point + own_quad() * kQuad * p.source.row_stride);
+    int rows_left = point < p.shape.points ? p.weights.column_count - own_quad() * kQuad : 0;
+    RawQuad<Source> raw[kAhead][kQuad];
+    const auto fetch_next = [&](RawQuad<Source>(&rows)[kQuad]) {
+#pragma unroll
+      for (int e = 0; e < kQuad; ++e) {
+        rows[e] =
+            e < rows_left ? Quads::fetch(source + e * p.source.row_stride) : RawQuad<Source>{};
+      }
+      source += kMixStep * p.source.row_stride;
+      rows_left -= kMixStep;
+    };
+#pragma unroll
+    for (auto& rows : raw) {
+      fetch_next(rows);
+    }
+    FloatQuad sums[kResidentTiles][1][kQuad]{};
+#pragma unroll 1
+    for (int step = 0; step < steps; step += kAhead) {
+#pragma unroll
+      for (int ahead = 0; ahead < kAhead; ++ahead) {
+        typename Products::Right columns[kQuad];
+#pragma unroll
+        for (int j = 0; j < kQuad; ++j) {
+          columns[j] = Products::template right<Source>(column_of<Source>(raw[ahead], j));
+        }
+        fetch_next(raw[ahead]);
+#pragma unroll
+        for (int tile = 0; tile < kResidentTiles; ++tile) {
+          const Fragment left[]{
+              dynamic_shared<Fragment>()[((step + ahead) * kResidentTiles + tile) * kWarpSize +
+                                         thread_in_warp()]};
+          accumulate<Products>(left, columns,
+                               [&](int, int j) -> FloatQuad& { return sums[tile][0][j]; });
+        }
+      }
+    }
+    store_rows<Products>(p, task / panels, group, first + own_row(), point_base, sums);
+  }
+}
+
+template <class T, class Source>
+void launch_resident(const MixParams& p, const kernel::CudaContext& context) {
+  constexpr int kAhead = sizeof(Source) == 2 ? 3 : 1;
+  const int steps = ceil_div(p.weights.column_count, kAhead * kMixStep) * kAhead;
+  const int row_blocks = ceil_div(p.target.rows, kResidentRows);
+  const int64_t tasks = p.shape.batch * ceil_div<int64_t>(p.shape.points, kPanel);
+  const auto copies =
+      kernel::clamp<int64_t>(device_limits().processors / (p.shape.groups * row_blocks), 1,
+                             ceil_div<int64_t>(tasks, kResidentWarps));
+  const auto step_bytes =
+      static_cast<int64_t>(kResidentTiles * kWarpSize * sizeof(Fragment) + kMixStep * sizeof(int));
+  launch(resident_mix<T, Source, kAhead>, p.shape.groups * row_blocks * copies,
+         BlockShape{kResidentWarps * kWarpSize, steps * step_bytes}, context, p, steps,
+         static_cast<unsigned>(row_blocks), static_cast<unsigned>(copies));
 }
 
 // A warp owns 16 kDown x 8 kAcross results, summed over one part of the points, kSteps steps at a
@@ -231,6 +358,12 @@ void run(const MixParams& params, const kernel::CudaContext& context) {
   visit_products(params.shape.arithmetic, params.source.dtype, [&](auto products, auto source) {
     using Products = decltype(products);
     using Source = decltype(source);
+    if constexpr (kernel::kIsHalfWidth<typename Products::Element>) {
+      if (params.matrix == nullptr) {
+        launch_resident<typename Products::Element, Source>(params, context);
+        return;
+      }
+    }
     if (params.target.rows > 32) {
       launch_mix<Products, Source, 4, 1>(params, context);
     } else {
@@ -247,8 +380,9 @@ void run(const OuterParams& params, const kernel::CudaContext& context) {
   visit_products(params.shape.arithmetic, params.right.dtype, [&](auto products, auto source) {
     using Products = decltype(products);
     using Source = decltype(source);
-    launch(tile.rows == kTileRows ? outer<Products, Source, 1, 2, 4>
-                                  : outer<Products, Source, 4, 4, 1>,
+    launch(tile.rows == kTileRows
+               ? outer<Products, Source, 1, 2, 4>
+               : outer<Products, Source, 4, 4, 4 / sizeof(typename Products::Element)>,
            kernel::ceil_div<int64_t>(warps, kWarps), kWarps * kWarpSize, context, params, down,
            across);
   });
