@@ -114,11 +114,12 @@ if(OFFGRID_CUDA)
     sphere/cuda/separable.cu
     sphere/cuda/toeplitz.cu
     sphere/cuda/transpose.cu
+    attention/cuda/coarse_weights.cu
     attention/cuda/fused_float.cu
     attention/cuda/fused_half.cu
     attention/cuda/layout.cu
     attention/cuda/primitives.cu
-    attention/cuda/table.cu
+    attention/cuda/select.cu
     attention/cuda/tile_sums.cu
     attention/cuda/token_by_token.cu)
 endif()

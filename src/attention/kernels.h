@@ -60,12 +60,15 @@ struct TransposeParams {
 
 // ---- Fused attention
 
+// The tokens of a tile are then within a 32-bit offset.
+constexpr int64_t kMostTokenStride = int64_t{1} << 26;
+
 // [batch, heads, tokens, features], with dense features.
 struct Tokens {
   void* data;
   int64_t batch_stride;
   int64_t head_stride;
-  int64_t token_stride;
+  uint32_t token_stride;  // below kMostTokenStride
 
   template <class T>
   [[nodiscard]] OFFGRID_SHARED_FN T* at(int64_t sample, int64_t head, int64_t token) const {

@@ -36,7 +36,8 @@ Tensor addressable(const Tensor& tensor) {
   const auto is_whole = [](int64_t stride) { return stride % kOctet == 0; };
   const bool is_aligned =
       core::vector_aligned(tensor) && std::ranges::all_of(tensor.strides().slice(0, 3), is_whole);
-  return tensor.stride(3) == 1 && (is_aligned || !tensor.is_cuda())
+  return tensor.stride(3) == 1 && tensor.stride(2) < kMostTokenStride &&
+                 (is_aligned || !tensor.is_cuda())
              ? tensor
              : tensor.clone(at::MemoryFormat::Contiguous);
 }
@@ -53,7 +54,7 @@ Tensor token_mask(std::string_view op, std::string_view name, const std::optiona
 
 Tensor allocate_like(const Tensor& tokens, int64_t features) {
   const at::DimVector sizes{tokens.size(0), tokens.size(1), tokens.size(2), features};
-  return tokens.stride(1) < tokens.stride(2)
+  return tokens.stride(1) < tokens.stride(2) && tokens.size(1) * features < kMostTokenStride
              ? at::empty_permuted(sizes, {0, 2, 1, 3}, tokens.options())
              : core::allocate(sizes, tokens.scalar_type(), tokens.device());
 }
@@ -65,7 +66,7 @@ Tokens tokens_of(const Tensor& tensor) {
   return {.data = const_cast<void*>(core::input_data(tensor)),
           .batch_stride = tensor.stride(0),
           .head_stride = tensor.stride(1),
-          .token_stride = tensor.stride(2)};
+          .token_stride = static_cast<uint32_t>(tensor.stride(2))};
 }
 
 Side side_of(const Tensor& first, const Tensor& second, const Tensor& mask) {

@@ -54,23 +54,41 @@ class FusedPass {
   }
 
   __device__ __forceinline__ void run() {
-    const Rows own_first{reinterpret_cast<T*>(dynamic_shared<char>() + kOwnOffset)};
-    const Rows own_second = own_first.from(owned_);
-    for (int row = 0; row < owned_; row += kTile) {
-      const uint32_t real = warp_votes(own().is_real(sample_, first_own_ + row + thread_in_warp()));
-      load(own(), head_, first_own_ + row, kernel::lesser(owned_, kTile), real, own_first.from(row),
-           own_second.from(row), !kIsForward);
+    const Rows own_first = Rows{reinterpret_cast<T*>(dynamic_shared<char>() + kOwnOffset)}.from(
+        warp_in_block() * kTileRows);
+    const Rows own_second = kIsForward ? own_first : own_first.from(owned_);
+    const uint32_t real = warp_votes(own().is_real(sample_, first_of_warp() + thread_in_warp()));
+    own_first.load(own().first.template at<const T>(sample_, head_, first_of_warp()),
+                   own().first.token_stride, p_.depth, real);
+    if constexpr (!kIsForward) {
+      own_second.load(own().second.template at<const T>(sample_, head_, first_of_warp()),
+                      own().second.token_stride, p_.value_depth, real);
     }
     Walk<kOwnsKeys> walk(p_, sample_, head_, first_own_, owned_);
-    const int key_head = head_ / (p_.queries.heads / p_.keys.heads);
+    const int key_head = kOwnsKeys ? 0 : head_ / (p_.queries.heads / p_.keys.heads);
+    const T* first_base = pinned(other().first.template at<const T>(sample_, key_head, 0));
+    const T* second_base = pinned(other().second.template at<const T>(sample_, key_head, 0));
     const auto stream = [&](const Tile& tile, int stage) {
       if (tile.visible == 0) {
         return;
       }
-      load(other(), kOwnsKeys ? tile.query_head : key_head, tile.first_token, kTile, tile.visible,
-           sheet(stage), sheet(stage).from(kTile), true);
+      // The warps share four pieces: half a tile of either tensor.
+#pragma unroll 1
+      for (int piece = warp_in_block(); piece < 4; piece += warps_in_block()) {
+        const int row = piece / 2 * kTileRows;
+        const bool is_second = piece % 2 == 1;
+        const Tokens& tokens = is_second ? other().second : other().first;
+        const T* head = (is_second ? second_base : first_base) +
+                        (kOwnsKeys ? tile.query_head * tokens.head_stride : 0);
+        sheet(stage)
+            .from(piece % 2 * kTile + row)
+            .load(head +
+                      uint64_t{tokens.token_stride} * static_cast<uint32_t>(tile.first_token + row),
+                  tokens.token_stride, is_second ? p_.value_depth : p_.depth, tile.visible >> row);
+      }
       if (kOwnsKeys && thread_in_block() < kTile / 2) {
-        copy_async(staged_statistics(stage) + 2 * thread_in_block(),
+        copy_async(static_cast<uint32_t>(
+                       __cvta_generic_to_shared(staged_statistics(stage) + 2 * thread_in_block())),
                    statistics(tile.query_head) + (tile.first_token + 2 * thread_in_block()), true);
       }
     };
@@ -78,8 +96,8 @@ class FusedPass {
     stream(tile, 0);
     start();
     wait_for_copies();
-    const Own first(own_first.from(warp_in_block() * kTileRows));
-    const Own second(kIsForward ? own_first : own_second.from(warp_in_block() * kTileRows));
+    const Own first(own_first);
+    const Own second(own_second);
     __syncthreads();
 
     for (int stage = 0; tile.visible != 0; stage ^= 1) {
@@ -154,16 +172,6 @@ class FusedPass {
     }
   }
 
-  __device__ __forceinline__ void load(const Side& side, int head, int token, int rows,
-                                       uint32_t real, Rows first, Rows second, bool both) const {
-    first.load(side.first.at<const T>(sample_, head, token), side.first.token_stride, p_.depth,
-               rows, real);
-    if (both) {
-      second.load(side.second.at<const T>(sample_, head, token), side.second.token_stride,
-                  p_.value_depth, rows, real);
-    }
-  }
-
   __device__ __forceinline__ void add_per_tile(const Target& target, int features,
                                                Sums& sums) const {
     if (target.per_tile != nullptr) {
@@ -187,10 +195,10 @@ class FusedPass {
 #pragma unroll
       for (int lower = 0; lower < 2; ++lower) {
         const int query = own_token(2 * lower);
-        const Statistics<float> known =
+        const Statistics<float> saved =
             query < own().length ? statistics(head_)[query] : Statistics<float>{kInfinity, 0};
-        shift_[lower] = known.lse * kLog2OfE;
-        total_[lower] = known.delta;
+        shift_[lower] = saved.lse * kLog2OfE;
+        total_[lower] = saved.delta;
       }
     }
   }
@@ -247,24 +255,38 @@ class FusedPass {
     }
   }
 
-  // Turns scores into weights under a running maximum.
+  // Turns scores into weights. The shift follows the running maximum only once a weight would pass
+  // 2^kSlack, which spares most tiles the rescaling of their sums.
   __device__ __forceinline__ void update_softmax(Scores& scores) {
+    constexpr float kSlack = 4;
     float highest[2]{shift_[0], shift_[1]};
     each(scores, [&](float value, int, int e) { highest[e / 2] = fmaxf(highest[e / 2], value); });
-    float decay[2];
+    if (warp_votes(highest[0] > shift_[0] + kSlack || highest[1] > shift_[1] + kSlack) != 0) {
+      float decay[2];
 #pragma unroll
-    for (int lower = 0; lower < 2; ++lower) {
-      const float before = shift_[lower];
-      shift_[lower] = warp_max<1, kQuad>(highest[lower]);
-      highest[lower] = shift_[lower] == -kInfinity ? 0 : shift_[lower];
-      decay[lower] = power_of_two(before - highest[lower]);
-      total_[lower] *= decay[lower];
+      for (int lower = 0; lower < 2; ++lower) {
+        const float before = shift_[lower];
+        shift_[lower] = warp_max<1, kQuad>(highest[lower]);
+        decay[lower] = before == -kInfinity ? 0 : power_of_two(before - shift_[lower]);
+        total_[lower] *= decay[lower];
+      }
+      each(second_sums_, [&](float& sum, int, int e) { sum *= decay[e / 2]; });
     }
-    each(second_sums_, [&](float& sum, int, int e) { sum *= decay[e / 2]; });
     each(scores, [&](float& value, int, int e) {
-      value = power_of_two(value - highest[e / 2]);
+      value = power_of_two(value - (shift_[e / 2] == -kInfinity ? 0 : shift_[e / 2]));
       total_[e / 2] += value;
     });
+  }
+
+  // For the query of element e of tile n, with lse to base 2.
+  [[nodiscard]] __device__ __forceinline__ Statistics<float> known(int stage, int n, int e) const {
+    if constexpr (kOwnsKeys) {
+      const FloatQuad pair =
+          *reinterpret_cast<const FloatQuad*>(staged_statistics(stage) + streamed_column(n, 0));
+      return {pair.lane[e % 2 * 2] * kLog2OfE, pair.lane[e % 2 * 2 + 1]};
+    } else {
+      return {shift_[e / 2], total_[e / 2]};
+    }
   }
 
   __device__ __forceinline__ void visit(const Tile& tile, int stage, const Own& first,
@@ -281,12 +303,7 @@ class FusedPass {
       streamed_second.dot(second, slopes);
       drop(slopes, kept);
       each(scores, [&](float& value, int n, int e) {
-        Statistics<float> query{shift_[e / 2], total_[e / 2]};
-        if constexpr (kOwnsKeys) {
-          const FloatQuad pair =
-              *reinterpret_cast<const FloatQuad*>(staged_statistics(stage) + streamed_column(n, 0));
-          query = {pair.lane[e % 2 * 2] * kLog2OfE, pair.lane[e % 2 * 2 + 1]};
-        }
+        const Statistics<float> query = known(stage, n, e);
         value = power_of_two(value - query.lse);
         slopes[n].lane[e] = value * (slopes[n].lane[e] - query.delta);
       });
@@ -317,8 +334,8 @@ class FusedPass {
   }
 
   __device__ __forceinline__ void finish() {
-    float factors[2]{1, 1};
     if constexpr (kIsForward) {
+      float factors[2];
 #pragma unroll
       for (int lower = 0; lower < 2; ++lower) {
         const int query = own_token(2 * lower);
@@ -329,12 +346,13 @@ class FusedPass {
               own().is_real(sample_, query) ? shift_[lower] / kLog2OfE + logf(total) : -kInfinity;
         }
       }
+      store(p_.second, p_.value_depth, second_sums_, factors);
     } else {
       store(p_.first, p_.depth, first_sums_,
             {static_cast<float>(p_.scale), static_cast<float>(p_.scale)});
     }
-    if constexpr (kPass != Pass::kQueryGradient) {
-      store(p_.second, p_.value_depth, second_sums_, factors);
+    if constexpr (kOwnsKeys) {
+      store(p_.second, p_.value_depth, second_sums_, {1, 1});
     }
   }
 
@@ -344,8 +362,8 @@ class FusedPass {
   int first_own_;
   int head_;
   int sample_;
-  // For the lane's two queries. Forward: the running maximum, and its part of the sum of weights.
-  // Backward: lse and delta.
+  // For the lane's two queries. Forward: the shift of the scores, and its part of the sum of
+  // weights. Backward: lse and delta.
   float shift_[2]{};
   float total_[2]{};
   Sums first_sums_{};

@@ -276,8 +276,8 @@ __global__ void index_max(const __grid_constant__ PrimitiveParams p, Key* spill,
 template <class Products>
 void launch_primitive(const PrimitiveParams& p, const kernel::CudaContext& context) {
   using T = typename Products::Element;
-  using Key = std::conditional_t<sizeof(T) == 8, unsigned long long,
-                                 unsigned>;  // NOLINT(google-runtime-int): atomicMax's
+  // NOLINTNEXTLINE(google-runtime-int): atomicMax takes no other
+  using Key = std::conditional_t<sizeof(T) == 8, unsigned long long, unsigned>;
   const Entries& e = p.entries;
   const auto entry_blocks = kernel::ceil_div<int64_t>(e.matrices * e.count, kWarps);
   const auto slices = static_cast<unsigned>(kernel::ceil_div<int64_t>(p.features, 64));

@@ -14,11 +14,12 @@ using namespace kernel::cuda;
 constexpr int kStep = 16;                          // terms of a product
 constexpr int kScoreTiles = kTile / kTileColumns;  // that cover a tile of tokens
 
-// Zeros unless `exists`.
-__device__ __forceinline__ void copy_async(const void* target, const void* source, bool exists) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
-                   static_cast<uint32_t>(__cvta_generic_to_shared(target))),
-               "l"(source), "r"(exists ? 16 : 0));
+// 16 bytes to an address in shared memory; zeros unless `exists`.
+__device__ __forceinline__ void copy_async(uint32_t target, const void* source, bool exists) {
+  asm volatile(
+      "{.reg .pred absent; setp.eq.s32 absent, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, "
+      "absent;}" ::"r"(target),
+      "l"(source), "r"(exists ? 1 : 0));
 }
 
 __device__ __forceinline__ void wait_for_copies() {
@@ -42,18 +43,29 @@ struct Sheet {
     return {data + row * kPitch};
   }
 
-  // The whole block copies up to 32 tokens. Those that are not `real`, and features beyond the
-  // last, become zeros.
-  __device__ __forceinline__ void load(const T* first, int64_t stride, int features, int rows,
+  // One warp copies 16 tokens. Those that are not `real`, and features beyond the last, become
+  // zeros.
+  __device__ __forceinline__ void load(const T* first, uint32_t stride, int features,
                                        uint32_t real) const {
-    const int feature = thread_in_block() % kRowThreads * kVector;
-    const int step = static_cast<int>(blockDim.x) / kRowThreads;
-    int row = thread_in_block() / kRowThreads;
-    const T* source = first + (row * stride + feature);
-    real = feature < features ? real : 0;
-#pragma unroll 2
-    for (; row < rows; row += step, source += step * stride) {
-      copy_async(data + (row * kPitch + feature), source, (real >> row & 1U) != 0);
+    constexpr int kRowsAtOnce = kWarpSize / kRowThreads;
+    const int feature = thread_in_warp() % kRowThreads * kVector;
+    const int row = thread_in_warp() / kRowThreads;
+    const auto target =
+        static_cast<uint32_t>(__cvta_generic_to_shared(data + (row * kPitch + feature)));
+    const T* source = pinned(first + (row * stride + feature));
+    const auto copy = [&](const auto& exists) {
+
+#pragma unroll
+      for (int done = 0; done < kTileRows; done += kRowsAtOnce) {
+        copy_async(target + done * kPitch * sizeof(T), source + uint64_t{stride} * done,
+                   exists(done));
+      }
+    };
+    if ((real & 0xffffU) == 0xffffU && features == kDepth) {
+      copy([](int) { return true; });
+    } else {
+      const uint32_t own_bits = feature < features ? real >> row : 0;
+      copy([&](int done) { return (own_bits >> done & 1U) != 0; });
     }
   }
 

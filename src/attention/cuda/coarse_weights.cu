@@ -1,0 +1,58 @@
+// MRA-2's softmax over the pairs that the selection leaves.
+#include <cstdint>
+
+#include "attention/cuda/warp.cuh"
+#include "attention/kernels.h"
+
+namespace offgrid::attention {
+namespace {
+
+using namespace kernel::cuda;
+
+// A warp owns one row.
+template <class A>
+__global__ void weigh(const __grid_constant__ CoarseWeightsParams p) {
+  const int n = p.table.tiles;
+  const int64_t row = thread_in_grid() / kWarpSize;
+  if (row >= p.table.matrices * n) {
+    return;
+  }
+  A* logits = static_cast<A*>(p.table.logits) + row * n;
+  const int32_t* counts = p.table.counts + row / n * n;
+  const bool is_live_row = p.table.counts[row] > 0;
+  // Calls body(logit, tokens), where a pair that is not coarse has no tokens.
+  const auto each_pair = [&](const auto& body) {
+#pragma unroll 4
+    for (int column = thread_in_warp(); column < n; column += kWarpSize) {
+      const int32_t tokens = __ldg(counts + column);
+      const uint32_t word = __ldg(p.table.bits + (row * tiles_in(n) + column / kTile));
+      body(logits[column],
+           static_cast<A>(is_live_row && (word >> thread_in_warp() & 1U) == 0 ? tokens : 0));
+    }
+  };
+  A highest = -kernel::kInfinity<A>;
+  each_pair([&](A logit, A tokens) { highest = tokens > 0 ? fmax(highest, logit) : highest; });
+  highest = warp_max(highest);
+  const auto weight = [&](A logit, A tokens) {
+    return tokens > 0 ? tokens * exp(logit - highest) : 0;
+  };
+  A total = 0;
+  each_pair([&](A logit, A tokens) { total += weight(logit, tokens); });
+  total = warp_sum(total);
+  const A factor = total == 0 ? 0 : 1 / total;
+  each_pair([&](A& logit, A tokens) { logit = weight(logit, tokens) * factor; });
+  if (thread_in_warp() == 0) {
+    static_cast<A*>(p.lse)[row] = highest + log(total);
+  }
+}
+
+}  // namespace
+
+void run(const CoarseWeightsParams& params, const kernel::CudaContext& context) {
+  constexpr int kWarps = 4;
+  launch(params.table.is_double ? weigh<double> : weigh<float>,
+         kernel::ceil_div<int64_t>(params.table.matrices * params.table.tiles, kWarps),
+         kWarps * kWarpSize, context, params);
+}
+
+}  // namespace offgrid::attention
