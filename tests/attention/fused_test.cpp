@@ -192,7 +192,7 @@ TEST_P(FusedAttention, GivesMra2InEachDtype) {
 
 // Whole numbers make every score exact, and many of them equal.
 TEST_P(FusedAttention, SelectsExactlyAndBreaksTiesByIndex) {
-  for (const int64_t n : {1, 5, 33, 150}) {
+  for (const int64_t n : {1, 5, 33, 128, 150}) {
     const auto blocks = [&] {
       return at::randint(-9, 10, {2, 2, n, 4}, device()).to(at::kFloat).repeat_interleave(32, 2);
     };

@@ -32,6 +32,9 @@ class FusedPass {
   static constexpr int kWidth = kOwnsKeys ? kernel::lesser(kDepth, 128) : kDepth;
   static constexpr int kSlices = kDepth / kWidth;
   static constexpr bool kHoldsOwn = Rows::kIsHalf && kDepth <= (kOwnsKeys ? 64 : 128);
+  // Left alone, the compiler gives shallow heads more registers than they gain from.
+  static constexpr int kBlocksAtOnce =
+      Rows::kIsHalf && kDepth <= 64 ? 4 - static_cast<int>(kOwnsKeys) : 0;
   static constexpr int kRowBytes = Rows::kPitch * sizeof(T);
   static constexpr int kStageBytes =
       2 * kTile * kRowBytes + (kOwnsKeys ? kTile * sizeof(Statistics<float>) : 0);
@@ -371,7 +374,7 @@ class FusedPass {
 };
 
 template <class Work>
-__global__ void __launch_bounds__(kMostOwned / kTileRows * kWarpSize)
+__global__ void __launch_bounds__(kMostOwned / kTileRows * kWarpSize, Work::kBlocksAtOnce)
     fused(const __grid_constant__ AttentionParams p, unsigned per_head) {
   Work(p, per_head).run();
 }

@@ -1,8 +1,9 @@
 // MRA-2's choice of pairs. It finds the budget's last key by radix selection, and then takes all
 // higher keys and the first of the equal ones.
 //
-// A warp owns one row of the table. A head of up to 32 rows has one block, which does everything.
-// A larger head has several, and each phase is then a launch, so that they can share their counts.
+// A small head has one block, which keeps its keys in shared memory and does everything. A larger
+// one has a warp for each row, and each phase is then a launch, so that its blocks can share their
+// counts.
 #include <cstdint>
 
 #include "attention/cuda/warp.cuh"
@@ -38,6 +39,7 @@ struct Row {
   int64_t first_of_head;
   int index;  // may lie beyond the last, and then has no keys
   A highest;
+  Key* kept;  // the keys of the whole head, or null
 
   [[nodiscard]] __device__ __forceinline__ bool leads() const {
     return thread_in_warp() == 0 && index < p.table.tiles;
@@ -68,8 +70,33 @@ struct Row {
     }
   }
 
+  // Calls body(row) for each of the warp's rows. This one is the first.
+  template <class Body>
+  __device__ __forceinline__ void each_row(const Body& body) const {
+    for (Row row = *this; row.index < (kept != nullptr ? p.table.tiles : index + 1);
+         row.index += kMostWarps) {
+      body(row);
+    }
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Key& kept_key(int word) const {
+    return kept[(index * static_cast<int>(tiles_in(p.table.tiles)) + word) * kWarpSize +
+                thread_in_warp()];
+  }
+
   template <class Body>
   __device__ __forceinline__ void each_key(const Body& body) const {
+    if (kept == nullptr) {
+      each_new_key(body);
+      return;
+    }
+    for (int word = 0; word * kWarpSize < p.table.tiles; ++word) {
+      body(word, kept_key(word));
+    }
+  }
+
+  template <class Body>
+  __device__ __forceinline__ void each_new_key(const Body& body) const {
     each_logit([&](int word, A logit, bool is_live) {
       body(word, is_live
                      ? selection_key(p, index, word * kWarpSize + thread_in_warp(), logit, highest)
@@ -113,9 +140,9 @@ __device__ __forceinline__ void each_bin(const Body& body) {
 // Decides the budget's last key, from its top digit down, and stops early once a whole bin is
 // wanted. Returns false in a phase that has only added its rows to a digit's counts.
 template <class A, class Key>
-__device__ __forceinline__ bool find_threshold(const Row<A>& row, uint32_t* histograms, int phase,
+__device__ __forceinline__ bool find_threshold(const Row<A>& rows, uint32_t* histograms, int phase,
                                                Cut& cut, Key& threshold) {
-  __shared__ uint32_t histogram[kBins];
+  auto* histogram = dynamic_shared<uint32_t>();
   __shared__ Cut shared_cut;
   int known = 8 * sizeof(Key);
   for (int digit = 0; digit < kDigits<A> && cut.wanted != cut.present; ++digit) {
@@ -123,11 +150,13 @@ __device__ __forceinline__ bool find_threshold(const Row<A>& row, uint32_t* hist
     each_bin(
         [&](int bin) { histogram[bin] = digit < phase ? histograms[digit * kBins + bin] : 0; });
     if (digit >= phase) {
-      row.each_key([&](int, Key key) {
-        if (const Key bin = (key ^ threshold) >> shift;
-            key != 0 && bin < (Key{1} << (known - shift))) {
-          atomicAdd(histogram + bin, 1U);
-        }
+      rows.each_row([&](const Row<A>& row) {
+        row.each_key([&](int, Key key) {
+          if (const Key bin = (key ^ threshold) >> shift;
+              key != 0 && bin < (Key{1} << (known - shift))) {
+            atomicAdd(histogram + bin, 1U);
+          }
+        });
       });
       __syncthreads();
     }
@@ -152,6 +181,29 @@ __device__ __forceinline__ bool find_threshold(const Row<A>& row, uint32_t* hist
   return true;
 }
 
+// Without `tie_counts`, every key that equals the threshold is wanted.
+template <class A, class Key>
+__device__ __forceinline__ void write_bits(const Row<A>& row, Key threshold, uint32_t wanted_ties,
+                                           const uint32_t* tie_counts) {
+  const int n = row.p.table.tiles;
+  uint32_t ties_before = 0;
+  for (int above = thread_in_warp(); tie_counts != nullptr && above < kernel::lesser(row.index, n);
+       above += kWarpSize) {
+    ties_before += tie_counts[above];
+  }
+  ties_before = warp_sum(ties_before);
+  row.each_key([&](int word, Key key) {
+    const uint32_t ties = warp_votes(key == threshold);
+    const uint32_t rank = ties_before + __popc(ties & ((1U << thread_in_warp()) - 1));
+    const uint32_t bits =
+        warp_votes(key != 0 && (key > threshold || (key == threshold && rank < wanted_ties)));
+    ties_before += __popc(ties);
+    if (row.leads()) {
+      row.p.table.bits[(row.first_of_head + row.index) * tiles_in(n) + word] = bits;
+    }
+  });
+}
+
 template <class A>
 __global__ void __launch_bounds__(kMostWarps* kWarpSize)
     select(const __grid_constant__ SelectParams p, Workspace<A> shared, unsigned blocks_per_head,
@@ -159,18 +211,27 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize)
   using Key = typename Row<A>::Key;
   const int n = p.table.tiles;
   const int64_t head = blockIdx.x / blocks_per_head;
-  Row<A> row{p, head * n,
-             static_cast<int>(blockIdx.x % blocks_per_head) * kMostWarps + warp_in_block(),
-             -kernel::kInfinity<A>};
+  Row<A> rows{
+      p, head * n, static_cast<int>(blockIdx.x % blocks_per_head) * kMostWarps + warp_in_block(),
+      -kernel::kInfinity<A>,
+      phase == kAllPhases ? reinterpret_cast<Key*>(dynamic_shared<uint32_t>() + kBins) : nullptr};
   if (phase <= 0) {
-    row.each_logit([&](int, A logit, bool is_live) {
-      row.highest = is_live ? fmax(row.highest, logit) : row.highest;
+    rows.each_row([&](Row<A> row) {
+      row.each_logit([&](int, A logit, bool is_live) {
+        row.highest = is_live ? fmax(row.highest, logit) : row.highest;
+      });
+      row.highest = warp_max(row.highest);
+      if (phase == kAllPhases) {
+        row.each_new_key([&](int word, Key key) { row.kept_key(word) = key; });
+      } else {
+        rows.highest = row.highest;
+      }
     });
-    if (row.highest = warp_max(row.highest); row.leads()) {
-      shared.maxima[head * n + row.index] = row.highest;
+    if (phase == 0 && rows.leads()) {
+      shared.maxima[head * n + rows.index] = rows.highest;
     }
-  } else if (row.index < n) {
-    row.highest = shared.maxima[head * n + row.index];
+  } else if (rows.index < n) {
+    rows.highest = shared.maxima[head * n + rows.index];
   }
   int64_t live = 0;
   for (int first = 0; first < n; first += static_cast<int>(blockDim.x)) {
@@ -180,53 +241,47 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize)
 
   Cut cut{0, static_cast<uint32_t>(kernel::lesser(p.budget, live * live)), 0};
   Key threshold = cut.wanted == 0 ? ~Key{0} : 0;
-  if (!find_threshold(row, shared.histograms + head * kDigits<A> * kBins, phase, cut, threshold)) {
+  if (!find_threshold(rows, shared.histograms + head * kDigits<A> * kBins, phase, cut, threshold)) {
     return;
   }
 
   uint32_t* tie_counts = shared.tie_counts + head * n;
   const bool splits_ties = cut.wanted != cut.present;
   if (splits_ties && phase <= kDigits<A>) {
-    uint32_t ties = 0;
-    row.each_key([&](int, Key key) { ties += __popc(warp_votes(key == threshold)); });
-    if (row.leads()) {
-      tie_counts[row.index] = ties;
-    }
+    rows.each_row([&](const Row<A>& row) {
+      uint32_t ties = 0;
+      row.each_key([&](int, Key key) { ties += __popc(warp_votes(key == threshold)); });
+      if (row.leads()) {
+        tie_counts[row.index] = ties;
+      }
+    });
     __syncthreads();
   }
   if (phase != kAllPhases && phase <= kDigits<A>) {
     return;
   }
-  uint32_t ties_before = 0;
-  for (int above = thread_in_warp(); splits_ties && above < kernel::lesser(row.index, n);
-       above += kWarpSize) {
-    ties_before += tie_counts[above];
-  }
-  ties_before = warp_sum(ties_before);
-  row.each_key([&](int word, Key key) {
-    const uint32_t ties = warp_votes(key == threshold);
-    const uint32_t rank = ties_before + __popc(ties & ((1U << thread_in_warp()) - 1));
-    const uint32_t bits =
-        warp_votes(key != 0 && (key > threshold || (key == threshold && rank < cut.wanted)));
-    ties_before += __popc(ties);
-    if (row.leads()) {
-      p.table.bits[(head * n + row.index) * tiles_in(n) + word] = bits;
-    }
+  rows.each_row([&](const Row<A>& row) {
+    write_bits(row, threshold, cut.wanted, splits_ties ? tie_counts : nullptr);
   });
 }
 
 template <class A>
 void launch_select(const SelectParams& p, const kernel::CudaContext& context) {
   const int64_t rows = p.table.matrices * p.table.tiles;
-  const auto blocks_per_head = static_cast<unsigned>(kernel::ceil_div(p.table.tiles, kMostWarps));
+  const auto key_bytes =
+      static_cast<int64_t>(p.table.tiles * tiles_in(p.table.tiles) * kTile * sizeof(A));
+  const bool is_small = key_bytes <= 64 << 10;
+  const auto blocks_per_head =
+      static_cast<unsigned>(is_small ? 1 : kernel::ceil_div(p.table.tiles, kMostWarps));
   Workspace<A> shared{context.scratch->take<A>(rows), context.scratch->take<uint32_t>(rows),
                       nullptr};
   const auto run_phase = [&](int phase) {
     launch(select<A>, p.table.matrices * blocks_per_head,
-           kernel::lesser(p.table.tiles, kMostWarps) * kWarpSize, context, p, shared,
-           blocks_per_head, phase);
+           BlockShape{kernel::lesser(p.table.tiles, kMostWarps) * kWarpSize,
+                      kBins * int64_t{sizeof(uint32_t)} + (is_small ? key_bytes : 0)},
+           context, p, shared, blocks_per_head, phase);
   };
-  if (blocks_per_head == 1) {
+  if (is_small) {
     run_phase(kAllPhases);
     return;
   }
