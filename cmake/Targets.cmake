@@ -23,12 +23,23 @@ endfunction()
 # and shares one precompiled header.
 function(offgrid_configure_host target)
   offgrid_configure(${target})
-  target_link_libraries(${target} PUBLIC torch)
+  target_link_libraries(${target} PUBLIC offgrid::libtorch)
   target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1> -fPIC)
   set_target_properties(${target} PROPERTIES DEFINE_SYMBOL "")
   if(NOT target STREQUAL "offgrid_header")
     target_precompile_headers(${target} REUSE_FROM offgrid_header)
   endif()
+endfunction()
+
+# A shared library that users link, as offgrid::NAME.
+function(offgrid_public_library target name)
+  add_library(${target} SHARED ${ARGN})
+  add_library(offgrid::${name} ALIAS ${target})
+  offgrid_configure_host(${target})
+  set_target_properties(${target} PROPERTIES EXPORT_NAME ${name} SOVERSION ${PROJECT_VERSION_MAJOR})
+  target_include_directories(${target}
+    PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_compile_features(${target} PUBLIC cxx_std_17)
 endfunction()
 
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/header_owner.cpp CONTENT "")

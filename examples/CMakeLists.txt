@@ -19,18 +19,27 @@ endfunction()
 
 offgrid_example_library(offgrid_examples_common
   common/command_line.cpp
+  common/history.cpp
   common/learning_curve.cpp
+  common/loop.cpp
   common/progress.cpp
-  common/weights.cpp)
+  common/run_options.cpp
+  common/stop_signal.cpp
+  common/trainer.cpp)
 target_link_libraries(offgrid_examples_common
-  PUBLIC offgrid::offgrid offgrid::io cxxopts::cxxopts nlohmann_json::nlohmann_json)
+  PUBLIC offgrid::offgrid offgrid::io offgrid::train cxxopts::cxxopts nlohmann_json::nlohmann_json)
 # Without std::regex, cxxopts compiles in a third of the time.
 target_compile_definitions(offgrid_examples_common PUBLIC CXXOPTS_NO_REGEX)
 
 offgrid_example_library(offgrid_graph_data train_graph/graphs.cpp)
-target_link_libraries(offgrid_graph_data PUBLIC offgrid::io)
+target_link_libraries(offgrid_graph_data PUBLIC offgrid::offgrid offgrid::io)
 
-offgrid_example(train_graph train_graph/classifier.cpp train_graph/main.cpp)
+offgrid_example(train_graph
+  train_graph/classifier.cpp
+  train_graph/graph_task.cpp
+  train_graph/layers.cpp
+  train_graph/main.cpp
+  train_graph/node_task.cpp)
 target_link_libraries(train_graph PRIVATE offgrid_graph_data)
 
 offgrid_example(train_points
@@ -57,6 +66,7 @@ offgrid_example(train_text train_text/corpus.cpp train_text/main.cpp train_text/
 offgrid_example(offgrid_bench
   benchmark/attention.cpp
   benchmark/clouds.cpp
+  benchmark/graph.cpp
   benchmark/main.cpp
   benchmark/measure.cpp
   benchmark/point_layers.cpp
@@ -64,7 +74,8 @@ offgrid_example(offgrid_bench
   benchmark/report.cpp
   benchmark/scans.cpp
   benchmark/scatter.cpp
-  benchmark/sphere.cpp)
+  benchmark/sphere.cpp
+  benchmark/zipf.cpp)
 # A rival must be as fast as the compiler can make it, and at::parallel_for needs OpenMP.
 set_source_files_properties(benchmark/scans.cpp PROPERTIES
   COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)

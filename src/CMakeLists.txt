@@ -8,6 +8,8 @@ add_library(offgrid_kernels OBJECT
   scatter/cpu/deviation.cpp
   scatter/cpu/exponential.cpp
   scatter/cpu/product.cpp
+  graph/cpu/edges.cpp
+  graph/cpu/gather.cpp
   points/cpu/offsets.cpp
   points/cpu/sample.cpp
   points/cpu/search.cpp
@@ -30,7 +32,7 @@ target_include_directories(offgrid_kernels PRIVATE .)
 target_compile_options(offgrid_kernels PRIVATE
   $<$<COMPILE_LANGUAGE:CXX>:-Wno-psabi -fno-math-errno $<$<CONFIG:Release>:-O2>>)
 
-add_library(offgrid SHARED
+add_library(offgrid_ops OBJECT
   core/checks.cpp
   core/faults.cpp
   core/launch.cpp
@@ -46,6 +48,11 @@ add_library(offgrid SHARED
   scatter/ops.cpp
   scatter/schemas.cpp
   scatter/statistics.cpp
+  graph/adjacency.cpp
+  graph/launches.cpp
+  graph/ops.cpp
+  graph/plan.cpp
+  graph/primitives.cpp
   points/grouping.cpp
   points/layout.cpp
   points/sampling.cpp
@@ -75,19 +82,15 @@ add_library(offgrid SHARED
   attention/operands.cpp
   attention/ops.cpp
   attention/primitives.cpp)
-add_library(offgrid::offgrid ALIAS offgrid)
-offgrid_configure_host(offgrid)
-target_include_directories(offgrid PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)
-target_compile_features(offgrid PUBLIC cxx_std_17)
-target_link_libraries(offgrid PRIVATE offgrid_kernels)
-target_link_options(offgrid PRIVATE ${OpenMP_CXX_FLAGS})
+offgrid_configure_host(offgrid_ops)
+target_include_directories(offgrid_ops PRIVATE .)
 set_source_files_properties(core/parallel.cpp PROPERTIES
   COMPILE_FLAGS "${OpenMP_CXX_FLAGS}" SKIP_PRECOMPILE_HEADERS ON)
 set_source_files_properties(core/faults.cpp core/runtime.cpp core/cuda_faults.cpp PROPERTIES
   SKIP_PRECOMPILE_HEADERS ON)
 
 if(OFFGRID_CUDA)
-  target_sources(offgrid PRIVATE core/cuda_faults.cpp)
+  target_sources(offgrid_ops PRIVATE core/cuda_faults.cpp)
   target_sources(offgrid_kernels PRIVATE
     core/claim_word.cu
     segment/cuda/extreme.cu
@@ -99,6 +102,8 @@ if(OFFGRID_CUDA)
     scatter/cuda/deviation.cu
     scatter/cuda/exponential.cu
     scatter/cuda/product.cu
+    graph/cuda/edges.cu
+    graph/cuda/gather.cu
     points/cuda/collect.cu
     points/cuda/offsets.cu
     points/cuda/sample.cu
@@ -122,26 +127,38 @@ if(OFFGRID_CUDA)
     attention/cuda/select.cu
     attention/cuda/tile_sums.cu
     attention/cuda/token_by_token.cu)
+  # wgmma exists only in sm_90a, which libtorch's "9.0" does not ask for.
+  if(CMAKE_CUDA_FLAGS MATCHES "code=sm_90")
+    target_sources(offgrid_kernels PRIVATE attention/cuda/fused_hopper.cu)
+    set_source_files_properties(attention/cuda/fused_hopper.cu PROPERTIES
+      COMPILE_OPTIONS "-gencode=arch=compute_90a,code=sm_90a")
+    set_source_files_properties(attention/cuda/fused_half.cu PROPERTIES
+      COMPILE_DEFINITIONS OFFGRID_HOPPER=1)
+  endif()
 endif()
 
-add_library(offgrid_io SHARED
-  io/files.cpp
-  io/npy.cpp
-  io/number_table.cpp
-  io/off.cpp
-  io/ply.cpp
-  io/point_cloud.cpp
-  io/safetensors.cpp
-  io/text.cpp
-  io/text_file.cpp
-  io/tu_dataset.cpp)
-add_library(offgrid::io ALIAS offgrid_io)
-offgrid_configure_host(offgrid_io)
-target_include_directories(offgrid_io PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE .)
-target_link_libraries(offgrid_io PRIVATE nlohmann_json::nlohmann_json)
-if(TARGET offgrid_netcdf)
-  target_sources(offgrid_io PRIVATE io/netcdf.cpp io/netcdf_file.cpp)
-  target_link_libraries(offgrid_io PRIVATE offgrid_netcdf)
-else()
-  target_sources(offgrid_io PRIVATE io/netcdf_absent.cpp)
-endif()
+# Ops register themselves as the library loads, so a program that calls them only by name refers to
+# none of its symbols. Both forms keep the linker from dropping them.
+set(objects
+  $<TARGET_OBJECTS:offgrid_kernels> $<TARGET_OBJECTS:offgrid_ops> $<TARGET_OBJECTS:offgrid_modules>)
+offgrid_public_library(offgrid offgrid ${objects})
+target_link_options(offgrid PRIVATE ${OpenMP_CXX_FLAGS})
+target_link_libraries(offgrid INTERFACE
+  "-Wl,--push-state,--no-as-needed,$<TARGET_FILE:offgrid::offgrid>,--pop-state")
+
+add_library(offgrid_archive STATIC ${objects})
+add_library(offgrid::archive ALIAS offgrid_archive)
+set_target_properties(offgrid_archive PROPERTIES
+  EXPORT_NAME archive OUTPUT_NAME offgrid ARCHIVE_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib
+  LINKER_LANGUAGE CXX EXCLUDE_FROM_ALL $<NOT:$<BOOL:${OFFGRID_INSTALL}>>)
+target_link_libraries(offgrid_archive PUBLIC offgrid::libtorch $<$<BOOL:${OFFGRID_CUDA}>:CUDA::cudart>)
+add_library(offgrid_static INTERFACE)
+add_library(offgrid::static ALIAS offgrid_static)
+set_target_properties(offgrid_static PROPERTIES EXPORT_NAME static)
+target_include_directories(offgrid_static INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_compile_features(offgrid_static INTERFACE cxx_std_17)
+target_link_libraries(offgrid_static INTERFACE
+  $<LINK_LIBRARY:WHOLE_ARCHIVE,offgrid::archive> ${OpenMP_CXX_FLAGS})
+
+add_subdirectory(io)
+add_subdirectory(train)

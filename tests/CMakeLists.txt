@@ -9,15 +9,21 @@ offgrid_example(offgrid_tests
   attention/semantics_test.cpp
   core/faults_test.cpp
   core/layering_test.cpp
+  examples/loop_test.cpp
   examples/train_graph_test.cpp
   examples/train_points_test.cpp
   examples/train_sphere_test.cpp
   examples/train_text_test.cpp
+  graph/gather_test.cpp
+  graph/plain.cpp
+  graph/rows.cpp
   io/netcdf_test.cpp
+  io/node_dataset_test.cpp
   io/npy_test.cpp
   io/point_cloud_test.cpp
   io/safetensors_test.cpp
   io/tu_dataset_test.cpp
+  modules/graph_test.cpp
   modules/modules_test.cpp
   modules/points_test.cpp
   points/mlp_test.cpp
@@ -41,12 +47,21 @@ offgrid_example(offgrid_tests
   sphere/semantics_test.cpp
   support/gradcheck.cpp
   support/gradcheck_test.cpp
+  support/process.cpp
   support/reference_case.cpp
-  support/testing.cpp)
+  support/testing.cpp
+  train/checkpoint_test.cpp
+  train/data_parallel_test.cpp
+  train/step_test.cpp
+  train/weights_test.cpp)
 target_include_directories(offgrid_tests PRIVATE .)
 target_link_libraries(offgrid_tests PRIVATE offgrid_graph_data GTest::gtest GTest::gtest_main)
-target_compile_definitions(offgrid_tests PRIVATE
+target_compile_definitions(offgrid_tests PRIVATE OFFGRID_GLOO=$<BOOL:${GLOO_INCLUDE_DIR}>
   OFFGRID_SOURCE_DIR="${PROJECT_SOURCE_DIR}" OFFGRID_PROGRAM_DIR="$<TARGET_FILE_DIR:train_graph>")
 add_dependencies(offgrid_tests train_graph train_points train_sphere train_text)
 
 add_test(NAME offgrid_tests COMMAND offgrid_tests --gtest_brief=1)
+if(OFFGRID_INSTALL AND OFFGRID_EXAMPLES AND PROJECT_IS_TOP_LEVEL)
+  add_test(NAME package COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/check_archive.sh
+    ${PROJECT_BINARY_DIR} ${TORCH_INCLUDE_DIR}/..)
+endif()

@@ -1,4 +1,6 @@
 // Tensors of more than 2^31 elements. These need OFFGRID_LARGE=1 and a GPU with 40 GB.
+#include <torch/csrc/autograd/autograd.h>
+
 #include "offgrid/offgrid.h"
 
 #include "support/testing.h"
@@ -53,6 +55,26 @@ TEST_F(Large, OneColumnOfManyRows) {
   EXPECT_TRUE(holds(std::get<1>(ops::segment_max_csr(x, indptr)), {0, kRows - 20, kRows - 2}));
   EXPECT_TRUE(holds(std::get<1>(ops::scatter_max(x, index, 0, {}, 3)), {0, kRows - 20, kRows - 2}));
   EXPECT_TRUE(holds(ops::gather_csr(x.slice(0, -3), indptr).slice(0, -11, -9), {5, 0}));
+}
+
+TEST_F(Large, GatherAlongEdgesOfWideRows) {
+  constexpr int64_t kNodes = 12'500'000;
+  const Tensor x = at::randint(-9, 10, {kNodes, 2, 88}, of(at::kBFloat16)).requires_grad_();
+  const Tensor nodes = at::arange(kNodes, of(at::kInt));
+  const ops::GraphPlan plan(at::stack({nodes, nodes.roll(-1)}), kNodes, ops::Loops::kSkip);
+  const Tensor weight = at::ones({kNodes, 2}, of(at::kFloat)).requires_grad_();
+  const auto ends = [](const Tensor& rows) {
+    return at::cat({rows.slice(0, 0, 99), rows.slice(0, -99)});
+  };
+  const Tensor expected = ends(x.detach().roll(1, 0));
+  for (const char* reduce : {"sum", "max"}) {
+    const Tensor y = ops::gather_reduce(x, plan, weight, reduce);
+    EXPECT_TRUE(same(ends(y), expected));
+    const Tensors grads = torch::autograd::grad({y}, {x, weight}, {y.detach()});
+    EXPECT_TRUE(same(ends(grads[0]), ends(x)));
+    EXPECT_TRUE(same(ends(grads[1]), ends(x).to(at::kFloat).square().sum(2)));
+  }
+  EXPECT_TRUE(same(ends(ops::gather_attention(x, plan, weight, weight)), expected));
 }
 
 TEST_F(Large, GroupingWithTwoToThe32Outputs) {

@@ -25,6 +25,7 @@ const std::vector<OpRow>& table() {
   static const std::vector<OpRow> rows = [] {
     std::vector<OpRow> all = indptr_rows();
     std::ranges::move(scatter_rows(), std::back_inserter(all));
+    std::ranges::move(graph_rows(), std::back_inserter(all));
     std::ranges::move(point_rows(), std::back_inserter(all));
     std::ranges::move(sphere_rows(), std::back_inserter(all));
     std::ranges::move(attention_rows(), std::back_inserter(all));

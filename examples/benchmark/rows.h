@@ -47,6 +47,7 @@ struct Row {
 };
 
 std::vector<Row> scatter_rows();
+std::vector<Row> graph_rows();
 std::vector<Row> point_op_rows();
 std::vector<Row> point_layer_rows();
 std::vector<Row> sphere_rows();

@@ -7,6 +7,7 @@
 #include "offgrid/offgrid.h"
 
 #include "benchmark/rows.h"
+#include "benchmark/zipf.h"
 
 namespace offgrid::bench {
 namespace {
@@ -37,18 +38,9 @@ Workload sized_for(Workload workload, at::Device device) {
   return workload;
 }
 
-// The group of rank r has a share of r^-skew, and the ranks are spread over the groups.
-Tensor zipf_lengths(const Workload& workload, at::Device device) {
-  const Tensor rank = at::arange(workload.groups, at::kLong);
-  const Tensor running = (rank + 1).to(at::kDouble).pow(-workload.skew).cumsum(0);
-  const Tensor ends = (running * (workload.rows / running[-1])).round().to(at::kLong);
-  const Tensor lengths = at::diff(ends, 1, 0, at::zeros({1}, at::kLong));
-  return at::empty_like(lengths)
-      .scatter_(0, (rank * 7919 + 12345) % workload.groups, lengths)
-      .to(device);
+Tensor lengths_of(const Workload& workload, at::Device device) {
+  return zipf_lengths(workload.groups, workload.rows, workload.skew).to(device);
 }
-
-Tensor offsets_of(const Tensor& lengths) { return at::constant_pad_nd(lengths.cumsum(0), {1, 0}); }
 
 struct Data {
   Tensor src;
@@ -62,7 +54,7 @@ struct Data {
     if (workload.skew == 0) {
       index = at::randint(groups, {workload.rows}, at::device(device).dtype(at::kLong));
     } else {
-      const Tensor lengths = zipf_lengths(workload, device);
+      const Tensor lengths = lengths_of(workload, device);
       indptr = offsets_of(lengths);
       index = at::repeat_interleave(lengths, std::optional(workload.rows));
     }
@@ -141,7 +133,7 @@ Row reduction(const Workload& workload, const std::string& name, at::ScalarType 
 Row expansion(at::ScalarType dtype) {
   const auto prepare = [=](at::Device device) {
     const Workload sized = sized_for(kExpand, device);
-    const Tensor lengths = zipf_lengths(sized, device);
+    const Tensor lengths = lengths_of(sized, device);
     const Tensor indptr = offsets_of(lengths);
     const Tensor repeats = lengths.to(dtype);
     return Contest{

@@ -5,8 +5,11 @@
 #include <cstdlib>
 #include <iostream>
 #include <optional>
+#include <vector>
 
 #include <torch/cuda.h>
+
+#include "common/stop_signal.h"
 
 namespace offgrid::examples {
 namespace {
@@ -21,6 +24,19 @@ std::optional<Number> parse(const std::string& text) {
 
 int64_t gpu_count() { return OFFGRID_CUDA ? static_cast<int64_t>(torch::cuda::device_count()) : 0; }
 
+// cxxopts takes a value that may be left out only after '='.
+cxxopts::ParseResult parse_words(cxxopts::Options& options, std::vector<std::string> words) {
+  std::vector<const char*> joined;
+  for (size_t i = 0; i < words.size(); ++i) {
+    std::string& word = words[i];
+    if (word == "--resume" && i + 1 < words.size() && !words[i + 1].starts_with('-')) {
+      word += "=" + words[++i];
+    }
+    joined.push_back(word.c_str());
+  }
+  return options.parse(static_cast<int>(joined.size()), joined.data());
+}
+
 }  // namespace
 
 int run_program(cxxopts::Options (*declare_options)(), int argc, const char* const* argv,
@@ -31,7 +47,7 @@ int run_program(cxxopts::Options (*declare_options)(), int argc, const char* con
                           cxxopts::value<std::string>(), "NAME"});
   options.add_option("", {"h,help", "Print this help"});
   try {
-    const cxxopts::ParseResult arguments = options.parse(argc, argv);
+    const cxxopts::ParseResult arguments = parse_words(options, {argv, argv + argc});
     if (arguments.count("help") > 0) {
       std::cout << options.help();
       return EXIT_SUCCESS;
@@ -39,6 +55,9 @@ int run_program(cxxopts::Options (*declare_options)(), int argc, const char* con
     TORCH_CHECK(arguments.unmatched().empty(), "unexpected argument '",
                 arguments.unmatched().front(), "'; see --help");
     return body(arguments);
+  } catch (const Stopped& stopped) {
+    std::cerr << options.program() << ": " << stopped.what() << '\n';
+    return stopped.status;
   } catch (const c10::Error& error) {
     std::cerr << options.program() << ": " << error.what_without_backtrace() << '\n';
   } catch (const std::exception& error) {
@@ -47,23 +66,28 @@ int run_program(cxxopts::Options (*declare_options)(), int argc, const char* con
   return EXIT_FAILURE;
 }
 
-c10::Device chosen_device(const cxxopts::ParseResult& arguments) {
-  if (arguments.count("device") == 0) {
-    return gpu_count() > 0 ? c10::Device(c10::kCUDA, 0) : c10::Device(c10::kCPU);
-  }
-  const auto name = arguments["device"].as<std::string>();
+c10::Device chosen_device(const cxxopts::ParseResult& arguments, int64_t usual_gpu) {
+  const std::string name =
+      text_option(arguments, "device").value_or(gpu_count() > 0 ? "cuda" : "cpu");
   if (name == "cpu") {
     return c10::kCPU;
   }
   const std::string prefix = "cuda:";
-  const std::string numbered = name == "cuda" ? prefix + "0" : name;
+  const std::string numbered = name == "cuda" ? prefix + std::to_string(usual_gpu) : name;
   const int64_t index = numbered.starts_with(prefix)
                             ? parse<int64_t>(numbered.substr(prefix.size())).value_or(-1)
                             : -1;
   TORCH_CHECK(index >= 0, "--device must be cpu, cuda or cuda:N, but is '", name, "'");
   TORCH_CHECK(OFFGRID_CUDA, "--device ", name, ": this program was built without CUDA");
-  TORCH_CHECK(index < gpu_count(), "--device ", name, ": this machine has ", gpu_count(), " GPUs");
+  TORCH_CHECK(index < gpu_count(), "--device ", numbered, ": this machine has ", gpu_count(),
+              " GPUs");
   return {c10::kCUDA, static_cast<c10::DeviceIndex>(index)};
+}
+
+std::optional<std::string> text_option(const cxxopts::ParseResult& arguments,
+                                       const std::string& name) {
+  return arguments.count(name) > 0 ? std::optional(arguments[name].as<std::string>())
+                                   : std::nullopt;
 }
 
 std::shared_ptr<cxxopts::Value> number_value(const std::string& default_value) {
@@ -85,6 +109,15 @@ double positive_option(const cxxopts::ParseResult& arguments, const std::string&
   TORCH_CHECK(value > 0 && std::isfinite(value), "--", name, " must be a positive number, but is '",
               text, "'");
   return value;
+}
+
+int64_t integer_or(const cxxopts::ParseResult& arguments, const std::string& name, int64_t least,
+                   int64_t usual) {
+  return arguments.count(name) > 0 ? integer_option(arguments, name, least) : usual;
+}
+
+double positive_or(const cxxopts::ParseResult& arguments, const std::string& name, double usual) {
+  return arguments.count(name) > 0 ? positive_option(arguments, name) : usual;
 }
 
 }  // namespace offgrid::examples

@@ -1,16 +1,35 @@
 // Progress on standard error.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <string>
-#include <vector>
 
 namespace offgrid::examples {
 
 // On a terminal, one line that is redrawn. In a pipe, a plain line for every quarter of the work.
-void show_progress(const std::string& task, int64_t done, int64_t total, const std::string& status);
+class ProgressBar {
+ public:
+  // `later` steps, of other bars, count towards the time left.
+  ProgressBar(int64_t done, int64_t total, int64_t later);
+  ~ProgressBar();
+  ProgressBar(const ProgressBar&) = delete;
+  ProgressBar& operator=(const ProgressBar&) = delete;
 
-// Shows the mean loss of the epoch that has just ended, and throws if it is not finite.
-void finish_epoch(const std::vector<double>& losses, int64_t epochs);
+  // Call after each step.
+  [[nodiscard]] bool is_due(int64_t done) const;
+  void show(int64_t done, const std::string& status);
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  int64_t first_;
+  int64_t total_;
+  int64_t later_;
+  bool is_terminal_;
+  bool is_open_ = false;
+  Clock::time_point started_ = Clock::now();
+  Clock::time_point shown_ = started_;
+};
 
 }  // namespace offgrid::examples

@@ -4,14 +4,14 @@
 
 namespace offgrid::examples {
 
-using torch::nn::BatchNorm1d;
 using torch::nn::Linear;
 using torch::nn::ReLU;
 using torch::nn::Sequential;
 
 GraphClassifier::GraphClassifier(const ClassifierOptions& options, const GraphSet& set,
-                                 std::span<const int64_t> training) {
-  const at::Tensor features = join(set, training, at::kCPU).features;
+                                 std::span<const int64_t> training)
+    : needs_self_loops_(needs_self_loops(options.model)) {
+  const at::Tensor features = join(set, training, at::kCPU).graphs.x;
   const int64_t channels = features.size(1);
   input_mean_ = register_buffer("input_mean", at::zeros({channels}));
   input_scale_ = register_buffer("input_scale", at::ones({channels}));
@@ -25,9 +25,8 @@ GraphClassifier::GraphClassifier(const ClassifierOptions& options, const GraphSe
   const int64_t hidden = options.hidden;
   auto convs = register_module("convs", torch::nn::ModuleList());
   for (int64_t layer = 0; layer < options.layers; ++layer) {
-    convs_.emplace_back(Sequential(Linear(layer == 0 ? channels : hidden, hidden),
-                                   BatchNorm1d(hidden), ReLU(), Linear(hidden, hidden), ReLU()));
-    convs->push_back(convs_.back());
+    convs_.push_back(make_layer({options.model, layer == 0 ? channels : hidden, hidden}));
+    convs->push_back(convs_.back().ptr());
   }
   pool_ = register_module("pool", nn::ScatterPool(options.pool));
   head_ = register_module(
@@ -35,12 +34,15 @@ GraphClassifier::GraphClassifier(const ClassifierOptions& options, const GraphSe
                          Linear(hidden, std::ssize(set.class_labels))));
 }
 
-at::Tensor GraphClassifier::forward(const Batch& batch) {
-  const auto graphs = ops::Groups::from_indptr(batch.graph_indptr);
-  at::Tensor x = (batch.features - input_mean_) * input_scale_;
+at::Tensor GraphClassifier::forward(const ops::GraphBatch& batch) {
+  const auto graphs = ops::Groups::from_indptr(batch.indptr);
+  at::Tensor x = (batch.x - input_mean_) * input_scale_;
+  const ops::GraphPlan plan = needs_self_loops_
+                                  ? ops::GraphPlan(batch.edge_index, x.size(0))
+                                  : ops::GraphPlan::enqueue(batch.edge_index, x.size(0), x.size(0));
   std::vector<at::Tensor> summaries;
-  for (nn::GINConv& conv : convs_) {
-    x = conv(x, batch.edge_index);
+  for (torch::nn::AnyModule& conv : convs_) {
+    x = conv.forward(x, plan).relu();
     summaries.push_back(pool_(x, graphs));
   }
   return head_->forward(at::cat(summaries, 1));

@@ -1,4 +1,4 @@
-// A graph isomorphism network (Xu et al., 2019) that classifies whole graphs.
+// A network that classifies whole graphs, after Xu et al. (2019).
 #pragma once
 
 #include <cstdint>
@@ -7,14 +7,15 @@
 
 #include <torch/nn/modules/container/sequential.h>
 
-#include "offgrid/nn/graph.h"
 #include "offgrid/nn/scatter.h"
 
 #include "train_graph/graphs.h"
+#include "train_graph/layers.h"
 
 namespace offgrid::examples {
 
 struct ClassifierOptions {
+  std::string model;
   int64_t layers;
   int64_t hidden;
   std::string pool;
@@ -28,12 +29,13 @@ class GraphClassifier : public torch::nn::Module {
                   std::span<const int64_t> training);
 
   // Logits, [graphs, classes].
-  at::Tensor forward(const Batch& batch);
+  at::Tensor forward(const ops::GraphBatch& batch);
 
  private:
   at::Tensor input_mean_;
   at::Tensor input_scale_;
-  std::vector<nn::GINConv> convs_;
+  bool needs_self_loops_;
+  std::vector<torch::nn::AnyModule> convs_;
   nn::ScatterPool pool_{nullptr};
   torch::nn::Sequential head_{nullptr};
 };

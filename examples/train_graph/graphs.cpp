@@ -126,19 +126,18 @@ std::vector<std::vector<int64_t>> stratified_folds(const GraphSet& set, int64_t 
 Batch join(const GraphSet& set, std::span<const int64_t> members, at::Device device) {
   std::vector<Tensor> features;
   std::vector<Tensor> edges;
-  std::vector<int64_t> indptr{0};
   std::vector<int64_t> labels;
   for (const int64_t member : members) {
     const Graph& graph = set.graphs[member];
     features.push_back(graph.features);
-    edges.push_back(graph.edges + indptr.back());
-    indptr.push_back(indptr.back() + graph.features.size(0));
+    edges.push_back(graph.edges);
     labels.push_back(graph.label);
   }
-  return {.features = at::cat(features).to(device),
-          .edge_index = at::cat(edges, 1).to(device),
-          .graph_indptr = at::tensor(indptr, at::kLong).to(device),
-          .labels = at::tensor(labels, at::kLong).to(device)};
+  ops::GraphBatch graphs = ops::batch_graphs(features, edges);
+  for (Tensor* part : {&graphs.x, &graphs.edge_index, &graphs.batch, &graphs.indptr}) {
+    *part = part->to(device, /*non_blocking=*/true);
+  }
+  return {.graphs = graphs, .labels = at::tensor(labels, at::kLong).to(device)};
 }
 
 }  // namespace offgrid::examples

@@ -10,6 +10,7 @@
 #include <ATen/core/Tensor.h>
 
 #include "offgrid/io/tu_dataset.h"
+#include "offgrid/ops/graph.h"
 
 namespace offgrid::examples {
 
@@ -41,9 +42,7 @@ std::vector<std::vector<int64_t>> stratified_folds(const GraphSet& set, int64_t 
 
 // Several graphs as one.
 struct Batch {
-  at::Tensor features;
-  at::Tensor edge_index;
-  at::Tensor graph_indptr;  // [graphs + 1]: where each graph's nodes start
+  ops::GraphBatch graphs;
   at::Tensor labels;
 };
 

@@ -6,9 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "offgrid/io/point_cloud.h"
-
-#include "common/json_text.h"
-#include "common/weights.h"
+#include "offgrid/train/weights.h"
 
 namespace offgrid::examples {
 namespace {
@@ -55,21 +53,19 @@ PointModel::PointModel(ModelConfig config, at::Device device)
 }
 
 PointModel PointModel::load(const std::filesystem::path& path, at::Device device) {
-  const io::TensorFile file = io::read_safetensors(path);
-  PointModel model(read_config(path, file.metadata), device);
-  load_weights(model.network(), file, path);
+  PointModel model(read_config(path, io::read_safetensors(path).metadata), device);
+  train::load_weights(model.network(), path);
   return model;
 }
 
-void PointModel::save(const std::filesystem::path& path) const {
-  const nlohmann::ordered_json json{{"multi_scale", config_.multi_scale},
-                                    {"classes", config_.classes},
-                                    {"points", config_.points}};
-  save_weights(*network_, path,
-               {{"format_version", kFormatVersion},
-                {"model", config_.segments ? kSegmenter : kClassifier},
-                {"config", to_text(json)}});
+void PointModel::save(const Trainer& trainer) const {
+  trainer.save(*network_, name(),
+               {{"multi_scale", config_.multi_scale},
+                {"classes", config_.classes},
+                {"points", config_.points}});
 }
+
+std::string PointModel::name() const { return config_.segments ? kSegmenter : kClassifier; }
 
 Tensor PointModel::classify(const Tensor& xyz) {
   return network_->as<nn::PointNet2Classifier>()->forward(xyz.to(device_));

@@ -8,6 +8,8 @@
 
 #include "offgrid/nn/pointnet2.h"
 
+#include "common/trainer.h"
+
 namespace offgrid::examples {
 
 struct ModelConfig {
@@ -21,7 +23,8 @@ class PointModel {
  public:
   PointModel(ModelConfig config, at::Device device);
   static PointModel load(const std::filesystem::path& path, at::Device device);
-  void save(const std::filesystem::path& path) const;
+  void save(const Trainer& trainer) const;
+  [[nodiscard]] std::string name() const;
 
   // Logits for [shapes, points, 3] in the unit ball.
   at::Tensor classify(const at::Tensor& xyz);

@@ -35,7 +35,7 @@ fs::path unused_name(const fs::path& folder, const fs::path& input) {
 
 // A scene's label is that of most of its points.
 Json label_scene(PointModel& model, const io::PointCloud& cloud, const std::string& file,
-                 const PointSettings& settings) {
+                 const std::optional<fs::path>& out) {
   const std::vector<std::string>& classes = model.config().classes;
   const Tensor xyz = finite_points(cloud.xyz, file);
   const Tensor order = at::randperm(xyz.size(0), at::kLong);
@@ -46,8 +46,9 @@ Json label_scene(PointModel& model, const io::PointCloud& cloud, const std::stri
   for (int64_t i = 0; i < std::ssize(classes); ++i) {
     result["counts"][classes[i]] = counts[i].item<int64_t>();
   }
-  if (settings.out.has_value()) {
-    const fs::path picture = unused_name(*settings.out, file);
+  if (out.has_value()) {
+    fs::create_directories(*out);
+    const fs::path picture = unused_name(*out, file);
     write_labelled_ply(picture, xyz, labels);
     result["ply"] = picture.string();
   }
@@ -56,18 +57,19 @@ Json label_scene(PointModel& model, const io::PointCloud& cloud, const std::stri
 
 }  // namespace
 
-bool predict(const PointSettings& settings, const fs::path& weights,
-             const std::vector<std::string>& files) {
-  PointModel model = PointModel::load(weights, settings.device);
+bool predict(const RunOptions& options, const std::vector<std::string>& files, bool writes_scenes) {
+  PointModel model = PointModel::load(options.weights.value_or(""), options.device);
+  const auto out = writes_scenes ? std::optional(options.out) : std::nullopt;
   model.network().eval();
   const c10::InferenceMode inference;
+  const train::AutocastGuard autocast(options.device.type(), options.amp_dtype);
   bool all_labelled = true;
   for (const std::string& file : files) {
     try {
-      at::manual_seed(settings.seed);  // so that a label does not depend on the other files
+      at::manual_seed(options.seed);  // so that a label does not depend on the other files
       const io::PointCloud cloud = io::read_point_cloud(file, at::kDouble);
       Json line{{"file", file}, {"points", cloud.xyz.size(0)}};
-      line.update(model.config().segments ? label_scene(model, cloud, file, settings)
+      line.update(model.config().segments ? label_scene(model, cloud, file, out)
                                           : label_shape(model, cloud, file));
       synchronize();
       if (const auto skipped = cloud.xyz.isfinite().all(1).logical_not().sum().item<int64_t>();

@@ -125,11 +125,14 @@ Shapes read_meshes(const fs::path& folder, const std::vector<std::string>& class
   }
   TORCH_CHECK(!files.empty(), folder.string(), ": has no CLASS/", part, "/*.off files");
   std::vector<Tensor> shapes;
+  ProgressBar bar(0, std::ssize(files), 0);
   for (const fs::path& file : files) {
     const io::PointCloud mesh = io::read_point_cloud(file, at::kDouble);
     TORCH_CHECK(mesh.faces.numel() > 0, file.string(), ": has no faces");
     shapes.push_back(shape_of(mesh, file, points));
-    show_progress(part + " mesh", std::ssize(shapes), std::ssize(files), "");
+    if (bar.is_due(std::ssize(shapes))) {
+      bar.show(std::ssize(shapes), c10::str(part, " mesh ", shapes.size(), "/", files.size()));
+    }
   }
   return {at::stack(shapes), at::tensor(labels)};
 }

@@ -10,6 +10,7 @@
 #include "offgrid/nn/sphere.h"
 #include "offgrid/ops/attention.h"
 #include "offgrid/ops/disco.h"
+#include "offgrid/ops/graph.h"
 #include "offgrid/ops/indptr.h"
 #include "offgrid/ops/mra.h"
 #include "offgrid/ops/point_mlp.h"

@@ -11,6 +11,10 @@ namespace offgrid {
 /// instead, unless a CUDA graph is being captured. CPU ops throw at once.
 void synchronize();
 
+/// Ops register themselves when the library is loaded. A program that calls them only by name, and
+/// is linked without the CMake target, calls this so that the linker keeps the shared library.
+void register_ops();
+
 /// Makes ops avoid instructions that only some processors have, such as AVX2 and thread block
 /// clusters. For tests.
 void set_portable_kernels(bool portable);

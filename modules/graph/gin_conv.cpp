@@ -4,8 +4,7 @@
 #include <ATen/ops/addcmul.h>
 #include <ATen/ops/full.h>
 
-#include "offgrid/nn/graph.h"
-#include "offgrid/ops/scatter.h"
+#include "parts.h"
 
 namespace offgrid::nn {
 
@@ -27,15 +26,10 @@ void GINConvImpl::register_state() {
   eps = options.train_eps() ? register_parameter("eps", initial) : register_buffer("eps", initial);
 }
 
-at::Tensor GINConvImpl::forward(const at::Tensor& x, const at::Tensor& edge_index) {
-  constexpr int64_t kNodeDim = -2;
+at::Tensor GINConvImpl::forward(const at::Tensor& x, const ops::Edges& edges) {
   TORCH_CHECK(x.dim() >= 2, "GINConv: x must be [.., nodes, channels], but has shape ", x.sizes());
-  TORCH_CHECK(edge_index.dim() == 2 && edge_index.size(0) == 2,
-              "GINConv: edge_index must have shape [2, edges], but has shape ", edge_index.sizes());
-  const at::Tensor messages = ops::gather_groups(x, edge_index[0], kNodeDim);
-  const at::Tensor neighbours =
-      ops::scatter_sum(messages, edge_index[1], kNodeDim, std::nullopt, x.size(kNodeDim));
-  return nn(at::addcmul(neighbours, x, eps + 1));
+  const ops::GraphPlan plan = edges.plan("GINConv", x.size(-2), x.size(-2));
+  return nn(at::addcmul(detail::aggregate(x, plan, {}, "sum"), x, eps + 1));
 }
 
 void GINConvImpl::pretty_print(std::ostream& stream) const {

@@ -55,6 +55,9 @@ std::string cause(const kernel::Fault& fault) {
                       ", but roff_idx must hold the start of each run of equal (ker_idx, row_idx), "
                       "then the entry count ",
                       limit);
+    case FaultKind::kNegativeDegree:
+      return c10::str("the weights of the edges into node ", position,
+                      " add up to a negative degree, which has no square root");
   }
   return "unknown fault";
 }

@@ -1,6 +1,11 @@
 #include "offgrid/runtime.h"
 
 #include <atomic>
+#include <stdexcept>
+#include <string>
+
+#include <torch/csrc/inductor/aoti_torch/c/shim.h>
+#include <torch/version.h>
 
 #include "core/cuda_faults.h"
 
@@ -12,7 +17,23 @@ std::atomic<bool>& portable_flag() {
   return flag;
 }
 
+std::string release_of(uint64_t abi_version) {
+  return std::to_string(abi_version >> 56U) + "." + std::to_string((abi_version >> 48U) & 0xffU);
+}
+
+// Runs before any op registers itself, which is where another release's classes would first crash.
+__attribute__((constructor(101))) void check_libtorch() {
+  const std::string built = release_of(TORCH_ABI_VERSION);
+  const std::string loaded = release_of(aoti_torch_abi_version());
+  if (loaded != built) {
+    throw std::runtime_error("offgrid was built for libtorch " + built + ", but libtorch " +
+                             loaded + " was loaded");
+  }
+}
+
 }  // namespace
+
+void register_ops() { check_libtorch(); }
 
 void synchronize() {
 #if OFFGRID_CUDA

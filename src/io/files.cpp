@@ -1,5 +1,6 @@
 #include "io/files.h"
 
+#include <algorithm>
 #include <cerrno>
 #include <random>
 #include <string>
@@ -7,11 +8,20 @@
 
 #include <c10/util/Exception.h>
 #include <c10/util/ScopeExit.h>
+#include <fcntl.h>
+#include <unistd.h>
 
 namespace offgrid::io {
 namespace {
 
 std::string system_reason() { return std::generic_category().message(errno); }
+
+// Otherwise a power cut could leave the new name on an empty file.
+bool reaches_disk(const std::filesystem::path& path) {
+  const int descriptor = ::open(path.c_str(), O_WRONLY | O_CLOEXEC);
+  const auto close_it = c10::make_scope_exit([&] { ::close(descriptor); });
+  return descriptor >= 0 && ::fsync(descriptor) == 0;
+}
 
 }  // namespace
 
@@ -39,6 +49,22 @@ std::string read_file(const std::filesystem::path& path) {
   return content;
 }
 
+std::vector<std::string> names_ending_in(const std::filesystem::path& folder,
+                                         std::string_view suffix) {
+  std::error_code error;
+  const std::filesystem::directory_iterator entries(folder, error);
+  TORCH_CHECK(!error, folder.string(), ": cannot be read as a folder: ", error.message());
+  std::vector<std::string> names;
+  for (const std::filesystem::directory_entry& entry : entries) {
+    const std::string file = entry.path().filename().string();
+    if (file.ends_with(suffix) && !file.starts_with('.')) {
+      names.push_back(file.substr(0, file.size() - suffix.size()));
+    }
+  }
+  std::ranges::sort(names);
+  return names;
+}
+
 void replace_file(const std::filesystem::path& path,
                   const std::function<void(std::ostream&)>& write) {
   std::filesystem::path temporary = path;
@@ -52,7 +78,8 @@ void replace_file(const std::filesystem::path& path,
   TORCH_CHECK(stream.is_open(), path.string(), ": cannot be written: ", system_reason());
   write(stream);
   stream.close();
-  TORCH_CHECK(stream.good(), path.string(), ": cannot be written: ", system_reason());
+  TORCH_CHECK(stream.good() && reaches_disk(temporary), path.string(),
+              ": cannot be written: ", system_reason());
   std::error_code error;
   std::filesystem::rename(temporary, path, error);
   TORCH_CHECK(!error, path.string(), ": cannot be written: ", error.message());

@@ -6,6 +6,8 @@
 #include <fstream>
 #include <functional>
 #include <string>
+#include <string_view>
+#include <vector>
 
 namespace offgrid::io {
 
@@ -18,7 +20,12 @@ void read_exactly(std::istream& stream, const std::filesystem::path& path, void*
 // Of up to 16 GiB.
 std::string read_file(const std::filesystem::path& path);
 
-// Calls `write` on a temporary file beside `path`, and renames that if all went well.
+// What comes before the suffix, in order. Hidden files are left out: archives made on macOS carry a
+// hidden twin of each file.
+std::vector<std::string> names_ending_in(const std::filesystem::path& folder,
+                                         std::string_view suffix);
+
+// Calls `write` on a temporary file beside `path`, and renames that once it is on the disk.
 void replace_file(const std::filesystem::path& path,
                   const std::function<void(std::ostream&)>& write);
 

@@ -13,25 +13,6 @@ namespace {
 
 constexpr size_t kNowhere = std::string_view::npos;
 
-// Empty fields at the end are a spreadsheet's padding.
-void split(std::string_view line, std::vector<std::string_view>& fields) {
-  std::string_view separators = kBlank;
-  if (line.find(';') != kNowhere) {
-    separators = ";";
-  } else if (line.find(',') != kNowhere) {
-    separators = ",";
-  }
-  fields.clear();
-  while (!line.empty()) {
-    const size_t end = std::min(line.find_first_of(separators), line.size());
-    fields.push_back(trim(line.substr(0, end), " \t\""));
-    line = trim(line.substr(std::min(end + 1, line.size())));
-  }
-  while (!fields.empty() && fields.back().empty()) {
-    fields.pop_back();
-  }
-}
-
 bool has_digit_first(std::string_view field) {
   return !field.empty() && field.find_first_of("0123456789") <= field.find_first_not_of("+-.");
 }
@@ -71,7 +52,7 @@ NumberTable::NumberTable(const std::filesystem::path& path, FindColumns find_col
     if (!data.empty()) {
       add_line(data, lines);
     } else if (lines_.empty() && !trim(*line).empty()) {
-      split(trim(*line, "# \t"), fields_);
+      split_fields(trim(*line, "# \t"), fields_);
       last_comment_.assign(fields_.begin(), fields_.end());
     }
   }
@@ -83,7 +64,7 @@ void NumberTable::find_header(Lines& lines, FindColumns find_columns) {
   constexpr int64_t kMostTitleLines = 100;
   const auto is_number = [](std::string_view field) { return parse_number(field).has_value(); };
   while (!lines.rest().empty() && lines.number() < kMostTitleLines) {
-    split(trim(without_comment(lines.next().value_or(""))), fields_);
+    split_fields(trim(without_comment(lines.next().value_or(""))), fields_);
     header_.assign(fields_.begin(), fields_.end());
     needed_columns_ = find_columns(header_);
     if (!needed_columns_.empty()) {
@@ -98,7 +79,7 @@ void NumberTable::find_header(Lines& lines, FindColumns find_columns) {
 }
 
 void NumberTable::add_line(std::string_view line, const Lines& lines) {
-  split(line, fields_);
+  split_fields(line, fields_);
   if (fields_.empty()) {
     return;
   }

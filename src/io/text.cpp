@@ -74,6 +74,24 @@ std::string_view trim(std::string_view text, std::string_view unwanted) {
              : text.substr(first, text.find_last_not_of(unwanted) - first + 1);
 }
 
+void split_fields(std::string_view line, std::vector<std::string_view>& fields) {
+  std::string_view separators = kBlank;
+  if (line.find(';') != std::string_view::npos) {
+    separators = ";";
+  } else if (line.find(',') != std::string_view::npos) {
+    separators = ",";
+  }
+  fields.clear();
+  while (!line.empty()) {
+    const size_t end = std::min(line.find_first_of(separators), line.size());
+    fields.push_back(trim(line.substr(0, end), " \t\""));
+    line = trim(line.substr(std::min(end + 1, line.size())));
+  }
+  while (!fields.empty() && fields.back().empty()) {
+    fields.pop_back();
+  }
+}
+
 std::optional<double> parse_number(std::string_view field) {
   if (field.starts_with('+') && !field.starts_with("+-")) {
     field.remove_prefix(1);

@@ -46,6 +46,11 @@ class Lines {
 };
 
 std::string_view trim(std::string_view text, std::string_view unwanted = kBlank);
+
+// At semicolons if there are any, else at commas, else at white space. Quotes are dropped, and so
+// are empty fields at the end, which are a spreadsheet's padding.
+void split_fields(std::string_view line, std::vector<std::string_view>& fields);
+
 std::optional<double> parse_number(std::string_view field);
 std::string lower_case(std::string_view text);
 

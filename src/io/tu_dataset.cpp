@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <string_view>
-#include <system_error>
 #include <vector>
 
 #include <c10/util/StringUtil.h>
 
+#include "io/files.h"
 #include "io/number_table.h"
 
 namespace offgrid::io {
@@ -15,19 +15,7 @@ namespace {
 namespace fs = std::filesystem;
 
 std::string find_name(const fs::path& folder) {
-  constexpr std::string_view kEdgeSuffix = "_A.txt";
-  std::error_code error;
-  const fs::directory_iterator entries(folder, error);
-  TORCH_CHECK(!error, folder.string(), ": cannot be read as a folder: ", error.message());
-  std::vector<std::string> names;
-  for (const fs::directory_entry& entry : entries) {
-    const std::string file = entry.path().filename().string();
-    // Archives made on macOS carry a hidden twin of each file.
-    if (file.ends_with(kEdgeSuffix) && !file.starts_with('.')) {
-      names.push_back(file.substr(0, file.size() - kEdgeSuffix.size()));
-    }
-  }
-  std::ranges::sort(names);
+  const std::vector<std::string> names = names_ending_in(folder, "_A.txt");
   TORCH_CHECK(!names.empty(), folder.string(), ": is not a TU data set: it has no file NAME_A.txt");
   TORCH_CHECK(names.size() == 1, folder.string(), ": holds several data sets (",
               c10::Join(", ", names), "); give each a folder of its own");

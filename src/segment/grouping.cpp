@@ -187,6 +187,11 @@ Grouping with_indptr(Grouping grouping) {
   return grouping;
 }
 
+bool is_sorted(const Tensor& index) {
+  return index.numel() < 2 ||
+         (!index.is_meta() && index.slice(0, 1).ge(index.slice(0, 0, -1)).all().item<bool>());
+}
+
 Tensor indptr_of_sorted(std::string_view op, const Tensor& index, int64_t groups,
                         at::ScalarType dtype) {
   return core::below<count_sorted>(index, groups, dtype, op);

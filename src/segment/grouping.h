@@ -57,6 +57,9 @@ struct Grouping {
 // The same groups with an indptr, sorting the index if there is none.
 Grouping with_indptr(Grouping grouping);
 
+// Waits for the device.
+bool is_sorted(const at::Tensor& index);
+
 // The indptr of an index that must already be sorted.
 at::Tensor indptr_of_sorted(std::string_view op, const at::Tensor& index, int64_t groups,
                             at::ScalarType dtype);

@@ -3,7 +3,6 @@
 #include <string_view>
 #include <utility>
 
-#include <ATen/TensorOperators.h>
 #include <c10/core/InferenceMode.h>
 
 #include "offgrid/ops/groups.h"
@@ -37,11 +36,6 @@ Grouping sort_and_detach(const Grouping& unsorted) {
   return sorted;
 }
 
-bool is_sorted(const at::Tensor& index) {
-  return index.numel() < 2 ||
-         (!index.is_meta() && (index.slice(0, 1) >= index.slice(0, 0, -1)).all().item<bool>());
-}
-
 }  // namespace
 
 // Both builders leave inference mode, whose tensors a later backward pass could not save.
@@ -49,7 +43,7 @@ bool is_sorted(const at::Tensor& index) {
 IndexPlan::IndexPlan(const at::Tensor& index, std::optional<int64_t> dim_size) {
   const c10::InferenceMode normal_tensors(false);
   Grouping grouping = checked_grouping(index, dim_size);
-  if (is_sorted(index)) {
+  if (segment::is_sorted(index)) {
     grouping.indptr = segment::indptr_of_sorted(kOp, index, grouping.groups, at::kLong);
     grouping.index = at::Tensor();
   } else {

@@ -92,8 +92,12 @@ struct Extreme {
   }
 
   OFFGRID_KERNEL_FN void add(State& state, typename Input::Row row, uint32_t position) const {
-    const State later{mirror(Values::widen(row)), Positions::splat(position)};
-    state = pick(W::either(is_empty(state), displaces(later, state)), later, state);
+    state = joined(state, {mirror(Values::widen(row)), Positions::splat(position)});
+  }
+
+  // A merge with a `later` that is not empty.
+  static OFFGRID_KERNEL_FN State joined(const State& earlier, const State& later) {
+    return pick(W::either(is_empty(earlier), displaces(later, earlier)), later, earlier);
   }
 
   static OFFGRID_KERNEL_FN State merge(State earlier, State later) {

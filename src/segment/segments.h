@@ -11,6 +11,16 @@
 //   State merge(State earlier, State later)
 //   void finish(State, Group)                    stores the result
 //
+// A reducer that follows edges reads, for each sorted row (an edge), the node that
+// `params.neighbours` names, one of `params.nodes`. There is one slice. In place of an Input it
+// has:
+//   Lane lane(int64_t column)                    what stays the same from edge to edge
+//   State open(Lane, int64_t group)              the state to which a group's edges are added
+//   Row load(Lane, uint32_t node, uint32_t edge)
+//   void complete(Row&, Lane, node, edge)        loads that depend on what `load` brought
+//   void prefetch(Lane, node), prefetch_edge(Lane, edge)
+//   kBatch                                       the rows that a GPU thread has registers for
+//
 // A mapper `M<T, W>{params}` writes each row from something that its group shares:
 //   Input input()                                NoInput if rows are only written
 //   Shared share(int64_t group, int64_t offset)
@@ -24,6 +34,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "core/kernel/config.h"
 #include "core/kernel/dtype.h"
@@ -49,8 +60,9 @@ struct Segments {
   int64_t rows = 0;
   int64_t groups = 0;
   int64_t width = 1;
-  bool aligned = true;       // every operand starts on 16 bytes
-  bool covers_rows = false;  // indptr must run from 0 to rows
+  int64_t widest_pack = kMaxWidth;  // the most columns that a functor may take at once
+  bool aligned = true;              // every operand starts on 16 bytes
+  bool covers_rows = false;         // indptr must run from 0 to rows
 
   // Callers by name can pass any `order`, so it is clamped.
   [[nodiscard]] OFFGRID_KERNEL_FN int64_t position(int64_t sorted_row) const {
@@ -109,6 +121,11 @@ struct Group {
   int64_t offset;  // of the functor's first column in the result
   int64_t count;
 };
+
+template <class Reducer, class = void>
+constexpr bool kFollowsEdges = false;
+template <class Reducer>
+constexpr bool kFollowsEdges<Reducer, std::void_t<typename Reducer::Lane>> = true;
 
 struct NoInput {
   struct Row {};

@@ -3,6 +3,8 @@
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/utils.h>
 
+#include "offgrid/runtime.h"
+
 #include "attention/plain.h"
 #include "support/gradcheck.h"
 
@@ -115,6 +117,58 @@ TEST_P(FusedAttention, TakesEachHeadSize) {
   }
 }
 
+// Hopper has kernels of its own for these heads and blocks.
+TEST_P(FusedAttention, AgreesOnNativeAndPortableKernels) {
+  const auto restore = c10::make_scope_exit([] { set_portable_kernels(false); });
+  for (const bool is_portable : {false, true}) {
+    set_portable_kernels(is_portable);
+    for (const int64_t block : {32, 64, 128}) {
+      check({.queries = 290, .keys = 410, .depth = 64, .value_depth = 64, .block = block});
+      check({.queries = 270,
+             .keys = 300,
+             .depth = 80,
+             .value_depth = 128,
+             .block = block,
+             .key_heads = 1,
+             .density = 0.9,
+             .causal = true,
+             .masks = true});
+    }
+  }
+}
+
+TEST_P(FusedAttention, TakesLongLeadingRowsAndColumns) {
+  for (const int64_t block : {16, 32}) {
+    const int64_t length = 34 * block;
+    const ops::BlockGrid grid{length, length, block, device()};
+    const ops::BlockLayout layout =
+        ops::BlockLayout::global_tokens(grid, 70) | ops::BlockLayout::sliding_window(grid, block);
+    check([&](const Tensors& in) { return fused(in, layout); },
+          [&](const Tensors& in) {
+            return plain::attention(in[0], in[1], in[2], layout.block_mask(), block, {});
+          },
+          {tokens({1, 2, length, 40}), tokens({1, 1, length, 40}), tokens({1, 1, length, 40})});
+  }
+}
+
+TEST_P(FusedAttention, IgnoresNanInMaskedKeysIn16Bits) {
+  const Tensor is_real = at::rand({1, 200}, device()) < 0.7;
+  const Tensor is_masked = ~is_real.view({1, 1, -1, 1});
+  const Tensors in{tokens({1, 2, 100, 72}), tokens({1, 2, 200, 72}), tokens({1, 2, 200, 72})};
+  for (const int64_t block : {16, 32, 64}) {
+    const Function ours = [&](const Tensors& x) {
+      return fused(x, all_blocks(100, 200, block), {.key_mask = is_real});
+    };
+    const Tensors expected = both_ways(ours, in, at::kBFloat16);
+    const Tensors actual = both_ways(
+        ours, {in[0], in[1].masked_fill(is_masked, kNan), in[2].masked_fill(is_masked, kNan)},
+        at::kBFloat16);
+    for (size_t i = 0; i < expected.size(); ++i) {
+      EXPECT_TRUE(same(actual[i], expected[i])) << block << ", result " << i;
+    }
+  }
+}
+
 TEST_P(FusedAttention, TakesOneQueryOrRowsOfManyWords) {
   check({.queries = 1, .keys = 1025, .heads = 3, .key_heads = 1, .causal = true});
   check(
@@ -145,13 +199,13 @@ TEST_P(FusedAttention, UsesTf32OnlyWhenAllowed) {
 // With the identity for values, the output shows which weights were kept.
 TEST_P(FusedAttention, DropsTheSameWeightsInBothPasses) {
   constexpr int64_t kKeys = 70;
-  const ops::BlockLayout layout = all_blocks(50, kKeys, 16);
+  ops::BlockLayout layout = all_blocks(50, kKeys, 16);
   const auto dropped = [&](const Tensors& in) {
     torch::manual_seed(5);
     return fused(in, layout, {.dropout_p = 0.25});
   };
   const Tensors inputs{tokens({2, 4, 50, 16}), tokens({2, 2, kKeys, 16}),
-                       tokens({2, 2, kKeys, 16})};
+                       tokens({2, 2, kKeys, 40})};
   const Tensors probes{inputs[0], inputs[1],
                        at::eye(kKeys, inputs[0].options()).expand({2, 2, -1, -1})};
   const Tensor kept = dropped(probes)[0] != 0;
@@ -161,13 +215,16 @@ TEST_P(FusedAttention, DropsTheSameWeightsInBothPasses) {
                               kept.roll(8, 2), kept.roll(1, 3), kept.roll(8, 3)}) {
     EXPECT_NEAR((kept & other).mean(at::kDouble).item<double>(), 0.75 * 0.75, 0.015);
   }
-  check(
-      dropped,
-      [&](const Tensors& in) {
-        return plain::attention(in[0], in[1], in[2], layout.block_mask(), 16, {},
-                                kept.to(in[0].dtype()) / 0.75);
-      },
-      inputs);
+  for (const int64_t block : {16, 32, 64}) {
+    layout = all_blocks(50, kKeys, block);
+    check(
+        dropped,
+        [&](const Tensors& in) {
+          return plain::attention(in[0], in[1], in[2], layout.block_mask(), block, {},
+                                  kept.to(in[0].dtype()) / 0.75);
+        },
+        inputs);
+  }
 }
 
 TEST_P(FusedAttention, GivesMra2InEachDtype) {

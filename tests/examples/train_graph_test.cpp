@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "offgrid/io/npy.h"
 #include "offgrid/io/safetensors.h"
 
 #include "support/program_test.h"
@@ -35,9 +36,9 @@ TEST(GraphBatches, RenumberInterleavedNodes) {
                            .graph_labels = longs({5, -1}),
                            .node_labels = longs({3, 3, 8, 3}).view({4, 1})});
   const examples::Batch batch = examples::join(set, std::vector<int64_t>{1, 0}, at::kCPU);
-  EXPECT_TRUE(holds(batch.features, {1, 0, 1, 0, 1, 0, 0, 1}));
-  EXPECT_TRUE(holds(batch.edge_index, {0, 3, 1, 2}));
-  EXPECT_TRUE(holds(batch.graph_indptr, {0, 2, 4}));
+  EXPECT_TRUE(holds(batch.graphs.x, {1, 0, 1, 0, 1, 0, 0, 1}));
+  EXPECT_TRUE(holds(batch.graphs.edge_index, {0, 3, 1, 2}));
+  EXPECT_TRUE(holds(batch.graphs.indptr, {0, 2, 4}));
   EXPECT_TRUE(holds(batch.labels, {0, 1}));
 }
 
@@ -47,20 +48,55 @@ class TrainGraph : public ProgramTest {
 };
 
 TEST_P(TrainGraph, LearnsGeneratedGraphsAndSavesTheModel) {
-  ASSERT_EQ(run("--epochs 8 --hidden 32 --out result"), 0) << text_of("stderr");
-  EXPECT_GT(nlohmann::json::parse(text_of("stdout")).at("test_accuracy"), 0.6);  // chance is 1/3
+  ASSERT_EQ(run("--epochs 8 --hidden 32 --out result"), 0) << text_of("run.err");
+  EXPECT_GT(nlohmann::json::parse(text_of("run.out")).at("test_accuracy"), 0.6);  // chance is 1/3
   const io::TensorFile model = io::read_safetensors(folder.path() / "result/model.safetensors");
   EXPECT_EQ(model.tensors.at("convs.0.nn.0.weight").sizes(), at::IntArrayRef({32, 4}));
   EXPECT_NE(text_of("result/loss.svg").find("<polyline"), std::string::npos);
+}
+
+TEST_P(TrainGraph, ClassifiesGraphsWithEachLayer) {
+  for (const std::string model : {"gcn", "sage", "gat"}) {
+    ASSERT_EQ(run("--epochs 3 --hidden 16 --layers 2 --model " + model), 0) << text_of("run.err");
+    EXPECT_EQ(
+        io::read_safetensors(folder.path() / "runs/graph/model.safetensors").metadata["model"],
+        model);
+  }
+}
+
+// A node's own features give its class two times in three; its neighbours share that class.
+TEST_P(TrainGraph, ClassifiesNodesFromTheirNeighbours) {
+  constexpr int64_t kNodes = 400;
+  at::manual_seed(0);
+  const Tensor labels = at::arange(kNodes) % 2;
+  std::string edges;
+  for (const Tensor& pair : at::randint(kNodes / 2, {3000, 3}, at::kLong).unbind()) {
+    const int64_t side = pair[2].item<int64_t>() % 2;
+    edges +=
+        c10::str(2 * pair[0].item<int64_t>() + side, " ", 2 * pair[1].item<int64_t>() + side, "\n");
+  }
+  folder.write("net/edges.txt", edges);
+  io::write_npy(folder.path() / "net/labels.npy", labels);
+  io::write_npy(folder.path() / "net/features.npy",
+                at::randn({kNodes, 4}) + 0.5 * labels.unsqueeze(1));
+  for (const std::string model : {"gcn", "sage", "gat", "gin"}) {
+    ASSERT_EQ(run("--data net --runs 2 --epochs 60 --model " + model), 0) << text_of("run.err");
+    const auto metrics = nlohmann::json::parse(text_of("run.out"));
+    EXPECT_GT(metrics.at("test_accuracy"), 0.85) << model;
+    EXPECT_EQ(metrics.at("test_accuracies").size(), 2);
+  }
+  folder.write("net/edges.txt", "0 1\n1 400\n");
+  expect_failure("--data net", "edges.txt, line 2: node 400 does not exist");
 }
 
 TEST_P(TrainGraph, ExplainsBadOptions) {
   for (const auto& [options, cause] : {std::pair{"--epochs ten", "--epochs must be a whole number"},
                                        {"--folds 5000", "only 1200 graphs"},
                                        {"--data nowhere", "nowhere: cannot be read"},
+                                       {"--model mlp", "--model must be gcn, sage, gat or gin"},
                                        {"stray", "unexpected argument 'stray'"}}) {
     EXPECT_EQ(run(options), 1);
-    EXPECT_NE(text_of("stderr").find(cause), std::string::npos) << text_of("stderr");
+    EXPECT_NE(text_of("run.err").find(cause), std::string::npos) << text_of("run.err");
   }
 }
 

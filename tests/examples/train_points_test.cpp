@@ -16,7 +16,7 @@ class TrainPoints : public ProgramTest {
 
   [[nodiscard]] std::vector<nlohmann::json> results() const {
     std::vector<nlohmann::json> lines;
-    std::istringstream text(text_of("stdout"));
+    std::istringstream text(text_of("run.out"));
     for (std::string line; std::getline(text, line);) {
       lines.push_back(nlohmann::json::parse(line));
     }
@@ -26,7 +26,7 @@ class TrainPoints : public ProgramTest {
 
 TEST_P(TrainPoints, LearnsGeneratedShapesAndLabelsFiles) {
   ASSERT_EQ(run("--samples 72 --epochs 4 --batch-size 6 --points 512 --out result"), 0)
-      << text_of("stderr");
+      << text_of("run.err");
   EXPECT_GT(results().at(0).at("test_accuracy"), 0.5);  // chance is 1/6
 
   // A ring, large and far from the origin.
@@ -48,7 +48,7 @@ TEST_P(TrainPoints, LearnsGeneratedShapesAndLabelsFiles) {
 
 TEST_P(TrainPoints, SegmentsScenesIntoColouredFiles) {
   ASSERT_EQ(run("--task segment --samples 16 --epochs 4 --batch-size 2 --out result"), 0)
-      << text_of("stderr");
+      << text_of("run.err");
   EXPECT_GT(results().at(0).at("test_accuracy"), 0.45);  // the commonest class has about a quarter
   const io::PointCloud scene = io::read_point_cloud(folder.path() / "result/scene.ply");
   EXPECT_EQ(scene.attribute_names, (std::vector<std::string>{"red", "green", "blue"}));
@@ -56,7 +56,7 @@ TEST_P(TrainPoints, SegmentsScenesIntoColouredFiles) {
   ASSERT_EQ(run("--weights result/model.safetensors --out result --predict result/scene.ply "
                 "result/scene.ply"),
             0)
-      << text_of("stderr");
+      << text_of("run.err");
   EXPECT_EQ(results().at(0).at("points"), scene.xyz.size(0));
   EXPECT_EQ(results().at(1).at("ply"), "result/scene_labelled_2.ply");
   const io::PointCloud again = io::read_point_cloud(folder.path() / "result/scene_labelled.ply");
@@ -71,7 +71,7 @@ TEST_P(TrainPoints, ReadsBothFolderLayouts) {
         c10::str("OFF\n3 1 0\n0 0 0\n1 0 0\n", name[0] == 'f' ? "0 1 0" : "0 0 1", "\n3 0 1 2\n"));
   }
   folder.write("meshes/tall/train/._4.off", "an archiver's leftover");
-  ASSERT_EQ(run("--data meshes/ --epochs 1 --points 64"), 0) << text_of("stderr");
+  ASSERT_EQ(run("--data meshes/ --epochs 1 --points 64"), 0) << text_of("run.err");
   EXPECT_EQ(results().at(0).at("data"), "meshes");
 
   folder.write("arrays/classes.txt", "\xEF\xBB\xBFlow chair\r\ndesk \r\n\r\n");
@@ -80,7 +80,7 @@ TEST_P(TrainPoints, ReadsBothFolderLayouts) {
                   at::randn({3, 40, 3}, at::kHalf));
     io::write_npy(folder.path() / "arrays" / (part + "_labels.npy"), at::tensor({0, 1, 0}));
   }
-  ASSERT_EQ(run("--data arrays --epochs 1 --out result"), 0) << text_of("stderr");
+  ASSERT_EQ(run("--data arrays --epochs 1 --out result"), 0) << text_of("run.err");
   EXPECT_NE(text_of("result/model.safetensors").find(R"([\"low chair\",\"desk\"])"),
             std::string::npos);
 

@@ -11,15 +11,15 @@ class TrainText : public ProgramTest {
  protected:
   TrainText() : ProgramTest("train_text") {}
 
-  [[nodiscard]] nlohmann::json result() const { return nlohmann::json::parse(text_of("stdout")); }
+  [[nodiscard]] nlohmann::json result() const { return nlohmann::json::parse(text_of("run.out")); }
 };
 OFFGRID_ON_EACH_DEVICE(TrainText);
 
 TEST_P(TrainText, LearnsGeneratedTextAndDrawsItsBlocks) {
   ASSERT_EQ(run("--length 256 --hidden 64 --layers 2 --epochs 3 --out result"), 0)
-      << text_of("stderr");
+      << text_of("run.err");
   EXPECT_GT(result().at("test_accuracy"), 0.4);  // always guessing a space gives 0.14
-  EXPECT_NE(text_of("stderr").find("Filled in:"), std::string::npos);
+  EXPECT_NE(text_of("run.err").find("Filled in:"), std::string::npos);
   EXPECT_NE(text_of("result/blocks.svg").find("M7 7h1v1h-1z"), std::string::npos);
 }
 
@@ -28,7 +28,7 @@ TEST_P(TrainText, ReadsCharactersOfAnyLengthWithEachAttention) {
   EXPECT_EQ(io::read_text(folder.path() / "short.txt"), "na\xC3\xAFve\n\xE2\x82\xAC nave\nvan\n");
   for (const std::string attention : {"window", "dense"}) {
     ASSERT_EQ(run("--data short.txt --hidden 32 --layers 1 --epochs 1 --attention " + attention), 0)
-        << text_of("stderr");
+        << text_of("run.err");
     EXPECT_EQ(result().at("characters"), 8);
   }
 }

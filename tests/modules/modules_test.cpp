@@ -96,8 +96,8 @@ TEST_P(Modules, ExplainBadInput) {
   nn::SoftmaxAggregation softmax(nn::SoftmaxAggregationOptions().learn(true).channels(5));
   conv->to(device());
   attention->to(device());
-  EXPECT_TRUE(fails_with([&] { conv(rows(), edges().t()); }, {"GINConv", "[2, edges]", "[3, 2]"}));
-  EXPECT_TRUE(fails_with([&] { conv(rows(), edges() + 1); }, {"index 3", "[0, 3)"}));
+  EXPECT_TRUE(fails_with([&] { conv(rows(), edges().t()); }, {"GINConv", "[2, E]", "[3, 2]"}));
+  EXPECT_TRUE(fails_with([&] { conv(rows(), edges() + 1); }, {" 3", "out of range [0, 3)"}));
   EXPECT_TRUE(fails_with([&] { attention(rows(), longs({0, 0, 1})); }, {"gate must be 1 wide"}));
   EXPECT_TRUE(fails_with([&] { softmax(rows(), longs({0, 0, 1})); }, {"must have 5 channels"}));
 }

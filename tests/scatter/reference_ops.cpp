@@ -97,6 +97,71 @@ Outputs gin_conv(Case& c) {
   return only(conv(c.input("x"), c.input("edge_index")));
 }
 
+Outputs gather_reduce(Case& c) {
+  const auto targets = c.arg<int64_t>("num_targets");
+  if (is_extreme(c)) {
+    const auto op = reduce(c) == "min" ? ops::gather_min : ops::gather_max;
+    return with_arg(op(c.input("x"), c.input("edge_index"), c.optional_input("weight"), targets));
+  }
+  return only(ops::gather_reduce(c.input("x"), c.input("edge_index"), c.optional_input("weight"),
+                                 reduce(c), targets));
+}
+
+Tensor or_undefined(Case& c, const std::string& name) {
+  return c.optional_input(name).value_or(Tensor());
+}
+
+// One number or two.
+std::vector<int64_t> in_channels(const Case& c) {
+  const auto channels = c.arg<nlohmann::json>("in_channels");
+  return channels.is_array() ? channels.get<std::vector<int64_t>>()
+                             : std::vector{channels.get<int64_t>()};
+}
+
+Outputs gcn_conv(Case& c) {
+  nn::GCNConv conv(nn::GCNConvOptions(in_channels(c).front(), c.arg<int64_t>("out_channels"))
+                       .improved(c.arg<bool>("improved"))
+                       .add_self_loops(c.optional_arg<bool>("add_self_loops"))
+                       .normalize(c.arg<bool>("normalize"))
+                       .bias(c.arg<bool>("bias")));
+  c.load(*conv);
+  return only(conv(c.input("x"), c.input("edge_index"), or_undefined(c, "edge_weight")));
+}
+
+Outputs sage_conv(Case& c) {
+  nn::SAGEConv conv(nn::SAGEConvOptions({in_channels(c).front(), in_channels(c).back()},
+                                        c.arg<int64_t>("out_channels"))
+                        .aggr(c.arg<std::string>("aggr"))
+                        .normalize(c.arg<bool>("normalize"))
+                        .root_weight(c.arg<bool>("root_weight"))
+                        .project(c.arg<bool>("project"))
+                        .bias(c.arg<bool>("bias")));
+  c.load(*conv);
+  return only(conv(c.input("x"), c.input("edge_index"), or_undefined(c, "x_dst")));
+}
+
+// The result and its gradients are the fused ones.
+Outputs gat_conv(Case& c) {
+  const std::vector<int64_t> channels = in_channels(c);
+  nn::GATConv conv(
+      nn::GATConvOptions(channels.front(), c.arg<int64_t>("out_channels"))
+          .dst_channels(channels.size() > 1 ? std::optional(channels.back()) : std::nullopt)
+          .heads(c.arg<int64_t>("heads"))
+          .concat(c.arg<bool>("concat"))
+          .negative_slope(c.arg<double>("negative_slope"))
+          .add_self_loops(c.arg<bool>("add_self_loops"))
+          .edge_dim(c.optional_arg<int64_t>("edge_dim"))
+          .residual(c.arg<bool>("residual"))
+          .bias(c.arg<bool>("bias")));
+  c.load(*conv);
+  const Tensors in{c.input("x"), c.input("edge_index"), or_undefined(c, "edge_attr"),
+                   or_undefined(c, "x_dst")};
+  const nn::GATConvOutput separate = conv->forward_with_attention(in[0], in[1], in[2], in[3]);
+  return {{"out", conv(in[0], in[1], in[2], in[3])},
+          {"alpha", separate.alpha},
+          {"edge_index", separate.edge_index}};
+}
+
 Outputs index_backward(Case& c) {
   return only(ops::index_backward(c.input("grad"), c.input("index"), c.input("arg"), dim(c)));
 }
@@ -155,6 +220,10 @@ ReferenceFamily scatter_reference() {
                   {"global_pool", global_pool},
                   {"softmax_pool", softmax_pool},
                   {"attentional_pool", attentional_pool},
+                  {"gather_reduce", gather_reduce},
+                  {"gcn_conv", gcn_conv},
+                  {"sage_conv", sage_conv},
+                  {"gat_conv", gat_conv},
                   {"gin_conv", gin_conv}}};
 }
 

@@ -41,6 +41,7 @@ struct OpRow {
 
 std::vector<OpRow> indptr_rows();
 std::vector<OpRow> scatter_rows();
+std::vector<OpRow> graph_rows();
 std::vector<OpRow> point_rows();
 std::vector<OpRow> sphere_rows();
 std::vector<OpRow> attention_rows();

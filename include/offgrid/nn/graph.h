@@ -1,32 +1,236 @@
 // Graph layers, under PyG's parameter names.
+//
+// `edges` is an edge list, [2, E] with the sources first, or an ops::GraphPlan. A list is sorted on
+// every call, so plan a graph that is used more than once. Given a plan, no layer waits for the
+// device. An undefined tensor stands for an argument that is left out.
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
+#include <optional>
 #include <ostream>
+#include <string>
+#include <utility>
+#include <variant>
+#include <vector>
 
 #include <torch/arg.h>
+#include <torch/expanding_array.h>
 #include <torch/nn/cloneable.h>
+#include <torch/nn/modules/container/any_module_holder.h>
+#include <torch/nn/modules/linear.h>
 #include <torch/nn/pimpl.h>
 
 #include "offgrid/nn/subnetwork.h"
+#include "offgrid/ops/graph.h"
 
 namespace offgrid::nn {
+
+namespace detail {
+
+/// Converts the arguments of a `Sequential` call to (Tensor, Edges, Tensor..), `count` in all.
+std::vector<torch::nn::AnyValue> graph_arguments(std::vector<torch::nn::AnyValue> arguments,
+                                                 size_t count);
+
+/// Lets `Sequential` and `AnyModule` call a graph layer with what its forward accepts.
+template <class Derived, size_t kArguments>
+class GraphModule : public torch::nn::Cloneable<Derived> {
+ protected:
+  template <class ModuleType, class... ArgumentTypes>
+  friend struct torch::nn::AnyModuleHolder;
+
+  bool _forward_has_default_args() override { return true; }
+  unsigned int _forward_num_required_args() override { return 2; }
+  std::vector<torch::nn::AnyValue> _forward_populate_default_args(
+      std::vector<torch::nn::AnyValue>&& arguments) override {
+    return graph_arguments(std::move(arguments), kArguments);
+  }
+
+ private:
+  friend Derived;
+  GraphModule() = default;
+};
+
+}  // namespace detail
+
+struct GCNConvOptions {
+  GCNConvOptions(int64_t in_channels, int64_t out_channels)
+      : in_channels_(in_channels), out_channels_(out_channels) {}
+  TORCH_ARG(int64_t, in_channels);
+  TORCH_ARG(int64_t, out_channels);
+  /// A new self loop weighs 2, and not 1.
+  TORCH_ARG(bool, improved) = false;
+  /// Keep the first call's normalised graph, and ignore the edges and weights of later calls, until
+  /// `clear_cache` or a change of device or dtype.
+  TORCH_ARG(bool, cached) = false;
+  /// Give each node exactly one loop; one that exists keeps its weight. By default, as `normalize`.
+  TORCH_ARG(std::optional<bool>, add_self_loops);
+  TORCH_ARG(bool, normalize) = true;
+  TORCH_ARG(bool, bias) = true;
+};
+
+/// y[i] = bias + the sum over edges j -> i of w / sqrt(d[j] * d[i]) * lin(x[j]), where d is the sum
+/// of the weights into a node (Kipf and Welling, 2017). State: `lin.weight`, `bias`.
+///
+///     GCNConv conv(1433, 16);
+///     at::Tensor y = conv(x, ops::GraphPlan(edge_index, x.size(0)));
+class GCNConvImpl : public detail::GraphModule<GCNConvImpl, 3> {
+ public:
+  explicit GCNConvImpl(const GCNConvOptions& options_);
+  GCNConvImpl(int64_t in_channels, int64_t out_channels);
+
+  /// `x` is [.., nodes, in_channels], and `edge_weight` [E].
+  at::Tensor forward(const at::Tensor& x, const ops::Edges& edges,
+                     const at::Tensor& edge_weight = {});
+  void reset() override;
+  void pretty_print(std::ostream& stream) const override;
+  void clear_cache() { cache_.reset(); }
+
+  GCNConvOptions options;
+  torch::nn::Linear lin{nullptr};
+  at::Tensor bias;
+
+ private:
+  struct WeightedGraph {
+    ops::GraphPlan plan;
+    at::Tensor weight;
+  };
+
+  [[nodiscard]] WeightedGraph normalized(const at::Tensor& x, const ops::Edges& edges,
+                                         const at::Tensor& edge_weight) const;
+  WeightedGraph graph_for(const at::Tensor& x, const ops::Edges& edges,
+                          const at::Tensor& edge_weight);
+
+  std::optional<WeightedGraph> cache_;
+};
+TORCH_MODULE(GCNConv);
+
+struct SAGEConvOptions {
+  SAGEConvOptions(torch::ExpandingArray<2> in_channels, int64_t out_channels)
+      : in_channels_(in_channels), out_channels_(out_channels) {}
+  /// One number, or {of the sources, of the targets}.
+  TORCH_ARG(torch::ExpandingArray<2>, in_channels);
+  TORCH_ARG(int64_t, out_channels);
+  /// "sum", "mean", "min" or "max".
+  TORCH_ARG(std::string, aggr) = "mean";
+  /// Scale each row of the result to length 1.
+  TORCH_ARG(bool, normalize) = false;
+  TORCH_ARG(bool, root_weight) = true;
+  /// Aggregate relu(lin(x)) in place of x.
+  TORCH_ARG(bool, project) = false;
+  TORCH_ARG(bool, bias) = true;
+};
+
+/// y[i] = lin_l(the aggregate of x[j] over edges j -> i) + lin_r(x_dst[i]) (Hamilton et al., 2017).
+/// State: `lin_l.*`, `lin_r.weight` and, with `project`, `lin.*`.
+class SAGEConvImpl : public detail::GraphModule<SAGEConvImpl, 3> {
+ public:
+  explicit SAGEConvImpl(SAGEConvOptions options_);
+  SAGEConvImpl(int64_t in_channels, int64_t out_channels);
+
+  /// `x` is [.., M, channels]. `x_dst` is [.., N, channels], if the targets are other nodes.
+  at::Tensor forward(const at::Tensor& x, const ops::Edges& edges, const at::Tensor& x_dst = {});
+  void reset() override;
+  void pretty_print(std::ostream& stream) const override;
+
+  SAGEConvOptions options;
+  torch::nn::Linear lin{nullptr};
+  torch::nn::Linear lin_l{nullptr};
+  torch::nn::Linear lin_r{nullptr};
+};
+TORCH_MODULE(SAGEConv);
+
+struct GATConvOptions {
+  using FillValue = std::variant<double, std::string>;
+
+  GATConvOptions(int64_t in_channels, int64_t out_channels)
+      : in_channels_(in_channels), out_channels_(out_channels) {}
+  TORCH_ARG(int64_t, in_channels);
+  /// Of each head.
+  TORCH_ARG(int64_t, out_channels);
+  /// Gives the targets a projection of their own, as a pair for `in_channels` does in PyG.
+  TORCH_ARG(std::optional<int64_t>, dst_channels);
+  TORCH_ARG(int64_t, heads) = 1;
+  /// Join the heads; else average them.
+  TORCH_ARG(bool, concat) = true;
+  TORCH_ARG(double, negative_slope) = 0.2;
+  /// Of the attention weights, in training.
+  TORCH_ARG(double, dropout) = 0.0;
+  /// Drop the graph's loops, and give each node a new one.
+  TORCH_ARG(bool, add_self_loops) = true;
+  TORCH_ARG(std::optional<int64_t>, edge_dim);
+  /// A new loop's edge features: a number, or the name of a reduction over the edges into its node.
+  TORCH_ARG(FillValue, fill_value) = "mean";
+  TORCH_ARG(bool, bias) = true;
+  TORCH_ARG(bool, residual) = false;
+};
+
+struct GATConvOutput {
+  at::Tensor y;
+  at::Tensor edge_index;  ///< int64 [2, edges]: those used, with any self loops last
+  at::Tensor alpha;       ///< [edges, heads], after dropout
+};
+
+/// Each head sums lin(x[j]) over the edges j -> i, weighted by a softmax of their scores
+/// (Velickovic et al., 2018). State: `lin.weight` (with `dst_channels`, `lin_src.weight` and
+/// `lin_dst.weight`), `att_src`, `att_dst`, `bias`; with `edge_dim`, `lin_edge.weight` and
+/// `att_edge`; with `residual`, `res.weight`.
+class GATConvImpl : public detail::GraphModule<GATConvImpl, 4> {
+ public:
+  explicit GATConvImpl(GATConvOptions options_);
+  GATConvImpl(int64_t in_channels, int64_t out_channels, int64_t heads = 1);
+
+  /// `x` is [M, in_channels] and `edge_attr` [E, edge_dim]. `x_dst` is [N, channels], if the
+  /// targets are other nodes. The result is [N, heads * out_channels], or without `concat` [N,
+  /// out_channels]. It has no second derivative.
+  at::Tensor forward(const at::Tensor& x, const ops::Edges& edges, const at::Tensor& edge_attr = {},
+                     const at::Tensor& x_dst = {});
+
+  /// The same in separate steps, which is slower and twice differentiable.
+  GATConvOutput forward_with_attention(const at::Tensor& x, const ops::Edges& edges,
+                                       const at::Tensor& edge_attr = {},
+                                       const at::Tensor& x_dst = {});
+  void reset() override;
+  void pretty_print(std::ostream& stream) const override;
+
+  GATConvOptions options;
+  /// Without `dst_channels`, these two are the one module `lin`.
+  torch::nn::Linear lin_src{nullptr};
+  torch::nn::Linear lin_dst{nullptr};
+  torch::nn::Linear lin_edge{nullptr};
+  torch::nn::Linear res{nullptr};
+  at::Tensor att_src;
+  at::Tensor att_dst;
+  at::Tensor att_edge;
+  at::Tensor bias;
+
+ private:
+  struct Terms;
+
+  Terms terms_of(const at::Tensor& x, const ops::Edges& edges, const at::Tensor& edge_attr,
+                 const at::Tensor& x_dst);
+  [[nodiscard]] at::Tensor with_loop_features(const at::Tensor& edge_attr,
+                                              const ops::SelfLoops& loops) const;
+  at::Tensor join_heads(const at::Tensor& heads, const at::Tensor& x_dst);
+};
+TORCH_MODULE(GATConv);
 
 struct GINConvOptions {
   TORCH_ARG(double, eps) = 0.0;
   TORCH_ARG(bool, train_eps) = false;
 };
 
-/// y[i] = nn((1 + eps) * x[i] + the sum of x[j] over edges j -> i). State: `nn.*`, and `eps` [1],
-/// which is a parameter with `train_eps` and a buffer without.
+/// y[i] = nn((1 + eps) * x[i] + the sum of x[j] over edges j -> i) (Xu et al., 2019). State:
+/// `nn.*`, and `eps` [1], which is a parameter with `train_eps` and a buffer without.
 ///
 ///     GINConv conv(Sequential(Linear(16, 64), ReLU(), Linear(64, 64)));
 ///     at::Tensor y = conv(x, edge_index);
-class GINConvImpl : public torch::nn::Cloneable<GINConvImpl> {
+class GINConvImpl : public detail::GraphModule<GINConvImpl, 2> {
  public:
   explicit GINConvImpl(Subnetwork nn_, GINConvOptions options_ = {});
 
-  /// `x` is [.., nodes, F]. `edge_index` is [2, E], int32 or int64: sources, then targets.
-  at::Tensor forward(const at::Tensor& x, const at::Tensor& edge_index);
+  /// `x` is [.., nodes, F].
+  at::Tensor forward(const at::Tensor& x, const ops::Edges& edges);
   void reset() override;
   void pretty_print(std::ostream& stream) const override;
 

@@ -43,6 +43,8 @@ class IndexPlan {
   [[nodiscard]] const segment::Grouping& grouping() const { return *grouping_; }
 
  private:
+  friend class GraphPlan;
+
   explicit IndexPlan(std::shared_ptr<const segment::Grouping> grouping)
       : grouping_(std::move(grouping)) {}
 

@@ -22,39 +22,58 @@ __global__ void find_rows(EntryRowsParams p, kernel::FaultSink faults) {
   }
 }
 
-// Calls body(entry, column), both counted over all matrices, for this warp's share of a row.
-template <class Body>
-__device__ __forceinline__ void each_entry(const Entries& e, int64_t row,
+// Calls body(entry, column), both counted over all matrices, for this warp's share of a row. The
+// block lists the row's entries in order, and then deals them out, so that its warps finish
+// together.
+template <class T, class Body>
+__device__ __forceinline__ void each_entry(const Entries& e, int64_t row, const T* sparse,
                                            const kernel::FaultSink& faults, const Body& body) {
+  constexpr int kBatch = 16;
+  __shared__ uint16_t listed[kBatch * kThreads];
+  __shared__ int found[kWarps];
   const int64_t matrix = row / e.rows;
-  const int64_t lowest = row % e.rows * e.columns;
+  const int64_t lowest = (row - matrix * e.rows) * e.columns;
   const bool scans = e.order == nullptr;
   const int64_t begin = scans ? matrix * e.count : e.row_starts[row];
   const int64_t end = scans ? begin + e.count : e.row_starts[row + 1];
-  // Neighbouring entries go to different warps, since a row's entries often lie together.
-  constexpr int kBatch = 8;
-  for (int64_t first = begin + warp_in_block(); first < end; first += kBatch * kThreads) {
-    const auto entry_at = [&](int64_t slot) -> int64_t {
-      return scans ? slot : static_cast<uint32_t>(e.order[slot]);
-    };
+  const auto entry_at = [&](int64_t slot) -> int64_t {
+    return scans ? slot : static_cast<uint32_t>(e.order[slot]);
+  };
+  for (int64_t first = begin; first < end; first += kBatch * kThreads) {
+    const auto offset = [](int i) { return i * kThreads + thread_in_block(); };
     uint32_t matches = 0;
+    bool is_valid = true;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const int64_t slot = first + (i * kWarpSize + thread_in_warp()) * kWarps;
-      const int64_t index = slot < end ? e.indices[entry_at(slot)] : -1;
-      if (lowest == 0 && slot < end && !kernel::in_range(index, e.rows * e.columns)) {
-        pair_at(e, entry_at(slot), faults);
-      }
-      const uint32_t votes = warp_votes(kernel::in_range(index - lowest, e.columns));
-      matches = i == thread_in_warp() ? votes : matches;
+      const bool exists = offset(i) < end - first;
+      const int64_t index = exists ? e.indices[entry_at(first + offset(i))] : 0;
+      is_valid &= kernel::in_range(index, e.rows * e.columns);
+      matches |= exists && kernel::in_range(index - lowest, e.columns) ? 1U << i : 0;
     }
-    for (uint32_t words = warp_votes(matches != 0); words != 0; words &= words - 1) {
-      for (uint32_t bits = __shfl_sync(kWholeWarp, matches, lowest_bit(words)); bits != 0;
-           bits &= bits - 1) {
-        const int64_t entry =
-            entry_at(first + (lowest_bit(words) * kWarpSize + lowest_bit(bits)) * kWarps);
-        body(entry, matrix * e.columns + e.indices[entry] - lowest);
+    for (int i = 0; !is_valid && lowest == 0 && i < kBatch && offset(i) < end - first; ++i) {
+      pair_at(e, entry_at(first + offset(i)), faults);
+    }
+    int place = warp_prefix_sum(__popc(matches));
+    if (thread_in_warp() == kWarpSize - 1) {
+      found[warp_in_block()] = place;
+    }
+    __syncthreads();
+    int count = 0;
+    for (int warp = 0; warp < kWarps; ++warp) {
+      place += warp < warp_in_block() ? found[warp] : 0;
+      count += found[warp];
+    }
+    for (; matches != 0; matches &= matches - 1) {
+      listed[--place] = offset(lowest_bit(matches));
+    }
+    __syncthreads();
+    for (int i = warp_in_block(); i < count; i += kWarps) {
+      if (i + kWarps < count) {
+        kernel::prefetch(
+            sparse + (entry_at(first + listed[i + kWarps]) * kSquare + thread_in_warp() * kTile));
       }
+      const int64_t entry = entry_at(first + listed[i]);
+      body(entry, matrix * e.columns + e.indices[entry] - lowest);
     }
   }
 }
@@ -164,29 +183,30 @@ __global__ void __launch_bounds__(kThreads)
     return int64_t{blockIdx.x % slices} * kTiles * kTileRows + i * kTileRows / 2 + own_row();
   };
   Sums sums[kTiles * kQuad]{};
-  each_entry(p.entries, row, faults, [&](int64_t entry, int64_t column) {
-    const T* values =
-        static_cast<const T*>(p.second) + (column * p.features * kTile + own_quad() * kQuad);
+  each_entry(
+      p.entries, row, static_cast<const T*>(p.first), faults, [&](int64_t entry, int64_t column) {
+        const T* values =
+            static_cast<const T*>(p.second) + (column * p.features * kTile + own_quad() * kQuad);
 #pragma unroll
-    for (int first = 0; first < kTile; first += kStep) {
-      RawQuad<T> rows[2 * kTiles];
+        for (int first = 0; first < kTile; first += kStep) {
+          RawQuad<T> rows[2 * kTiles];
 #pragma unroll
-      for (int i = 0; i < 2 * kTiles; ++i) {
-        rows[i] =
-            Quads::fetch(values + (kernel::lesser(feature(i), p.features - 1) * kTile + first));
-      }
-      typename Products::Right right[kQuad];
-      Columns<T>(static_cast<const T*>(p.first) + entry * kSquare, first, kTile, panel_quad())
-          .template prepare<Products>(right);
+          for (int i = 0; i < 2 * kTiles; ++i) {
+            rows[i] =
+                Quads::fetch(values + (kernel::lesser(feature(i), p.features - 1) * kTile + first));
+          }
+          typename Products::Right right[kQuad];
+          Columns<T>(static_cast<const T*>(p.first) + entry * kSquare, first, kTile, panel_quad())
+              .template prepare<Products>(right);
 #pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) {
-        const typename Products::Left left[]{
-            Products::template left<T>(rows[2 * tile], rows[2 * tile + 1])};
-        accumulate<Products>(left, right,
-                             [&](int, int j) -> Sums& { return sums[tile * kQuad + j]; });
-      }
-    }
-  });
+          for (int tile = 0; tile < kTiles; ++tile) {
+            const typename Products::Left left[]{
+                Products::template left<T>(rows[2 * tile], rows[2 * tile + 1])};
+            accumulate<Products>(left, right,
+                                 [&](int, int j) -> Sums& { return sums[tile * kQuad + j]; });
+          }
+        }
+      });
   add_up_warps(sums);
 #pragma unroll
   for (int i = 0; i < 2 * kTiles; ++i) {
@@ -205,13 +225,14 @@ __global__ void __launch_bounds__(kThreads)
     reduce_sum(const __grid_constant__ PrimitiveParams p, kernel::FaultSink faults) {
   using A = kernel::Accumulator<T>;
   Lanes<A, kQuad> sums[1]{};
-  each_entry(p.entries, blockIdx.x, faults, [&](int64_t entry, int64_t) {
+  each_entry(
+      p.entries, blockIdx.x, static_cast<const T*>(p.first), faults, [&](int64_t entry, int64_t) {
 #pragma unroll
-    for (int first = 0; first < kSquare; first += kWarpSize * kQuad) {
-      sums[0] = sums[0] + Quads::load<A>(static_cast<const T*>(p.first) +
-                                         (entry * kSquare + first + thread_in_warp() * kQuad));
-    }
-  });
+        for (int first = 0; first < kSquare; first += kWarpSize * kQuad) {
+          sums[0] = sums[0] + Quads::load<A>(static_cast<const T*>(p.first) +
+                                             (entry * kSquare + first + thread_in_warp() * kQuad));
+        }
+      });
   sums[0] = Quads::each(sums[0], [](A part) { return warp_sum<kRowLanes>(part); });
   add_up_warps(sums);
   if (thread_in_block() < kRowLanes) {

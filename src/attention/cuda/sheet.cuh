@@ -1,5 +1,5 @@
-// Tokens in shared memory, and a warp's two products with them. Rows are padded by 16 bytes, so
-// that no way of reading them has bank conflicts.
+// Tokens in shared memory, and a warp's two products with them. Rows are padded by 16 bytes or
+// swizzled, so that no way of reading them has bank conflicts.
 #pragma once
 
 #include <cstdint>
@@ -27,14 +27,35 @@ __device__ __forceinline__ void wait_for_copies() {
   __syncthreads();
 }
 
-template <class Products, int kDepth>
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// A warp's 16 rows of a sheet, in registers.
+template <class Left, int kDepth>
+struct HeldRows {
+  template <class Rows>
+  __device__ explicit HeldRows(const Rows& rows) {
+#pragma unroll
+    for (int step = 0; step < kDepth / kStep; ++step) {
+      steps[step] = rows.left(step);
+    }
+  }
+  [[nodiscard]] __device__ __forceinline__ const Left& left(int step) const { return steps[step]; }
+
+  Left steps[kDepth / kStep];
+};
+
+// With kSwizzledRows, that many tokens lie as Hopper's copy engine leaves them, in a panel for each
+// 64 features. Such a sheet is only read.
+template <class Products, int kDepth, int kSwizzledRows = 0>
 struct Sheet {
   using T = typename Products::Element;
   using Left = typename Products::Left;
   using Right = typename Products::Right;
   static constexpr bool kIsHalf = sizeof(T) == 2;
   static constexpr int kVector = kAccessBytes / sizeof(T);
-  static constexpr int kPitch = kDepth + kVector;
+  static constexpr int kPitch = kSwizzledRows > 0 ? 64 : kDepth + kVector;
   static constexpr int kRowThreads = kDepth / kVector;
 
   T* data;
@@ -50,8 +71,7 @@ struct Sheet {
     constexpr int kRowsAtOnce = kWarpSize / kRowThreads;
     const int feature = thread_in_warp() % kRowThreads * kVector;
     const int row = thread_in_warp() / kRowThreads;
-    const auto target =
-        static_cast<uint32_t>(__cvta_generic_to_shared(data + (row * kPitch + feature)));
+    const uint32_t target = shared_address(data + (row * kPitch + feature));
     const T* source = pinned(first + (row * stride + feature));
     const auto copy = [&](const auto& exists) {
 
@@ -72,7 +92,7 @@ struct Sheet {
   // Rows 0 to 15, for one step along the features.
   [[nodiscard]] __device__ __forceinline__ Left left(int step) const {
     if constexpr (kIsHalf) {
-      return load_matrices<false>(thread_in_warp() % 16, step * kStep + thread_in_warp() / 16 * 8);
+      return load_matrices<false>(0, step, thread_in_warp() % 16, thread_in_warp() / 16);
     } else {
       return Products::template left<T>(quad(own_row(), step), quad(own_row() + 8, step));
     }
@@ -89,8 +109,7 @@ struct Sheet {
       for (int n = 0; n < kScoreTiles; n += 2) {
         if constexpr (kIsHalf) {
           const int lane = thread_in_warp();
-          split(load_matrices<false>(n * 8 + lane / 16 * 8 + lane % 8,
-                                     step * kStep + lane / 8 % 2 * 8),
+          split(load_matrices<false>(n * 8, step, lane / 16 * 8 + lane % 8, lane / 8 % 2),
                 tokens + n);
         } else {
           tokens[n] = Products::template right<T>(quad(n * 8 + own_row(), step));
@@ -101,26 +120,38 @@ struct Sheet {
     }
   }
 
-  // sums[row, :] += weights[row, token] this[token, first_feature:]. The layout of a product's sums
-  // is that of the next product's left operand.
+  // The layout of two tiles of sums is that of the next product's left operand.
+  static __device__ __forceinline__ Left as_left(const FloatQuad* pair) {
+    const auto row = [&](int lower) {
+      return bit_cast<RawQuad<float>>(
+          FloatQuad::generate([&](int e) { return pair[e / 2].lane[2 * lower + e % 2]; }));
+    };
+    return Products::template left<float>(row(0), row(1));
+  }
+
+  // How far along a swizzled row a step lies, before the swizzle.
+  static __device__ __forceinline__ int step_bytes(int step) {
+    return (step / 4 * kSwizzledRows * kPitch + step % 4 * kStep) * sizeof(T);
+  }
+
+  // sums[row, :] += weights[row, token] this[token, first_feature:].
   template <int kTiles>
   __device__ __forceinline__ void weigh(const FloatQuad (&weights)[kScoreTiles], int first_feature,
                                         FloatQuad (&sums)[kTiles]) const {
 #pragma unroll
     for (int step = 0; step < kTile / kStep; ++step) {
-      const auto row = [&](int lower) {
-        return bit_cast<RawQuad<float>>(FloatQuad::generate(
-            [&](int e) { return weights[2 * step + e / 2].lane[2 * lower + e % 2]; }));
-      };
-      const Left rows[]{Products::template left<float>(row(0), row(1))};
+      const Left rows[]{as_left(weights + 2 * step)};
 #pragma unroll
       for (int first = 0; first < kTiles; first += kQuad) {
         const int feature = first_feature + first * kTileColumns;
         Right columns[kQuad];
         if constexpr (kIsHalf) {
-          const int token = step * kStep + thread_in_warp() % 16;
-          split(load_matrices<true>(token, feature + thread_in_warp() / 16 * 8), columns);
-          split(load_matrices<true>(token, feature + 16 + thread_in_warp() / 16 * 8), columns + 2);
+#pragma unroll
+          for (int i = 0; i < 2; ++i) {
+            split(load_matrices<true>(step * kStep, feature / kStep + i, thread_in_warp() % 16,
+                                      thread_in_warp() / 16),
+                  columns + 2 * i);
+          }
         } else {
           RawQuad<T> raw[kQuad];
 #pragma unroll
@@ -186,13 +217,21 @@ struct Sheet {
     return at(row, step / 2 * 2 * kStep + (2 * own_quad() + step % 2) * kQuad);
   }
 
-  // Four 8 x 8 matrices, whose rows the lanes name.
+  // Four 8 x 8 matrices, whose rows the lanes name: each a row and one half of a step.
   template <bool kTransposes>
-  [[nodiscard]] __device__ __forceinline__ Lanes<uint32_t, 4> load_matrices(int row,
-                                                                            int feature) const {
+  [[nodiscard]] __device__ __forceinline__ Lanes<uint32_t, 4> load_matrices(int first_row, int step,
+                                                                            int row,
+                                                                            int half) const {
     Lanes<uint32_t, 4> words;
-    const auto address =
-        static_cast<uint32_t>(__cvta_generic_to_shared(data + (row * kPitch + feature)));
+    uint32_t address = 0;
+    if constexpr (kSwizzledRows > 0) {
+      // In this order, all but the exclusive or is per lane or constant.
+      address = (shared_address(data + (row * kPitch + (half ^ row % 8) * kVector)) ^
+                 step_bytes(step % 4)) +
+                step_bytes(step / 4 * 4) + first_row * kPitch * sizeof(T);
+    } else {
+      address = shared_address(data + ((first_row + row) * kPitch + step * kStep + half * kVector));
+    }
 #define OFFGRID_LDMATRIX(options)                                                            \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" options ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                : "=r"(words.lane[0]), "=r"(words.lane[1]), "=r"(words.lane[2]),              \

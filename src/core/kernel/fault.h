@@ -25,6 +25,7 @@ enum class FaultKind : uint8_t {
   kPsiColumn,          // likewise
   kPsiNotSorted,       // the entry at position belongs before the one that it follows
   kPsiRun,             // the run offset at position, value, does not fit the limit entries
+  kNegativeDegree,     // of the node at position
 };
 
 struct Fault {

@@ -1,6 +1,8 @@
 // The CPU segment engine: runs any reducer or mapper of segments.h on threads and SIMD lanes.
 #pragma once
 
+#include <algorithm>
+
 #include "core/kernel/context.h"
 #include "segment/cpu/map.h"
 #include "segment/cpu/reduce_sorted.h"
@@ -17,7 +19,8 @@ struct Engine {
     if (!check_indptr(params.segments, context.faults)) {
       return;
     }
-    visit_lanes<T, Reducer<T, Scalar>::kVectorizes>(params.segments.width, [&](auto lanes) {
+    const int64_t widest = std::min(params.segments.width, params.segments.widest_pack);
+    visit_lanes<T, Reducer<T, Scalar>::kVectorizes>(widest, [&](auto lanes) {
       using W = decltype(lanes);
       SortedReduction<T, W, Reducer<T, W>>({params}, context).run();
     });

@@ -5,8 +5,10 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <type_traits>
 
 #include "core/kernel/context.h"
+#include "segment/cpu/rows.h"
 #include "segment/cpu/tiles.h"
 
 namespace offgrid::segment::cpu {
@@ -34,45 +36,15 @@ class SortedReduction {
 
  private:
   using State = typename Reducer::State;
-
-  // Several rows at a time, so that a state is loaded and stored once for all of them.
-  template <int kRows>
-  static void add_rows(const Reducer& reducer, const Lookahead<T>& lookahead, int64_t slice,
-                       int64_t first, const Packs<W>& packs, State* states) {
-    const Segments& segments = reducer.params.segments;
-    const auto input = reducer.input();
-    // A single narrow pack would ask for the same line many times over.
-    const bool prefetches = segments.order != nullptr || packs.count > 1;
-    std::array<int64_t, kRows> positions;
-    std::array<int64_t, kRows> ahead;
-#pragma GCC unroll 4
-    for (int i = 0; i < kRows; ++i) {
-      positions[i] = segments.position(first + i);
-      ahead[i] = lookahead.offset(segments, slice, first + i);
-    }
-    for (int64_t pack = 0; pack < packs.count; ++pack) {
-      if (prefetches && pack % kPacksPerLine<T, W> == 0) {
-#pragma GCC unroll 4
-        for (const int64_t offset : ahead) {
-          input.prefetch(offset + packs.column(pack));
-        }
-      }
-      State state = states[pack];
-#pragma GCC unroll 4
-      for (const int64_t position : positions) {
-        reducer.add(state, input.load(segments.row_offset(slice, position) + packs.column(pack)),
-                    static_cast<uint32_t>(position));
-      }
-      states[pack] = state;
-    }
-  }
+  using Rows =
+      std::conditional_t<kFollowsEdges<Reducer>, EdgeRows<T, W, Reducer>, PlainRows<T, W, Reducer>>;
 
   void reduce_tile(const Reducer& reducer, int64_t task, const Packs<W>& packs) const {
     constexpr int kBatch = 4;
     const Segments& segments = reducer.params.segments;
     const int64_t slice = tiling_.task(task).slice;
     const Tile tile = tiling_.tile(tiling_.task(task).tile);
-    const Lookahead<T> lookahead(segments);
+    const Rows rows(reducer, slice, packs);
     std::array<State, kMaxPacks> states;
 
     int64_t row = tile.first_row;
@@ -83,12 +55,12 @@ class SortedReduction {
         row = end;
         continue;
       }
-      std::fill_n(states.begin(), packs.count, Reducer::identity());
+      rows.open(slot - 1, states.data());
       for (; row + kBatch <= end; row += kBatch) {
-        add_rows<kBatch>(reducer, lookahead, slice, row, packs, states.data());
+        rows.template add<kBatch>(row, states.data());
       }
       for (; row < end; ++row) {
-        add_rows<1>(reducer, lookahead, slice, row, packs, states.data());
+        rows.template add<1>(row, states.data());
       }
       for (int64_t pack = 0; pack < packs.count; ++pack) {
         if (slot == tile.last_slot) {

@@ -67,7 +67,8 @@ struct Engine {
 
  private:
   static bool fits(const Segments& segments, int pack_width) {
-    return segments.aligned && segments.width % pack_width == 0;
+    return segments.aligned && segments.width % pack_width == 0 &&
+           pack_width <= segments.widest_pack;
   }
 
   // Rows written through `order` should fill whole sectors, or each costs reads as well.
@@ -79,7 +80,7 @@ struct Engine {
 
   template <class Reducer>
   void reduce_scalars(const Reducer& reducer) const {
-    if constexpr (Reducer::kVectorizes) {
+    if constexpr (Reducer::kVectorizes && !kFollowsEdges<Reducer>) {
       if (reducer.params.segments.width == 1) {
         reduce_column(reducer, context);
         return;

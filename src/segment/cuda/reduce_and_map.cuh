@@ -27,10 +27,10 @@ class MapGroups {
   [[nodiscard]] __device__ __forceinline__ int rows_wanted() const { return end_ - begin_; }
   __device__ __forceinline__ int take_rows(int count) { return end_ -= count; }
   template <class Reducer>
-  __device__ __forceinline__ void revisit(const Reducer& reducer, int64_t offset,
-                                          const typename Mapper::Input::Row& row,
-                                          int64_t position) const {
-    Mapper{{reducer.params}}.write(offset, shared_, row, position);
+  __device__ __forceinline__ void revisit(const Reducer& reducer, const Walk<Reducer>& walk,
+                                          const typename Mapper::Input::Row& loaded,
+                                          int row) const {
+    Mapper{{reducer.params}}.write(walk.offset(row), shared_, loaded, walk.position(row));
   }
 
  private:
@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kThreads, 4)
 template <int kPackWidth, class Mapper, class Reducer>
 void reduce_and_map(const Reducer& reducer, const kernel::CudaContext& context) {
   const Segments& segments = reducer.params.segments;
-  const Grid grid = wide_grid(segments, kPackWidth, context);
+  const Grid grid = wide_grid<Reducer>(segments, kPackWidth, context);
   reduce_and_join(reduce_wide_tiles<Reducer, MapGroups<Mapper>>, reducer, grid, context);
   kernel::cuda::launch(map_edge_rows<Mapper>, grid.blocks(segments.slices), kThreads, context,
                        Mapper{{reducer.params}}, grid, context.faults);

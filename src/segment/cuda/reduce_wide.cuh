@@ -6,20 +6,11 @@
 #include <cstdint>
 
 #include "segment/cuda/carries.cuh"
+#include "segment/cuda/walks.cuh"
 
 namespace offgrid::segment::cuda {
 
 constexpr int kMaxWideItems = 4096;
-
-// As many rows in flight as 64 registers leave room for.
-template <class Reducer>
-OFFGRID_SHARED_FN constexpr int reduce_batch() {
-  constexpr int kRowBytes = sizeof(typename Reducer::Input::Row);
-  if (kRowBytes != kernel::cuda::kAccessBytes) {
-    return kRowBytes < kernel::cuda::kAccessBytes ? 8 : 2;
-  }
-  return sizeof(typename Reducer::State) > 32 ? 4 : 6;
-}
 
 // A closer takes each group that lies wholly inside a team's share, on tile rows [begin, end). It
 // may ask to see those rows again before the walk goes on; this one never does.
@@ -35,8 +26,9 @@ struct FinishGroups {
   static __device__ __forceinline__ int rows_wanted() { return 0; }
   static __device__ __forceinline__ int take_rows(int /*count*/) { return 0; }
   template <class Reducer, class Row>
-  static __device__ __forceinline__ void revisit(const Reducer& /*reducer*/, int64_t /*offset*/,
-                                                 const Row& /*row*/, int64_t /*position*/) {}
+  static __device__ __forceinline__ void revisit(const Reducer& /*reducer*/,
+                                                 const Walk<Reducer>& /*walk*/,
+                                                 const Row& /*loaded*/, int /*row*/) {}
 };
 
 // Each turn of the walk loads a batch of rows before it uses any. Teams that share a warp share
@@ -49,15 +41,16 @@ __global__ void __launch_bounds__(kThreads, Closer::kBlocksPerProcessor)
   using State = typename Reducer::State;
   __shared__ SharedStates<State> heads;
   __shared__ union {
-    uint32_t positions[kMaxWideItems + 1];  // followed by the ends: each item is one or the other
+    alignas(
+        8) uint32_t rows[kMaxWideItems + 1];  // followed by the ends: each item is one or the other
     TailScan<Reducer> scan;
   } shared;
 
   const Segments& segments = reducer.params.segments;
   const Place place = grid.place();
   const Tile tile = find_tile(segments, grid, place.tile);
-  const int staged = stage_positions(segments, tile, shared.positions);
-  auto* ends = reinterpret_cast<uint16_t*>(shared.positions + staged);
+  const int staged = Walk<Reducer>::stage(reducer, tile, shared.rows);
+  auto* ends = reinterpret_cast<uint16_t*>(shared.rows + staged);
   if (!carries.open(segments, place, tile, stage_ends(segments, tile, ends, faults))) {
     return;
   }
@@ -66,30 +59,26 @@ __global__ void __launch_bounds__(kThreads, Closer::kBlocksPerProcessor)
     const int64_t id = tile.first_slot + slot - 1;
     return {id, segments.group_offset(place.slice, id) + place.column, count};
   };
-  const RowAddresses rows(segments, place, tile, shared.positions);
+  const Walk<Reducer> walk(reducer, place, tile, shared.rows);
   Cursor cursor(tile, ends, place.team * grid.team_items, place.active ? grid.team_items : 0);
   const int head_slot = cursor.slot;
-  State state = Reducer::identity();
+  State state = walk.open(reducer, tile.first_slot + cursor.slot - 1);
   int end = ends[cursor.slot];
   Closer closer;
   while (cursor.left > 0 || closer.rows_wanted() > 0) {
-    constexpr int kBatch = reduce_batch<Reducer>();
+    constexpr int kBatch = Walk<Reducer>::batch();
     const bool revisits = closer.rows_wanted() > 0;
     const int count =
         lesser(revisits ? closer.rows_wanted() : lesser(end - cursor.row, cursor.left), kBatch);
     const int first = revisits ? closer.take_rows(count) : cursor.row;
-    typename Reducer::Input::Row batch[kBatch];
-    for_first<kBatch>(count, [&](int i) {
-      batch[i] = reducer.input().load(rows.offset(rows.locate(first + i)));
-    });
+    typename Walk<Reducer>::Row batch[kBatch];
+    for_first<kBatch>(count, [&](int i) { batch[i] = walk.load(reducer, first + i); });
+    for_first<kBatch>(count, [&](int i) { walk.complete(reducer, batch[i], first + i); });
     if (revisits) {
-      for_first<kBatch>(count, [&](int i) {
-        const uint32_t located = rows.locate(first + i);
-        closer.revisit(reducer, rows.offset(located), batch[i], rows.position(located));
-      });
+      for_first<kBatch>(count, [&](int i) { closer.revisit(reducer, walk, batch[i], first + i); });
     } else {
       for_first<kBatch>(count, [&](int i) {
-        reducer.add(state, batch[i], static_cast<uint32_t>(rows.position(rows.locate(first + i))));
+        reducer.add(state, batch[i], static_cast<uint32_t>(walk.position(first + i)));
       });
       cursor.row += count;
       cursor.left -= count;
@@ -101,7 +90,7 @@ __global__ void __launch_bounds__(kThreads, Closer::kBlocksPerProcessor)
         const int begin = ends[cursor.slot - 1];
         closer.close(reducer, state, group_at(cursor.slot, end - begin), begin, end);
       }
-      state = Reducer::identity();
+      state = walk.open(reducer, tile.first_slot + cursor.slot);
       end = ends[++cursor.slot];
       --cursor.left;
     }
@@ -127,18 +116,19 @@ __global__ void __launch_bounds__(kThreads, Closer::kBlocksPerProcessor)
   }
 }
 
-inline Grid wide_grid(const Segments& segments, int pack_width,
-                      const kernel::CudaContext& context) {
+template <class Reducer>
+Grid wide_grid(const Segments& segments, int pack_width, const kernel::CudaContext& context) {
   constexpr int kMaxTeamItems = 128;
   const Grid across = Grid::across(segments.width, pack_width);
-  const int most = std::min(kMaxWideItems / across.teams, kMaxTeamItems);
+  const int most =
+      std::min(kMaxWideItems / Walk<Reducer>::kWordsPerRow / across.teams, kMaxTeamItems);
   return with_edges(across.split(segments.items(), segments.slices, 16, most), segments, context);
 }
 
 template <int kPackWidth, class Reducer>
 void reduce_wide(const Reducer& reducer, const kernel::CudaContext& context) {
   reduce_and_join(reduce_wide_tiles<Reducer, FinishGroups>, reducer,
-                  wide_grid(reducer.params.segments, kPackWidth, context), context);
+                  wide_grid<Reducer>(reducer.params.segments, kPackWidth, context), context);
 }
 
 }  // namespace offgrid::segment::cuda

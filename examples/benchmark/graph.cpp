@@ -1,0 +1,105 @@
+// Message passing on a large graph with hubs. On the CPU it has a tenth of the nodes and edges.
+#include "offgrid/ops/graph.h"
+
+#include <ATen/ATen.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "benchmark/rows.h"
+#include "benchmark/zipf.h"
+
+namespace offgrid::bench {
+namespace {
+
+using at::Tensor;
+using Inputs = std::vector<Tensor>;
+using torch::autograd::AutogradContext;
+
+constexpr int64_t kChannels = 128;
+
+// The edges are in order of target.
+struct Graph {
+  Tensor indptr;
+  Tensor sources;
+  Tensor targets;
+  Tensor weight;
+
+  Graph(int64_t nodes, int64_t edges, at::ScalarType dtype, at::Device device) {
+    const Tensor lengths = zipf_lengths(nodes, edges, 0.5).to(device);
+    indptr = offsets_of(lengths);
+    sources = at::randint(nodes, {edges}, lengths.options());
+    targets = at::repeat_interleave(lengths, std::optional(edges));
+    weight = at::randn({edges}, at::device(device).dtype(dtype));
+  }
+
+  [[nodiscard]] int64_t nodes() const { return indptr.numel() - 1; }
+
+  [[nodiscard]] Tensor bag(const Tensor& x, bool is_max) const {
+    return std::get<0>(
+        at::embedding_bag(x, sources, indptr, false, is_max ? 2 : 0, false,
+                          is_max ? std::nullopt : std::optional(weight.to(x.dtype())),
+                          /*include_last_offset=*/true));
+  }
+
+  [[nodiscard]] Tensor matrix(bool transposed) const {
+    const Tensor order = (transposed ? sources : targets).argsort(/*stable=*/true);
+    const Tensor starts = transposed ? offsets_of(sources.bincount({}, nodes())) : indptr;
+    return at::sparse_csr_tensor(
+        starts.to(at::kInt), (transposed ? targets : sources).index({order}).to(at::kInt),
+        weight.index({order}), {nodes(), nodes()}, weight.options().layout(at::kSparseCsr));
+  }
+};
+
+// libtorch's own backward pass would transpose the matrix on every call.
+struct KeptTranspose : torch::autograd::Function<KeptTranspose> {
+  static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& matrix,
+                        const Tensor& transposed) {
+    context->saved_data["transposed"] = transposed;
+    return matrix.mm(x);
+  }
+  static Inputs backward(AutogradContext* context, const Inputs& grads) {
+    return {context->saved_data["transposed"].toTensor().mm(grads[0]), {}, {}};
+  }
+};
+
+Contest contest_of(bool is_max, at::ScalarType dtype, at::Device device) {
+  const int64_t share = device.is_cpu() ? 10 : 1;
+  const Graph graph(2'400'000 / share, 60'000'000 / share, dtype, device);
+  const ops::GraphPlan plan(at::stack({graph.sources, graph.targets}), graph.nodes(),
+                            ops::Loops::kSkip);
+  const Tensor x = at::randn({graph.nodes(), kChannels}, graph.weight.options());
+  // Random sources leave the cache next to nothing to reuse.
+  const auto bytes =
+      static_cast<double>((graph.sources.numel() + graph.nodes()) * kChannels * x.element_size());
+  Contest contest{
+      .inputs = {x},
+      .ours =
+          [=](const Inputs& in) {
+            return ops::gather_reduce(in[0], plan, is_max ? Tensor() : graph.weight,
+                                      is_max ? "max" : "sum");
+          },
+      .rivals = {{"embedding_bag", [=](const Inputs& in) { return graph.bag(in[0], is_max); }}},
+      .forward_bytes = bytes,
+      .train_bytes = is_max ? bytes + 3 * static_cast<double>(x.nbytes()) : 2 * bytes,
+      .has_ties = is_max};
+  if (!is_max && (device.is_cuda() || dtype == at::kFloat)) {
+    contest.rivals.push_back({"CSR mm", [matrix = graph.matrix(false),
+                                         transposed = graph.matrix(true)](const Inputs& in) {
+                                return KeptTranspose::apply(in[0], matrix, transposed);
+                              }});
+  }
+  return contest;
+}
+
+Row message(bool is_max, at::ScalarType dtype) {
+  return {"graph", "message", is_max ? "gather_max" : "gather_sum_weighted",
+          dtype == at::kFloat ? "fp32" : "bf16",
+          [=](at::Device device) { return contest_of(is_max, dtype, device); }};
+}
+
+}  // namespace
+
+std::vector<Row> graph_rows() {
+  return {message(false, at::kFloat), message(false, at::kBFloat16), message(true, at::kFloat)};
+}
+
+}  // namespace offgrid::bench

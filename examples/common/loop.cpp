@@ -1,0 +1,234 @@
+#include "common/loop.h"
+
+#include <cmath>
+#include <csignal>
+#include <iostream>
+
+#include <ATen/ATen.h>
+#include <c10/util/hash.h>
+
+#include "offgrid/runtime.h"
+#include "offgrid/train/schedule.h"
+
+#include "common/progress.h"
+#include "common/stop_signal.h"
+
+namespace offgrid::examples {
+namespace {
+
+namespace fs = std::filesystem;
+using at::Tensor;
+
+constexpr std::string_view kBest = "best/";
+
+}  // namespace
+
+Trainer::Loop::Loop(Trainer& trainer, const Task& task)
+    : trainer_(&trainer),
+      task_(&task),
+      options_(&trainer.options_),
+      world_(&trainer.world_),
+      run_(std::ssize(trainer.history_.results)),
+      order_(task.samples, task.batch_size, options_->seed + run_),
+      steps_(task.epochs * order_.steps_per_epoch()),
+      parameters_(task.model->parameters()),
+      epoch_loss_(at::zeros({}, at::device(options_->device).dtype(at::kDouble))) {
+  const int64_t smallest = task.samples / order_.steps_per_epoch();
+  TORCH_CHECK(smallest >= world_->size(), "a batch of ", smallest, " cannot be shared among ",
+              world_->size(), " processes; raise --batch-size");
+  if (options_->amp_dtype == at::kHalf) {
+    scaler_.emplace(options_->device);
+  }
+  if (task.is_capturable && options_->captures) {
+    captured_.emplace(parameters_, [this] { return scaled_loss(); });
+  }
+  if (options_->resume.has_value()) {
+    resume(*options_->resume);
+  } else {
+    trainer.history_.runs.emplace_back();
+    if (options_->weights.has_value()) {
+      train::load_weights(*task.model, *options_->weights);
+    }
+  }
+  world_->broadcast(*task.model);
+  const int64_t all_steps = world_->sum(at::scalar_tensor(step_, at::kLong)).item<int64_t>();
+  TORCH_CHECK(all_steps == step_ * world_->size(),
+              "the processes start from different steps; each must see the same checkpoint");
+}
+
+History Trainer::Loop::history_in(const fs::path& checkpoint) {
+  train::Progress progress = train::read_progress(checkpoint);
+  TORCH_CHECK(progress.extra.metadata.contains("history"), checkpoint.string(),
+              ": was not written by one of these trainers");
+  return History::parse(progress.extra.metadata["history"], checkpoint);
+}
+
+train::TrainingState Trainer::Loop::state() {
+  return {.model = task_->model,
+          .optimizer = task_->optimizer,
+          .scaler = scaler_.has_value() ? &*scaler_ : nullptr,
+          .order = &order_};
+}
+
+void Trainer::Loop::resume(const fs::path& path) {
+  const std::string model = train::read_progress(path).extra.metadata["model"];
+  TORCH_CHECK(model == task_->name, path.string(), ": is a checkpoint of '", model,
+              "', and not of '", task_->name, "'");
+  const train::Progress progress = train::load_checkpoint(path, state());
+  TORCH_CHECK(order_.seed() == options_->seed + run_ && order_.batch_size() == task_->batch_size,
+              path.string(), ": was trained with --seed ", order_.seed() - run_, " and batches of ",
+              order_.batch_size());
+  step_ = progress.step;
+  for (const auto& [name, tensor] : progress.extra.tensors) {
+    if (name.starts_with(kBest)) {
+      best_[name.substr(kBest.size())] = tensor;
+    } else if (name == "epoch_loss" && trainer_->is_leader()) {
+      epoch_loss_.copy_(tensor);
+    }
+  }
+  if (trainer_->is_leader()) {
+    std::cerr << "resuming from " << path.string() << " after step " << step_ << '\n';
+  }
+}
+
+// All processes call this.
+void Trainer::Loop::save_checkpoint() {
+  train::Progress progress{
+      .step = step_,
+      .extra = {.tensors = {{"epoch_loss", world_->sum(epoch_loss_)}},
+                .metadata = {{"model", task_->name}, {"history", trainer_->history_.text()}}}};
+  synchronize();
+  check_finite(progress.extra.tensors["epoch_loss"].item<double>());
+  for (const auto& [name, tensor] : best_) {
+    progress.extra.tensors[std::string(kBest) + name] = tensor;
+  }
+  if (trainer_->is_leader()) {
+    train::save_checkpoint(options_->checkpoint(), state(), progress);
+    trainer_->history_.draw(options_->out / "loss.svg");
+  }
+  saved_ = Clock::now();
+}
+
+void Trainer::Loop::check_finite(double loss) const {
+  TORCH_CHECK(std::isfinite(loss), "the loss became ", loss, " in epoch ",
+              history().epochs.size() + 1, "; try a lower --lr");
+}
+
+Tensor Trainer::Loop::scaled_loss() {
+  const train::AutocastGuard autocast = trainer_->autocast();
+  const Tensor loss = task_->loss(members_, step_);
+  loss_ = loss.detach();
+  return scaler_.has_value() ? scaler_->scale(loss) : loss;
+}
+
+void Trainer::Loop::take_step() {
+  torch::optim::Optimizer& optimizer = *task_->optimizer;
+  const Tensor batch = order_.batch(step_);
+  members_ = world_->share(batch);
+  if (world_->size() > 1) {
+    // Each process needs its own random numbers, and the checkpoint holds only the first one's.
+    at::manual_seed(c10::twang_mix64(c10::get_hash(order_.seed(), step_, world_->rank())));
+  }
+  if (task_->learning_rate) {
+    train::set_learning_rate(optimizer, task_->learning_rate(step_, steps_));
+  }
+  if (captured_.has_value()) {
+    (*captured_)();
+  } else {
+    optimizer.zero_grad();
+    scaled_loss().backward();
+  }
+  world_->average_gradients(
+      parameters_, static_cast<double>(members_.numel()) / static_cast<double>(batch.numel()));
+  if (scaler_.has_value()) {
+    scaler_->step(optimizer);
+  } else {
+    optimizer.step();
+  }
+  epoch_loss_.add_(loss_, members_.numel());
+  ++step_;
+}
+
+void Trainer::Loop::finish_epoch() {
+  Epoch epoch{
+      .learning_rate = task_->optimizer->param_groups().front().options().get_lr(),
+      .loss = world_->sum(epoch_loss_).item<double>() / static_cast<double>(task_->samples)};
+  epoch.step_ms = std::chrono::duration<double, std::milli>(Clock::now() - timed_from_).count() /
+                  static_cast<double>(step_ - timed_from_step_);
+  check_finite(epoch.loss);
+  epoch_loss_.zero_();
+  if (task_->validate) {
+    const at::NoGradGuard no_gradient;
+    const train::AutocastGuard autocast = trainer_->autocast();
+    task_->model->eval();
+    const auto [loss, accuracy] = task_->validate();
+    task_->model->train();
+    // All processes must stop in the same epoch.
+    const Tensor mean = world_->sum(at::tensor({loss, accuracy}, at::kDouble)) / world_->size();
+    epoch.validation = {mean[0].item<double>(), mean[1].item<double>()};
+    check_finite(epoch.validation->loss);
+  }
+  history().epochs.push_back(epoch);
+  if (task_->validate && history().last_is_best()) {
+    for (const auto& [name, tensor] : train::state_dict(*task_->model)) {
+      best_[name] = tensor.clone();
+    }
+  }
+  if (trainer_->is_leader()) {
+    trainer_->history_.append_last_epoch(options_->out / "metrics.csv");
+  }
+  timed_from_step_ = step_;
+  timed_from_ = Clock::now();
+}
+
+bool Trainer::Loop::has_ended() const {
+  return step_ >= steps_ || (task_->validate && history().epochs_without_gain() >= task_->patience);
+}
+
+std::string Trainer::Loop::status() const {
+  const std::vector<Epoch>& epochs = history().epochs;
+  const int64_t runs = trainer_->run_count_;
+  return c10::str(runs > 1 ? c10::str("run ", run_ + 1, "/", runs, "  ") : "", "epoch ",
+                  (step_ - 1) / order_.steps_per_epoch() + 1, "/", task_->epochs, "  loss ",
+                  std::to_string(epochs.empty() ? loss_.item<double>() : epochs.back().loss));
+}
+
+void Trainer::Loop::run() {
+  catch_stop_signals();
+  if (trainer_->is_leader()) {
+    trainer_->history_.write_csv(options_->out / "metrics.csv");
+  }
+  ProgressBar bar(step_, steps_, (trainer_->run_count_ - run_ - 1) * steps_);
+  task_->model->train();
+  timed_from_step_ = step_;
+  timed_from_ = saved_ = Clock::now();
+  while (!has_ended()) {
+    take_step();
+    if (step_ % order_.steps_per_epoch() == 0) {
+      finish_epoch();
+    }
+    if (trainer_->is_leader() && bar.is_due(step_)) {
+      bar.show(step_, status());
+    }
+    // A signal may reach only one process, and their clocks differ.
+    const bool is_due = Clock::now() - saved_ >= options_->checkpoint_interval;
+    const Tensor votes =
+        world_->sum(at::tensor({stop_signal(), static_cast<int>(is_due)}, at::kInt));
+    const bool stops = votes.const_data_ptr<int>()[0] != 0;
+    if (stops || votes.const_data_ptr<int>()[1] != 0) {
+      save_checkpoint();
+    }
+    if (stops) {
+      throw Stopped(c10::str("stopped after step ", step_, "; go on with --resume ",
+                             options_->checkpoint().string()),
+                    stop_signal() != 0 ? stop_signal() : SIGTERM);
+    }
+  }
+  save_checkpoint();
+  if (!best_.empty()) {
+    train::load_state_dict(*task_->model, best_);
+  }
+  task_->model->eval();
+}
+
+}  // namespace offgrid::examples

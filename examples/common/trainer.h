@@ -1,0 +1,86 @@
+// The training loop of all four trainers, built from offgrid::train.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include <c10/core/DeviceGuard.h>
+#include <torch/optim/optimizer.h>
+
+#include "offgrid/train/autocast.h"
+
+#include "common/history.h"
+#include "common/run_options.h"
+
+namespace offgrid::examples {
+
+using Schedule = std::function<double(int64_t step, int64_t steps)>;
+
+// Rises to `peak` over that share of the steps, and falls along a cosine.
+Schedule warm_cosine(double peak, double warm_share);
+
+struct Task {
+  std::string name;  // of the kind of model, which a checkpoint must share
+  torch::nn::Module* model;
+  torch::optim::Optimizer* optimizer;
+  int64_t samples;
+  int64_t batch_size;  // over all processes
+  int64_t epochs;
+  Schedule learning_rate;  // or none, to leave it alone
+  // The mean over the samples with these numbers, which are on the CPU.
+  std::function<at::Tensor(const at::Tensor& members, int64_t step)> loss;
+  // `loss` reads nothing but the number of members, which never changes, and never waits for the
+  // GPU.
+  bool is_capturable = false;
+  // If given, runs after each epoch. The model ends with its best epoch's weights, after at most
+  // `patience` epochs without a gain.
+  std::function<Validation()> validate;
+  int64_t patience = 0;
+};
+
+class Trainer {
+ public:
+  // Joins the other processes, if there are any. Only the first writes files and output.
+  explicit Trainer(RunOptions options);
+
+  [[nodiscard]] at::Device device() const { return options_.device; }
+  [[nodiscard]] int64_t seed() const { return options_.seed; }
+  [[nodiscard]] bool is_leader() const { return world_.rank() == 0; }
+  [[nodiscard]] const std::filesystem::path& out() const { return options_.out; }
+  [[nodiscard]] train::AutocastGuard autocast() const {
+    return {device().type(), options_.amp_dtype};
+  }
+
+  // The results of run(0) to run(count - 1), which each seed, build, fit and test a model. Runs
+  // that had ended before a checkpoint are not done again.
+  std::vector<nlohmann::json> repeat(int64_t count,
+                                     const std::function<nlohmann::json(int64_t)>& run);
+
+  // Leaves the model in eval mode. Throws Stopped, after a checkpoint, at Ctrl-C or SIGTERM.
+  void fit(const Task& task);
+
+  // Writes model.safetensors. `config` is what it takes to build the model again and to use it.
+  void save(const torch::nn::Module& model, const std::string& name,
+            const nlohmann::ordered_json& config) const;
+
+  // Prints these and the figures of the run, as one line.
+  void report(nlohmann::ordered_json metrics) const;
+
+ private:
+  class Loop;
+
+  void prepare_folder() const;
+
+  std::chrono::steady_clock::time_point started_ = std::chrono::steady_clock::now();
+  RunOptions options_;
+  c10::DeviceGuard on_device_;
+  train::DataParallel world_;
+  History history_;
+  int64_t run_count_ = 1;
+  bool has_folder_ = false;
+};
+
+}  // namespace offgrid::examples

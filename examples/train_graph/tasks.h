@@ -1,0 +1,38 @@
+// What train_graph can do. Each prints one line of JSON.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "offgrid/io/node_dataset.h"
+
+#include "common/trainer.h"
+#include "train_graph/graphs.h"
+
+namespace offgrid::examples {
+
+struct GraphSettings {
+  std::string model;  // gcn, sage, gat or gin
+  int64_t layers;
+  int64_t hidden;
+  int64_t epochs;
+  int64_t runs;
+  double learning_rate;
+};
+
+struct WholeGraphSettings {
+  std::string pool;
+  int64_t batch_size;
+  int64_t folds;
+};
+
+void classify_graphs(Trainer& trainer, const GraphSet& set, const GraphSettings& settings,
+                     const WholeGraphSettings& whole);
+
+void classify_nodes(Trainer& trainer, io::NodeDataset data, const GraphSettings& settings,
+                    bool directed);
+
+// The means of the results' "train_accuracy" and "test_accuracy", and the spread of the second.
+nlohmann::ordered_json summarise(const std::vector<nlohmann::json>& results);
+
+}  // namespace offgrid::examples

@@ -1,0 +1,47 @@
+// One graph whose nodes are to be classified. Every reader here throws `c10::Error` naming the
+// file, the line and the cause if a file is missing or malformed, or disagrees with another.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+namespace offgrid::io {
+
+struct EdgeList {
+  at::Tensor edge_index;  ///< int64 [2, edges]: sources, then targets, as listed
+  at::Tensor weight;      ///< float32 [edges], or undefined
+};
+
+/// Each line has a source and a target, which count from 0 and are below `num_nodes`, and may have
+/// a weight.
+EdgeList read_edge_list(const std::filesystem::path& path, int64_t num_nodes);
+
+struct NodeDataset {
+  std::string name;
+  at::Tensor features;  ///< float32 [nodes, channels]
+  at::Tensor labels;    ///< int64 [nodes]: a position in `classes`, or -1 for none
+  std::vector<std::string> classes;
+  EdgeList edges;
+  /// int64 node numbers, from train_index.txt, val_index.txt and test_index.txt. The three are
+  /// disjoint and labelled, or all undefined.
+  at::Tensor train;
+  at::Tensor validation;
+  at::Tensor test;
+};
+
+/// Whether `folder` seems to be in one of the two layouts below.
+bool is_node_dataset(const std::filesystem::path& folder);
+
+/// Reads either layout:
+/// - LINQS: NAME.content, with each node's id, features and class, and NAME.cites, with the cited
+/// id
+///   and then the citing one, which is the edge's source. Classes are in alphabetical order.
+/// - features.npy, labels.npy, and an edge list named edges.txt, edges.csv or edges.tsv. A negative
+///   label means none, and classes are the other labels in ascending order.
+NodeDataset read_node_dataset(const std::filesystem::path& folder);
+
+}  // namespace offgrid::io

@@ -1,0 +1,39 @@
+// Forward and backward as one CUDA graph, for steps whose time goes into launching kernels.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+namespace offgrid::train {
+
+/// Each call does one step's forward and backward pass: it replaces the gradients of `parameters`,
+/// and returns the loss, detached. The optimiser steps outside.
+///
+/// On CUDA the first call runs `loss` as usual, the second records it, and later ones only replay
+/// its kernels. So `loss` must take its inputs from tensors that the caller refills in place, keep
+/// the same shapes and control flow, and never wait for the device. Random numbers are drawn anew
+/// each time. The next call overwrites the loss and the gradients. On the CPU, every call runs
+/// `loss`.
+class CapturedStep {
+ public:
+  CapturedStep(std::vector<at::Tensor> parameters, std::function<at::Tensor()> loss);
+  ~CapturedStep();
+  CapturedStep(CapturedStep&&) noexcept;
+  CapturedStep& operator=(CapturedStep&&) noexcept;
+
+  at::Tensor operator()();
+
+ private:
+  struct Recording;
+
+  at::Tensor run_eagerly();
+
+  std::vector<at::Tensor> parameters_;
+  std::function<at::Tensor()> loss_;
+  std::unique_ptr<Recording> recording_;
+};
+
+}  // namespace offgrid::train

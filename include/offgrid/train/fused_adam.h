@@ -1,0 +1,23 @@
+// Adam and AdamW on libtorch's fused kernel, which its C++ optimisers leave unused.
+#pragma once
+
+#include <torch/optim/adam.h>
+#include <torch/optim/adamw.h>
+
+namespace offgrid::train {
+
+/// The same options, state and formula as the base class, in a few launches for all parameters
+/// together instead of about ten for each. Parameters and gradients must be dense.
+class FusedAdam : public torch::optim::Adam {
+ public:
+  using Adam::Adam;
+  at::Tensor step(LossClosure closure = nullptr) override;
+};
+
+class FusedAdamW : public torch::optim::AdamW {
+ public:
+  using AdamW::AdamW;
+  at::Tensor step(LossClosure closure = nullptr) override;
+};
+
+}  // namespace offgrid::train

@@ -1,0 +1,45 @@
+// Keeps float16 gradients from underflowing. bfloat16 needs none of this.
+#pragma once
+
+#include <cstdint>
+
+#include <torch/optim/optimizer.h>
+
+namespace offgrid::train {
+
+struct LossScalerOptions {
+  double initial_scale = 65536;
+  double growth = 2;     ///< the scale's factor after `growth_interval` good steps in a row
+  double backoff = 0.5;  ///< its factor after a step that overflowed
+  int64_t growth_interval = 2000;
+};
+
+///     scaler.scale(loss).backward();
+///     scaler.step(optimizer);
+class LossScaler {
+ public:
+  /// `device` holds the loss and all gradients.
+  explicit LossScaler(at::Device device, const LossScalerOptions& options = {});
+
+  /// The scale stays on the device, so a captured step follows its changes.
+  [[nodiscard]] at::Tensor scale(const at::Tensor& loss) const;
+
+  /// Divides the gradients by the scale. Call it only to see or clip them before `step`.
+  void unscale(torch::optim::Optimizer& optimizer);
+
+  /// Unscales if that is still to do, steps unless a gradient is inf or NaN, and adjusts the scale.
+  /// Returns whether it stepped, for which it waits for the device.
+  bool step(torch::optim::Optimizer& optimizer);
+
+  /// The state, as 0-D tensors that change in place.
+  [[nodiscard]] const at::Tensor& current_scale() const { return scale_; }
+  [[nodiscard]] const at::Tensor& good_steps() const { return good_steps_; }
+
+ private:
+  LossScalerOptions options_;
+  at::Tensor scale_;
+  at::Tensor good_steps_;
+  at::Tensor overflowed_;  // defined from unscale to step
+};
+
+}  // namespace offgrid::train

@@ -1,0 +1,49 @@
+// A model's parameters and buffers by name, in safetensors files that Python reads and writes too.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <torch/nn/module.h>
+
+#include "offgrid/io/safetensors.h"
+
+namespace offgrid::train {
+
+using NamedTensors = std::map<std::string, at::Tensor>;
+
+/// The parameters and buffers, detached. They share memory with the model.
+NamedTensors state_dict(const torch::nn::Module& model);
+
+/// A failure leaves an earlier file at `path` whole. Call offgrid::synchronize() first, so that
+/// weights which a kernel computed from bad data are never saved.
+void save_weights(const torch::nn::Module& model, const std::filesystem::path& path,
+                  std::map<std::string, std::string> metadata = {});
+
+struct LoadOptions {
+  /// A missing or unexpected name is an error. A misshapen tensor always is.
+  bool strict = true;
+  /// {from, to}: a stored name that starts with `from` starts with `to` instead. The first match
+  /// applies.
+  std::vector<std::pair<std::string, std::string>> rename;
+  /// Stored names that start with any of these are left out, before any renaming.
+  std::vector<std::string> skip;
+};
+
+struct LoadReport {
+  std::vector<std::string> missing;     ///< the model's, which keep their values
+  std::vector<std::string> unexpected;  ///< stored ones, after renaming
+};
+
+/// Copies into the model's own tensors, which keep their device and dtype. If anything does not
+/// fit, this throws one `c10::Error` that lists every such name, and the model is untouched.
+/// Floating and integer tensors do not fit each other.
+LoadReport load_state_dict(torch::nn::Module& model, const NamedTensors& stored,
+                           const LoadOptions& options = {});
+LoadReport load_weights(torch::nn::Module& model, const std::filesystem::path& path,
+                        const LoadOptions& options = {});
+
+}  // namespace offgrid::train

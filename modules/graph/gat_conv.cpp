@@ -1,0 +1,173 @@
+#include <algorithm>
+#include <utility>
+
+#include <ATen/ATen.h>
+
+#include "offgrid/ops/scatter.h"
+
+#include "parts.h"
+
+namespace offgrid::nn {
+namespace {
+
+using at::Tensor;
+
+constexpr std::string_view kLayer = "GATConv";
+
+}  // namespace
+
+struct GATConvImpl::Terms {
+  ops::GraphPlan plan;
+  Tensor messages;  // [M, H, C]
+  Tensor source_score;
+  Tensor target_score;
+  Tensor edge_score;  // may be undefined
+};
+
+GATConvImpl::GATConvImpl(GATConvOptions options_) : options(std::move(options_)) {
+  GATConvImpl::reset();
+}
+
+GATConvImpl::GATConvImpl(int64_t in_channels, int64_t out_channels, int64_t heads)
+    : GATConvImpl(GATConvOptions(in_channels, out_channels).heads(heads)) {}
+
+void GATConvImpl::reset() {
+  const int64_t target_channels = options.dst_channels().value_or(options.in_channels());
+  detail::check_positive(kLayer, "in_channels", options.in_channels());
+  detail::check_positive(kLayer, "dst_channels", target_channels);
+  detail::check_positive(kLayer, "out_channels", options.out_channels());
+  detail::check_positive(kLayer, "heads", options.heads());
+  detail::check_positive(kLayer, "edge_dim", options.edge_dim().value_or(1));
+  TORCH_CHECK(options.dropout() >= 0 && options.dropout() <= 1, kLayer,
+              ": dropout must be from 0 to 1, but is ", options.dropout());
+  if (const auto* reduce = std::get_if<std::string>(&options.fill_value())) {
+    ops::check_reduce("GATConv: fill_value", *reduce);
+  }
+
+  const int64_t width = options.heads() * options.out_channels();
+  const auto linear = [&](const char* name, int64_t in_channels, int64_t out_channels) {
+    return register_module(name, detail::glorot_linear(in_channels, out_channels));
+  };
+  const auto attention = [&](const char* name) {
+    return register_parameter(name, detail::glorot({1, options.heads(), options.out_channels()}));
+  };
+  if (options.dst_channels().has_value()) {
+    lin_src = linear("lin_src", options.in_channels(), width);
+    lin_dst = linear("lin_dst", target_channels, width);
+  } else {
+    lin_src = lin_dst = linear("lin", options.in_channels(), width);
+  }
+  att_src = attention("att_src");
+  att_dst = attention("att_dst");
+  if (const auto edge_dim = options.edge_dim()) {
+    lin_edge = linear("lin_edge", *edge_dim, width);
+    att_edge = attention("att_edge");
+  }
+  const int64_t result_width = options.concat() ? width : options.out_channels();
+  if (options.residual()) {
+    res = linear("res", target_channels, result_width);
+  }
+  if (options.bias()) {
+    bias = register_parameter("bias", torch::zeros({result_width}));
+  }
+}
+
+Tensor GATConvImpl::with_loop_features(const Tensor& edge_attr, const ops::SelfLoops& loops) const {
+  const int64_t new_loops = std::min(loops.plan.num_sources(), loops.plan.num_targets());
+  const int64_t kept = loops.plan.num_edges() - new_loops;
+  const Tensor features = edge_attr.index_select(0, loops.origins.narrow(0, 0, kept));
+  if (const auto* number = std::get_if<double>(&options.fill_value())) {
+    return at::constant_pad_nd(features, {0, 0, 0, new_loops}, *number);
+  }
+  const Tensor reduced =
+      ops::scatter(features, loops.plan.edge_index()[1].narrow(0, 0, kept), 0, std::nullopt,
+                   loops.plan.num_targets(), std::get<std::string>(options.fill_value()));
+  return at::cat({features, reduced.narrow(0, 0, new_loops)});
+}
+
+GATConvImpl::Terms GATConvImpl::terms_of(const Tensor& x, const ops::Edges& edges,
+                                         const Tensor& edge_attr, const Tensor& x_dst) {
+  const Tensor& targets = x_dst.defined() ? x_dst : x;
+  detail::check_nodes(kLayer, "x", x, lin_src->options.in_features());
+  detail::check_nodes(kLayer, "x_dst", targets, lin_dst->options.in_features());
+  TORCH_CHECK(x.dim() == 2 && targets.dim() == 2, kLayer,
+              ": features must be 2-D; join several graphs with ops::batch_graphs");
+  Tensor features =
+      edge_attr.defined() && edge_attr.dim() == 1 ? edge_attr.unsqueeze(1) : edge_attr;
+  if (features.defined()) {
+    TORCH_CHECK(options.edge_dim().has_value(), kLayer, ": edge_attr needs the option edge_dim");
+    const std::vector<int64_t> sizes{edges.size(), lin_edge->options.in_features()};
+    TORCH_CHECK(features.sizes() == sizes, kLayer, ": edge_attr must have shape ",
+                at::IntArrayRef(sizes), ", but has shape ", edge_attr.sizes());
+  }
+
+  const auto planned = [&] {
+    if (!options.add_self_loops()) {
+      return edges.plan(kLayer, x.size(0), targets.size(0));
+    }
+    const ops::SelfLoops loops = edges.with_self_loops(kLayer, x.size(0), targets.size(0));
+    features = features.defined() ? with_loop_features(features, loops) : features;
+    return loops.plan;
+  };
+  const std::vector<int64_t> heads{options.heads(), options.out_channels()};
+  // A score needs no [rows, H, C]: its vector folds into the projection.
+  const auto score = [&](const Tensor& rows, const torch::nn::Linear& lin, const Tensor& att) {
+    return at::linear(rows, (lin->weight.unflatten(0, heads) * att[0].unsqueeze(2)).sum(1));
+  };
+  Terms terms{.plan = planned(), .messages = lin_src(x).unflatten(1, heads)};
+  terms.source_score = (terms.messages * att_src).sum(2);
+  terms.target_score = x_dst.defined() || options.dst_channels().has_value()
+                           ? score(targets, lin_dst, att_dst)
+                           : (terms.messages * att_dst).sum(2);
+  if (features.defined()) {
+    terms.edge_score = score(features, lin_edge, att_edge);
+  }
+  return terms;
+}
+
+Tensor GATConvImpl::join_heads(const Tensor& heads, const Tensor& x_dst) {
+  Tensor y = options.concat() ? heads.flatten(1) : heads.mean(1);
+  if (options.residual()) {
+    y = y + res(x_dst);
+  }
+  return bias.defined() ? y + bias.to(y.scalar_type()) : y;
+}
+
+Tensor GATConvImpl::forward(const Tensor& x, const ops::Edges& edges, const Tensor& edge_attr,
+                            const Tensor& x_dst) {
+  const Terms terms = terms_of(x, edges, edge_attr, x_dst);
+  Tensor kept;
+  if (is_training() && options.dropout() > 0) {
+    kept = at::dropout(terms.source_score.new_ones({terms.plan.num_edges(), options.heads()}),
+                       options.dropout(), /*train=*/true);
+  }
+  return join_heads(
+      ops::gather_attention(terms.messages, terms.plan, terms.source_score, terms.target_score,
+                            terms.edge_score, kept, options.negative_slope()),
+      x_dst.defined() ? x_dst : x);
+}
+
+GATConvOutput GATConvImpl::forward_with_attention(const Tensor& x, const ops::Edges& edges,
+                                                  const Tensor& edge_attr, const Tensor& x_dst) {
+  const Terms terms = terms_of(x, edges, edge_attr, x_dst);
+  Tensor scores = ops::gather_groups(terms.source_score, terms.plan.by_source(), 0) +
+                  ops::gather_groups(terms.target_score, terms.plan.by_target(), 0);
+  if (terms.edge_score.defined()) {
+    scores = scores + terms.edge_score;
+  }
+  const Tensor alpha =
+      at::dropout(ops::scatter_softmax(at::leaky_relu(scores, options.negative_slope()),
+                                       terms.plan.by_target(), 0),
+                  options.dropout(), is_training());
+  return {.y = join_heads(ops::gather_reduce(terms.messages, terms.plan, alpha),
+                          x_dst.defined() ? x_dst : x),
+          .edge_index = terms.plan.edge_index(),
+          .alpha = alpha};
+}
+
+void GATConvImpl::pretty_print(std::ostream& stream) const {
+  stream << "offgrid::nn::GATConv(" << options.in_channels() << ", " << options.out_channels()
+         << ", heads=" << options.heads() << ")";
+}
+
+}  // namespace offgrid::nn

@@ -1,0 +1,91 @@
+#include <ATen/ATen.h>
+#include <c10/core/InferenceMode.h>
+
+#include "parts.h"
+
+namespace offgrid::nn {
+namespace {
+
+using at::Tensor;
+
+constexpr std::string_view kLayer = "GCNConv";
+
+// Degrees soon outgrow 16 bits.
+at::ScalarType weight_dtype(const Tensor& x) {
+  return at::promote_types(x.scalar_type(), at::kFloat);
+}
+
+}  // namespace
+
+GCNConvImpl::GCNConvImpl(const GCNConvOptions& options_) : options(options_) {
+  GCNConvImpl::reset();
+}
+
+GCNConvImpl::GCNConvImpl(int64_t in_channels, int64_t out_channels)
+    : GCNConvImpl(GCNConvOptions(in_channels, out_channels)) {}
+
+void GCNConvImpl::reset() {
+  detail::check_positive(kLayer, "in_channels", options.in_channels());
+  detail::check_positive(kLayer, "out_channels", options.out_channels());
+  TORCH_CHECK(options.normalize() || options.add_self_loops() != true, kLayer,
+              ": add_self_loops needs normalize");
+  lin =
+      register_module("lin", detail::glorot_linear(options.in_channels(), options.out_channels()));
+  if (options.bias()) {
+    bias = register_parameter("bias", torch::zeros({options.out_channels()}));
+  }
+  clear_cache();
+}
+
+GCNConvImpl::WeightedGraph GCNConvImpl::normalized(const Tensor& x, const ops::Edges& edges,
+                                                   const Tensor& edge_weight) const {
+  const int64_t nodes = x.size(-2);
+  const Tensor weight = edge_weight.defined()
+                            ? edge_weight.to(weight_dtype(x))
+                            : at::ones({edges.size()}, x.options().dtype(weight_dtype(x)));
+  if (options.add_self_loops() == false) {
+    const ops::GraphPlan plan = edges.plan(kLayer, nodes, nodes);
+    return {plan, ops::normalize_edges(weight, plan, nodes)};
+  }
+  const auto [plan, origins] = edges.with_self_loops(kLayer, nodes, nodes);
+  TORCH_CHECK(origins.device() == x.device(), kLayer, ": the edges are on ", origins.device(),
+              " and x is on ", x.device(), ", but they must be on the same device");
+  const Tensor looped =
+      at::constant_pad_nd(weight, {0, 1}, options.improved() ? 2 : 1).index_select(0, origins);
+  return {plan, ops::normalize_edges(looped, plan, nodes)};
+}
+
+GCNConvImpl::WeightedGraph GCNConvImpl::graph_for(const Tensor& x, const ops::Edges& edges,
+                                                  const Tensor& edge_weight) {
+  if (!options.normalize()) {
+    return {edges.plan(kLayer, x.size(-2), x.size(-2)), edge_weight};
+  }
+  if (!options.cached()) {
+    return normalized(x, edges, edge_weight);
+  }
+  TORCH_CHECK(!edge_weight.defined() || !edge_weight.requires_grad(), kLayer,
+              ": a cached graph cannot give edge_weight its gradient");
+  if (!cache_.has_value() || cache_->weight.device() != x.device() ||
+      cache_->weight.scalar_type() != weight_dtype(x)) {
+    // A later backward pass could not save an inference tensor.
+    const c10::InferenceMode normal_tensors(false);
+    cache_ = normalized(x, edges, edge_weight);
+  }
+  return *cache_;
+}
+
+Tensor GCNConvImpl::forward(const Tensor& x, const ops::Edges& edges, const Tensor& edge_weight) {
+  detail::check_nodes(kLayer, "x", x, options.in_channels());
+  TORCH_CHECK(!edge_weight.defined() || edge_weight.sizes() == at::IntArrayRef(edges.size()),
+              kLayer, ": edge_weight must have shape [", edges.size(), "], but has shape ",
+              edge_weight.sizes());
+  const auto [plan, weight] = graph_for(x, edges, edge_weight);
+  return detail::aggregate_linear(x, plan, weight, "sum", lin->weight, bias);
+}
+
+void GCNConvImpl::pretty_print(std::ostream& stream) const {
+  stream << std::boolalpha << "offgrid::nn::GCNConv(" << options.in_channels() << ", "
+         << options.out_channels() << ", normalize=" << options.normalize() << ")";
+}
+
+}  // namespace offgrid::nn

@@ -1,0 +1,284 @@
+// Fused attention in 16 bits on Hopper, for all three passes.
+//
+// A block owns kTiles tiles of tokens, 16 to a warp, and meets as many at a time. The copy engine
+// streams those through a ring of stages; each warp asks for one tile of one tensor. Two tiles are
+// four warps, which multiply together with wgmma. One tile is too few rows for that, so its two
+// warps multiply each for itself.
+#pragma once
+
+#include <cstdint>
+
+#include "attention/cuda/pass_sums.cuh"
+#include "core/kernel/cuda/wgmma.cuh"
+
+namespace offgrid::attention {
+
+struct BoxMaps {
+  CUtensorMap own[2];  // Side::first and second
+  CUtensorMap other[2];
+};
+
+template <class T, int kDepth, int kTiles, Pass kPass>
+class HopperPass {
+  static constexpr int kTokens = kTiles * kTile;
+  using Products = HalfProducts<T>;
+  using Rows = Sheet<Products, kDepth, kTokens>;
+  using Sums = PassSums<Sheet<Products, kDepth>, kDepth, kTiles, kPass>;
+  static constexpr bool kIsForward = Sums::kIsForward;
+  static constexpr bool kIsDeep = kDepth > kGroupSide;
+  static constexpr int kPanels = kDepth / kGroupSide;
+  static constexpr int kPanelBytes = kTokens * kBoxRowBytes;
+  static constexpr int kSlotBytes = 2 * kPanels * kPanelBytes;
+
+ public:
+  static constexpr bool kOwnsKeys = Sums::kOwnsKeys;
+  static constexpr int kThreads = kTokens / kTileRows * kWarpSize;
+
+ private:
+  static constexpr bool kHoldsOwn = !(kOwnsKeys && kIsDeep);
+  // As many as the registers allow, and then as many slots as shared memory does.
+  static constexpr int kWarpsAtOnce = kIsForward  ? (kIsDeep ? 12 : 16)
+                                      : kIsDeep   ? 8
+                                      : kOwnsKeys ? (kTiles == 1 ? 12 : 8)
+                                                  : (kTiles == 1 ? 16 : 12);
+
+ public:
+  static constexpr int kBlocksAtOnce = kWarpsAtOnce * kWarpSize / kThreads;
+
+ private:
+  static constexpr int kSlots = kernel::lesser((200 << 10) / kBlocksAtOnce / kSlotBytes, 3);
+  // Owned tokens start in the last slot, which becomes a stage if they move into registers.
+  static constexpr int kStages = kHoldsOwn ? kSlots : kSlots - 1;
+  static constexpr int kTileStatisticsBytes = kOwnsKeys ? kTile * sizeof(Statistics<float>) : 0;
+  static constexpr int kStatisticsOffset = kSlots * kSlotBytes;
+  static constexpr int kArrivalsOffset =
+      kStatisticsOffset + kStages * kTiles * kTileStatisticsBytes;
+
+ public:
+  static constexpr int kSharedBytes = kArrivalsOffset + (kStages + 1) * Arrival::kBytes;
+
+  __device__ HopperPass(const AttentionParams& p, const BoxMaps& maps, const Task& task)
+      : p_(p),
+        maps_(maps),
+        task_(task),
+        warp_(__shfl_sync(kWholeWarp, warp_in_block(), 0)),
+        sums_(p, task, 0) {}
+
+  __device__ __forceinline__ void run() {
+    if (thread_in_block() <= kStages) {
+      arrival(thread_in_block()).prepare(kThreads / kWarpSize);
+      fence_for_engines();
+    }
+    __syncthreads();
+    request_own();
+    Walk<kOwnsKeys> walk(p_, task_.sample, task_.head, task_.first_token, kTokens);
+    Meeting coming[kStages - 1];
+#pragma unroll
+    for (int stage = 0; stage < kStages - 1; ++stage) {
+      coming[stage] = request(walk, stage);
+    }
+    sums_.start();
+    arrival(kStages).wait(0);
+    const Own first(rows(kSlots - 1, 0).from(kSharesOwn ? 0 : warp_in_block() * kTileRows));
+    const Own second(rows(kSlots - 1, 1).from(kSharesOwn ? 0 : warp_in_block() * kTileRows));
+
+    for (int stage = 0, parity = 0; coming[0].tiles[0].visible != 0;) {
+      const Meeting meeting = coming[0];
+      visit(meeting.tiles, stage, parity, first, second, [&] {
+#pragma unroll
+        for (int i = 0; i + 2 < kStages; ++i) {
+          coming[i] = coming[i + 1];
+        }
+        __syncthreads();  // every warp has left the stage before this one
+        coming[kStages - 2] = request(walk, (stage == 0 ? kStages : stage) - 1);
+      });
+      stage = stage + 1 == kStages ? 0 : stage + 1;
+      parity ^= stage == 0 ? 1 : 0;
+    }
+    __syncthreads();
+    sums_.finish(Sheet<Products, kDepth>{rows(0, 0).data}.from(warp_in_block() * kTileRows));
+  }
+
+ private:
+  static constexpr bool kSharesOwn = !kHoldsOwn && kTiles > 1;  // wgmma reads all 64 rows itself
+  using Own = std::conditional_t<kHoldsOwn, HeldRows<typename Rows::Left, kDepth>, Rows>;
+  using Tiles = typename Sums::Tiles;
+  using Scores = typename Sums::Scores;
+  using Weights = typename Rows::Left[kTokens / kStep];
+
+  struct Meeting {
+    Tiles tiles;
+  };
+
+  static __device__ __forceinline__ char* shared(int offset) {
+    extern __shared__ __align__(kSwizzleBytes) char swizzled_bytes[];
+    return swizzled_bytes + offset;
+  }
+  static __device__ __forceinline__ Rows rows(int slot, int tensor) {
+    return {reinterpret_cast<T*>(shared(slot * kSlotBytes + tensor * kPanels * kPanelBytes))};
+  }
+  static __device__ __forceinline__ const Statistics<float>* staged_statistics(int stage) {
+    return reinterpret_cast<const Statistics<float>*>(shared(kStatisticsOffset)) + stage * kTokens;
+  }
+  // The last is for the owned tokens.
+  static __device__ __forceinline__ Arrival arrival(int stage) {
+    return {shared_address(shared(kArrivalsOffset + stage * Arrival::kBytes))};
+  }
+
+  __device__ __forceinline__ void copy_tile(const Arrival& arrival, int slot,
+                                            const CUtensorMap (&maps)[2], int head,
+                                            int first_token) const {
+    const uint32_t target = shared_address(rows(slot, warp_ % 2).from(warp_ / 2 * kTile).data);
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      arrival.copy_box(target + panel * kPanelBytes, maps[warp_ % 2],
+                       {panel * kGroupSide, first_token, head, task_.sample});
+    }
+  }
+
+  __device__ __forceinline__ void request_own() const {
+    const bool is_needed = !kIsForward || warp_ % 2 == 0;
+    if (is_elected()) {
+      arrival(kStages).announce(is_needed ? kTile * kDepth * sizeof(T) : 0);
+      if (is_needed) {
+        copy_tile(arrival(kStages), kSlots - 1, maps_.own, task_.head,
+                  task_.first_token + warp_ / 2 * kTile);
+      }
+    }
+  }
+
+  __device__ __forceinline__ Meeting request(Walk<kOwnsKeys>& walk, int stage) const {
+    Meeting meeting{{walk.next()}};
+    const Tile& head = meeting.tiles[0];
+    if (head.visible == 0) {
+      return meeting;
+    }
+    if constexpr (kTiles > 1) {
+      // A lone last tile comes twice, and the second is hidden.
+      const Tile next = walk.next();
+      meeting.tiles[1] = next.visible != 0 ? next : Tile{head.query_head, head.first_token, 0};
+    }
+    const Tile tile = warp_ < 2 ? Tile{head} : Tile{meeting.tiles[kTiles - 1]};
+    if (is_elected()) {
+      const bool has_statistics = kOwnsKeys && warp_ % 2 == 0;
+      arrival(stage).announce(kTile * kDepth * sizeof(T) +
+                              (has_statistics ? kTileStatisticsBytes : 0));
+      copy_tile(arrival(stage), stage, maps_.other, kOwnsKeys ? tile.query_head : key_head_,
+                tile.first_token);
+      if (has_statistics) {
+        arrival(stage).copy_bytes(shared_address(staged_statistics(stage) + warp_ / 2 * kTile),
+                                  sums_.statistics(tile.query_head) + tile.first_token,
+                                  kTileStatisticsBytes);
+      }
+    }
+    return meeting;
+  }
+
+  // Masked tokens become zeros, since they may hold anything. A thread has one token of one tensor.
+  __device__ __forceinline__ void receive(const Tiles& tiles, int stage, int parity) const {
+    arrival(stage).wait(parity);
+    if (sums_.other().mask == nullptr ||
+        (tiles[0].visible & tiles[kTiles - 1].visible) == kWholeWarp) {
+      return;
+    }
+    if (((warp_ < 2 ? tiles[0].visible : tiles[kTiles - 1].visible) >> thread_in_warp() & 1U) ==
+        0) {
+      auto* row = reinterpret_cast<uint4*>(
+          rows(stage, warp_ % 2).from(warp_ / 2 * kTile + thread_in_warp()).data);
+      constexpr int kPieces = kBoxRowBytes / sizeof(uint4);
+#pragma unroll
+      for (int i = 0; i < kPanels * kPieces; ++i) {
+        row[i / kPieces * kTokens * kPieces + i % kPieces] = {};
+      }
+    }
+    fence_for_engines();
+    __syncthreads();
+  }
+
+  // These two start what Sheet's dot and weigh do.
+  static __device__ __forceinline__ void start_dot(const Rows& tokens, const Own& own,
+                                                   Scores& scores) {
+    const SharedOperand right = SharedOperand::at(shared_address(tokens.data));
+#pragma unroll
+    for (int step = 0; step < kDepth / kStep; ++step) {
+      const int offset = Rows::step_bytes(step);
+      if constexpr (kHoldsOwn) {
+        group_product<T, false>(scores, own.left(step), right.plus(offset), step > 0);
+      } else {
+        group_product<T, false>(scores, SharedOperand::at(shared_address(own.data)).plus(offset),
+                                right.plus(offset), step > 0);
+      }
+    }
+    end_products();
+  }
+
+  static __device__ __forceinline__ void start_weigh(const Rows& tokens, const Scores& scores,
+                                                     typename Sums::Sums& sums) {
+    Weights weights;
+#pragma unroll
+    for (int step = 0; step < kTokens / kStep; ++step) {
+      weights[step] = Rows::as_left(scores + 2 * step);
+    }
+    const SharedOperand right = SharedOperand::at(shared_address(tokens.data));
+    hold_in_place(weights);
+    hold_in_place(sums);
+    begin_products();
+#pragma unroll
+    for (int i = 0; i < kPanels * kTokens / kStep; ++i) {
+      group_product<T, true>(
+          sums + i % kPanels * kGroupSide / kTileColumns, weights[i / kPanels],
+          right.plus(i % kPanels * kPanelBytes + i / kPanels * kStep * kBoxRowBytes), true);
+    }
+    end_products();
+  }
+
+  template <class Refill>
+  __device__ __forceinline__ void visit(const Tiles& tiles, int stage, int parity, const Own& first,
+                                        const Own& second, const Refill& refill) {
+    if constexpr (kTiles == 1) {
+      refill();
+      receive(tiles, stage, parity);
+      sums_.meet(tiles, first, second, rows(stage, 0), rows(stage, 1), staged_statistics(stage));
+    } else {
+      receive(tiles, stage, parity);
+      Scores scores;
+      Scores slopes;
+      begin_products();
+      start_dot(rows(stage, 0), first, scores);
+      if constexpr (!kIsForward) {
+        start_dot(rows(stage, 1), second, slopes);
+      }
+      refill();  // while the tensor cores work
+      wait_for_products<kIsForward ? 0 : 1>();
+      hold_in_place(scores);
+      if constexpr (kIsForward) {
+        sums_.forward(tiles, scores);
+      } else {
+        sums_.recompute(tiles, staged_statistics(stage), scores);
+        wait_for_products<0>();
+        hold_in_place(slopes);
+        sums_.backward(tiles, staged_statistics(stage), scores, slopes);
+        start_weigh(rows(stage, 0), slopes, sums_.first_sums);
+      }
+      if constexpr (kPass != Pass::kQueryGradient) {
+        start_weigh(rows(stage, 1), scores, sums_.second_sums);
+      }
+      wait_for_products<0>();
+      if constexpr (!kIsForward) {
+        hold_in_place(sums_.first_sums);
+      }
+      if constexpr (kPass != Pass::kQueryGradient) {
+        hold_in_place(sums_.second_sums);
+      }
+    }
+  }
+
+  const AttentionParams& p_;
+  const BoxMaps& maps_;
+  Task task_;
+  int warp_;  // in a form that the compiler knows to be uniform
+  int key_head_ = task_.head / (p_.queries.heads / p_.keys.heads);
+  Sums sums_;
+};
+
+}  // namespace offgrid::attention

@@ -1,0 +1,94 @@
+// The matrix instruction of four warps together, which only sm_90a has. It runs in the background.
+// Each warp holds 16 rows of the sums and of a left operand in registers, laid out as in mma.cuh.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "core/kernel/cuda/bulk_copy.cuh"
+#include "core/kernel/cuda/lanes.cuh"
+
+namespace offgrid::kernel::cuda {
+
+constexpr int kGroupSide = 64;  // rows and columns of a product
+
+// An operand in shared memory, in swizzled rows as bulk_copy.cuh leaves them.
+struct SharedOperand {
+  static __device__ __forceinline__ SharedOperand at(uint32_t address) {
+    return {(address & 0x3ffffU) / 16 | 1U << 16U};
+  }
+  [[nodiscard]] __device__ __forceinline__ SharedOperand plus(int bytes) const {
+    return {low + bytes / 16};
+  }
+  [[nodiscard]] __device__ __forceinline__ uint64_t descriptor() const {
+    constexpr uint64_t kSwizzled128 = uint64_t{1} << 62U;
+    return kSwizzled128 | uint64_t{kSwizzleBytes / 16} << 32U | low;
+  }
+
+  uint32_t low;
+};
+
+// Keeps the compiler from moving a use of these registers across the start or end of a product.
+template <int kCount>
+__device__ __forceinline__ void hold_in_place(Lanes<float, 4> (&tiles)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < 4 * kCount; ++i) {
+    asm volatile("" : "+f"(tiles[i / 4].lane[i % 4])::"memory");
+  }
+}
+template <int kCount>
+__device__ __forceinline__ void hold_in_place(Lanes<uint32_t, 4> (&steps)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < 4 * kCount; ++i) {
+    asm volatile("" : "+r"(steps[i / 4].lane[i % 4])::"memory");
+  }
+}
+
+__device__ __forceinline__ void begin_products() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+__device__ __forceinline__ void end_products() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+// Until no more than the last kUnfinished groups are running.
+template <int kUnfinished>
+__device__ __forceinline__ void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kUnfinished) : "memory");
+}
+
+// 64 x 16 by 16 x 64, into eight tiles of sums, or onto them with `adds`. A row of `right` holds a
+// column's terms, or with kRowsAreTerms a term's columns.
+template <class T, bool kRowsAreTerms, class Left>
+__device__ __forceinline__ void group_product(Lanes<float, 4>* sums, const Left& left,
+                                              SharedOperand right, bool adds) {
+#define OFFGRID_TILE(n) \
+  "+f"(sums[n].lane[0]), "+f"(sums[n].lane[1]), "+f"(sums[n].lane[2]), "+f"(sums[n].lane[3])
+#define OFFGRID_WGMMA(type, operands, ...)                                                         \
+  asm volatile(                                                                                    \
+      "{.reg .pred adds; setp.ne.s32 adds, %33, 0; "                                               \
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                                  \
+      " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, "              \
+      "%17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, " operands ";}" \
+      : OFFGRID_TILE(0), OFFGRID_TILE(1), OFFGRID_TILE(2), OFFGRID_TILE(3), OFFGRID_TILE(4),       \
+        OFFGRID_TILE(5), OFFGRID_TILE(6), OFFGRID_TILE(7)                                          \
+      : "l"(right.descriptor()), "r"(adds ? 1 : 0), "n"(kRowsAreTerms ? 1 : 0), __VA_ARGS__)
+#define OFFGRID_WGMMA_ON(type)                                                           \
+  if constexpr (std::is_same_v<Left, SharedOperand>) {                                   \
+    OFFGRID_WGMMA(type, "%35, %32, adds, 1, 1, 0, %34", "l"(left.descriptor()));         \
+  } else {                                                                               \
+    OFFGRID_WGMMA(type, "{%35, %36, %37, %38}, %32, adds, 1, 1, %34", "r"(left.lane[0]), \
+                  "r"(left.lane[1]), "r"(left.lane[2]), "r"(left.lane[3]));              \
+  }
+  // NOLINTBEGIN(bugprone-branch-clone): the asm differs
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    OFFGRID_WGMMA_ON("bf16")
+  } else {
+    OFFGRID_WGMMA_ON("f16")
+  }
+  // NOLINTEND(bugprone-branch-clone)
+#undef OFFGRID_WGMMA_ON
+#undef OFFGRID_WGMMA
+#undef OFFGRID_TILE
+}
+
+}  // namespace offgrid::kernel::cuda

@@ -1,0 +1,254 @@
+// Sums along edges and dot products across them are each other's derivatives.
+#include "graph/primitives.h"
+
+#include <ATen/ATen.h>
+
+#include "core/checks.h"
+#include "core/op.h"
+#include "core/precision.h"
+#include "core/saved.h"
+#include "graph/launches.h"
+#include "segment/primitives.h"
+
+namespace offgrid::graph {
+namespace {
+
+using at::Tensor;
+using core::AutogradContext;
+using core::if_defined;
+using core::variable_list;
+
+// What a backward pass knows of its call, besides the saved tensors.
+struct Call {
+  Adjacency graph;
+  bool is_mean = false;
+  double negative_slope = 0;
+
+  [[nodiscard]] std::string_view op() const { return graph.by_target.edges.op; }
+
+  [[nodiscard]] Tensor sum(const Tensor& x, const Tensor& weight, bool is_reversed,
+                           const Tensor& owners = {}) const {
+    return core::call<launch_sum>(x, if_defined(weight),
+                                  (is_reversed ? graph.reversed() : graph).pack(), false,
+                                  if_defined(owners), op());
+  }
+  [[nodiscard]] Tensor dots(const Tensor& sources, const Tensor& targets,
+                            const Tensor& owners = {}) const {
+    return core::call<launch_dots>(sources, targets, graph.pack(), if_defined(owners), op());
+  }
+};
+using SavedCall = core::Saved<Call>;
+
+bool needs_gradient(const OptionalTensor& tensor) {
+  return tensor.has_value() && tensor->requires_grad();
+}
+
+void check_unowned(std::string_view op, const OptionalTensor& owners) {
+  TORCH_CHECK(!owners.has_value() || !owners->defined(), op, ": has no derivative with owners");
+}
+
+struct Sum : core::Function<Sum> {
+  static Tensor forward(AutogradContext* context, const Tensor& x, const OptionalTensor& weight,
+                        const PackedGraph& graph, bool is_mean, const OptionalTensor& owners,
+                        std::string_view op) {
+    SavedCall::put(context, {.graph = Adjacency::unpack(op, graph, x), .is_mean = is_mean});
+    context->save_for_backward({needs_gradient(weight) ? x : Tensor(), weight.value_or(Tensor()),
+                                owners.value_or(Tensor())});
+    return core::below<launch_sum>(x, weight, graph, is_mean, owners, op);
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    const Call& call = SavedCall::get(context);
+    const variable_list saved = context->get_saved_variables();
+    check_unowned(call.op(), saved[2]);
+    Tensor grad = grads[0];
+    if (call.is_mean && !grad.is_meta()) {
+      const Tensor counts = call.graph.by_target.edges.indptr.diff().clamp_min(1).view({-1, 1, 1});
+      grad = (grad / counts.to(core::sum_dtype(grad.scalar_type()))).to(grad.scalar_type());
+    }
+    return core::leading_gradients(
+        launch_sum, {context->needs_input_grad(0) ? call.sum(grad, saved[1], true) : Tensor(),
+                     saved[0].defined() ? call.dots(saved[0], grad) : Tensor()});
+  }
+};
+
+struct Dots : core::Function<Dots> {
+  static Tensor forward(AutogradContext* context, const Tensor& sources, const Tensor& targets,
+                        const PackedGraph& graph, const OptionalTensor& owners,
+                        std::string_view op) {
+    SavedCall::put(context, {.graph = Adjacency::unpack(op, graph, sources)});
+    context->save_for_backward({sources, targets, owners.value_or(Tensor())});
+    return core::below<launch_dots>(sources, targets, graph, owners, op);
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    const Call& call = SavedCall::get(context);
+    const variable_list saved = context->get_saved_variables();
+    check_unowned(call.op(), saved[2]);
+    return core::leading_gradients(
+        launch_dots,
+        {context->needs_input_grad(0) ? call.sum(saved[1], grads[0], true) : Tensor(),
+         context->needs_input_grad(1) ? call.sum(saved[0], grads[0], false) : Tensor()});
+  }
+};
+
+struct Extreme : core::Function<Extreme> {
+  static variable_list forward(AutogradContext* context, const Tensor& x,
+                               const OptionalTensor& weight, const PackedGraph& graph, bool is_min,
+                               std::string_view op) {
+    const auto [values, winners] = core::below<launch_extreme>(x, weight, graph, is_min, op);
+    SavedCall::put(context, {.graph = Adjacency::unpack(op, graph, x)});
+    context->save_for_backward(
+        {needs_gradient(weight) ? x : Tensor(), weight.value_or(Tensor()), winners});
+    context->mark_non_differentiable({winners});
+    context->set_materialize_grads(false);
+    return {values, winners};
+  }
+
+  // From differentiable ops, for a backward pass that is itself recorded. An extra edge from an
+  // extra node wins where there is no other.
+  static variable_list composed(const Adjacency& graph, const Tensor& x, const Tensor& weight,
+                                const Tensor& winners, const Tensor& grad) {
+    const auto with_extra = [](const Tensor& rows) {
+      return at::constant_pad_nd(rows, {0, 0, 0, 0, 0, 1});
+    };
+    const Tensor edges = winners.to(at::kLong);
+    const Tensor nodes = at::constant_pad_nd(graph.by_source.edges.index, {0, 1}, graph.sources())
+                             .to(at::kLong)
+                             .take(edges);
+    const auto spread = [&](const Tensor& values, const Tensor& rows, int64_t count,
+                            int64_t width) {
+      return values.new_zeros({count + 1, values.size(1), width})
+          .scatter_add(0, rows, values)
+          .narrow(0, 0, count);
+    };
+    const Tensor wide = grad.to(core::sum_dtype(grad.scalar_type()));
+    const Tensor weighted =
+        weight.defined()
+            ? wide * with_extra(weight.unsqueeze(2)).expand({-1, -1, grad.size(2)}).gather(0, edges)
+            : wide;
+    Tensor weight_grad;
+    if (x.defined()) {
+      const auto by_channel = [](const Tensor& values) {
+        return values.transpose(0, 1).flatten(1);
+      };
+      weight_grad =
+          wide.new_zeros({grad.size(1), graph.edges() + 1})
+              .scatter_add(1, by_channel(edges), by_channel(wide * with_extra(x).gather(0, nodes)))
+              .narrow(1, 0, graph.edges())
+              .t();
+    }
+    return core::leading_gradients(
+        launch_extreme,
+        {spread(weighted, nodes, graph.sources(), grad.size(2)).to(grad.scalar_type()),
+         weight_grad});
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    const Call& call = SavedCall::get(context);
+    const variable_list saved = context->get_saved_variables();
+    if (!grads[0].defined()) {
+      return core::leading_gradients(launch_extreme, {});
+    }
+    if (at::GradMode::is_enabled()) {
+      return composed(call.graph, saved[0], saved[1], saved[2], grads[0]);
+    }
+    return core::leading_gradients(
+        launch_extreme,
+        {context->needs_input_grad(0) ? call.sum(grads[0], saved[1], true, saved[2]) : Tensor(),
+         saved[0].defined() ? call.dots(saved[0], grads[0], saved[2]) : Tensor()});
+  }
+};
+
+struct Attention : core::Function<Attention> {
+  static variable_list forward(AutogradContext* context, const Tensor& x,
+                               const Tensor& source_score, const Tensor& target_score,
+                               const OptionalTensor& edge_score, const OptionalTensor& factor,
+                               const PackedGraph& graph, double negative_slope,
+                               std::string_view op) {
+    const auto [out, lse] = core::below<launch_attention>(x, source_score, target_score, edge_score,
+                                                          factor, graph, negative_slope, op);
+    SavedCall::put(context,
+                   {.graph = Adjacency::unpack(op, graph, x), .negative_slope = negative_slope});
+    context->save_for_backward({x, source_score, target_score, edge_score.value_or(Tensor()),
+                                factor.value_or(Tensor()), lse, out});
+    context->mark_non_differentiable({lse});
+    context->set_materialize_grads(false);
+    return {out, lse};
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    const Call& call = SavedCall::get(context);
+    const variable_list saved = context->get_saved_variables();
+    const Tensor& grad = grads[0];
+    if (!grad.defined()) {
+      return core::leading_gradients(launch_attention, {});
+    }
+    const Tensor delta = (saved[6].to(saved[5].scalar_type()) * grad).sum(2);
+    const auto [slopes, weights] = core::call<launch_attention_slopes>(
+        saved[0], saved[1], saved[2], if_defined(saved[3]), if_defined(saved[4]), saved[5], delta,
+        grad, call.graph.pack(), call.negative_slope, call.op());
+    return core::leading_gradients(
+        launch_attention, {context->needs_input_grad(0) ? call.sum(grad, weights, true) : Tensor(),
+                           segment::reduce(slopes, call.graph.by_source.edges).values,
+                           segment::reduce(slopes, call.graph.by_target.edges).values,
+                           saved[3].defined() ? slopes : Tensor()});
+  }
+};
+
+struct AttentionSlopes : core::Function<AttentionSlopes> {
+  template <class... Operands>
+  static variable_list forward(AutogradContext* /*context*/, const Operands&... operands) {
+    const auto [slopes, weights] = core::below<launch_attention_slopes>(operands...);
+    return {slopes, weights};
+  }
+
+  static variable_list backward(AutogradContext* /*context*/, const variable_list& /*grads*/) {
+    TORCH_CHECK(false, "gather_attention: has no second derivative");
+  }
+};
+
+TORCH_LIBRARY_FRAGMENT(offgrid, library) {
+  core::define<launch_sum, Sum>(
+      library,
+      "_gather_sum(Tensor x, Tensor? weight, Tensor?[] graph, bool is_mean, "
+      "Tensor? owners, str op) -> Tensor");
+  core::define<launch_dots, Dots>(library,
+                                  "_edge_dots(Tensor sources, Tensor targets, Tensor?[] graph, "
+                                  "Tensor? owners, str op) -> Tensor");
+  core::define<launch_extreme, Extreme>(
+      library,
+      "_gather_extreme(Tensor x, Tensor? weight, Tensor?[] graph, "
+      "bool is_min, str op) -> (Tensor, Tensor)");
+  core::define<launch_attention, Attention>(
+      library,
+      "_gather_attention(Tensor x, Tensor source_score, Tensor target_score, Tensor? edge_score, "
+      "Tensor? factor, Tensor?[] graph, float negative_slope, str op) -> (Tensor, Tensor)");
+  core::define<launch_attention_slopes, AttentionSlopes>(
+      library,
+      "_gather_attention_slopes(Tensor x, Tensor source_score, Tensor target_score, "
+      "Tensor? edge_score, Tensor? factor, Tensor lse, Tensor delta, Tensor grad, Tensor?[] graph, "
+      "float negative_slope, str op) -> (Tensor, Tensor)");
+}
+
+}  // namespace
+
+Tensor gather_sum(std::string_view op, const Tensor& x, const Tensor& weight,
+                  const Adjacency& graph, bool is_mean) {
+  return core::call<launch_sum>(x, if_defined(weight), graph.pack(), is_mean, std::nullopt, op);
+}
+
+std::tuple<Tensor, Tensor> gather_extreme(std::string_view op, const Tensor& x,
+                                          const Tensor& weight, const Adjacency& graph,
+                                          bool is_min) {
+  return core::call<launch_extreme>(x, if_defined(weight), graph.pack(), is_min, op);
+}
+
+Tensor attend(std::string_view op, const Tensor& x, const AttentionTerms& terms,
+              const Adjacency& graph) {
+  return std::get<0>(core::call<launch_attention>(x, terms.source, terms.target,
+                                                  if_defined(terms.edge), if_defined(terms.factor),
+                                                  graph.pack(), terms.negative_slope, op));
+}
+
+}  // namespace offgrid::graph

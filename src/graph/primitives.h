@@ -1,0 +1,32 @@
+// The differentiable kernels that the public graph ops are made of. Features are [nodes, H, C];
+// weights and scores are [edges or nodes, H], in the dtype of the features' sums.
+#pragma once
+
+#include <string_view>
+#include <tuple>
+
+#include "graph/adjacency.h"
+
+namespace offgrid::graph {
+
+// `weight` may be undefined.
+at::Tensor gather_sum(std::string_view op, const at::Tensor& x, const at::Tensor& weight,
+                      const Adjacency& graph, bool is_mean);
+
+// The values, and the number of each one's edge, in an integer as wide as the sums.
+std::tuple<at::Tensor, at::Tensor> gather_extreme(std::string_view op, const at::Tensor& x,
+                                                  const at::Tensor& weight, const Adjacency& graph,
+                                                  bool is_min);
+
+struct AttentionTerms {
+  at::Tensor source;
+  at::Tensor target;
+  at::Tensor edge;    // may be undefined
+  at::Tensor factor;  // likewise
+  double negative_slope;
+};
+
+at::Tensor attend(std::string_view op, const at::Tensor& x, const AttentionTerms& terms,
+                  const Adjacency& graph);
+
+}  // namespace offgrid::graph

@@ -1,0 +1,20 @@
+offgrid_public_library(offgrid_io io
+  files.cpp
+  linqs.cpp
+  node_dataset.cpp
+  npy.cpp
+  number_table.cpp
+  off.cpp
+  ply.cpp
+  point_cloud.cpp
+  safetensors.cpp
+  text.cpp
+  text_file.cpp
+  tu_dataset.cpp)
+target_link_libraries(offgrid_io PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+if(TARGET offgrid_netcdf)
+  target_sources(offgrid_io PRIVATE netcdf.cpp netcdf_file.cpp)
+  target_link_libraries(offgrid_io PRIVATE offgrid_netcdf)
+else()
+  target_sources(offgrid_io PRIVATE netcdf_absent.cpp)
+endif()

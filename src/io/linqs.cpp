@@ -1,0 +1,144 @@
+#include "io/linqs.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <map>
+#include <span>
+#include <unordered_map>
+
+#include <ATen/ops/tensor.h>
+
+#include "io/text.h"
+
+namespace offgrid::io {
+namespace {
+
+using Fields = std::vector<std::string_view>;
+
+bool is_number(std::string_view field) { return parse_number(field).has_value(); }
+
+// Of the next line that has any. Ids and classes are text, so only a '#' that starts a word starts
+// a comment.
+bool next_fields(Lines& lines, Fields& fields) {
+  fields.clear();
+  while (fields.empty() && !lines.rest().empty()) {
+    const std::string_view line = trim(lines.next().value_or(""));
+    if (!line.starts_with('#')) {
+      split_fields(trim(line.substr(0, std::min(line.find(" #"), line.find("\t#")))), fields);
+    }
+  }
+  return !fields.empty();
+}
+
+class Papers {
+ public:
+  explicit Papers(const std::filesystem::path& path) : lines_(path) {
+    Fields fields;
+    for (bool is_first = true; next_fields(lines_, fields); is_first = false) {
+      TORCH_CHECK(fields.size() >= 3, lines_.where(),
+                  ": expected an id, features and a class, but found ", fields.size(), " fields");
+      if (!is_first || is_number(fields[1]) || is_number(fields[0])) {
+        add(fields);
+      }
+    }
+    TORCH_CHECK(!class_of_.empty(), lines_.file(), ": lists no nodes");
+  }
+
+  [[nodiscard]] bool has(std::string_view id) const { return nodes_.contains(id); }
+
+  [[nodiscard]] int64_t node(std::string_view id, const Lines& user) const {
+    const auto found = nodes_.find(id);
+    TORCH_CHECK(found != nodes_.end(), user.where(), ": node ", excerpt(id),
+                " does not exist: it is not an id in ", lines_.file());
+    return found->second.number;
+  }
+
+  void fill(NodeDataset& data) const {
+    std::map<std::string_view, int64_t> numbers;
+    for (const std::string_view name : class_of_) {
+      numbers.try_emplace(name);
+    }
+    for (auto& [name, number] : numbers) {
+      number = std::ssize(data.classes);
+      data.classes.emplace_back(name);
+    }
+    std::vector<int64_t> labels(class_of_.size());
+    std::ranges::transform(class_of_, labels.begin(), [&](auto name) { return numbers[name]; });
+    data.labels = at::tensor(labels, at::kLong);
+    data.features = at::tensor(features_, at::kFloat).view({std::ssize(labels), -1});
+  }
+
+ private:
+  struct Node {
+    int64_t number;
+    int64_t line;
+  };
+
+  // The class is the last field, or all from the first word on, since it may hold spaces.
+  void add(const Fields& fields) {
+    const auto named = std::find_if_not(fields.begin() + 1, fields.end() - 1, is_number);
+    const std::span values(fields.begin() + 1, named);
+    const std::string_view name =
+        named->empty() ? *named : std::string_view(named->begin(), fields.back().end());
+    const bool is_one_name =
+        named + 1 == fields.end() ||
+        (!named->empty() && name.find_first_of("\t,;") == std::string_view::npos &&
+         std::none_of(named, fields.end(), is_number));
+    TORCH_CHECK(is_one_name && !values.empty(), lines_.where(), ": ", excerpt(*named),
+                " is not a number");
+    if (class_of_.empty()) {
+      channels_ = values.size();
+      first_line_ = lines_.number();
+    }
+    TORCH_CHECK(values.size() == channels_, lines_.where(), ": has ", values.size(),
+                " features, but line ", first_line_, " has ", channels_);
+    for (const std::string_view field : values) {
+      const double value = lines_.real(field);
+      TORCH_CHECK(std::abs(value) <= std::numeric_limits<float>::max(), lines_.where(), ": ",
+                  excerpt(field), " is not a finite float32 value");
+      features_.push_back(static_cast<float>(value));
+    }
+    const auto [earlier, is_new] =
+        nodes_.try_emplace(fields[0], Node{std::ssize(class_of_), lines_.number()});
+    TORCH_CHECK(is_new, lines_.where(), ": the id ", excerpt(fields[0]), " is already on line ",
+                earlier->second.line);
+    class_of_.push_back(name);
+  }
+
+  Lines lines_;  // owns the text of the views below
+  std::unordered_map<std::string_view, Node> nodes_;
+  std::vector<std::string_view> class_of_;
+  std::vector<float> features_;
+  size_t channels_ = 0;
+  int64_t first_line_ = 0;
+};
+
+at::Tensor read_citations(const std::filesystem::path& path, const Papers& papers) {
+  const auto is_heading = [&](std::string_view field) {
+    return !papers.has(field) && !is_number(field);
+  };
+  Lines lines(path);
+  Fields fields;
+  std::vector<int64_t> ends;
+  for (bool is_first = true; next_fields(lines, fields); is_first = false) {
+    if (!is_first || !std::ranges::all_of(fields, is_heading)) {
+      TORCH_CHECK(fields.size() == 2, lines.where(),
+                  ": expected the cited and the citing id, but found ", fields.size(), " fields");
+      ends.insert(ends.end(), {papers.node(fields[1], lines), papers.node(fields[0], lines)});
+    }
+  }
+  TORCH_CHECK(!ends.empty(), lines.file(), ": lists no edges");
+  return at::tensor(ends, at::kLong).view({-1, 2}).t().contiguous();
+}
+
+}  // namespace
+
+NodeDataset read_linqs(const std::filesystem::path& folder, const std::string& name) {
+  const Papers papers(folder / (name + ".content"));
+  NodeDataset data{.name = name, .edges = {read_citations(folder / (name + ".cites"), papers)}};
+  papers.fill(data);
+  return data;
+}
+
+}  // namespace offgrid::io

@@ -1,0 +1,134 @@
+#include "offgrid/io/node_dataset.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <iomanip>
+
+#include <ATen/ATen.h>
+
+#include "offgrid/io/npy.h"
+
+#include "io/files.h"
+#include "io/linqs.h"
+#include "io/number_table.h"
+
+namespace offgrid::io {
+namespace {
+
+namespace fs = std::filesystem;
+using at::Tensor;
+
+// The table's first `columns` columns.
+Tensor node_numbers(const NumberTable& table, int64_t columns, int64_t nodes) {
+  const Tensor values = table.doubles().narrow(1, 0, columns).contiguous();
+  const auto* begin = values.const_data_ptr<double>();
+  const double* end = begin + values.numel();
+  const double* bad = std::find_if_not(begin, end, [&](double node) {
+    return node >= 0 && node < static_cast<double>(nodes) && std::trunc(node) == node;
+  });
+  TORCH_CHECK(bad == end, table.where((bad - begin) / columns), ": node ", std::setprecision(17),
+              *bad, " does not exist: there are ", nodes, " nodes, which count from 0");
+  return values.to(at::kLong);
+}
+
+std::vector<fs::path> edge_files(const fs::path& folder) {
+  std::vector<fs::path> files{folder / "edges.txt", folder / "edges.csv", folder / "edges.tsv"};
+  std::erase_if(files, [](const fs::path& file) { return !fs::exists(file); });
+  return files;
+}
+
+Tensor read_features(const fs::path& path) {
+  const Tensor stored = read_npy(path);
+  TORCH_CHECK((stored.dim() == 1 || stored.dim() == 2) && stored.numel() > 0, path.string(),
+              ": must be [nodes, channels], but has shape ", stored.sizes());
+  Tensor features = stored.to(at::kFloat).view({stored.size(0), -1});
+  const Tensor is_unfit = features.isfinite().all(1).logical_not();
+  TORCH_CHECK(!is_unfit.any().item<bool>(), path.string(), ": node ",
+              is_unfit.nonzero()[0].item<int64_t>(), " has a feature that is not a finite float32");
+  return features;
+}
+
+void read_labels(const fs::path& path, NodeDataset& data) {
+  const Tensor stored = read_npy(path);
+  const int64_t nodes = data.features.size(0);
+  TORCH_CHECK(stored.numel() == nodes && stored.dim() > 0 && stored.size(0) == nodes, path.string(),
+              ": must hold one label for each of the ", nodes, " nodes, but has shape ",
+              stored.sizes());
+  const Tensor values = stored.to(at::kDouble).flatten().nan_to_num(-1);
+  TORCH_CHECK(values.to(at::kLong).eq(values).all().item<bool>(), path.string(),
+              ": labels must be whole numbers");
+  const Tensor labels = values.to(at::kLong);
+  const Tensor classes = std::get<0>(at::_unique(labels.masked_select(labels >= 0)));
+  for (const Tensor& label : classes.unbind()) {
+    data.classes.push_back(std::to_string(label.item<int64_t>()));
+  }
+  data.labels = at::searchsorted(classes, labels).masked_fill_(labels < 0, -1);
+}
+
+NodeDataset read_arrays(const fs::path& folder) {
+  const std::vector<fs::path> lists = edge_files(folder);
+  TORCH_CHECK(lists.size() == 1, folder.string(),
+              ": must hold NAME.content, or exactly one of edges.txt, edges.csv and edges.tsv");
+  NodeDataset data{.name = fs::canonical(folder).filename().string(),
+                   .features = read_features(folder / "features.npy")};
+  read_labels(folder / "labels.npy", data);
+  data.edges = read_edge_list(lists.front(), data.features.size(0));
+  return data;
+}
+
+void read_split(const fs::path& folder, NodeDataset& data) {
+  const std::array<std::pair<const char*, Tensor*>, 3> parts{{{"train_index.txt", &data.train},
+                                                              {"val_index.txt", &data.validation},
+                                                              {"test_index.txt", &data.test}}};
+  if (std::ranges::none_of(parts,
+                           [&](const auto& part) { return fs::exists(folder / part.first); })) {
+    return;
+  }
+  const auto labels = data.labels.accessor<int64_t, 1>();
+  std::vector<const char*> listed_in(labels.size(0));
+  for (const auto& [file, nodes] : parts) {
+    NumberTable table(folder / file);
+    table.expect_columns(1, "one node");
+    TORCH_CHECK(table.rows() > 0, table.file(), ": lists no nodes");
+    *nodes = node_numbers(table, 1, labels.size(0)).flatten();
+    for (int64_t row = 0; row < table.rows(); ++row) {
+      const int64_t node = nodes->const_data_ptr<int64_t>()[row];
+      TORCH_CHECK(labels[node] >= 0, table.where(row), ": node ", node, " has no label");
+      TORCH_CHECK(listed_in[node] == nullptr, table.where(row), ": node ", node, " is already in ",
+                  listed_in[node]);
+      listed_in[node] = file;
+    }
+  }
+}
+
+}  // namespace
+
+EdgeList read_edge_list(const fs::path& path, int64_t num_nodes) {
+  NumberTable table(path);
+  TORCH_CHECK(table.rows() > 0, table.file(), ": lists no edges");
+  const bool has_weights = table.columns() == 3;
+  // A data frame's row numbers would otherwise pass for the sources.
+  TORCH_CHECK(table.header().empty() || !table.header().front().empty(), table.file(),
+              ": the first column has no name; save the table without its row numbers");
+  table.expect_columns(has_weights ? 3 : 2, "a source, a target and at most a weight");
+  return {.edge_index = node_numbers(table, 2, num_nodes).t().contiguous(),
+          .weight = has_weights ? table.floats().select(1, 2).contiguous() : Tensor()};
+}
+
+bool is_node_dataset(const fs::path& folder) {
+  return !names_ending_in(folder, ".content").empty() ||
+         !names_ending_in(folder, ".cites").empty() || !edge_files(folder).empty() ||
+         fs::exists(folder / "features.npy");
+}
+
+NodeDataset read_node_dataset(const fs::path& folder) {
+  const std::vector<std::string> names = names_ending_in(folder, ".content");
+  TORCH_CHECK(names.size() <= 1, folder.string(), ": holds several data sets (",
+              c10::Join(", ", names), "); give each a folder of its own");
+  NodeDataset data = names.empty() ? read_arrays(folder) : read_linqs(folder, names.front());
+  read_split(folder, data);
+  return data;
+}
+
+}  // namespace offgrid::io

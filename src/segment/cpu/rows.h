@@ -1,0 +1,131 @@
+// How a task adds rows to the states of its packs: several rows at a time, so that a state is
+// loaded and stored once for all of them.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+
+#include "segment/cpu/tiles.h"
+
+namespace offgrid::segment::cpu {
+
+template <class T, class W, class Reducer>
+class PlainRows {
+ public:
+  using State = typename Reducer::State;
+
+  PlainRows(const Reducer& reducer, int64_t slice, const Packs<W>& packs)
+      : reducer_(&reducer), packs_(packs), slice_(slice), lookahead_(reducer.params.segments) {}
+
+  void open(int64_t /*group*/, State* states) const {
+    std::fill_n(states, packs_.count, Reducer::identity());
+  }
+
+  template <int kRows>
+  void add(int64_t first, State* states) const {
+    const Segments& segments = reducer_->params.segments;
+    const auto input = reducer_->input();
+    // A single narrow pack would ask for the same line many times over.
+    const bool prefetches = segments.order != nullptr || packs_.count > 1;
+    std::array<int64_t, kRows> positions;
+    std::array<int64_t, kRows> ahead;
+#pragma GCC unroll 4
+    for (int i = 0; i < kRows; ++i) {
+      positions[i] = segments.position(first + i);
+      ahead[i] = lookahead_.offset(segments, slice_, first + i);
+    }
+    for (int64_t pack = 0; pack < packs_.count; ++pack) {
+      if (prefetches && pack % kPacksPerLine<T, W> == 0) {
+#pragma GCC unroll 4
+        for (const int64_t offset : ahead) {
+          input.prefetch(offset + packs_.column(pack));
+        }
+      }
+      State state = states[pack];
+#pragma GCC unroll 4
+      for (const int64_t position : positions) {
+        reducer_->add(state,
+                      input.load(segments.row_offset(slice_, position) + packs_.column(pack)),
+                      static_cast<uint32_t>(position));
+      }
+      states[pack] = state;
+    }
+  }
+
+ private:
+  const Reducer* reducer_;
+  Packs<W> packs_;
+  int64_t slice_;
+  Lookahead<T> lookahead_;
+};
+
+template <class T, class W, class Reducer>
+class EdgeRows {
+ public:
+  using State = typename Reducer::State;
+
+  EdgeRows(const Reducer& reducer, int64_t /*slice*/, const Packs<W>& packs)
+      : reducer_(&reducer),
+        packs_(packs.count),
+        ahead_(std::clamp<int64_t>(kBytesAhead / (packs.count * W::kLanes * sizeof(T)), 4, 24)) {
+    for (int64_t pack = 0; pack < packs_; ++pack) {
+      lanes_[pack] = reducer.lane(packs.column(pack));
+    }
+  }
+
+  void open(int64_t group, State* states) const {
+    for (int64_t pack = 0; pack < packs_; ++pack) {
+      states[pack] = reducer_->open(lanes_[pack], group);
+    }
+  }
+
+  template <int kRows>
+  void add(int64_t first, State* states) const {
+    const Segments& segments = reducer_->params.segments;
+    std::array<uint32_t, kRows> edges;
+    std::array<uint32_t, kRows> nodes;
+    std::array<uint32_t, kRows> coming;
+#pragma GCC unroll 4
+    for (int i = 0; i < kRows; ++i) {
+      const int64_t later = std::min(first + i + ahead_, segments.rows - 1);
+      edges[i] = static_cast<uint32_t>(segments.position(first + i));
+      nodes[i] = node(first + i);
+      coming[i] = node(later);
+      reducer_->prefetch_edge(lanes_[0], static_cast<uint32_t>(segments.position(later)));
+    }
+    for (int64_t pack = 0; pack < packs_; ++pack) {
+      const auto lane = lanes_[pack];
+      if (pack % kPacksPerLine<T, W> == 0) {
+#pragma GCC unroll 4
+        for (const uint32_t later : coming) {
+          reducer_->prefetch(lane, later);
+        }
+      }
+      State state = states[pack];
+#pragma GCC unroll 4
+      for (int i = 0; i < kRows; ++i) {
+        auto row = reducer_->load(lane, nodes[i], edges[i]);
+        reducer_->complete(row, lane, nodes[i], edges[i]);
+        reducer_->add(state, row, edges[i]);
+      }
+      states[pack] = state;
+    }
+  }
+
+ private:
+  static constexpr int64_t kBytesAhead = 4096;
+
+  // Callers by name can pass any neighbours, so they are clamped.
+  [[nodiscard]] uint32_t node(int64_t row) const {
+    const auto& params = reducer_->params;
+    return std::min(params.neighbours[row], static_cast<uint32_t>(params.nodes - 1));
+  }
+
+  const Reducer* reducer_;
+  int64_t packs_;
+  int64_t ahead_;
+  std::array<typename Reducer::Lane, kMaxPacks> lanes_{};
+};
+
+}  // namespace offgrid::segment::cpu

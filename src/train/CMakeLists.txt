@@ -1,0 +1,38 @@
+offgrid_public_library(offgrid_train train
+  autocast.cpp
+  backends.cpp
+  captured_step.cpp
+  checkpoint.cpp
+  data_order.cpp
+  data_parallel.cpp
+  fused_adam.cpp
+  loss_scaler.cpp
+  optimizer_state.cpp
+  schedule.cpp
+  weights.cpp)
+target_link_libraries(offgrid_train PUBLIC offgrid::io)
+
+# libtorch holds the code of both backends, but its headers for them include ones that it lacks.
+set(definitions USE_DISTRIBUTED)
+set(folders)
+find_path(GLOO_INCLUDE_DIR gloo/algorithm.h HINTS ${TORCH_INCLUDE_DIR})
+if(GLOO_INCLUDE_DIR)
+  list(APPEND definitions OFFGRID_WITH_GLOO USE_C10D_GLOO)
+  list(APPEND folders ${GLOO_INCLUDE_DIR})
+else()
+  message(STATUS "Gloo's headers were not found: offgrid will not train on several CPU processes")
+endif()
+if(OFFGRID_CUDA)
+  # The layout of libtorch's classes depends on NCCL's version, so a wheel's own copy comes first.
+  find_path(NCCL_INCLUDE_DIR nccl.h
+    HINTS ${TORCH_INCLUDE_DIR}/../../nvidia/nccl/include ${TORCH_INCLUDE_DIR})
+  if(NCCL_INCLUDE_DIR)
+    list(APPEND definitions OFFGRID_WITH_NCCL USE_C10D_NCCL)
+    list(APPEND folders ${NCCL_INCLUDE_DIR})
+  else()
+    message(STATUS "NCCL's header was not found: offgrid will not train on several GPUs")
+  endif()
+endif()
+target_include_directories(offgrid_train SYSTEM PRIVATE ${folders})
+set_source_files_properties(backends.cpp PROPERTIES
+  COMPILE_DEFINITIONS "${definitions}" SKIP_PRECOMPILE_HEADERS ON)

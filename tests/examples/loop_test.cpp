@@ -1,0 +1,201 @@
+// The trainers' shared loop: stopping, resuming, and several processes.
+#include <csignal>
+#include <random>
+#include <thread>
+
+#include <nlohmann/json.hpp>
+
+#include "offgrid/io/npy.h"
+#include "offgrid/io/safetensors.h"
+
+#include "support/program_test.h"
+
+namespace offgrid::test {
+namespace {
+
+namespace fs = std::filesystem;
+
+class LoopTest : public ProgramTest {
+ protected:
+  using ProgramTest::ProgramTest;
+
+  void expect_same_model(const char* actual, const char* expected, double tolerance) const {
+    const io::TensorFile ours = io::read_safetensors(folder.path() / actual / "model.safetensors");
+    for (const auto& [name, tensor] :
+         io::read_safetensors(folder.path() / expected / "model.safetensors").tensors) {
+      EXPECT_TRUE(close(ours.tensors.at(name), tensor, 0, tolerance)) << name;
+    }
+  }
+
+  [[nodiscard]] bool has(const char* file) const { return fs::exists(folder.path() / file); }
+
+  // Waits until the checkpoint in `out` is written once more.
+  [[nodiscard]] bool saves(const char* out) const {
+    const auto written = [&] {
+      std::error_code absent;
+      return fs::last_write_time(folder.path() / out / "checkpoint.safetensors", absent);
+    };
+    return eventually([&, before = written()] { return written() != before; });
+  }
+};
+
+class Resume : public LoopTest {
+ protected:
+  Resume() : LoopTest("train_graph") {}
+
+  // With BatchNorm, dropout and two folds.
+  const std::string options =
+      "--deterministic --epochs 4 --hidden 16 --layers 2 --folds 2 --batch-size 12 ";
+};
+
+TEST_P(Resume, AfterEachSignalGivesTheSameBits) {
+  ASSERT_EQ(run(options + "--out whole"), 0) << text_of("run.err");
+  const auto expected = nlohmann::json::parse(text_of("run.out"));
+  for (const int signal : {SIGINT, SIGTERM}) {
+    fs::remove(folder.path() / "parts/metrics.csv");
+    Process trainer(folder.path(), "part", command(options + "--out parts --resume"));
+    ASSERT_TRUE(eventually([&] { return has("parts/metrics.csv"); }));
+    trainer.send(signal);
+    ASSERT_EQ(trainer.wait(), 128 + signal) << trainer.errors();
+    EXPECT_NE(trainer.errors().find("go on with --resume"), std::string::npos);
+    EXPECT_FALSE(has("parts/model.safetensors"));
+  }
+  ASSERT_EQ(run(options + "--out rest --resume parts"), 0) << text_of("run.err");
+  EXPECT_NE(text_of("run.err").find("resuming from"), std::string::npos);
+  expect_same_model("rest", "whole", 0);
+  const auto actual = nlohmann::json::parse(text_of("run.out"));
+  EXPECT_EQ(actual.at("test_accuracies"), expected.at("test_accuracies"));
+  EXPECT_EQ(actual.at("train_loss"), expected.at("train_loss"));
+  EXPECT_EQ(std::ranges::count(text_of("rest/metrics.csv"), '\n'), 9);
+}
+
+// It saves after every step, so that many kills land in a write.
+TEST_P(Resume, AfterTwentyKillsGivesTheSameBits) {
+  ASSERT_EQ(run(options + "--out whole"), 0) << text_of("run.err");
+  std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed): tests repeat
+  const std::string killed = options + "--out killed --resume";
+  for (int kill = 0; kill < 20; ++kill) {
+    Process trainer(folder.path(), "part", command(killed + " --checkpoint-every 1e-9"));
+    ASSERT_TRUE(saves("killed")) << trainer.errors();
+    std::this_thread::sleep_for(std::chrono::microseconds(random() % 30'000));
+    trainer.send(SIGKILL);
+    ASSERT_EQ(trainer.wait(), 128 + SIGKILL) << trainer.errors();
+  }
+  ASSERT_EQ(run(killed), 0) << text_of("run.err");
+  expect_same_model("killed", "whole", 0);
+  EXPECT_EQ(std::distance(fs::directory_iterator(folder.path() / "killed"), {}), 4);
+}
+
+TEST_P(Resume, KeepsWhatItCannotUseAndSaysWhy) {
+  const std::string brief = "--epochs 1 --hidden 8 --layers 1 --batch-size 200 --out first ";
+  ASSERT_EQ(run(brief + "--amp fp16"), 0) << text_of("run.err");
+  const auto trained = nlohmann::json::parse(text_of("run.out"));
+  const std::string checkpoint = text_of("first/checkpoint.safetensors");
+  folder.write("cut", checkpoint.substr(0, checkpoint.size() - 9));
+  expect_failure(brief + "--resume cut", "cut: is truncated");
+  expect_failure(brief + "--resume gone", "gone does not exist");
+  expect_failure(brief + "--resume --seed 4", "was trained with --seed 0");
+  expect_failure(brief + "--resume --model gcn", "is a checkpoint of 'gin'");
+  expect_failure(brief + "--weights first/model.safetensors --hidden 9", "misshapen");
+  expect_failure(brief + "--amp fp8", "--amp must be off, bf16 or fp16");
+  EXPECT_EQ(text_of("first/checkpoint.safetensors"), checkpoint);
+
+  ASSERT_EQ(run(brief + "--amp fp16 --epochs 0 --weights first/model.safetensors"), 0)
+      << text_of("run.err");
+  EXPECT_EQ(nlohmann::json::parse(text_of("run.out")).at("test_accuracy"),
+            trained.at("test_accuracy"));
+  EXPECT_EQ(text_of("first/checkpoint.earlier.safetensors"), checkpoint);
+}
+
+OFFGRID_ON_EACH_DEVICE(Resume);
+
+class CapturedResume : public LoopTest {
+ protected:
+  CapturedResume() : LoopTest("train_text") {}
+};
+
+TEST_P(CapturedResume, GivesTheSameBits) {
+  const std::string options =
+      "--deterministic --length 128 --hidden 64 --layers 1 --epochs 1 --batch-size 4 ";
+  ASSERT_EQ(run(options + "--out whole"), 0) << text_of("run.err");
+  Process trainer(folder.path(), "part", command(options + "--out parts --checkpoint-every 1e-9"));
+  ASSERT_TRUE(saves("parts") && saves("parts") && saves("parts"));
+  trainer.send(SIGTERM);
+  ASSERT_EQ(trainer.wait(), 128 + SIGTERM) << trainer.errors();
+  ASSERT_EQ(run(options + "--out parts --resume"), 0) << text_of("run.err");
+  expect_same_model("parts", "whole", 0);
+}
+
+OFFGRID_ON_EACH_DEVICE(CapturedResume);
+
+// This model has neither BatchNorm nor dropout.
+class Processes : public LoopTest {
+ protected:
+  Processes() : LoopTest("train_sphere") {}
+
+  void SetUp() override {
+    require_gloo();
+    at::manual_seed(0);
+    io::write_npy(folder.path() / "fields.npy", at::randn({40, 1, 12, 24}).cumsum(0));
+  }
+
+  [[nodiscard]] Process start(int rank, const std::string& more) const {
+    return {folder.path(), c10::str("rank", rank),
+            c10::str("RANK=", rank, " WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT=", port,
+                     " OMP_NUM_THREADS=1 ", command(options + "--out two " + more))};
+  }
+
+  const std::string options = "--data fields.npy --lead 1 --width 4 --batch-size 5 --epochs 3 ";
+  const int port = free_port();
+};
+
+TEST_P(Processes, MatchOneOnTheJoinedBatch) {
+  ASSERT_EQ(run(options + "--out one"), 0) << text_of("run.err");
+  Process first = start(0, "");
+  Process second = start(1, "");
+  ASSERT_EQ(first.wait(), 0) << first.errors();
+  ASSERT_EQ(second.wait(), 0) << second.errors();
+  expect_same_model("two", "one", 1e-5);
+  const auto metrics = nlohmann::json::parse(first.output());
+  EXPECT_EQ(metrics.at("processes"), 2);
+  EXPECT_NEAR(metrics.at("train_loss"), nlohmann::json::parse(text_of("run.out")).at("train_loss"),
+              1e-5);
+  EXPECT_EQ(second.output(), "");
+}
+
+TEST_P(Processes, StopWhenOneDiesOrHangs) {
+  for (const int signal : {SIGKILL, SIGSTOP}) {
+    Process first = start(0, "--epochs 100000 --timeout 8 --checkpoint-every 0.1");
+    const Process second = start(1, "--epochs 100000");
+    ASSERT_TRUE(saves("two") && saves("two")) << first.errors();
+    second.send(signal);
+    EXPECT_EQ(first.wait(), 1);
+    EXPECT_NE(first.errors().find("rank 0 lost contact"), std::string::npos) << first.errors();
+  }
+}
+
+TEST_P(Processes, AllStopAtASignalToOne) {
+  Process first = start(0, "--epochs 100000");
+  Process second = start(1, "--epochs 100000");
+  ASSERT_TRUE(eventually([&] { return text_of("two/metrics.csv").size() > 100; }))
+      << first.errors();
+  second.send(SIGTERM);
+  EXPECT_EQ(first.wait(), 128 + SIGTERM) << first.errors();
+  EXPECT_EQ(second.wait(), 128 + SIGTERM) << second.errors();
+  EXPECT_TRUE(has("two/checkpoint.safetensors"));
+}
+
+TEST_P(Processes, ExplainABadLaunch) {
+  Process alone = start(0, "--timeout 1");
+  EXPECT_EQ(alone.wait(), 1);
+  EXPECT_NE(alone.errors().find("cannot join the other processes"), std::string::npos)
+      << alone.errors();
+  Process beyond = start(2, "");
+  EXPECT_EQ(beyond.wait(), 1);
+  EXPECT_NE(beyond.errors().find("RANK must be a whole number from 0 to 1"), std::string::npos);
+}
+
+INSTANTIATE_TEST_SUITE_P(, Processes, testing::Values(at::kCPU));
+
+}  // namespace
+}  // namespace offgrid::test

@@ -1,0 +1,113 @@
+#include "offgrid/io/node_dataset.h"
+
+#include "offgrid/io/npy.h"
+
+#include "support/testing.h"
+
+namespace offgrid::test {
+namespace {
+
+using Names = std::vector<std::string>;
+
+class NodeFiles : public testing::Test {
+ protected:
+  [[nodiscard]] io::NodeDataset linqs(const std::string& content, const std::string& cites) const {
+    folder.write("papers.content", content);
+    folder.write("papers.cites", cites);
+    return io::read_node_dataset(folder.path());
+  }
+
+  [[nodiscard]] io::NodeDataset arrays(const std::string& edges,
+                                       const Tensor& labels = at::tensor({7, -1, 2, 7})) const {
+    io::write_npy(folder.path() / "features.npy", at::arange(8, at::kDouble).view({4, 2}));
+    io::write_npy(folder.path() / "labels.npy", labels);
+    folder.write("edges.csv", edges);
+    return io::read_node_dataset(folder.path());
+  }
+
+  ScratchFolder folder;
+};
+
+TEST_F(NodeFiles, LinqsReadsAlikeHoweverItIsSaved) {
+  for (const auto& [content, cites] :
+       {std::pair{"31\t0\t1\tRule Learning\nab7\t1\t0.5\tC#\n4\t0\t0\tRule Learning\n",
+                  "31\tab7\n4\t31\n"},
+        {"\xEF\xBB\xBFid,w1,w2,class\r\n31,0,1,\"Rule Learning\"\r\n\r\nab7,1,0.5,C#\r\n4,0,0,Rule "
+         "Learning",
+         "cited;citing\r\n31;ab7\r\n4;31"},
+        {"# papers\n31  0 1 Rule Learning # first\n ab7 1 .5 C#\n4 0 0 Rule Learning \n",
+         "31 ab7 \n\n4 31 # last\n"}}) {
+    const io::NodeDataset data = linqs(content, cites);
+    EXPECT_EQ(data.name, "papers");
+    EXPECT_TRUE(
+        same(data.features, at::tensor({0.0, 1.0, 1.0, 0.5, 0.0, 0.0}, at::kFloat).view({3, 2})));
+    EXPECT_EQ(data.classes, (Names{"C#", "Rule Learning"}));
+    EXPECT_TRUE(holds(data.labels, {1, 0, 1}));
+    EXPECT_TRUE(holds(data.edges.edge_index, {1, 0, 0, 2}));
+    EXPECT_FALSE(data.train.defined());
+  }
+}
+
+TEST_F(NodeFiles, LinqsErrorsNameTheLine) {
+  const auto expect_error = [&](const char* content, const char* cites, const Names& message) {
+    EXPECT_TRUE(fails_with([&] { std::ignore = linqs(content, cites); }, message));
+  };
+  expect_error("1 0 a\n2 1 b\n", "1 2\n\n2 99\n",
+               {"papers.cites, line 3", "node '99' does not exist"});
+  expect_error("1 0 a\n2 1 b\n", "8 9\n", {"papers.cites, line 1", "does not exist"});
+  expect_error("1 0 a\n2 1 b\n", "1 2 1\n", {"line 1", "found 3 fields"});
+  expect_error("1 0 a\n1 1 b\n", "1 1\n", {"papers.content, line 2", "already on line 1"});
+  expect_error("1 0 0 a\n2 1 b\n", "1 2\n", {"line 2", "has 1 features, but line 1 has 2"});
+  expect_error("1,0,0,0,a\n2,1,x,0,b\n", "1 2\n", {"line 2", "'x' is not a number"});
+  expect_error("1,0,0,a\n2,1,,b\n", "1 2\n", {"line 2", "'' is not a number"});
+  expect_error("1 0 a\n2 nan b\n", "1 2\n", {"line 2", "not a finite"});
+  expect_error("", "1 2\n", {"lists no nodes"});
+}
+
+TEST_F(NodeFiles, ArraysComeWithAnEdgeListAndASplit) {
+  folder.write("train_index.txt", "3\n");
+  folder.write("val_index.txt", "2\n");
+  folder.write("test_index.txt", "node\n0\n");
+  const io::NodeDataset data = arrays("source,target,weight\n0,1,0.5\n3,3,2\n");
+  EXPECT_TRUE(io::is_node_dataset(folder.path()));
+  EXPECT_EQ(data.classes, (Names{"2", "7"}));
+  EXPECT_TRUE(holds(data.labels, {1, -1, 0, 1}));
+  EXPECT_TRUE(holds(data.edges.edge_index, {0, 3, 1, 3}));
+  EXPECT_TRUE(holds(data.edges.weight, {0.5, 2}));
+  EXPECT_TRUE(holds(at::cat({data.train, data.validation, data.test}), {3, 2, 0}));
+
+  folder.write("test_index.txt", "0\n3\n");
+  EXPECT_TRUE(fails_with([&] { std::ignore = arrays("0 1"); },
+                         {"test_index.txt, line 2", "already in train_index.txt"}));
+  folder.write("test_index.txt", "1\n");
+  EXPECT_TRUE(fails_with([&] { std::ignore = arrays("0 1"); }, {"node 1 has no label"}));
+}
+
+TEST_F(NodeFiles, ArrayErrorsNameTheCause) {
+  const auto expect_error = [&](const char* edges, const Tensor& labels, const Names& message) {
+    EXPECT_TRUE(fails_with([&] { std::ignore = arrays(edges, labels); }, message));
+  };
+  const Tensor good = at::arange(4);
+  expect_error("0,1\n# next\n2,1234567\n", good,
+               {"edges.csv, line 3", "node 1234567 does not exist", "4 nodes"});
+  expect_error("0,1.5\n", good, {"line 1", "node 1.5"});
+  expect_error(",source,target\n0,1,2\n", good, {"row numbers"});
+  expect_error("0,1,2,3\n", good, {"found 4 values"});
+  expect_error("0,1\n", at::arange(5), {"labels.npy", "each of the 4 nodes"});
+  expect_error("0,1\n", good * 0.5, {"labels.npy", "whole numbers"});
+}
+
+TEST(Cora, HasItsPublishedSizes) {
+  const std::string root = environment("OFFGRID_DATA_DIR");
+  if (root.empty()) {
+    GTEST_SKIP() << "set OFFGRID_DATA_DIR";
+  }
+  const io::NodeDataset data = io::read_node_dataset(root + "/cora");
+  EXPECT_EQ(data.features.sizes(), at::IntArrayRef({2708, 1433}));
+  EXPECT_EQ(data.features.sum().item<double>(), 49'216);
+  EXPECT_EQ(data.edges.edge_index.size(1), 5429);
+  EXPECT_TRUE(holds(data.labels.bincount(), {298, 418, 818, 426, 217, 180, 351}));
+}
+
+}  // namespace
+}  // namespace offgrid::test
