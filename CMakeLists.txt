@@ -16,6 +16,7 @@ option(OFFGRID_EXAMPLES "Build the trainers and the benchmark" ${PROJECT_IS_TOP_
 option(OFFGRID_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(OFFGRID_INSTALL "Provide install rules and a CPack archive" ${PROJECT_IS_TOP_LEVEL})
 option(OFFGRID_NETCDF "Read NetCDF files, if netcdf-c is installed" ON)
+option(OFFGRID_FUZZ "Build offgrid_fuzz, and sanitise all C++; needs clang" OFF)
 option(OFFGRID_WERROR "Treat compiler warnings as errors" ${PROJECT_IS_TOP_LEVEL})
 
 if(PROJECT_IS_TOP_LEVEL)
@@ -29,6 +30,10 @@ endif()
 
 include(cmake/Libtorch.cmake)
 include(cmake/Dependencies.cmake)
+if(OFFGRID_FUZZ)
+  add_compile_options(-g1 -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=fuzzer-no-link,address,undefined)
+endif()
 include(cmake/Targets.cmake)
 
 add_subdirectory(src)

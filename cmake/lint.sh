@@ -17,6 +17,11 @@ tidy() {
       2> >(grep -v -E '^[0-9]+ warnings? generated' >&2)
 }
 
+# clang precompiles libtorch's headers in g++'s place, which saves a third of the time or more.
+header=CMakeFiles/offgrid_header.dir/cmake_pch.hxx.gch
+command=$(ninja -C "$build" -t commands $header | tail -1)
+(cd "$build" && rm -f $header && eval "clang++-$version ${command#* } -fpch-instantiate-templates")
+
 status=0
 if grep -q '^OFFGRID_CUDA:BOOL=ON' "$build/CMakeCache.txt"; then
   # clang does not take nvcc's options, and the kernels need only these.

@@ -54,6 +54,13 @@ offgrid_example(offgrid_tests
   train/data_parallel_test.cpp
   train/step_test.cpp
   train/weights_test.cpp)
+
+file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/docs/*.md)
+set(extract ${CMAKE_CURRENT_SOURCE_DIR}/docs/ExtractExamples.cmake)
+add_custom_command(OUTPUT doc_examples.cpp DEPENDS ${pages} ${extract} VERBATIM
+  COMMAND ${CMAKE_COMMAND} "-DPAGES=${pages}" -DOUTPUT=doc_examples.cpp -P ${extract})
+target_sources(offgrid_tests PRIVATE doc_examples.cpp)
+
 target_include_directories(offgrid_tests PRIVATE .)
 target_link_libraries(offgrid_tests PRIVATE offgrid_graph_data GTest::gtest GTest::gtest_main)
 target_compile_definitions(offgrid_tests PRIVATE OFFGRID_GLOO=$<BOOL:${GLOO_INCLUDE_DIR}>
@@ -64,4 +71,12 @@ add_test(NAME offgrid_tests COMMAND offgrid_tests --gtest_brief=1)
 if(OFFGRID_INSTALL AND OFFGRID_EXAMPLES AND PROJECT_IS_TOP_LEVEL)
   add_test(NAME package COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/check_archive.sh
     ${PROJECT_BINARY_DIR} ${TORCH_INCLUDE_DIR}/..)
+endif()
+
+if(OFFGRID_FUZZ)
+  add_executable(offgrid_fuzz fuzz/fuzz_readers.cpp)
+  offgrid_configure_host(offgrid_fuzz)
+  set_target_properties(offgrid_fuzz PROPERTIES POSITION_INDEPENDENT_CODE OFF)
+  target_link_libraries(offgrid_fuzz PRIVATE offgrid::io)
+  target_link_options(offgrid_fuzz PRIVATE -fsanitize=fuzzer)
 endif()

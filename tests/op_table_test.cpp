@@ -2,17 +2,20 @@
 #include "support/op_table.h"
 
 #include <algorithm>
+#include <array>
 #include <future>
 #include <set>
 #include <tuple>
 
 #include <ATen/autocast_mode.h>
 #include <ATen/record_function.h>
+#include <c10/core/AutogradState.h>
 #include <c10/util/ScopeExit.h>
 
 #if OFFGRID_CUDA
 #include <ATen/cuda/CUDAGraph.h>
 #include <ATen/cuda/Sleep.h>
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
 #endif
 
@@ -202,7 +205,7 @@ TEST_P(OpTable, WorksUnderAutocastAndInferenceMode) {
 TEST_P(OpTable, RunsFromSeveralThreads) {
   const Sample sample = row().samples().front();
   const Tensors inputs = cast(sample.inputs, at::kFloat, device());
-  std::vector<std::future<Tensors>> runs(4);
+  std::vector<std::future<Tensors>> runs(8);
   for (auto& run : runs) {
     run = std::async(std::launch::async, run_both_ways, sample, inputs);
   }
@@ -301,6 +304,44 @@ TEST_P(CudaOpTable, UsesTheCurrentStream) {
   });
 }
 
+TEST_P(CudaOpTable, RunsFromEightThreadsOnTwoStreams) {
+  const Sample sample = row().samples().front();
+  const Tensors inputs = cast(sample.inputs, at::kFloat, device());
+  synchronize();
+  const std::array streams{c10::cuda::getStreamFromPool(), c10::cuda::getStreamFromPool()};
+  std::vector<std::future<Tensors>> runs;
+  for (size_t i = 0; i < 8; ++i) {
+    runs.push_back(std::async(std::launch::async, [&, stream = streams.at(i % 2)] {
+      const c10::cuda::CUDAStreamGuard guard(stream);
+      Tensors results = run_both_ways(sample, inputs);
+      stream.synchronize();
+      return results;
+    }));
+  }
+  for (auto& run : runs) {
+    expect_same_float32(run.get(), run_both_ways(sample, inputs));
+  }
+}
+
+TEST_P(CudaOpTable, KeepsNoMemory) {
+  // Autograd's own thread would free a step's tensors some time after it.
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+  const auto restore = c10::make_scope_exit(
+      [] { c10::AutogradState::get_tls_state().set_multithreading_enabled(true); });
+  const Sample sample = row().samples().front();
+  const Tensors inputs = cast(sample.inputs, at::kFloat, device());
+  const auto bytes_after = [&](int steps) {
+    for (int step = 0; step < steps; ++step) {
+      run_both_ways(sample, inputs);
+    }
+    return c10::cuda::CUDACachingAllocator::getDeviceStats(inputs.front().device().index())
+        .requested_bytes[0]
+        .current;
+  };
+  const int64_t warm = bytes_after(2);
+  EXPECT_LE(bytes_after(20), warm);
+}
+
 TEST_P(CudaOpTable, CanBeCapturedInAGraph) {
   const c10::cuda::CUDAStreamGuard side(c10::cuda::getStreamFromPool());
   for_each_sample(at::kFloat, [](const Sample& sample, const Tensors& inputs) {
@@ -314,7 +355,7 @@ TEST_P(CudaOpTable, CanBeCapturedInAGraph) {
     graph.capture_end();
     for (const Tensor& input : inputs) {
       if (input.is_floating_point()) {
-        input.mul_(-1.25);
+        row().takes_negatives ? input.mul_(-1.25) : input.add_(1);
       }
     }
     graph.replay();

@@ -61,7 +61,21 @@ struct KeptTranspose : torch::autograd::Function<KeptTranspose> {
   }
 };
 
-Contest contest_of(bool is_max, at::ScalarType dtype, at::Device device) {
+// Like the CSR rival, gather_sum_weighted keeps its weights in both orders.
+Computation ours_of(const std::string& op, const ops::GraphPlan& plan, const Tensor& weight) {
+  if (op == "gather_sum_weighted") {
+    return [kept = ops::WeightedGraph(plan, weight)](const Inputs& in) {
+      return ops::gather_reduce(in[0], kept);
+    };
+  }
+  if (op == "gather_sum_new_weights") {
+    return [=](const Inputs& in) { return ops::gather_reduce(in[0], plan, weight); };
+  }
+  return [=](const Inputs& in) { return ops::gather_reduce(in[0], plan, {}, "max"); };
+}
+
+Contest contest_of(const std::string& op, at::ScalarType dtype, at::Device device) {
+  const bool is_max = op == "gather_max";
   const int64_t share = device.is_cpu() ? 10 : 1;
   const Graph graph(2'400'000 / share, 60'000'000 / share, dtype, device);
   const ops::GraphPlan plan(at::stack({graph.sources, graph.targets}), graph.nodes(),
@@ -72,11 +86,7 @@ Contest contest_of(bool is_max, at::ScalarType dtype, at::Device device) {
       static_cast<double>((graph.sources.numel() + graph.nodes()) * kChannels * x.element_size());
   Contest contest{
       .inputs = {x},
-      .ours =
-          [=](const Inputs& in) {
-            return ops::gather_reduce(in[0], plan, is_max ? Tensor() : graph.weight,
-                                      is_max ? "max" : "sum");
-          },
+      .ours = ours_of(op, plan, graph.weight),
       .rivals = {{"embedding_bag", [=](const Inputs& in) { return graph.bag(in[0], is_max); }}},
       .forward_bytes = bytes,
       .train_bytes = is_max ? bytes + 3 * static_cast<double>(x.nbytes()) : 2 * bytes,
@@ -90,16 +100,16 @@ Contest contest_of(bool is_max, at::ScalarType dtype, at::Device device) {
   return contest;
 }
 
-Row message(bool is_max, at::ScalarType dtype) {
-  return {"graph", "message", is_max ? "gather_max" : "gather_sum_weighted",
-          dtype == at::kFloat ? "fp32" : "bf16",
-          [=](at::Device device) { return contest_of(is_max, dtype, device); }};
+Row message(const std::string& op, at::ScalarType dtype) {
+  return {"graph", "message", op, dtype == at::kFloat ? "fp32" : "bf16",
+          [=](at::Device device) { return contest_of(op, dtype, device); }};
 }
 
 }  // namespace
 
 std::vector<Row> graph_rows() {
-  return {message(false, at::kFloat), message(false, at::kBFloat16), message(true, at::kFloat)};
+  return {message("gather_sum_weighted", at::kFloat), message("gather_sum_weighted", at::kBFloat16),
+          message("gather_sum_new_weights", at::kFloat), message("gather_max", at::kFloat)};
 }
 
 }  // namespace offgrid::bench

@@ -51,7 +51,7 @@ Trainer::Loop::Loop(Trainer& trainer, const Task& task)
     }
   }
   world_->broadcast(*task.model);
-  const int64_t all_steps = world_->sum(at::scalar_tensor(step_, at::kLong)).item<int64_t>();
+  const auto all_steps = world_->sum(at::scalar_tensor(step_, at::kLong)).item<int64_t>();
   TORCH_CHECK(all_steps == step_ * world_->size(),
               "the processes start from different steps; each must see the same checkpoint");
 }

@@ -62,7 +62,11 @@ int run(const cxxopts::ParseResult& arguments) {
   }
   at::globalContext().setAllowTF32CuBLAS(true);
   Trainer trainer(options);
-  (task == "classify" ? train_classifier : train_segmenter)(trainer, settings);
+  if (task == "classify") {
+    train_classifier(trainer, settings);
+  } else {
+    train_segmenter(trainer, settings);
+  }
   return EXIT_SUCCESS;
 }
 

@@ -1,5 +1,4 @@
 #include <ATen/ATen.h>
-#include <c10/core/InferenceMode.h>
 
 #include "parts.h"
 
@@ -37,9 +36,12 @@ void GCNConvImpl::reset() {
   clear_cache();
 }
 
-GCNConvImpl::WeightedGraph GCNConvImpl::normalized(const Tensor& x, const ops::Edges& edges,
-                                                   const Tensor& edge_weight) const {
+std::pair<ops::GraphPlan, Tensor> GCNConvImpl::normalized(const Tensor& x, const ops::Edges& edges,
+                                                          const Tensor& edge_weight) const {
   const int64_t nodes = x.size(-2);
+  if (!options.normalize()) {
+    return {edges.plan(kLayer, nodes, nodes), edge_weight};
+  }
   const Tensor weight = edge_weight.defined()
                             ? edge_weight.to(weight_dtype(x))
                             : at::ones({edges.size()}, x.options().dtype(weight_dtype(x)));
@@ -55,23 +57,16 @@ GCNConvImpl::WeightedGraph GCNConvImpl::normalized(const Tensor& x, const ops::E
   return {plan, ops::normalize_edges(looped, plan, nodes)};
 }
 
-GCNConvImpl::WeightedGraph GCNConvImpl::graph_for(const Tensor& x, const ops::Edges& edges,
-                                                  const Tensor& edge_weight) {
-  if (!options.normalize()) {
-    return {edges.plan(kLayer, x.size(-2), x.size(-2)), edge_weight};
-  }
-  if (!options.cached()) {
-    return normalized(x, edges, edge_weight);
-  }
+ops::WeightedGraph GCNConvImpl::cached(const Tensor& x, const ops::Edges& edges,
+                                       const Tensor& edge_weight) {
   TORCH_CHECK(!edge_weight.defined() || !edge_weight.requires_grad(), kLayer,
               ": a cached graph cannot give edge_weight its gradient");
-  if (!cache_.has_value() || cache_->weight.device() != x.device() ||
-      cache_->weight.scalar_type() != weight_dtype(x)) {
-    // A later backward pass could not save an inference tensor.
-    const c10::InferenceMode normal_tensors(false);
-    cache_ = normalized(x, edges, edge_weight);
+  if (!cache_.has_value() || cache_->graph.plan().device() != x.device() ||
+      cache_->dtype != weight_dtype(x)) {
+    const auto [plan, weight] = normalized(x, edges, edge_weight);
+    cache_ = Cache{{plan, weight}, weight_dtype(x)};
   }
-  return *cache_;
+  return cache_->graph;
 }
 
 Tensor GCNConvImpl::forward(const Tensor& x, const ops::Edges& edges, const Tensor& edge_weight) {
@@ -79,8 +74,16 @@ Tensor GCNConvImpl::forward(const Tensor& x, const ops::Edges& edges, const Tens
   TORCH_CHECK(!edge_weight.defined() || edge_weight.sizes() == at::IntArrayRef(edges.size()),
               kLayer, ": edge_weight must have shape [", edges.size(), "], but has shape ",
               edge_weight.sizes());
-  const auto [plan, weight] = graph_for(x, edges, edge_weight);
-  return detail::aggregate_linear(x, plan, weight, "sum", lin->weight, bias);
+  if (options.cached() && options.normalize()) {
+    const ops::WeightedGraph graph = cached(x, edges, edge_weight);
+    const auto sum = [&](const Tensor& rows) { return ops::gather_reduce(rows, graph); };
+    return detail::aggregate_linear(x, sum, lin->weight, bias);
+  }
+  const auto graph = normalized(x, edges, edge_weight);
+  const auto sum = [&](const Tensor& rows) {
+    return ops::gather_reduce(rows, graph.first, graph.second);
+  };
+  return detail::aggregate_linear(x, sum, lin->weight, bias);
 }
 
 void GCNConvImpl::pretty_print(std::ostream& stream) const {

@@ -29,7 +29,8 @@ void GINConvImpl::register_state() {
 at::Tensor GINConvImpl::forward(const at::Tensor& x, const ops::Edges& edges) {
   TORCH_CHECK(x.dim() >= 2, "GINConv: x must be [.., nodes, channels], but has shape ", x.sizes());
   const ops::GraphPlan plan = edges.plan("GINConv", x.size(-2), x.size(-2));
-  return nn(at::addcmul(detail::aggregate(x, plan, {}, "sum"), x, eps + 1));
+  const auto sum = [&](const at::Tensor& rows) { return ops::gather_reduce(rows, plan); };
+  return nn(at::addcmul(detail::aggregate(x, sum), x, eps + 1));
 }
 
 void GINConvImpl::pretty_print(std::ostream& stream) const {

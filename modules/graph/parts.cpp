@@ -41,18 +41,15 @@ torch::nn::Linear glorot_linear(int64_t in_channels, int64_t out_channels) {
   return linear;
 }
 
-Tensor aggregate(const Tensor& x, const ops::GraphPlan& plan, const Tensor& weight,
-                 std::string_view reduce) {
-  return x.dim() == 2 ? ops::gather_reduce(x, plan, weight, reduce)
-                      : ops::gather_reduce(x.movedim(-2, 0), plan, weight, reduce).movedim(0, -2);
+Tensor aggregate(const Tensor& x, Gather gather) {
+  return x.dim() == 2 ? gather(x) : gather(x.movedim(-2, 0)).movedim(0, -2);
 }
 
-Tensor aggregate_linear(const Tensor& x, const ops::GraphPlan& plan, const Tensor& weight,
-                        std::string_view reduce, const Tensor& lin_weight, const Tensor& bias) {
-  if (lin_weight.size(0) > lin_weight.size(1)) {
-    return at::linear(aggregate(x, plan, weight, reduce), lin_weight, bias);
+Tensor aggregate_linear(const Tensor& x, Gather gather, const Tensor& weight, const Tensor& bias) {
+  if (weight.size(0) > weight.size(1)) {
+    return at::linear(aggregate(x, gather), weight, bias);
   }
-  const Tensor y = aggregate(at::linear(x, lin_weight), plan, weight, reduce);
+  const Tensor y = aggregate(at::linear(x, weight), gather);
   return bias.defined() ? y + bias.to(y.scalar_type()) : y;
 }
 

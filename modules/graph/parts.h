@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <string_view>
 
+#include <c10/util/FunctionRef.h>
+
 #include "offgrid/nn/graph.h"
 
 namespace offgrid::nn::detail {
@@ -20,13 +22,14 @@ at::Tensor glorot(at::IntArrayRef sizes);
 // Without a bias.
 torch::nn::Linear glorot_linear(int64_t in_channels, int64_t out_channels);
 
-// ops::gather_reduce for an `x` of [.., nodes, channels].
-at::Tensor aggregate(const at::Tensor& x, const ops::GraphPlan& plan, const at::Tensor& weight,
-                     std::string_view reduce);
+// Takes and returns [nodes, ..].
+using Gather = c10::function_ref<at::Tensor(const at::Tensor&)>;
 
-// `lin` of a sum or mean. The two commute, so the edges carry the narrower of its two sides.
-at::Tensor aggregate_linear(const at::Tensor& x, const ops::GraphPlan& plan,
-                            const at::Tensor& weight, std::string_view reduce,
-                            const at::Tensor& lin_weight, const at::Tensor& bias);
+// `gather` for an `x` of [.., nodes, channels].
+at::Tensor aggregate(const at::Tensor& x, Gather gather);
+
+// A linear map of a sum or mean. The two commute, so the edges carry the narrower of its two sides.
+at::Tensor aggregate_linear(const at::Tensor& x, Gather gather, const at::Tensor& weight,
+                            const at::Tensor& bias);
 
 }  // namespace offgrid::nn::detail

@@ -46,10 +46,12 @@ Tensor SAGEConvImpl::forward(const Tensor& x, const ops::Edges& edges, const Ten
   detail::check_nodes(kLayer, "x_dst", targets, options.in_channels()->back());
   const ops::GraphPlan plan = edges.plan(kLayer, x.size(-2), targets.size(-2));
   const Tensor sources = options.project() ? lin(x).relu() : x;
-  Tensor y =
-      is_linear(options.aggr())
-          ? detail::aggregate_linear(sources, plan, {}, options.aggr(), lin_l->weight, lin_l->bias)
-          : lin_l(detail::aggregate(sources, plan, {}, options.aggr()));
+  const auto gather = [&](const Tensor& rows) {
+    return ops::gather_reduce(rows, plan, {}, options.aggr());
+  };
+  Tensor y = is_linear(options.aggr())
+                 ? detail::aggregate_linear(sources, gather, lin_l->weight, lin_l->bias)
+                 : lin_l(detail::aggregate(sources, gather));
   if (options.root_weight()) {
     y = y + lin_r(targets);
   }

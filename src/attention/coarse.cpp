@@ -1,9 +1,11 @@
 #include "attention/coarse.h"
 
 #include <algorithm>
+#include <functional>
 
 #include <ATen/Context.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/mse_loss_backward.h>
 
 #include "attention/operands.h"
 #include "core/precision.h"
@@ -82,36 +84,41 @@ Coarse::Coarse(std::string_view op, const Tensor& query, const Tensor& key, cons
     if (value.defined()) {
       launch(CoarseWeightsParams{.table = table, .lse = core::output_data(of_slab(lse))});
       multiply(of_slab(output), logits, of_slab(means_[2]));
+      if (table.matrices == matrices && logits.nbytes() <= query.nbytes()) {
+        weights_ = logits;
+      }
     }
   });
 }
 
-Tensor Coarse::gradients(const Tensor& grad_output, const Tensor& mask,
-                         const Tensor& statistics) const {
+Tensor Coarse::gradients(const StatisticsParams& statistics, const Tensor& grad_output,
+                         const Tensor& mask) const {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   core::Launch launch(op_, grad_output.device());
   const Tensor grad_sums = at::empty_like(output);
   const Tensor delta_sums = at::empty_like(lse);
-  launch(CoarseGradientParams{.dtype = core::kernel_dtype(grad_output.scalar_type()),
-                              .batch = grad_output.size(0),
-                              .queries = side_of(grad_output, grad_output, mask),
-                              .features = static_cast<int>(grad_output.size(3)),
-                              .coarse_lse = core::input_data(lse),
-                              .statistics = core::input_data(statistics),
-                              .grad_sums = core::output_data(grad_sums),
-                              .delta_sums = core::output_data(delta_sums)});
+  launch(CoarseGradientParams{statistics, side_of(grad_output, grad_output, mask),
+                              core::input_data(lse), core::output_data(grad_sums),
+                              core::output_data(delta_sums)});
   const Tensor grads = at::empty_like(means_);
-  const Tensor unused_lse = at::empty_like(lse);
-  each_slab([&](const auto& of_slab, const Tensor& weights, const Table& table) {
-    launch(CoarseWeightsParams{.table = table, .lse = core::output_data(unused_lse)});
+  const auto multiply_slab = [&](const auto& of_slab, const Tensor& weights) {
     multiply(of_slab(grads[2]), weights.mT(), of_slab(grad_sums));
-    const Tensor slopes = of_slab(grad_sums)
-                              .bmm(of_slab(means_[2]).mT())
-                              .sub_(of_slab(delta_sums).unsqueeze(2))
-                              .mul_(weights);
-    multiply(of_slab(grads[0]), slopes, of_slab(means_[1]), scale_);
-    multiply(of_slab(grads[1]), slopes.mT(), of_slab(means_[0]), scale_);
-  });
+    Tensor slopes = of_slab(grad_sums).bmm(of_slab(means_[2]).mT());
+    // 2 weights (slopes - delta), in one launch.
+    at::mse_loss_backward_out(slopes, weights, slopes, of_slab(delta_sums).unsqueeze(2),
+                              at::Reduction::None);
+    multiply(of_slab(grads[0]), slopes, of_slab(means_[1]), scale_ / 2);
+    multiply(of_slab(grads[1]), slopes.mT(), of_slab(means_[0]), scale_ / 2);
+  };
+  if (weights_.defined()) {
+    multiply_slab(std::identity(), weights_);
+  } else {
+    const Tensor unused_lse = at::empty_like(lse);
+    each_slab([&](const auto& of_slab, const Tensor& weights, const Table& table) {
+      launch(CoarseWeightsParams{.table = table, .lse = core::output_data(unused_lse)});
+      multiply_slab(of_slab, weights);
+    });
+  }
   // A block without real tokens gives NaN, which no token reads.
   return grads.div_(counts_.unsqueeze(2));
 }

@@ -1,5 +1,6 @@
 // MRA-2's coarse level: block means, the choice of exact pairs, and attention between the means for
-// the rest. Its n x n tables exist for a few heads at a time, and are never saved.
+// the rest. Its n x n tables exist for a few heads at a time, and are saved only if they are no
+// larger than the queries.
 #pragma once
 
 #include <string_view>
@@ -22,9 +23,10 @@ class Coarse {
   Coarse(std::string_view op, const at::Tensor& query, const at::Tensor& key,
          const at::Tensor& value, const at::Tensor& mask, double scale, const Budget& budget);
 
-  // [3, B H, n, D]: what each real token adds to its gradient of query, key and value.
-  [[nodiscard]] at::Tensor gradients(const at::Tensor& grad_output, const at::Tensor& mask,
-                                     const at::Tensor& statistics) const;
+  // [3, B H, n, D]: what each real token adds to its gradient of query, key and value. It also runs
+  // `statistics`.
+  [[nodiscard]] at::Tensor gradients(const StatisticsParams& statistics,
+                                     const at::Tensor& grad_output, const at::Tensor& mask) const;
 
   at::Tensor bits;    // [B, H, n, words]
   at::Tensor lse;     // [B H, n]; both are undefined without `value`
@@ -39,6 +41,7 @@ class Coarse {
   double scale_;
   at::Tensor means_;
   at::Tensor counts_;
+  at::Tensor weights_;  // of all heads, or undefined
 };
 
 }  // namespace offgrid::attention

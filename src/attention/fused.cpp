@@ -52,24 +52,20 @@ struct Operands {
   }
 };
 
-Tensor statistics_of(core::Launch& launch, const Operands& saved, const Tensor& grad_output,
-                     const Tensor& grad_lse) {
+// `grad_lse` is dense, or undefined.
+StatisticsParams statistics_params(const Operands& saved, const Tensor& grad_output,
+                                   const Tensor& grad_lse, const Tensor& statistics) {
   const Tensor& output = saved.output;
-  const Tensor slopes = core::dense(grad_lse);
-  Tensor statistics =
-      core::allocate({output.size(0), output.size(1), tiles_in(output.size(2)) * kTile, 2},
-                     saved.lse.scalar_type(), output.device());
-  launch(StatisticsParams{.dtype = core::kernel_dtype(output.scalar_type()),
-                          .batch = output.size(0),
-                          .heads = static_cast<int>(output.size(1)),
-                          .length = static_cast<int>(output.size(2)),
-                          .features = static_cast<int>(output.size(3)),
-                          .output = tokens_of(output),
-                          .grad_output = tokens_of(grad_output),
-                          .lse = core::input_data(saved.lse),
-                          .grad_lse = core::input_data(slopes),
-                          .statistics = core::output_data(statistics)});
-  return statistics;
+  return {.dtype = core::kernel_dtype(output.scalar_type()),
+          .batch = output.size(0),
+          .heads = static_cast<int>(output.size(1)),
+          .length = static_cast<int>(output.size(2)),
+          .features = static_cast<int>(output.size(3)),
+          .output = tokens_of(output),
+          .grad_output = tokens_of(grad_output),
+          .lse = core::input_data(saved.lse),
+          .grad_lse = core::input_data(grad_lse),
+          .statistics = core::output_data(statistics)};
 }
 
 variable_list gradients(const Pattern& pattern, const Operands& saved, const variable_list& grads,
@@ -80,10 +76,17 @@ variable_list gradients(const Pattern& pattern, const Operands& saved, const var
   core::Launch launch(pattern.op, saved.query.device());
   const Tensor grad_output =
       grads[0].defined() ? addressable(grads[0]) : at::zeros_like(saved.output);
-  const Tensor statistics = statistics_of(launch, saved, grad_output, grads[1]);
-  const Tensor per_tile = pattern.coarse != nullptr
-                              ? pattern.coarse->gradients(grad_output, saved.mask, statistics)
-                              : Tensor();
+  const Tensor grad_lse = core::dense(grads[1]);
+  const Tensor statistics =
+      core::allocate({saved.lse.size(0), saved.lse.size(1), tiles_in(saved.lse.size(2)) * kTile, 2},
+                     saved.lse.scalar_type(), saved.lse.device());
+  const StatisticsParams first_pass = statistics_params(saved, grad_output, grad_lse, statistics);
+  Tensor per_tile;
+  if (pattern.coarse != nullptr) {
+    per_tile = pattern.coarse->gradients(first_pass, grad_output, saved.mask);
+  } else {
+    launch(first_pass);
+  }
   variable_list results(3);
   const auto target = [&](int which, const Tensor& operand) {
     results[which] = allocate_like(operand, operand.size(3));

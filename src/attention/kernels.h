@@ -160,14 +160,11 @@ struct PoolParams {
   int32_t* counts;  // [batch, heads, tiles]
 };
 
-// Sums over each tile's queries, weighted by the coarse part's share of their attention.
-struct CoarseGradientParams {
-  DType dtype;
-  int64_t batch;
+// The statistics, and then sums over each tile's queries, weighted by the coarse part's share of
+// their attention.
+struct CoarseGradientParams : StatisticsParams {
   Side queries;
-  int features;
   const void* coarse_lse;
-  const void* statistics;
   void* grad_sums;   // [batch, heads, tiles, features], of queries.second
   void* delta_sums;  // [batch, heads, tiles]
 };

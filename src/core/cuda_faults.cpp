@@ -96,6 +96,9 @@ void synchronize_and_raise() {
 namespace offgrid::kernel::cuda {
 
 void check_status(int status, const CudaContext& context) {
+  if (status != cudaSuccess) {
+    cudaGetLastError();  // or the next launch would report it again
+  }
   TORCH_CHECK(status == cudaSuccess, context.faults.op,
               ": CUDA error: ", cudaGetErrorString(static_cast<cudaError_t>(status)));
 }

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include <ATen/ATen.h>
+#include <c10/core/InferenceMode.h>
 #include <c10/util/accumulate.h>
 
 #include "offgrid/ops/graph.h"
@@ -31,25 +32,46 @@ Tensor per_head(std::string_view op, std::string_view name, const OptionalTensor
   return tensor->to(core::sum_dtype(x.scalar_type()));
 }
 
+// `x` as the primitives take it, with its plan and the result's sizes.
+struct Gathering {
+  Gathering(std::string_view op, const Tensor& x, const Edges& edges, const Tensor& weight,
+            std::optional<int64_t> num_targets)
+      : plan(edges.plan(op, checked_rows(op, x), num_targets)),
+        has_heads(x.dim() > 1 && weight.dim() == 2),
+        rows(x.reshape({x.size(0), has_heads ? x.size(1) : 1,
+                        c10::multiply_integers(x.sizes().slice(has_heads ? 2 : 1))})),
+        sizes(x.sizes()) {
+    sizes[0] = plan.num_targets();
+  }
+
+  static int64_t checked_rows(std::string_view op, const Tensor& x) {
+    core::check_floating(op, "x", x);
+    TORCH_CHECK(x.dim() > 0, op, ": x must be [M, ..], but has no axes");
+    return x.size(0);
+  }
+
+  // [E, H], or undefined.
+  [[nodiscard]] Tensor weights(std::string_view op, const Tensor& weight) const {
+    const Tensor wide =
+        per_head(op, "weight", weight,
+                 at::IntArrayRef({plan.num_edges(), rows.size(1)}).slice(0, has_heads ? 2 : 1),
+                 "[E], or [E, H] for an x of [M, H, ..]", rows);
+    return wide.defined() && !has_heads ? wide.unsqueeze(1) : wide;
+  }
+
+  GraphPlan plan;
+  bool has_heads;
+  Tensor rows;
+  at::DimVector sizes;
+};
+
 // The winners are undefined for a sum or a mean.
 std::tuple<Tensor, Tensor> gather(std::string_view op, const Tensor& x, const Edges& edges,
                                   const OptionalTensor& weight, std::string_view reduce,
                                   std::optional<int64_t> num_targets) {
-  core::check_floating(op, "x", x);
-  TORCH_CHECK(x.dim() > 0, op, ": x must be [M, ..], but has no axes");
-  const GraphPlan plan = edges.plan(op, x.size(0), num_targets);
-  const bool has_heads = x.dim() > 1 && weight.value_or(Tensor()).dim() == 2;
-  const int64_t heads = has_heads ? x.size(1) : 1;
-  Tensor weights = per_head(op, "weight", weight,
-                            at::IntArrayRef({plan.num_edges(), heads}).slice(0, has_heads ? 2 : 1),
-                            "[E], or [E, H] for an x of [M, H, ..]", x);
-  if (weights.defined() && !has_heads) {
-    weights = weights.unsqueeze(1);
-  }
-  const Tensor rows =
-      x.reshape({x.size(0), heads, c10::multiply_integers(x.sizes().slice(has_heads ? 2 : 1))});
-  at::DimVector sizes(x.sizes());
-  sizes[0] = plan.num_targets();
+  const Gathering gathering(op, x, edges, weight.value_or(Tensor()), num_targets);
+  const Tensor weights = gathering.weights(op, weight.value_or(Tensor()));
+  const auto& [plan, has_heads, rows, sizes] = gathering;
   if (reduce == "min" || reduce == "max") {
     const auto [values, winners] =
         graph::gather_extreme(op, rows, weights, plan.adjacency(), reduce == "min");
@@ -75,11 +97,14 @@ struct ByName<kOp> {
   }
 };
 
+constexpr Tensor (*kGatherReduce)(const Tensor&, const Edges&, const OptionalTensor&,
+                                  std::string_view, std::optional<int64_t>) = gather_reduce;
+
 TORCH_LIBRARY_FRAGMENT(offgrid, library) {
   core::define_composite(library,
                          "gather_reduce(Tensor x, Tensor edge_index, Tensor? weight=None, "
                          "str reduce=\"sum\", int? num_targets=None) -> Tensor",
-                         ByName<gather_reduce>::call);
+                         ByName<kGatherReduce>::call);
   core::define_composite(library,
                          "gather_min(Tensor x, Tensor edge_index, Tensor? weight=None, "
                          "int? num_targets=None) -> (Tensor, Tensor)",
@@ -103,6 +128,33 @@ TORCH_LIBRARY_FRAGMENT(offgrid, library) {
 Tensor gather_reduce(const Tensor& x, const Edges& edges, const OptionalTensor& weight,
                      std::string_view reduce, std::optional<int64_t> num_targets) {
   return std::get<0>(gather("gather_reduce", x, edges, weight, reduce, num_targets));
+}
+
+WeightedGraph::WeightedGraph(GraphPlan plan, const Tensor& weight) : plan_(std::move(plan)) {
+  constexpr std::string_view kOp = "WeightedGraph";
+  core::check_floating(kOp, "weight", weight);
+  core::check_shape(kOp, "weight", weight,
+                    at::IntArrayRef({plan_.num_edges(), -1}).slice(0, weight.dim() == 2 ? 2 : 1),
+                    "[E] or [E, H]");
+  TORCH_CHECK(!weight.requires_grad(), kOp,
+              ": weight would get no gradient; detach it, or pass it to gather_reduce");
+  const c10::InferenceMode normal_tensors(false);  // which a later backward pass can save
+  const graph::Adjacency adjacency =
+      graph::Adjacency::unpack(kOp, plan_.adjacency().pack(), weight);
+  const auto sorted = [&](const Tensor& order) {
+    const Tensor wide = weight.to(core::sum_dtype(weight.scalar_type()));
+    return order.defined() ? wide.index_select(0, order) : wide.clone(at::MemoryFormat::Contiguous);
+  };
+  by_target_ = sorted(adjacency.by_target.edges.order);
+  by_source_ = sorted(adjacency.by_source.edges.order);
+}
+
+Tensor gather_reduce(const Tensor& x, const WeightedGraph& graph) {
+  constexpr std::string_view kOp = "gather_reduce";
+  const Gathering gathering(kOp, x, graph.plan_, graph.by_target_, std::nullopt);
+  return graph::gather_sorted_sum(kOp, gathering.rows, gathering.weights(kOp, graph.by_target_),
+                                  gathering.weights(kOp, graph.by_source_), graph.plan_.adjacency())
+      .view(gathering.sizes);
 }
 
 std::tuple<Tensor, Tensor> gather_min(const Tensor& x, const Edges& edges,

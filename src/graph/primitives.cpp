@@ -4,6 +4,7 @@
 #include <ATen/ATen.h>
 
 #include "core/checks.h"
+#include "core/launch.h"
 #include "core/op.h"
 #include "core/precision.h"
 #include "core/saved.h"
@@ -69,6 +70,24 @@ struct Sum : core::Function<Sum> {
     return core::leading_gradients(
         launch_sum, {context->needs_input_grad(0) ? call.sum(grad, saved[1], true) : Tensor(),
                      saved[0].defined() ? call.dots(saved[0], grad) : Tensor()});
+  }
+};
+
+// The graph has no orders, so an edge's number is its place on whichever side is read.
+struct SortedSum : core::Function<SortedSum> {
+  static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& by_target,
+                        const Tensor& by_source, const Adjacency& graph, std::string_view op) {
+    const Call call{.graph = Adjacency::unpack(op, graph.pack(), x)};
+    SavedCall::put(context, call);
+    context->save_for_backward({by_target, by_source});
+    core::keep_for_current_stream(by_target);
+    return call.sum(x, by_target, false);
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    const Call& call = SavedCall::get(context);
+    const variable_list saved = context->get_saved_variables();
+    return {apply(grads[0], saved[1], saved[0], call.graph.reversed(), call.op()), {}, {}, {}, {}};
   }
 };
 
@@ -236,6 +255,13 @@ TORCH_LIBRARY_FRAGMENT(offgrid, library) {
 Tensor gather_sum(std::string_view op, const Tensor& x, const Tensor& weight,
                   const Adjacency& graph, bool is_mean) {
   return core::call<launch_sum>(x, if_defined(weight), graph.pack(), is_mean, std::nullopt, op);
+}
+
+Tensor gather_sorted_sum(std::string_view op, const Tensor& x, const Tensor& by_target,
+                         const Tensor& by_source, Adjacency graph) {
+  graph.by_target.edges.order.reset();
+  graph.by_source.edges.order.reset();
+  return SortedSum::apply(x, by_target, by_source, graph, op);
 }
 
 std::tuple<Tensor, Tensor> gather_extreme(std::string_view op, const Tensor& x,

@@ -13,6 +13,10 @@ namespace offgrid::graph {
 at::Tensor gather_sum(std::string_view op, const at::Tensor& x, const at::Tensor& weight,
                       const Adjacency& graph, bool is_mean);
 
+// With constant weights, which are already in the order of each of the graph's two sides.
+at::Tensor gather_sorted_sum(std::string_view op, const at::Tensor& x, const at::Tensor& by_target,
+                             const at::Tensor& by_source, Adjacency graph);
+
 // The values, and the number of each one's edge, in an integer as wide as the sums.
 std::tuple<at::Tensor, at::Tensor> gather_extreme(std::string_view op, const at::Tensor& x,
                                                   const at::Tensor& weight, const Adjacency& graph,

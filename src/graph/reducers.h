@@ -19,6 +19,7 @@ struct EdgeReducer {
   using Numbers = segment::Elements<EdgeNumber<T>, EdgeNumber<T>, W>;
   static constexpr bool kVectorizes = true;
   static constexpr int kBatch = 6;
+  static constexpr int kRowsAhead = 0;
 
   struct Lane {
     const T* x;
@@ -97,7 +98,9 @@ struct OwnedSum : WeightedSum<T, W> {
   using Values = typename Base::Values;
   using Numbers = typename Base::Numbers;
   using Lane = typename Base::Lane;
-  static constexpr int kBatch = W::kLanes > 4 ? 2 : 4;
+  static constexpr int kBatch = W::kLanes > 4 ? 2 : 3;
+  // Otherwise few bytes would be under way during the second loads. Many more overflow the cache.
+  static constexpr int kRowsAhead = 3;
 
   struct Row {
     typename Numbers::Pack owners;
@@ -111,7 +114,9 @@ struct OwnedSum : WeightedSum<T, W> {
   }
   OFFGRID_KERNEL_FN void prefetch(const Lane& lane, uint32_t node) const {
     kernel::prefetch(owners(lane, node));
+#ifndef __CUDACC__
     Base::prefetch(lane, node);
+#endif
   }
   OFFGRID_KERNEL_FN void complete(Row& row, const Lane& lane, uint32_t node, uint32_t edge) const {
     if (is_worth_loading(row.owners == Numbers::splat(edge))) {

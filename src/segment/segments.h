@@ -20,6 +20,7 @@
 //   void complete(Row&, Lane, node, edge)        loads that depend on what `load` brought
 //   void prefetch(Lane, node), prefetch_edge(Lane, edge)
 //   kBatch                                       the rows that a GPU thread has registers for
+//   kRowsAhead                                   how far ahead it prefetches, or 0
 //
 // A mapper `M<T, W>{params}` writes each row from something that its group shares:
 //   Input input()                                NoInput if rows are only written

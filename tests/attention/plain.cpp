@@ -7,6 +7,12 @@ namespace {
 
 constexpr int64_t kBlock = 32;
 
+// The same roundings as cuBLAS's 16-bit kernels, which crash compute-sanitizer's racecheck.
+Tensor product(const Tensor& left, const Tensor& right) {
+  const at::ScalarType sums = at::promote_types(left.scalar_type(), at::kFloat);
+  return left.to(sums).matmul(right.to(sums)).to(left.scalar_type());
+}
+
 Tensor by_token(const Tensor& table, int64_t block_size, int64_t queries, int64_t keys) {
   const auto blocks = [&](int64_t length) {
     return at::arange(length, table.options().dtype(at::kLong)).floor_divide(block_size);
@@ -38,7 +44,7 @@ Tensor coarse_logits(const Tensor& query, const Tensor& key, const Tensor& real)
   const auto means = [&](const Tensor& x) {
     return block_sums(x * real) / block_sums(real).clamp_min(1);
   };
-  return means(query).matmul(means(key).mT()) / std::sqrt(query.size(3));
+  return product(means(query), means(key).mT()) / std::sqrt(query.size(3));
 }
 
 }  // namespace
@@ -47,13 +53,13 @@ Tensors attention(const Tensor& query, const Tensor& key, const Tensor& value,
                   const Tensor& block_mask, int64_t block_size,
                   const ops::AttentionOptions& options, const Tensor& kept) {
   const int64_t group = query.size(1) / key.size(1);
-  const Tensor scores = query.matmul(key.repeat_interleave(group, 1).mT()) *
+  const Tensor scores = product(query, key.repeat_interleave(group, 1).mT()) *
                         options.scale.value_or(1 / std::sqrt(query.size(3)));
   Tensor seen = by_token(block_mask, block_size, query.size(2), key.size(2)) &
                 real_tokens(key, options.key_mask.value_or(Tensor())).mT();
   seen = options.causal ? seen.tril(key.size(2) - query.size(2)) : seen;
   const auto [weights, lse] = softmax(scores, seen);
-  return {(kept.defined() ? weights * kept : weights).matmul(value.repeat_interleave(group, 1)),
+  return {product(kept.defined() ? weights * kept : weights, value.repeat_interleave(group, 1)),
           lse};
 }
 
@@ -85,10 +91,11 @@ Tensor mra2(const Tensor& query, const Tensor& key, const Tensor& value, const T
   selected = by_token(selected.defined() ? selected : selection(query, key, mask, mra), kBlock,
                       length, length);
   const Tensor scores =
-      at::where(selected, query.matmul(key.mT()) / std::sqrt(query.size(3)),
+      at::where(selected, product(query, key.mT()) / std::sqrt(query.size(3)),
                 by_token(coarse_logits(query, key, real), kBlock, length, length));
-  return softmax(scores, real & real.mT() & (selected | (std::string(mra.mode) == "full")))
-      .first.matmul(value);
+  return product(
+      softmax(scores, real & real.mT() & (selected | (std::string(mra.mode) == "full"))).first,
+      value);
 }
 
 Tensor clustered(at::IntArrayRef sizes) {

@@ -107,6 +107,36 @@ TEST_P(Gather, AttendsAtEveryWidth) {
   }
 }
 
+TEST_P(Gather, WeightedGraphsKeepTheirWeights) {
+  at::manual_seed(3);
+  for (const bool has_heads : {false, true}) {
+    const Tensor list = skewed_edges(5000, /*sorted=*/has_heads);
+    const Tensor weight = at::randint(
+        -2, 3, has_heads ? std::vector<int64_t>{5000, 3} : std::vector<int64_t>{5000}, at::kFloat);
+    const Tensor given = weight.to(device(), at::kFloat, false, /*copy=*/true);
+    const ops::WeightedGraph graph({list.to(device()), kSources, kTargets}, given);
+    given.zero_();
+    const Function ours = [&](const Tensors& in) {
+      return Tensors{ops::gather_reduce(in[0], graph)};
+    };
+    const Tensor x = at::randint(-4, 5, {kSources, 3, 8}, at::kDouble);
+    for (const auto dtype : {at::kBFloat16, at::kDouble}) {
+      expect_like_plain(
+          ours,
+          [&](const Tensors& in) {
+            return plain::gather_reduce("sum", in[0], list, weight, kTargets);
+          },
+          {x}, dtype, 0, 0);
+    }
+    EXPECT_TRUE(gradgradcheck(ours, {x.to(device())}));
+  }
+  const ops::GraphPlan plan(edges({0, 1}), 2);
+  EXPECT_TRUE(
+      fails_with([&] { const ops::WeightedGraph graph(plan, leaf({1})); }, {"no gradient"}));
+  EXPECT_TRUE(
+      fails_with([&] { const ops::WeightedGraph graph(plan, floats({1, 2})); }, {"[E] or [E, H]"}));
+}
+
 TEST_P(Gather, TreatsInfinitiesAndNanAsValues) {
   const Tensor list = edges({0, 0, 1, 2, 1, 0, 0, 1, 1, 1});
   const auto [values, winners] = ops::gather_max(floats({-kInf, 1, kNan}), list);

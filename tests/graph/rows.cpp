@@ -175,7 +175,8 @@ std::vector<OpRow> graph_rows() {
            .dtypes = dtypes,
            .samples = normalizing_samples,
            .bad_inputs = bad_graphs(
-               [](T /*x*/, T edges, T weight) { ops::normalize_edges(weight, edges, 3); })}};
+               [](T /*x*/, T edges, T weight) { ops::normalize_edges(weight, edges, 3); }),
+           .takes_negatives = false}};
 }
 
 }  // namespace offgrid::test

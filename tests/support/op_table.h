@@ -37,6 +37,7 @@ struct OpRow {
   std::vector<BadInput> bad_inputs;
   bool follows_autocast = false;      // else it keeps its dtype
   bool has_second_derivative = true;  // else asking for one throws
+  bool takes_negatives = true;
 };
 
 std::vector<OpRow> indptr_rows();

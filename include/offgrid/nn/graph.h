@@ -91,17 +91,18 @@ class GCNConvImpl : public detail::GraphModule<GCNConvImpl, 3> {
   at::Tensor bias;
 
  private:
-  struct WeightedGraph {
-    ops::GraphPlan plan;
-    at::Tensor weight;
+  struct Cache {
+    ops::WeightedGraph graph;
+    at::ScalarType dtype;
   };
 
-  [[nodiscard]] WeightedGraph normalized(const at::Tensor& x, const ops::Edges& edges,
-                                         const at::Tensor& edge_weight) const;
-  WeightedGraph graph_for(const at::Tensor& x, const ops::Edges& edges,
-                          const at::Tensor& edge_weight);
+  /// The plan, and its weights.
+  [[nodiscard]] std::pair<ops::GraphPlan, at::Tensor> normalized(
+      const at::Tensor& x, const ops::Edges& edges, const at::Tensor& edge_weight) const;
+  ops::WeightedGraph cached(const at::Tensor& x, const ops::Edges& edges,
+                            const at::Tensor& edge_weight);
 
-  std::optional<WeightedGraph> cache_;
+  std::optional<Cache> cache_;
 };
 TORCH_MODULE(GCNConv);
 

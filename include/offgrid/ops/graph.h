@@ -98,6 +98,24 @@ class Edges {
   std::optional<GraphPlan> plan_;
 };
 
+/// A plan with weights that stay as they are and get no gradient. It keeps a copy of them in both
+/// of the plan's orders, which spares each pass a scattered read for every edge. It is immutable,
+/// and cheap to copy. It is built on the current stream, without waiting for it.
+class WeightedGraph {
+ public:
+  /// `weight` is floating point, [E] or [E, H].
+  WeightedGraph(GraphPlan plan, const at::Tensor& weight);
+
+  [[nodiscard]] const GraphPlan& plan() const { return plan_; }
+
+ private:
+  friend at::Tensor gather_reduce(const at::Tensor& x, const WeightedGraph& graph);
+
+  GraphPlan plan_;
+  at::Tensor by_target_;
+  at::Tensor by_source_;
+};
+
 /// y[i] = the "sum", "mean", "min" or "max" of weight[e] * x[j] over the edges e = j -> i, or 0 if
 /// there are none. `x` is floating point, [M, ..] with `weight` [E] or none, or [M, H, ..] with
 /// `weight` [E, H]. The result is [N, ..] in x's dtype; `weight` may have any floating dtype. The
@@ -107,8 +125,11 @@ at::Tensor gather_reduce(const at::Tensor& x, const Edges& edges,
                          std::string_view reduce = "sum",
                          std::optional<int64_t> num_targets = std::nullopt);
 
-/// The same, and the int64 number of the edge that won: the lowest of those that tie, the first
-/// with a NaN, or E if there is none.
+/// The same for "sum".
+at::Tensor gather_reduce(const at::Tensor& x, const WeightedGraph& graph);
+
+/// The first again, and the int64 number of the edge that won: the lowest of those that tie, the
+/// first with a NaN, or E if there is none.
 std::tuple<at::Tensor, at::Tensor> gather_min(
     const at::Tensor& x, const Edges& edges, const std::optional<at::Tensor>& weight = std::nullopt,
     std::optional<int64_t> num_targets = std::nullopt);

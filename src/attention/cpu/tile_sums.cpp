@@ -90,8 +90,9 @@ void run(const PoolParams& params, const kernel::CpuContext& /*context*/) {
             });
 }
 
-void run(const CoarseGradientParams& params, const kernel::CpuContext& /*context*/) {
+void run(const CoarseGradientParams& params, const kernel::CpuContext& context) {
   const CoarseGradientParams& p = params;
+  run(static_cast<const StatisticsParams&>(p), context);
   each_tile(p.dtype, p.batch, p.queries.heads, p.queries.length, p.features,
             [&]<class T, class A>(T, int64_t tile, int64_t sample, int64_t head, int first, A*) {
               A* sums = static_cast<A*>(p.grad_sums) + tile * p.features;

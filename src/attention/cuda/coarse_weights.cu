@@ -9,7 +9,9 @@ namespace {
 
 using namespace kernel::cuda;
 
-// A warp owns one row.
+constexpr int kHeld = 4;
+
+// A warp owns one row. A lane keeps its first few pairs in registers, which for a short row is all.
 template <class A>
 __global__ void weigh(const __grid_constant__ CoarseWeightsParams p) {
   const int n = p.table.tiles;
@@ -20,27 +22,45 @@ __global__ void weigh(const __grid_constant__ CoarseWeightsParams p) {
   A* logits = static_cast<A*>(p.table.logits) + row * n;
   const int32_t* counts = p.table.counts + row / n * n;
   const bool is_live_row = p.table.counts[row] > 0;
-  // Calls body(logit, tokens), where a pair that is not coarse has no tokens.
+  // A pair that is not coarse has no tokens.
+  const auto tokens_at = [&](int column) {
+    const int32_t tokens = __ldg(counts + column);
+    const uint32_t word = __ldg(p.table.bits + (row * tiles_in(n) + column / kTile));
+    return static_cast<A>(is_live_row && (word >> thread_in_warp() & 1U) == 0 ? tokens : 0);
+  };
+  A held_logits[kHeld];
+  A held_tokens[kHeld];
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    const int column = kernel::lesser(i * kWarpSize + thread_in_warp(), n - 1);
+    held_logits[i] = logits[column];
+    held_tokens[i] = tokens_at(column);
+  }
+  __syncwarp();  // lanes beyond the row have read its last logit
   const auto each_pair = [&](const auto& body) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      if (const int column = i * kWarpSize + thread_in_warp(); column < n) {
+        body(column, held_logits[i], held_tokens[i]);
+      }
+    }
 #pragma unroll 4
-    for (int column = thread_in_warp(); column < n; column += kWarpSize) {
-      const int32_t tokens = __ldg(counts + column);
-      const uint32_t word = __ldg(p.table.bits + (row * tiles_in(n) + column / kTile));
-      body(logits[column],
-           static_cast<A>(is_live_row && (word >> thread_in_warp() & 1U) == 0 ? tokens : 0));
+    for (int column = kHeld * kWarpSize + thread_in_warp(); column < n; column += kWarpSize) {
+      body(column, logits[column], tokens_at(column));
     }
   };
   A highest = -kernel::kInfinity<A>;
-  each_pair([&](A logit, A tokens) { highest = tokens > 0 ? fmax(highest, logit) : highest; });
+  each_pair([&](int, A logit, A tokens) { highest = tokens > 0 ? fmax(highest, logit) : highest; });
   highest = warp_max(highest);
   const auto weight = [&](A logit, A tokens) {
     return tokens > 0 ? tokens * exp(logit - highest) : 0;
   };
   A total = 0;
-  each_pair([&](A logit, A tokens) { total += weight(logit, tokens); });
+  each_pair([&](int, A logit, A tokens) { total += weight(logit, tokens); });
   total = warp_sum(total);
   const A factor = total == 0 ? 0 : 1 / total;
-  each_pair([&](A& logit, A tokens) { logit = weight(logit, tokens) * factor; });
+  each_pair(
+      [&](int column, A logit, A tokens) { logits[column] = weight(logit, tokens) * factor; });
   if (thread_in_warp() == 0) {
     static_cast<A*>(p.lse)[row] = highest + log(total);
   }

@@ -35,22 +35,38 @@ class HopperPass {
   static constexpr int kThreads = kTokens / kTileRows * kWarpSize;
 
  private:
-  static constexpr bool kHoldsOwn = !(kOwnsKeys && kIsDeep);
-  // As many as the registers allow, and then as many slots as shared memory does.
-  static constexpr int kWarpsAtOnce = kIsForward  ? (kIsDeep ? 12 : 16)
-                                      : kIsDeep   ? 8
-                                      : kOwnsKeys ? (kTiles == 1 ? 12 : 8)
-                                                  : (kTiles == 1 ? 16 : 12);
+  // ptxas 13.0 overwrites a register operand of wgmma that lives from one turn of a loop to the
+  // next, except in the deep kernels, where holding it leaves room for a third block. So wgmma
+  // reads the owned tokens from shared memory wherever its code has not been checked.
+#if __CUDACC_VER_MAJOR__ == 13 && __CUDACC_VER_MINOR__ == 0
+  static constexpr bool kCanHoldOwn = kTiles == 1 || kIsDeep;
+#else
+  static constexpr bool kCanHoldOwn = kTiles == 1;
+#endif
+  static constexpr bool kHoldsOwn = kCanHoldOwn && !(kOwnsKeys && kIsDeep);
+  // As many as the registers allow, and then as many stages as shared memory does.
+  static constexpr int warps_at_once() {
+    if (kIsDeep) {
+      return kIsForward && kHoldsOwn ? 12 : 8;
+    }
+    if (kOwnsKeys) {
+      return 12;
+    }
+    return kIsForward && kTiles > 1 ? 20 : 16;
+  }
 
  public:
-  static constexpr int kBlocksAtOnce = kWarpsAtOnce * kWarpSize / kThreads;
+  static constexpr int kBlocksAtOnce = warps_at_once() * kWarpSize / kThreads;
 
  private:
-  static constexpr int kSlots = kernel::lesser((200 << 10) / kBlocksAtOnce / kSlotBytes, 3);
-  // Owned tokens start in the last slot, which becomes a stage if they move into registers.
-  static constexpr int kStages = kHoldsOwn ? kSlots : kSlots - 1;
+  // Owned tokens that move into registers pass through the last stage.
+  static constexpr int kOwnBytes = kHoldsOwn ? 0 : kSlotBytes / (kIsForward ? 2 : 1);
+  static constexpr int kBlockBytes = (228 << 10) / kBlocksAtOnce - (kOwnsKeys ? 3072 : 1152);
+  static constexpr int kStages = kernel::lesser((kBlockBytes - kOwnBytes) / kSlotBytes, 3);
+  static constexpr int kOwnSlot = kHoldsOwn ? kStages - 1 : kStages;
+  static_assert(kStages >= 2);
   static constexpr int kTileStatisticsBytes = kOwnsKeys ? kTile * sizeof(Statistics<float>) : 0;
-  static constexpr int kStatisticsOffset = kSlots * kSlotBytes;
+  static constexpr int kStatisticsOffset = kStages * kSlotBytes + kOwnBytes;
   static constexpr int kArrivalsOffset =
       kStatisticsOffset + kStages * kTiles * kTileStatisticsBytes;
 
@@ -79,8 +95,8 @@ class HopperPass {
     }
     sums_.start();
     arrival(kStages).wait(0);
-    const Own first(rows(kSlots - 1, 0).from(kSharesOwn ? 0 : warp_in_block() * kTileRows));
-    const Own second(rows(kSlots - 1, 1).from(kSharesOwn ? 0 : warp_in_block() * kTileRows));
+    const Own first(rows(kOwnSlot, 0).from(kSharesOwn ? 0 : warp_in_block() * kTileRows));
+    const Own second(rows(kOwnSlot, 1).from(kSharesOwn ? 0 : warp_in_block() * kTileRows));
 
     for (int stage = 0, parity = 0; coming[0].tiles[0].visible != 0;) {
       const Meeting meeting = coming[0];
@@ -141,7 +157,7 @@ class HopperPass {
     if (is_elected()) {
       arrival(kStages).announce(is_needed ? kTile * kDepth * sizeof(T) : 0);
       if (is_needed) {
-        copy_tile(arrival(kStages), kSlots - 1, maps_.own, task_.head,
+        copy_tile(arrival(kStages), kOwnSlot, maps_.own, task_.head,
                   task_.first_token + warp_ / 2 * kTile);
       }
     }
@@ -242,7 +258,7 @@ class HopperPass {
     } else {
       receive(tiles, stage, parity);
       Scores scores;
-      Scores slopes;
+      Scores slopes;  // NOLINT(misc-const-correctness): the backward passes write it
       begin_products();
       start_dot(rows(stage, 0), first, scores);
       if constexpr (!kIsForward) {

@@ -24,8 +24,8 @@ __global__ void find_rows(EntryRowsParams p, kernel::FaultSink faults) {
 
 // Calls body(entry, column), both counted over all matrices, for this warp's share of a row. The
 // block lists the row's entries in order, and then deals them out, so that its warps finish
-// together.
-template <class T, class Body>
+// together. Each asks for its entries kAhead turns early.
+template <int kAhead, class T, class Body>
 __device__ __forceinline__ void each_entry(const Entries& e, int64_t row, const T* sparse,
                                            const kernel::FaultSink& faults, const Body& body) {
   constexpr int kBatch = 16;
@@ -67,35 +67,39 @@ __device__ __forceinline__ void each_entry(const Entries& e, int64_t row, const 
       listed[--place] = offset(lowest_bit(matches));
     }
     __syncthreads();
-    for (int i = warp_in_block(); i < count; i += kWarps) {
-      if (i + kWarps < count) {
-        kernel::prefetch(
-            sparse + (entry_at(first + listed[i + kWarps]) * kSquare + thread_in_warp() * kTile));
+    const auto ask_for = [&](int i) {
+      if (kAhead > 0 && i < count) {
+        kernel::prefetch(sparse +
+                         (entry_at(first + listed[i]) * kSquare + thread_in_warp() * kTile));
       }
+    };
+    for (int turn = 0; turn < kAhead; ++turn) {
+      ask_for(warp_in_block() + turn * kWarps);
+    }
+    for (int i = warp_in_block(); i < count; i += kWarps) {
+      ask_for(i + kAhead * kWarps);
       const int64_t entry = entry_at(first + listed[i]);
       body(entry, matrix * e.columns + e.indices[entry] - lowest);
     }
   }
 }
 
-// Adds the warps' sums up in order. The first warp ends with the totals.
-template <class Sums, int kCount>
-__device__ __forceinline__ void add_up_warps(Sums (&sums)[kCount]) {
-  __shared__ Sums passed[kCount][kWarpSize];
-  for (int warp = 1; warp < kWarps; ++warp) {
-    __syncthreads();
+// Adds the warps' sums up in order, and leaves each warp with a total of its own choice: sums[i]
+// becomes that of sums[first + i], for i < kKept.
+template <int kKept, class Sums, int kCount>
+__device__ __forceinline__ void add_up_warps(Sums (&sums)[kCount], int first) {
+  auto* passed = dynamic_shared<Sums>() + thread_in_warp();
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (warp_in_block() == warp) {
-        passed[i][thread_in_warp()] = sums[i];
-      }
-    }
-    __syncthreads();
+  for (int i = 0; i < kCount; ++i) {
+    passed[(warp_in_block() * kCount + i) * kWarpSize] = sums[i];
+  }
+  __syncthreads();
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (warp_in_block() == 0) {
-        sums[i] = sums[i] + passed[i][thread_in_warp()];
-      }
+  for (int i = 0; i < kKept; ++i) {
+    sums[i] = passed[(first + i) * kWarpSize];
+#pragma unroll
+    for (int warp = 1; warp < kWarps; ++warp) {
+      sums[i] = sums[i] + passed[(warp * kCount + first + i) * kWarpSize];
     }
   }
 }
@@ -171,19 +175,23 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// A block owns 64 features of one row, whose entries its warps share.
+// As many as leave the warps' sums 32 KiB of shared memory.
 template <class Products>
-__global__ void __launch_bounds__(kThreads)
+constexpr int kDenseTiles = 16 / sizeof(typename Products::Sum);
+
+// A block owns kDenseTiles * 16 features of one row, whose entries its warps share.
+template <class Products>
+__global__ void __launch_bounds__(kThreads, sizeof(typename Products::Sum) == 4 ? 3 : 1)
     to_dense(const __grid_constant__ PrimitiveParams p, unsigned slices, kernel::FaultSink faults) {
   using T = typename Products::Element;
   using Sums = Lanes<typename Products::Sum, kQuad>;
-  constexpr int kTiles = 4;
+  constexpr int kTiles = kDenseTiles<Products>;
   const int64_t row = blockIdx.x / slices;
   const auto feature = [&](int i) {
     return int64_t{blockIdx.x % slices} * kTiles * kTileRows + i * kTileRows / 2 + own_row();
   };
   Sums sums[kTiles * kQuad]{};
-  each_entry(
+  each_entry<4>(
       p.entries, row, static_cast<const T*>(p.first), faults, [&](int64_t entry, int64_t column) {
         const T* values =
             static_cast<const T*>(p.second) + (column * p.features * kTile + own_quad() * kQuad);
@@ -207,12 +215,13 @@ __global__ void __launch_bounds__(kThreads)
           }
         }
       });
-  add_up_warps(sums);
+  const int tile = warp_in_block() % kTiles;
+  add_up_warps<kQuad>(sums, tile * kQuad);
 #pragma unroll
-  for (int i = 0; i < 2 * kTiles; ++i) {
-    if (warp_in_block() == 0 && feature(i) < p.features) {
-      store_row(static_cast<T*>(p.result) + (row * p.features + feature(i)) * kTile,
-                sums + i / 2 * kQuad, i % 2);
+  for (int lower = 0; lower < 2; ++lower) {
+    if (warp_in_block() < kTiles && feature(2 * tile + lower) < p.features) {
+      store_row(static_cast<T*>(p.result) + (row * p.features + feature(2 * tile + lower)) * kTile,
+                sums, lower);
     }
   }
 }
@@ -221,11 +230,11 @@ constexpr int kRowLanes = kTile / kQuad;
 
 // A block owns one row. A lane adds up one quad of tokens.
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 10)
     reduce_sum(const __grid_constant__ PrimitiveParams p, kernel::FaultSink faults) {
   using A = kernel::Accumulator<T>;
   Lanes<A, kQuad> sums[1]{};
-  each_entry(
+  each_entry<1>(
       p.entries, blockIdx.x, static_cast<const T*>(p.first), faults, [&](int64_t entry, int64_t) {
 #pragma unroll
         for (int first = 0; first < kSquare; first += kWarpSize * kQuad) {
@@ -234,7 +243,7 @@ __global__ void __launch_bounds__(kThreads)
         }
       });
   sums[0] = Quads::each(sums[0], [](A part) { return warp_sum<kRowLanes>(part); });
-  add_up_warps(sums);
+  add_up_warps<1>(sums, 0);
   if (thread_in_block() < kRowLanes) {
     Quads::store(
         static_cast<T*>(p.result) + (int64_t{blockIdx.x} * kTile + thread_in_block() * kQuad),
@@ -299,9 +308,11 @@ void launch_primitive(const PrimitiveParams& p, const kernel::CudaContext& conte
   using T = typename Products::Element;
   // NOLINTNEXTLINE(google-runtime-int): atomicMax takes no other
   using Key = std::conditional_t<sizeof(T) == 8, unsigned long long, unsigned>;
+  constexpr int64_t kSumBytes = int64_t{kThreads} * kQuad * sizeof(typename Products::Sum);
   const Entries& e = p.entries;
   const auto entry_blocks = kernel::ceil_div<int64_t>(e.matrices * e.count, kWarps);
-  const auto slices = static_cast<unsigned>(kernel::ceil_div<int64_t>(p.features, 64));
+  const auto slices = static_cast<unsigned>(
+      kernel::ceil_div<int64_t>(p.features, kDenseTiles<Products> * kTileRows));
   const int64_t key_bytes = e.rows * static_cast<int64_t>(sizeof(Key));
   const bool spills = key_bytes > 32 << 10;
   switch (p.primitive) {
@@ -309,11 +320,13 @@ void launch_primitive(const PrimitiveParams& p, const kernel::CudaContext& conte
       launch(to_sparse<Products>, entry_blocks, kThreads, context, p, context.faults);
       break;
     case Primitive::kToDense:
-      launch(to_dense<Products>, e.matrices * e.rows * slices, kThreads, context, p, slices,
+      launch(to_dense<Products>, e.matrices * e.rows * slices,
+             BlockShape{kThreads, kDenseTiles<Products> * kQuad * kSumBytes}, context, p, slices,
              context.faults);
       break;
     case Primitive::kReduceSum:
-      launch(reduce_sum<T>, e.matrices * e.rows, kThreads, context, p, context.faults);
+      launch(reduce_sum<T>, e.matrices * e.rows, BlockShape{kThreads, kSumBytes}, context, p,
+             context.faults);
       break;
     case Primitive::kScatter:
       launch(scatter<T>, entry_blocks, kThreads, context, p, context.faults);

@@ -111,20 +111,28 @@ struct Cut {
   uint32_t present;
 };
 
-// One warp finds the bin that holds the `wanted`th highest key: first a run of bins, then the bin.
-__device__ __forceinline__ Cut find_cut(const uint32_t* histogram, uint32_t wanted) {
-  Cut cut{kBins, wanted, 0};
-  for (const int width : {kBins / kWarpSize, kBins / kWarpSize / kWarpSize, 1}) {
-    const int top = cut.bin - thread_in_warp() * width;
-    uint32_t count = 0;
-    for (int i = 0; i < width && top > 0; ++i) {
-      count += histogram[top - 1 - (i + thread_in_warp()) % width];
+// A lane adds up one run of kWidth bins below cut.bin. The result is the top of the run that holds
+// the wanted key.
+template <int kWidth>
+__device__ __forceinline__ Cut narrow_down(const uint32_t* histogram, const Cut& cut) {
+  const int top = cut.bin - thread_in_warp() * kWidth;
+  uint32_t count = 0;
+  if (top > 0) {
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      count += histogram[top - 1 - (i ^ (thread_in_warp() % kWidth))];  // a bank for each lane
     }
-    const uint32_t through = warp_prefix_sum(count);
-    const int lane = lowest_bit(warp_votes(through >= cut.wanted));
-    cut = {cut.bin - lane * width, cut.wanted - __shfl_sync(kWholeWarp, through - count, lane),
-           __shfl_sync(kWholeWarp, count, lane)};
   }
+  const uint32_t through = warp_prefix_sum(count);
+  const int lane = lowest_bit(warp_votes(through >= cut.wanted));
+  return {cut.bin - lane * kWidth, cut.wanted - __shfl_sync(kWholeWarp, through - count, lane),
+          __shfl_sync(kWholeWarp, count, lane)};
+}
+
+// One warp finds the bin that holds the `wanted`th highest key.
+__device__ __forceinline__ Cut find_cut(const uint32_t* histogram, uint32_t wanted) {
+  Cut cut = narrow_down<kBins / kWarpSize>(histogram, {kBins, wanted, 0});
+  cut = narrow_down<1>(histogram, narrow_down<kBins / kWarpSize / kWarpSize>(histogram, cut));
   --cut.bin;
   return cut;
 }

@@ -73,13 +73,8 @@ __device__ __forceinline__ void sum_tokens(const Place& place, const Tokens& tok
 }
 
 template <class T>
-__global__ void __launch_bounds__(kWarps* kWarpSize)
-    gather_statistics(const __grid_constant__ StatisticsParams p) {
+__device__ __forceinline__ void write_statistics(const StatisticsParams& p, const Place& place) {
   using A = kernel::Accumulator<T>;
-  const Place place(p.heads, p.length);
-  if (place.sample >= p.batch) {
-    return;
-  }
   const uint32_t real = warp_votes(place.first_token + thread_in_warp() < p.length);
   A products[kRounds]{};
   for (int feature = Place::first_feature(); feature < p.features;
@@ -115,6 +110,14 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
 
 template <class T>
 __global__ void __launch_bounds__(kWarps* kWarpSize)
+    gather_statistics(const __grid_constant__ StatisticsParams p) {
+  if (const Place place(p.heads, p.length); place.sample < p.batch) {
+    write_statistics<T>(p, place);
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kWarps* kWarpSize)
     pool(const __grid_constant__ PoolParams p, int64_t all_tiles) {
   using A = kernel::Accumulator<T>;
   const Place place(p.side.heads, p.side.length);
@@ -142,10 +145,12 @@ template <class T>
 __global__ void __launch_bounds__(kWarps* kWarpSize)
     sum_coarse_gradient(const __grid_constant__ CoarseGradientParams p) {
   using A = kernel::Accumulator<T>;
-  const Place place(p.queries.heads, p.queries.length);
+  const Place place(p.heads, p.length);
   if (place.sample >= p.batch) {
     return;
   }
+  write_statistics<T>(p, place);  // which leaves the gradient in the cache
+  __syncwarp();
   const uint32_t real =
       warp_votes(p.queries.is_real(place.sample, place.first_token + thread_in_warp()));
   const Statistics<A> query = static_cast<const Statistics<A>*>(

@@ -39,9 +39,9 @@ __global__ void __launch_bounds__(kThreads)
     }
   }
 #pragma unroll
-  for (int i = 0; i < kEdgesAtOnce; ++i) {
+  for (A& dot : dots) {
     for (int bit = 0; bit < team_bits; ++bit) {
-      dots[i] += __shfl_xor_sync(kWholeWarp, dots[i], 1 << bit);
+      dot += __shfl_xor_sync(kWholeWarp, dot, 1 << bit);
     }
   }
 #pragma unroll

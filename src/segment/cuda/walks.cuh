@@ -78,10 +78,11 @@ class EdgeWalk {
     return kWordsPerRow * tile.rows;
   }
 
-  __device__ __forceinline__ EdgeWalk(const Reducer& reducer, const Place& place,
-                                      const Tile& /*tile*/, const uint32_t* staged)
+  __device__ __forceinline__ EdgeWalk(const Reducer& reducer, const Place& place, const Tile& tile,
+                                      const uint32_t* staged)
       : lane_(reducer.lane(place.active ? place.column : 0)),
-        edges_(reinterpret_cast<const uint2*>(staged)) {}
+        edges_(reinterpret_cast<const uint2*>(staged)),
+        last_row_(tile.rows - 1) {}
 
   // The first and last slots are no group, and have no edges.
   [[nodiscard]] __device__ __forceinline__ State open(const Reducer& reducer, int64_t group) const {
@@ -89,6 +90,9 @@ class EdgeWalk {
                         kernel::clamp<int64_t>(group, 0, reducer.params.segments.groups - 1));
   }
   [[nodiscard]] __device__ __forceinline__ Row load(const Reducer& reducer, int row) const {
+    if constexpr (Reducer::kRowsAhead > 0) {
+      reducer.prefetch(lane_, edges_[lesser(row + Reducer::kRowsAhead, last_row_)].x);
+    }
     const uint2 edge = edges_[row];
     return reducer.load(lane_, edge.x, edge.y);
   }
@@ -101,6 +105,7 @@ class EdgeWalk {
  private:
   typename Reducer::Lane lane_;
   const uint2* edges_;
+  int last_row_;
 };
 
 template <class Reducer>
