@@ -9,7 +9,7 @@ namespace offgrid::graph {
 using at::Tensor;
 
 segment::PackedGrouping Adjacency::pack() const {
-  segment::PackedGrouping packed;
+  const segment::PackedGrouping packed;  // a handle
   packed.reserve(8);
   for (const Incidence* side : {&by_target, &by_source}) {
     for (const Tensor* table :

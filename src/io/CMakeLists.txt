@@ -1,4 +1,5 @@
 offgrid_public_library(offgrid_io io
+  edge_list.cpp
   files.cpp
   linqs.cpp
   node_dataset.cpp

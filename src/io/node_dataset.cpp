@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
-#include <iomanip>
 
 #include <ATen/ATen.h>
 
@@ -18,19 +16,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using at::Tensor;
-
-// The table's first `columns` columns.
-Tensor node_numbers(const NumberTable& table, int64_t columns, int64_t nodes) {
-  const Tensor values = table.doubles().narrow(1, 0, columns).contiguous();
-  const auto* begin = values.const_data_ptr<double>();
-  const double* end = begin + values.numel();
-  const double* bad = std::find_if_not(begin, end, [&](double node) {
-    return node >= 0 && node < static_cast<double>(nodes) && std::trunc(node) == node;
-  });
-  TORCH_CHECK(bad == end, table.where((bad - begin) / columns), ": node ", std::setprecision(17),
-              *bad, " does not exist: there are ", nodes, " nodes, which count from 0");
-  return values.to(at::kLong);
-}
 
 std::vector<fs::path> edge_files(const fs::path& folder) {
   std::vector<fs::path> files{folder / "edges.txt", folder / "edges.csv", folder / "edges.tsv"};
@@ -91,7 +76,7 @@ void read_split(const fs::path& folder, NodeDataset& data) {
     NumberTable table(folder / file);
     table.expect_columns(1, "one node");
     TORCH_CHECK(table.rows() > 0, table.file(), ": lists no nodes");
-    *nodes = node_numbers(table, 1, labels.size(0)).flatten();
+    *nodes = table.node_numbers(1, labels.size(0)).flatten();
     for (int64_t row = 0; row < table.rows(); ++row) {
       const int64_t node = nodes->const_data_ptr<int64_t>()[row];
       TORCH_CHECK(labels[node] >= 0, table.where(row), ": node ", node, " has no label");
@@ -103,18 +88,6 @@ void read_split(const fs::path& folder, NodeDataset& data) {
 }
 
 }  // namespace
-
-EdgeList read_edge_list(const fs::path& path, int64_t num_nodes) {
-  NumberTable table(path);
-  TORCH_CHECK(table.rows() > 0, table.file(), ": lists no edges");
-  const bool has_weights = table.columns() == 3;
-  // A data frame's row numbers would otherwise pass for the sources.
-  TORCH_CHECK(table.header().empty() || !table.header().front().empty(), table.file(),
-              ": the first column has no name; save the table without its row numbers");
-  table.expect_columns(has_weights ? 3 : 2, "a source, a target and at most a weight");
-  return {.edge_index = node_numbers(table, 2, num_nodes).t().contiguous(),
-          .weight = has_weights ? table.floats().select(1, 2).contiguous() : Tensor()};
-}
 
 bool is_node_dataset(const fs::path& folder) {
   return !names_ending_in(folder, ".content").empty() ||

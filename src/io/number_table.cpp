@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <iomanip>
 #include <limits>
 #include <optional>
 
@@ -119,6 +120,18 @@ void NumberTable::expect_columns(int64_t count, std::string_view meaning) {
   columns_ = count;
 }
 
+void NumberTable::keep_columns(const std::vector<int64_t>& kept) {
+  std::vector<double> values;
+  values.reserve(rows() * kept.size());
+  for (int64_t row = 0; row < rows(); ++row) {
+    for (const int64_t column : kept) {
+      values.push_back(values_[row * columns_ + column]);
+    }
+  }
+  values_ = std::move(values);
+  columns_ = std::ssize(kept);
+}
+
 at::Tensor NumberTable::doubles() const {
   return at::tensor(values_, at::kDouble).view({rows(), columns_});
 }
@@ -138,6 +151,18 @@ at::Tensor NumberTable::floats() const {
   TORCH_CHECK(unfit == values_.end(), where((unfit - values_.begin()) / columns_), ": ", *unfit,
               " is not a finite float32 value");
   return doubles().to(at::kFloat);
+}
+
+at::Tensor NumberTable::node_numbers(int64_t count, int64_t nodes) const {
+  const at::Tensor values = doubles().narrow(1, 0, count).contiguous();
+  const auto* begin = values.const_data_ptr<double>();
+  const double* end = begin + values.numel();
+  const double* bad = std::find_if_not(begin, end, [&](double node) {
+    return node >= 0 && node < static_cast<double>(nodes) && std::trunc(node) == node;
+  });
+  TORCH_CHECK(bad == end, where((bad - begin) / count), ": node ", std::setprecision(17), *bad,
+              " does not exist: there are ", nodes, " nodes, which count from 0");
+  return values.to(at::kLong);
 }
 
 }  // namespace offgrid::io

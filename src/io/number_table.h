@@ -38,10 +38,16 @@ class NumberTable {
   // `meaning` says what the columns should have been.
   void expect_columns(int64_t count, std::string_view meaning);
 
+  // Drops the other columns, and puts these in this order.
+  void keep_columns(const std::vector<int64_t>& kept);
+
   // [rows, columns]. The last two throw at a value that is no int64, or no finite float32.
   [[nodiscard]] at::Tensor doubles() const;
   [[nodiscard]] at::Tensor integers() const;
   [[nodiscard]] at::Tensor floats() const;
+
+  // int64 [rows, count]: the first columns, whose values must be whole numbers in [0, nodes).
+  [[nodiscard]] at::Tensor node_numbers(int64_t count, int64_t nodes) const;
 
  private:
   void find_header(Lines& lines, FindColumns find_columns);

@@ -22,7 +22,7 @@ declare -A seeds=(
   [xyz]='scan\n"x [m]";y;z;class\n1.5;2e3;-3;tree\n4;nan;6;road\n'
   [kitti]='%032d'
   [tu]='1, 2\n2, 1\n\f1\n1\n2\n\f1\n-1\n\f0.5, 1\n2, 3\n4, 5\n'
-  [linqs]='a\t0\t1\tcat\nb\t1\t0.5\tdog\n\fa\tb\n\f0\n'
+  [linqs]='a\t0\t1\tcat\nb\t1\t0.5\tdog\nc\t1\t1\tcat\n\fa\tb\n\f0\n\f1\n\f2\n'
   [edges]='source,target,weight\n0,1,0.5\n99,2,1\n'
 )
 

@@ -70,7 +70,9 @@ Reader chosen_reader() {
       {"tu",
        {{"a_A.txt", "a_graph_indicator.txt", "a_graph_labels.txt", "a_node_attributes.txt"},
         read_graphs}},
-      {"linqs", {{"a.content", "a.cites", "train_index.txt"}, read_nodes}},
+      {"linqs",
+       {{"a.content", "a.cites", "train_index.txt", "val_index.txt", "test_index.txt"},
+        read_nodes}},
       {"edges", {{"edges.csv"}, read_edges}}};
   const char* name = std::getenv("OFFGRID_FUZZ_READER");
   require(name != nullptr && readers.contains(name), "OFFGRID_FUZZ_READER names a reader");

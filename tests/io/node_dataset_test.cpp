@@ -28,6 +28,20 @@ class NodeFiles : public testing::Test {
   ScratchFolder folder;
 };
 
+TEST_F(NodeFiles, EdgeColumnsAreFoundByName) {
+  for (const char* edges :
+       {"weight,target,source\n0.5,1,0\n2,2,3\n", ",src,dst,w\n0,0,1,.5\n1,3,2,2\n",
+        "Roads\n\nSource;Target;Type;Id;Label;Weight\n0;1;Directed;7;;0.5\n3;2;Directed;8;A1;"
+        "2\n"}) {
+    const io::EdgeList list = arrays(edges).edges;
+    EXPECT_TRUE(holds(list.edge_index, {0, 3, 1, 2})) << edges;
+    EXPECT_TRUE(holds(list.weight, {0.5, 2})) << edges;
+  }
+  const io::EdgeList unweighted = arrays("to,from,kind\n1,0,road\n").edges;
+  EXPECT_TRUE(holds(unweighted.edge_index, {0, 1}));
+  EXPECT_FALSE(unweighted.weight.defined());
+}
+
 TEST_F(NodeFiles, LinqsReadsAlikeHoweverItIsSaved) {
   for (const auto& [content, cites] :
        {std::pair{"31\t0\t1\tRule Learning\nab7\t1\t0.5\tC#\n4\t0\t0\tRule Learning\n",
@@ -91,7 +105,9 @@ TEST_F(NodeFiles, ArrayErrorsNameTheCause) {
   expect_error("0,1\n# next\n2,1234567\n", good,
                {"edges.csv, line 3", "node 1234567 does not exist", "4 nodes"});
   expect_error("0,1.5\n", good, {"line 1", "node 1.5"});
-  expect_error(",source,target\n0,1,2\n", good, {"row numbers"});
+  expect_error(",a,b\n0,1,2\n", good, {"row numbers"});
+  expect_error("source,target,time\n0,1,2\n", good, {"'time' may hold weights"});
+  expect_error("source target weight\n0 1\n", good, {"line 2", "for each name"});
   expect_error("0,1,2,3\n", good, {"found 4 values"});
   expect_error("0,1\n", at::arange(5), {"labels.npy", "each of the 4 nodes"});
   expect_error("0,1\n", good * 0.5, {"labels.npy", "whole numbers"});

@@ -17,7 +17,7 @@ struct EdgeList {
 };
 
 /// Each line has a source and a target, which count from 0 and are below `num_nodes`, and may have
-/// a weight.
+/// a weight. A header row may name them `source`, `target` and `weight`, in any order.
 EdgeList read_edge_list(const std::filesystem::path& path, int64_t num_nodes);
 
 struct NodeDataset {
