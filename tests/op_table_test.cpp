@@ -309,14 +309,14 @@ TEST_P(CudaOpTable, RunsFromEightThreadsOnTwoStreams) {
   const Tensors inputs = cast(sample.inputs, at::kFloat, device());
   synchronize();
   const std::array streams{c10::cuda::getStreamFromPool(), c10::cuda::getStreamFromPool()};
-  std::vector<std::future<Tensors>> runs;
-  for (size_t i = 0; i < 8; ++i) {
-    runs.push_back(std::async(std::launch::async, [&, stream = streams.at(i % 2)] {
+  std::vector<std::future<Tensors>> runs(8);
+  for (size_t i = 0; i < runs.size(); ++i) {
+    runs[i] = std::async(std::launch::async, [&, stream = streams.at(i % 2)] {
       const c10::cuda::CUDAStreamGuard guard(stream);
       Tensors results = run_both_ways(sample, inputs);
       stream.synchronize();
       return results;
-    }));
+    });
   }
   for (auto& run : runs) {
     expect_same_float32(run.get(), run_both_ways(sample, inputs));

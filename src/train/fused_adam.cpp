@@ -53,7 +53,8 @@ Tensor fused_step(torch::optim::Optimizer& optimizer,
         continue;
       }
       auto& state = state_of<State>(optimizer, parameter, options.amsgrad());
-      Batch& batch = batches[{++state.step(), parameter.scalar_type(), parameter.device().type(),
+      const int64_t step = ++state.step();
+      Batch& batch = batches[{step, parameter.scalar_type(), parameter.device().type(),
                               parameter.device().index()}];
       batch.parameters.push_back(parameter);
       batch.gradients.push_back(gradient.strides() == parameter.strides()
