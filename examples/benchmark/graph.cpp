@@ -91,7 +91,8 @@ Contest contest_of(const std::string& op, at::ScalarType dtype, at::Device devic
       .forward_bytes = bytes,
       .train_bytes = is_max ? bytes + 3 * static_cast<double>(x.nbytes()) : 2 * bytes,
       .has_ties = is_max};
-  if (!is_max && (device.is_cuda() || dtype == at::kFloat)) {
+  // On the CPU one row has both rivals, so that the others show embedding_bag alone.
+  if (device.is_cuda() ? !is_max : op == "gather_sum_new_weights") {
     contest.rivals.push_back({"CSR mm", [matrix = graph.matrix(false),
                                          transposed = graph.matrix(true)](const Inputs& in) {
                                 return KeptTranspose::apply(in[0], matrix, transposed);

@@ -156,11 +156,13 @@ TEST_P(Processes, MatchOneOnTheJoinedBatch) {
   ASSERT_EQ(first.wait(), 0) << first.errors();
   ASSERT_EQ(second.wait(), 0) << second.errors();
   expect_same_model("two", "one", 1e-5);
-  const auto metrics = nlohmann::json::parse(first.output());
+  // libtorch 2.10's Gloo prints a greeting first.
+  const std::string output = first.output();
+  const auto metrics = nlohmann::json::parse(output.substr(output.find('{')));
   EXPECT_EQ(metrics.at("processes"), 2);
   EXPECT_NEAR(metrics.at("train_loss"), nlohmann::json::parse(text_of("run.out")).at("train_loss"),
               1e-5);
-  EXPECT_EQ(second.output(), "");
+  EXPECT_EQ(second.output().find('{'), std::string::npos);
 }
 
 TEST_P(Processes, StopWhenOneDiesOrHangs) {

@@ -72,6 +72,9 @@ class EdgeRows {
     for (int64_t pack = 0; pack < packs_; ++pack) {
       lanes_[pack] = reducer.lane(packs.column(pack));
     }
+    while (starts_run(packs_in_runs_)) {
+      packs_in_runs_ += kRun;
+    }
   }
 
   void open(int64_t group, State* states) const {
@@ -81,7 +84,7 @@ class EdgeRows {
   }
 
   template <int kRows>
-  void add(int64_t first, State* states) const {
+  void add(int64_t first, State* __restrict states) const {
     const Segments& segments = reducer_->params.segments;
     std::array<uint32_t, kRows> edges;
     std::array<uint32_t, kRows> nodes;
@@ -94,27 +97,52 @@ class EdgeRows {
       coming[i] = node(later);
       reducer_->prefetch_edge(lanes_[0], static_cast<uint32_t>(segments.position(later)));
     }
-    for (int64_t pack = 0; pack < packs_; ++pack) {
-      const auto lane = lanes_[pack];
-      if (pack % kPacksPerLine<T, W> == 0) {
+    const auto add_packs = [&]<int kCount>(int64_t pack) {
+      std::array<typename Reducer::Lane, kCount> lanes;
 #pragma GCC unroll 4
-        for (const uint32_t later : coming) {
-          reducer_->prefetch(lane, later);
+      for (int j = 0; j < kCount; ++j) {
+        lanes[j] = lanes_[pack];
+        lanes[j].x += j * W::kLanes;
+        if ((kCount > 1 ? j : pack) % kPacksPerLine<T, W> == 0) {
+#pragma GCC unroll 4
+          for (const uint32_t later : coming) {
+            reducer_->prefetch(lanes[j], later);
+          }
         }
       }
-      State state = states[pack];
 #pragma GCC unroll 4
-      for (int i = 0; i < kRows; ++i) {
-        auto row = reducer_->load(lane, nodes[i], edges[i]);
-        reducer_->complete(row, lane, nodes[i], edges[i]);
-        reducer_->add(state, row, edges[i]);
+      for (int j = 0; j < kCount; ++j) {
+        State state = states[pack + j];
+#pragma GCC unroll 4
+        for (int i = 0; i < kRows; ++i) {
+          auto row = reducer_->load(lanes[j], nodes[i], edges[i]);
+          reducer_->complete(row, lanes[j], nodes[i], edges[i]);
+          reducer_->add(state, row, edges[i]);
+        }
+        states[pack + j] = state;
       }
-      states[pack] = state;
+    };
+    int64_t pack = 0;
+    if constexpr (kNeedsAvx2<W, T>) {
+      for (; pack < packs_in_runs_; pack += kRun) {
+        add_packs.template operator()<kRun>(pack);
+      }
+    }
+    for (; pack < packs_; ++pack) {
+      add_packs.template operator()<1>(pack);
     }
   }
 
  private:
-  static constexpr int64_t kBytesAhead = 4096;
+  static constexpr int64_t kBytesAhead = 8192;
+  // Neighbouring packs of one head share their weights and the arithmetic of their addresses.
+  static constexpr int kRun = 4;
+
+  [[nodiscard]] bool starts_run(int64_t pack) const {
+    const int64_t last = pack + kRun - 1;
+    return last < packs_ && lanes_[last].head == lanes_[pack].head &&
+           lanes_[last].x == lanes_[pack].x + (kRun - 1) * W::kLanes;
+  }
 
   // Callers by name can pass any neighbours, so they are clamped.
   [[nodiscard]] uint32_t node(int64_t row) const {
@@ -124,6 +152,7 @@ class EdgeRows {
 
   const Reducer* reducer_;
   int64_t packs_;
+  int64_t packs_in_runs_ = 0;
   int64_t ahead_;
   std::array<typename Reducer::Lane, kMaxPacks> lanes_{};
 };

@@ -33,6 +33,13 @@ struct Simd {
 
   template <class A>
   static Pack<A> splat(A value) {
+#if __has_builtin(__builtin_shufflevector)
+    // g++ would fill these lanes one by one, since it lowers them before it knows of AVX2.
+    if constexpr (kCount == 8 && sizeof(A) == 4) {
+      const auto half = Simd<4>::splat(value);
+      return __builtin_shufflevector(half, half, 0, 0, 0, 0, 0, 0, 0, 0);
+    }
+#endif
     return value - Pack<A>{};  // subtracting keeps the sign of -0
   }
 
