@@ -24,8 +24,13 @@ bool next_fields(Lines& lines, Fields& fields) {
   fields.clear();
   while (fields.empty() && !lines.rest().empty()) {
     const std::string_view line = trim(lines.next().value_or(""));
-    if (!line.starts_with('#')) {
-      split_fields(trim(line.substr(0, std::min(line.find(" #"), line.find("\t#")))), fields);
+    const size_t mark =
+        line.starts_with('#') ? 0 : std::min({line.find(" #"), line.find("\t#"), line.size()});
+    const std::string_view comment = trim(line.substr(mark));
+    TORCH_CHECK(comment.empty() || is_comment(comment), lines.where(), ": ", excerpt(comment),
+                " is a spreadsheet's failed cell");
+    if (mark > 0) {
+      split_fields(trim(line.substr(0, mark)), fields);
     }
   }
   return !fields.empty();

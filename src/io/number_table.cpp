@@ -1,7 +1,6 @@
 #include "io/number_table.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <iomanip>
 #include <limits>
@@ -28,16 +27,9 @@ bool has_decimal_comma(std::string_view line) {
   return false;
 }
 
-// A spreadsheet writes a failed cell as #N/A, #REF! and the like, which must not pass for a
-// comment.
 std::string_view without_comment(std::string_view line) {
-  constexpr std::array<std::string_view, 7> kFailedCells{"#N/A",  "#DIV/0!", "#NAME?", "#NULL!",
-                                                         "#NUM!", "#REF!",   "#VALUE!"};
   const size_t mark = std::min(line.find('#'), line.size());
-  const auto starts_there = [&](std::string_view cell) {
-    return line.substr(mark).starts_with(cell);
-  };
-  return std::ranges::any_of(kFailedCells, starts_there) ? line : line.substr(0, mark);
+  return is_comment(line.substr(mark)) ? line.substr(0, mark) : line;
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "io/text.h"
 
 #include <algorithm>
+#include <array>
 #include <cctype>
 #include <charconv>
 #include <cmath>
@@ -100,6 +101,13 @@ std::optional<double> parse_number(std::string_view field) {
   const char* end = std::to_address(field.end());
   const auto parsed = std::from_chars(std::to_address(field.begin()), end, value);
   return parsed.ec == std::errc() && parsed.ptr == end ? std::optional(value) : std::nullopt;
+}
+
+bool is_comment(std::string_view text) {
+  constexpr std::array<std::string_view, 7> kFailedCells{"#N/A",  "#DIV/0!", "#NAME?", "#NULL!",
+                                                         "#NUM!", "#REF!",   "#VALUE!"};
+  return text.starts_with('#') &&
+         std::ranges::none_of(kFailedCells, [&](auto cell) { return text.starts_with(cell); });
 }
 
 std::string lower_case(std::string_view text) {

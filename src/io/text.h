@@ -51,6 +51,9 @@ std::string_view trim(std::string_view text, std::string_view unwanted = kBlank)
 // are empty fields at the end, which are a spreadsheet's padding.
 void split_fields(std::string_view line, std::vector<std::string_view>& fields);
 
+// It starts with '#', and not with a spreadsheet's failed cell, such as #N/A or #REF!.
+bool is_comment(std::string_view text);
+
 std::optional<double> parse_number(std::string_view field);
 std::string lower_case(std::string_view text);
 

@@ -75,6 +75,7 @@ TEST_F(NodeFiles, LinqsErrorsNameTheLine) {
   expect_error("1,0,0,0,a\n2,1,x,0,b\n", "1 2\n", {"line 2", "'x' is not a number"});
   expect_error("1,0,0,a\n2,1,,b\n", "1 2\n", {"line 2", "'' is not a number"});
   expect_error("1 0 a\n2 nan b\n", "1 2\n", {"line 2", "not a finite"});
+  expect_error("1 0 a\n2 1 b\n", "1 2\n#N/A\t1\n", {"line 2", "failed cell"});
   expect_error("", "1 2\n", {"lists no nodes"});
 }
 
