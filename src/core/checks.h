@@ -15,7 +15,7 @@ inline std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {
   return tensor.defined() ? std::optional(tensor) : std::nullopt;
 }
 
-// Defined, and neither sparse nor nested. The other checks begin with this one.
+// Defined, and neither sparse nor nested.
 void check_strided(std::string_view op, std::string_view name, const at::Tensor& tensor);
 
 // float16, bfloat16, float32 or float64.

@@ -25,10 +25,13 @@ bool reaches_disk(const std::filesystem::path& path) {
 
 }  // namespace
 
-std::ifstream open_for_reading(const std::filesystem::path& path) {
+std::ifstream open_for_reading(const std::filesystem::path& path, uintmax_t most_gib) {
   std::ifstream stream(path, std::ios::binary);
   TORCH_CHECK(stream.is_open(), path.string(), ": cannot be opened: ", system_reason());
   TORCH_CHECK(std::filesystem::is_regular_file(path), path.string(), ": is not a regular file");
+  const uintmax_t bytes = std::filesystem::file_size(path);
+  TORCH_CHECK(bytes <= most_gib << 30U, path.string(), ": has ", bytes, " bytes, and the limit is ",
+              most_gib, " GiB");
   return stream;
 }
 
@@ -39,13 +42,9 @@ void read_exactly(std::istream& stream, const std::filesystem::path& path, void*
 }
 
 std::string read_file(const std::filesystem::path& path) {
-  constexpr uintmax_t kMaxBytes = uintmax_t{16} << 30U;
-  std::ifstream stream = open_for_reading(path);
-  const uintmax_t bytes = std::filesystem::file_size(path);
-  TORCH_CHECK(bytes <= kMaxBytes, path.string(), ": has ", bytes, " bytes, and the limit is ",
-              kMaxBytes);
-  std::string content(bytes, ' ');
-  read_exactly(stream, path, content.data(), bytes);
+  std::ifstream stream = open_for_reading(path, kMostParsedGiB);
+  std::string content(std::filesystem::file_size(path), ' ');
+  read_exactly(stream, path, content.data(), content.size());
   return content;
 }
 

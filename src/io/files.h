@@ -11,13 +11,16 @@
 
 namespace offgrid::io {
 
-std::ifstream open_for_reading(const std::filesystem::path& path);
+// The largest files: those that are parsed or converted in memory, and arrays read in place.
+constexpr uintmax_t kMostParsedGiB = 16;
+constexpr uintmax_t kMostArrayGiB = 1024;
+
+std::ifstream open_for_reading(const std::filesystem::path& path, uintmax_t most_gib);
 
 // Throws if the file ends first.
 void read_exactly(std::istream& stream, const std::filesystem::path& path, void* data,
                   uint64_t bytes);
 
-// Of up to 16 GiB.
 std::string read_file(const std::filesystem::path& path);
 
 // What comes before the suffix, in order. Hidden files are left out: archives made on macOS carry a

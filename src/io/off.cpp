@@ -33,6 +33,7 @@ RawCloud read_off(const std::filesystem::path& path) {
   const std::vector<std::string_view> counts = read_counts(lines);
   const int64_t points = lines.count(counts[0]);
   const int64_t faces = lines.count(counts[1]);
+  lines.expect_bytes(fewest_text_bytes(static_cast<double>(3 * points + faces)));
   const auto next = [&](const char* what, int64_t done, int64_t promised) -> const auto& {
     const auto& words = lines.next_words();
     TORCH_CHECK(!words.empty(), lines.file(), ": is truncated: it has ", done, " of its ", promised,

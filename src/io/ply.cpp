@@ -69,6 +69,7 @@ class Reader {
       }
     }
     TORCH_CHECK(!cloud_.names.empty(), lines_.file(), ": its vertices have no coordinates");
+    lines_.expect_bytes(fewest_bytes());
     data_ = lines_.rest();
     for (const Element& element : elements_) {
       element_ = &element;
@@ -119,6 +120,20 @@ class Reader {
     }
     TORCH_CHECK(!words.empty(), lines_.file(), ": is truncated: its header has no end_header");
     TORCH_CHECK(encoding_ != Encoding::kUnknown, lines_.file(), ": its header has no format line");
+  }
+
+  // Lists may be empty.
+  [[nodiscard]] double fewest_bytes() const {
+    double values = 0;
+    double bytes = 0;
+    for (const Element& element : elements_) {
+      for (const Property& property : element.properties) {
+        const Type* first = property.length != nullptr ? property.length : property.type;
+        values += static_cast<double>(element.count);
+        bytes += static_cast<double>(element.count * first->bytes);
+      }
+    }
+    return is_text() ? fewest_text_bytes(values) : bytes;
   }
 
   [[nodiscard]] std::string record() const {

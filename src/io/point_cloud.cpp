@@ -65,7 +65,7 @@ RawCloud read_list(const path& file) {
 
 RawCloud read_kitti(const path& file) {
   constexpr int64_t kPointBytes = 4 * sizeof(float);
-  std::ifstream stream = open_for_reading(file);
+  std::ifstream stream = open_for_reading(file, kMostParsedGiB);
   const auto bytes = static_cast<int64_t>(std::filesystem::file_size(file));
   TORCH_CHECK(bytes > 0, file.string(), ": has no points");
   TORCH_CHECK(bytes % kPointBytes == 0, file.string(),

@@ -5,6 +5,7 @@
 #include <cctype>
 #include <charconv>
 #include <cmath>
+#include <iomanip>
 
 #include <c10/util/Exception.h>
 
@@ -50,6 +51,13 @@ const std::vector<std::string_view>& Lines::next_words() {
     }
   }
   return words_;
+}
+
+void Lines::expect_bytes(double fewest) const {
+  TORCH_CHECK(fewest <= static_cast<double>(rest_.size()), file_,
+              ": is truncated: the counts in its header need at least ",
+              c10::str(std::fixed, std::setprecision(0), fewest), " bytes, but only ", rest_.size(),
+              " follow");
 }
 
 std::string Lines::where() const { return file_ + ", line " + std::to_string(number_); }

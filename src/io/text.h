@@ -12,6 +12,9 @@ namespace offgrid::io {
 
 constexpr std::string_view kBlank = " \t";
 
+// A digit for each value, and a separator between two.
+constexpr double fewest_text_bytes(double values) { return 2 * values - 1; }
+
 // Steps through a file's lines, whatever their ending, after any byte-order mark.
 class Lines {
  public:
@@ -25,6 +28,9 @@ class Lines {
 
   // Of the next line that has any before a '#'; none at the end of the file.
   const std::vector<std::string_view>& next_words();
+
+  // Throws if what a header has just declared cannot fit in the rest of the file.
+  void expect_bytes(double fewest) const;
 
   [[nodiscard]] std::string_view rest() const { return rest_; }
   [[nodiscard]] int64_t number() const { return number_; }

@@ -33,6 +33,6 @@ for reader in "${readers[@]}"; do
     [[ $seed != "$reader"* ]] || printf "${seeds[$seed]}" >"$reader/$seed"
   done
   OFFGRID_FUZZ_READER=$reader "$program" "$reader" "-max_total_time=$seconds" -timeout=10 \
-    -malloc_limit_mb=256 -detect_leaks=0 -verbosity=0 -print_final_stats=1 \
+    -malloc_limit_mb=256 -detect_leaks=0 -verbosity=0 -print_funcs=0 -print_final_stats=1 \
     "-artifact_prefix=$findings/$reader-"
 done

@@ -90,7 +90,8 @@ TEST_F(PointFiles, ReadsOffMeshes) {
                           {"OFF\n4\n", "numbers of vertices, faces"},
                           {"OFF\n4 2 0\n" + body, "is truncated: it has 1 of its 2 faces"},
                           {"OFF\n4 0 0\n" + body, "line 7: goes on after"},
-                          {"OFF\n999999999999 1 0\n" + body, "line 7: vertex 5 of"},
+                          {"OFF\n999999999999 1 0\n" + body, "counts in its header need at least"},
+                          {"OFF\n5 1 0\n" + body, "line 7: vertex 5 of"},
                           {"OFF\n1 1 0\n0 0 0\n3 0 0 1\n", "line 4: a face names vertex 1"},
                           {"OFF\n1 1 0\n0 0 0\n3 0 0\n", "lists only 2"}});
 }
@@ -124,19 +125,33 @@ TEST_F(PointFiles, ReadsPlyInEachEncoding) {
     EXPECT_TRUE(fails_with([&] { std::ignore = read("a.ply", little.substr(0, size)); }, {"a.ply"}))
         << size;
   }
+  const std::string rest = "1 1 1 1\n2 2 2 2\n3 3 3 3\n0\n";
   const std::string flat =
       "ply\nformat ascii 1.0\nelement vertex 1\nproperty float x\nproperty float y\n";
   expect_errors(
       "a.ply",
       {{little.substr(0, little.size() - 3), "is truncated: it ends in vertex 3 of 3"},
+       {little.substr(0, little.size() - 7), "need at least 17 bytes, but only 16 follow"},
+       {ply_header("ascii") + "3 2 1 0\n", "need at least 27 bytes, but only 8 follow"},
        {little + "more", "goes on after"},
-       {ply_header("ascii") + "3 2 1 3\n", "line 14: face 1 of 1: a face names vertex 3"},
-       {ply_header("ascii") + "3 2 1 0\n1 2 3\n", "line 15: vertex 1 of 3 has too few values"},
-       {ply_header("ascii") + "3 2 1 0 7\n", "too many values"},
+       {ply_header("ascii") + "3 2 1 3\n" + rest, "line 14: face 1 of 1: a face names vertex 3"},
+       {ply_header("ascii") + "3 2 1 0\n1 2 3\n" + rest,
+        "line 15: vertex 1 of 3 has too few values"},
+       {ply_header("ascii") + "3 2 1 0 7\n" + rest, "too many values"},
        {ply_header("zipped"), "'zipped' is not a PLY format"},
        {flat + "property quad z\n", "line 6: 'quad' is not a PLY type"},
        {flat + "end_header\n1 2\n", "one value named z"},
        {"solid cube\n", "is not a PLY file"}});
+}
+
+TEST_F(PointFiles, RefusesAFileAboveItsLimitWithoutReadingIt) {
+  for (const auto& [name, gib] :
+       {std::pair("a.ply", 16), {"a.off", 16}, {"a.csv", 16}, {"a.bin", 16}, {"a.npy", 1024}}) {
+    folder.write(name, "");
+    std::filesystem::resize_file(folder.path() / name, (uintmax_t{1} << 30U) * gib + 16);  // a hole
+    EXPECT_TRUE(fails_with([&] { io::read_point_cloud(folder.path() / name); },
+                           {name, c10::str("the limit is ", gib, " GiB")}));
+  }
 }
 
 TEST_F(PointFiles, ReadsThePlyThatItWrites) {
