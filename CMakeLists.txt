@@ -16,7 +16,8 @@ option(OFFGRID_EXAMPLES "Build the trainers and the benchmark" ${PROJECT_IS_TOP_
 option(OFFGRID_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(OFFGRID_INSTALL "Provide install rules and a CPack archive" ${PROJECT_IS_TOP_LEVEL})
 option(OFFGRID_NETCDF "Read NetCDF files, if netcdf-c is installed" ON)
-option(OFFGRID_FUZZ "Build offgrid_fuzz, and sanitise all C++; needs clang" OFF)
+option(OFFGRID_SANITIZE "Build all C++ with AddressSanitizer and UBSan" OFF)
+option(OFFGRID_FUZZ "Build offgrid_fuzz, with those sanitisers; needs clang" OFF)
 option(OFFGRID_WERROR "Treat compiler warnings as errors" ${PROJECT_IS_TOP_LEVEL})
 
 if(PROJECT_IS_TOP_LEVEL)
@@ -30,9 +31,10 @@ endif()
 
 include(cmake/Libtorch.cmake)
 include(cmake/Dependencies.cmake)
-if(OFFGRID_FUZZ)
-  add_compile_options(-g1 -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all)
-  add_link_options(-fsanitize=fuzzer-no-link,address,undefined)
+if(OFFGRID_SANITIZE OR OFFGRID_FUZZ)
+  set(sanitizers -fsanitize=address,undefined $<$<BOOL:${OFFGRID_FUZZ}>:-fsanitize=fuzzer-no-link>)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitizers};-g1;-fno-sanitize-recover=all>")
+  add_link_options(${sanitizers})
 endif()
 include(cmake/Targets.cmake)
 

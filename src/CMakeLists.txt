@@ -116,6 +116,7 @@ if(OFFGRID_CUDA)
     points/mlp/cuda/pass.cu
     sphere/cuda/entry_list.cu
     sphere/cuda/mix.cu
+    sphere/cuda/outer.cu
     sphere/cuda/separable.cu
     sphere/cuda/toeplitz.cu
     sphere/cuda/transpose.cu
@@ -125,6 +126,7 @@ if(OFFGRID_CUDA)
     attention/cuda/layout.cu
     attention/cuda/primitives.cu
     attention/cuda/select.cu
+    attention/cuda/select_small.cu
     attention/cuda/tile_sums.cu
     attention/cuda/token_by_token.cu)
   # wgmma exists only in sm_90a, which libtorch's "9.0" does not ask for.

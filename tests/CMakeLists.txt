@@ -2,6 +2,7 @@ offgrid_example(offgrid_tests
   large_test.cpp
   op_table_test.cpp
   reference_test.cpp
+  stress_test.cpp
   attention/fused_test.cpp
   attention/plain.cpp
   attention/reference_ops.cpp

@@ -9,7 +9,6 @@
 
 #include <ATen/autocast_mode.h>
 #include <ATen/record_function.h>
-#include <c10/core/AutogradState.h>
 #include <c10/util/ScopeExit.h>
 
 #if OFFGRID_CUDA
@@ -324,10 +323,7 @@ TEST_P(CudaOpTable, RunsFromEightThreadsOnTwoStreams) {
 }
 
 TEST_P(CudaOpTable, KeepsNoMemory) {
-  // Autograd's own thread would free a step's tensors some time after it.
-  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
-  const auto restore = c10::make_scope_exit(
-      [] { c10::AutogradState::get_tls_state().set_multithreading_enabled(true); });
+  const BackwardOnThisThread in_order;
   const Sample sample = row().samples().front();
   const Tensors inputs = cast(sample.inputs, at::kFloat, device());
   const auto bytes_after = [&](int steps) {

@@ -29,22 +29,31 @@ struct Workload {
   int64_t blocks_per_row;
   int64_t first_blocks = 0;
   int64_t diagonal_blocks = 0;
+  bool is_ragged = false;  // the last block is cut short, and each sample masked to its own length
 
   [[nodiscard]] int64_t budget() const { return blocks_per_row * length / kBlock; }
   [[nodiscard]] double scale() const { return 1 / std::sqrt(static_cast<double>(depth)); }
 };
 
-Workload workload_named(const std::string& name, at::Device device) {
+Workload workload_named(const std::string& name, const Setting& setting) {
   const std::vector<Workload> all{
       {"short512_4", 32, 12, 512, 64, 4},    {"doc4k_4", 4, 12, 4096, 64, 4},
       {"doc4k_16", 4, 12, 4096, 64, 16},     {"doc4k_16_priors", 4, 12, 4096, 64, 16, 5, 3},
       {"long32k_32", 1, 16, 32768, 128, 32}, {"long256k_32", 1, 8, 262144, 64, 32}};
   Workload workload = *std::ranges::find(all, name, &Workload::name);
-  if (device.is_cpu()) {
+  if (setting.device.is_cpu()) {
     workload.batch = 1;
     workload.heads = workload.length > 4096 ? 2 : workload.heads;
     workload.length = std::min<int64_t>(workload.length, 8192);
   }
+  constexpr int64_t kLargestBlock = 128;
+  if (workload.batch > 1) {
+    workload.heads = setting.scaled(workload.heads);
+  } else {
+    workload.length = setting.scaled(workload.length / kLargestBlock) * kLargestBlock;
+  }
+  workload.depth = setting.is_odd ? (workload.depth == 64 ? 80 : 112) : workload.depth;
+  workload.is_ragged = setting.is_odd;
   return workload;
 }
 
@@ -96,17 +105,30 @@ Tensor dense_formula(const Workload& w, const Inputs& in, const ops::BlockLayout
 
 // `block` is 0 for MRA-2.
 Contest attention(const Workload& w, int64_t block, at::ScalarType dtype, at::Device device) {
-  const Inputs inputs = operands(w, dtype, device);
+  Inputs inputs = operands(w, dtype, device);
   const ops::BlockLayout layout =
       block == 0 ? ops::mra2_layout(inputs[0], inputs[1], {}, w.budget(), w.first_blocks,
                                     w.diagonal_blocks)
                  : ops::BlockLayout::from_indices(chosen_pairs(w, inputs, block), w.length / block,
                                                   w.length / block, block);
+  std::optional<Tensor> mask;
+  if (w.is_ragged) {
+    const int64_t length = w.length - 13;
+    for (Tensor& input : inputs) {
+      input = input.slice(2, 0, length).contiguous();
+    }
+    mask = at::arange(length, device) < at::linspace(0.9, 1, w.batch, device).unsqueeze(1) * length;
+  }
   const Computation ours = [=](const Inputs& in) {
-    return block == 0 ? ops::mra2_attention(in[0], in[1], in[2], {}, w.budget(), "full",
+    return block == 0 ? ops::mra2_attention(in[0], in[1], in[2], mask, w.budget(), "full",
                                             w.first_blocks, w.diagonal_blocks)
-                      : std::get<0>(ops::block_sparse_attention(in[0], in[1], in[2], layout));
+                      : std::get<0>(ops::block_sparse_attention(in[0], in[1], in[2], layout,
+                                                                {.key_mask = mask}));
   };
+  // Two products forward, and five backward.
+  const double product = 2 * layout.block_mask().count_nonzero().item<double>() *
+                         static_cast<double>(layout.block_size() * layout.block_size() * w.depth);
+  const double operand = bytes_of({inputs[0]});
   return {.inputs = inputs,
           .ours = ours,
           .rivals = {{"dense attention",
@@ -114,25 +136,32 @@ Contest attention(const Workload& w, int64_t block, at::ScalarType dtype, at::De
                         return at::scaled_dot_product_attention(in[0], in[1], in[2]);
                       }}},
           .reference = [=](const Inputs& in) { return dense_formula(w, in, layout, block == 0); },
+          .forward_bytes = 4 * operand,
+          .train_bytes = 12 * operand,
+          .forward_flops = 2 * product,
+          .train_flops = 7 * product,
           .hides_launches = true};
 }
 
 Row attention_row(const std::string& name, int64_t block, const std::string& dtype) {
   return {"attention", name,
           block == 0 ? "mra2_attention" : "block_sparse_" + std::to_string(block), dtype,
-          [=](at::Device device) {
+          [=](const Setting& setting) {
+            const at::Device device = setting.device;
             const at::ScalarType type = dtype == "bf16" ? at::kBFloat16 : at::kFloat;
-            Workload w = workload_named(name, device);
+            Workload w = workload_named(name, setting);
             Contest contest = attention(w, block, type, device);
             w.batch = w.heads = 1;
+            w.is_ragged = false;
             w.length = std::min<int64_t>(w.length, 32768);
             contest.checked_instead = [=] { return attention(w, block, type, device); };
             return contest;
           }};
 }
 
-Contest primitive(const std::string& op, at::Device device) {
-  const Workload w = workload_named("doc4k_16", device);
+Contest primitive(const std::string& op, const Setting& setting) {
+  const at::Device device = setting.device;
+  const Workload w = workload_named("doc4k_16", setting);
   const Inputs tokens = operands(w, at::kFloat, device);
   const int64_t n = w.length / kBlock;
   const Tensor indices = chosen_pairs(w, tokens, kBlock).flatten(0, 1).to(at::kInt);
@@ -152,45 +181,50 @@ Contest primitive(const std::string& op, at::Device device) {
   const auto by_row = [=](const Tensor& entries, const Tensor& like) {
     return at::zeros_like(like).flatten(0, 1).index_add_(0, rows, entries).view_as(like);
   };
-  const auto contest = [](const std::function<Tensor()>& ours, const char* name,
+  const auto contest = [](const Inputs& read, const std::function<Tensor()>& ours, const char* name,
                           const std::function<Tensor()>& rival) {
     return Contest{.ours = [=](const Inputs&) { return ours(); },
                    .rivals = {{name, [=](const Inputs&) { return rival(); }}},
+                   .forward_bytes = bytes_of(read) + bytes_of({ours()}),
                    .hides_launches = true};
   };
   const Tensor lines = a.select(2, 0).contiguous();
   if (op == "mm_to_sparse") {
-    return contest([=] { return ops::mra::mm_to_sparse(a, b, indices); }, "index_select and bmm",
-                   [=] { return pick(b, columns).mT().bmm(pick(a, rows)).view_as(sparse); });
+    return contest(
+        {a, b}, [=] { return ops::mra::mm_to_sparse(a, b, indices); }, "index_select and bmm",
+        [=] { return pick(b, columns).mT().bmm(pick(a, rows)).view_as(sparse); });
   }
   if (op == "sparse_dense_mm") {
-    return contest([=] { return ops::mra::sparse_dense_mm(sparse, indices, b, n); },
-                   "bmm and index_add_",
-                   [=] { return by_row(pick(b, columns).bmm(sparse.flatten(0, 1)), a); });
+    return contest(
+        {sparse, b}, [=] { return ops::mra::sparse_dense_mm(sparse, indices, b, n); },
+        "bmm and index_add_",
+        [=] { return by_row(pick(b, columns).bmm(sparse.flatten(0, 1)), a); });
   }
   if (op == "reduce_sum") {
-    return contest([=] { return ops::mra::reduce_sum(sparse, indices, n, n); },
-                   "sum and index_add_",
-                   [=] { return by_row(sparse.sum(2).flatten(0, 1), lines); });
+    return contest(
+        {sparse}, [=] { return ops::mra::reduce_sum(sparse, indices, n, n); }, "sum and index_add_",
+        [=] { return by_row(sparse.sum(2).flatten(0, 1), lines); });
   }
   if (op == "scatter") {
-    return contest([=] { return ops::mra::scatter(lines, indices, n); }, "index_select and expand",
-                   [=] {
-                     return pick(lines, rows)
-                         .view({sparse.size(0), -1, 1, kBlock})
-                         .expand_as(sparse)
-                         .contiguous();
-                   });
+    return contest(
+        {lines}, [=] { return ops::mra::scatter(lines, indices, n); }, "index_select and expand",
+        [=] {
+          return pick(lines, rows)
+              .view({sparse.size(0), -1, 1, kBlock})
+              .expand_as(sparse)
+              .contiguous();
+        });
   }
   const Tensor values = sparse.select(2, 0).mT().contiguous();
   const Tensor owners = indices.floor_divide(n).to(at::kLong).unsqueeze(1).expand_as(values);
-  return contest([=] { return std::get<1>(ops::mra::index_max(values, indices, n, n)); },
-                 "scatter_reduce_ and gather",
-                 [=] {
-                   const Tensor lowest = values.new_full({values.size(0), kBlock, n},
-                                                         -std::numeric_limits<double>::infinity());
-                   return lowest.scatter_reduce_(2, owners, values, "amax").gather(2, owners);
-                 });
+  return contest(
+      {values}, [=] { return std::get<1>(ops::mra::index_max(values, indices, n, n)); },
+      "scatter_reduce_ and gather",
+      [=] {
+        const Tensor lowest =
+            values.new_full({values.size(0), kBlock, n}, -std::numeric_limits<double>::infinity());
+        return lowest.scatter_reduce_(2, owners, values, "amax").gather(2, owners);
+      });
 }
 
 }  // namespace
@@ -209,7 +243,7 @@ std::vector<Row> attention_rows() {
   add({"long32k_32"}, 128, "bf16");
   for (const char* op : {"mm_to_sparse", "sparse_dense_mm", "index_max", "reduce_sum", "scatter"}) {
     rows.push_back({"attention", "doc4k_16", op, "fp32",
-                    [=](at::Device device) { return primitive(op, device); }});
+                    [=](const Setting& setting) { return primitive(op, setting); }});
   }
   return rows;
 }

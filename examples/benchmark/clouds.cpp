@@ -19,28 +19,26 @@ Tensor uniform(at::IntArrayRef sizes, double low, double high) {
   return at::empty(sizes).uniform_(low, high);
 }
 
-Tensor torus() {
-  const Tensor around = uniform({1024}, 0, kTurn);
-  const Tensor across = uniform({1024}, 0, kTurn);
+Tensor torus(int64_t points) {
+  const Tensor around = uniform({points}, 0, kTurn);
+  const Tensor across = uniform({points}, 0, kTurn);
   const Tensor reach = 0.7 + 0.3 * across.cos();
   return at::stack({reach * around.cos(), reach * around.sin(), 0.3 * across.sin()}, 1) *
          uniform({3}, 0.6, 1);
 }
 
 // Box 0 is the room, and the others stand on its floor.
-Tensor room() {
-  constexpr int64_t kPoints = 40'000;
+Tensor room(int64_t points) {
   constexpr int64_t kBoxes = 12;
   const Tensor walls = at::tensor({7.0F, 6.0F, 2.6F}).unsqueeze(0);
   const Tensor sides = at::cat({walls, uniform({kBoxes, 3}, 0.4, 1.4)});
   const Tensor corners =
       at::rand({kBoxes + 1, 3}) * (walls - sides) * at::tensor({1.0F, 1.0F, 0.0F});
-  const Tensor box =
-      at::randint(1, kBoxes + 1, {kPoints}, at::kLong) * (at::rand({kPoints}) >= 0.7);
-  const Tensor place = at::rand({kPoints, 3})
-                           .scatter_(1, at::randint(3, {kPoints, 1}, at::kLong),
-                                     at::randint(2, {kPoints, 1}, at::kFloat));
-  return corners.index({box}) + place * sides.index({box}) + 0.005 * at::randn({kPoints, 3});
+  const Tensor box = at::randint(1, kBoxes + 1, {points}, at::kLong) * (at::rand({points}) >= 0.7);
+  const Tensor place = at::rand({points, 3})
+                           .scatter_(1, at::randint(3, {points, 1}, at::kLong),
+                                     at::randint(2, {points, 1}, at::kFloat));
+  return corners.index({box}) + place * sides.index({box}) + 0.005 * at::randn({points, 3});
 }
 
 // Rays stop at the ground, or at the wall of their sector.
@@ -64,23 +62,35 @@ Tensor centres_of(const Tensor& xyz, const Tensor& picks) {
 
 }  // namespace
 
-CloudWorkload cloud_workload(const std::string& name) {
+CloudWorkload cloud_workload(const std::string& name, const Setting& setting) {
   const std::map<std::string, CloudWorkload> workloads{
       {"object", {name, 32, 512, 0.2, 32, {0, 64, 64, 128}}},
       {"object2", {name, 32, 128, 0.4, 64, {128, 128, 128, 256}}},
       {"indoor", {name, 8, 2048, 0.2, 64, {1, 64, 64, 128}}},
       {"lidar", {name, 4, 4096, 0.8, 32, {32, 32, 32}}}};
-  return workloads.at(name);
+  CloudWorkload workload = workloads.at(name);
+  int64_t& count = name.starts_with("object") ? workload.clouds : workload.centres;
+  count = setting.scaled(count);
+  workload.centres = setting.off(workload.centres);
+  workload.slots = setting.off(workload.slots);
+  for (int64_t& width : workload.mlp) {
+    width = setting.off(width);
+  }
+  return workload;
 }
 
-Scene::Scene(CloudWorkload workload_, at::Device device) : workload(std::move(workload_)) {
+Scene::Scene(CloudWorkload workload_, const Setting& setting_)
+    : workload(std::move(workload_)), setting(setting_) {
+  const at::Device device = setting.device;
   const bool is_lidar = workload.name == "lidar";
   std::vector<Tensor> clouds;
   for (int64_t cloud = 0; cloud < workload.clouds; ++cloud) {
     if (is_lidar) {
-      clouds.push_back(scan(1800 + 50 * cloud));
+      clouds.push_back(
+          scan(setting.scaled(setting.is_odd ? 451 + 950 * cloud : 1800 + 50 * cloud)));
     } else {
-      clouds.push_back(workload.name == "indoor" ? room() : torus());
+      clouds.push_back(workload.name == "indoor" ? room(setting.off(setting.scaled(40'000)))
+                                                 : torus(setting.off(1024)));
     }
     sizes.push_back(clouds.back().size(0));
   }
@@ -90,7 +100,8 @@ Scene::Scene(CloudWorkload workload_, at::Device device) : workload(std::move(wo
     new_cnt = at::full_like(xyz_cnt, workload.centres);
   }
   if (workload.name == "object2") {
-    xyz = centres_of(xyz, ops::farthest_point_sample(xyz, cloud_workload("object").centres));
+    xyz =
+        centres_of(xyz, ops::farthest_point_sample(xyz, cloud_workload("object", setting).centres));
   }
   centres = centres_of(xyz, sample());
 }

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include <ATen/core/Tensor.h>
+#include "benchmark/rows.h"
 
 namespace offgrid::bench {
 
@@ -17,13 +17,14 @@ struct CloudWorkload {
   std::vector<int64_t> mlp;
 };
 
-// "object", "object2", "indoor" or "lidar".
-CloudWorkload cloud_workload(const std::string& name);
+// "object", "object2", "indoor" or "lidar". A scale changes the number of objects, and the size of
+// the other clouds.
+CloudWorkload cloud_workload(const std::string& name, const Setting& setting);
 
 // Points on surfaces in random order, and their sampled centres. Lidar scans are a stack, and the
 // others a batch.
 struct Scene {
-  Scene(CloudWorkload workload_, at::Device device);
+  Scene(CloudWorkload workload_, const Setting& setting_);
 
   [[nodiscard]] bool is_stack() const { return xyz_cnt.defined(); }
 
@@ -40,6 +41,7 @@ struct Scene {
   [[nodiscard]] at::Tensor sample() const;
 
   CloudWorkload workload;
+  Setting setting;
   std::vector<int64_t> sizes;
   at::Tensor xyz;
   at::Tensor xyz_cnt;

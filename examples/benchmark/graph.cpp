@@ -14,8 +14,6 @@ using at::Tensor;
 using Inputs = std::vector<Tensor>;
 using torch::autograd::AutogradContext;
 
-constexpr int64_t kChannels = 128;
-
 // The edges are in order of target.
 struct Graph {
   Tensor indptr;
@@ -74,16 +72,19 @@ Computation ours_of(const std::string& op, const ops::GraphPlan& plan, const Ten
   return [=](const Inputs& in) { return ops::gather_reduce(in[0], plan, {}, "max"); };
 }
 
-Contest contest_of(const std::string& op, at::ScalarType dtype, at::Device device) {
+Contest contest_of(const std::string& op, at::ScalarType dtype, const Setting& setting) {
+  const at::Device device = setting.device;
+  const int64_t channels = setting.off(128);
   const bool is_max = op == "gather_max";
   const int64_t share = device.is_cpu() ? 10 : 1;
-  const Graph graph(2'400'000 / share, 60'000'000 / share, dtype, device);
+  const Graph graph(setting.scaled(2'400'000 / share), setting.scaled(60'000'000 / share), dtype,
+                    device);
   const ops::GraphPlan plan(at::stack({graph.sources, graph.targets}), graph.nodes(),
                             ops::Loops::kSkip);
-  const Tensor x = at::randn({graph.nodes(), kChannels}, graph.weight.options());
+  const Tensor x = at::randn({graph.nodes(), channels}, graph.weight.options());
   // Random sources leave the cache next to nothing to reuse.
   const auto bytes =
-      static_cast<double>((graph.sources.numel() + graph.nodes()) * kChannels * x.element_size());
+      static_cast<double>((graph.sources.numel() + graph.nodes()) * channels * x.element_size());
   Contest contest{
       .inputs = {x},
       .ours = ours_of(op, plan, graph.weight),
@@ -103,7 +104,7 @@ Contest contest_of(const std::string& op, at::ScalarType dtype, at::Device devic
 
 Row message(const std::string& op, at::ScalarType dtype) {
   return {"graph", "message", op, dtype == at::kFloat ? "fp32" : "bf16",
-          [=](at::Device device) { return contest_of(op, dtype, device); }};
+          [=](const Setting& setting) { return contest_of(op, dtype, setting); }};
 }
 
 }  // namespace

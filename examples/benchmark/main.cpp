@@ -1,4 +1,4 @@
-// Times each op through the public API, beside plain libtorch and the device's copy bandwidth.
+// Times each op through the public API, beside plain libtorch and the device's peak rates.
 #include <algorithm>
 #include <cstdlib>
 #include <iostream>
@@ -23,6 +23,8 @@ cxxopts::Options declare_options() {
            {"csv", "Write the times to this file", text(), "FILE"},
            {"bars", "Fail unless an H100 or H200 meets the bars in this file", text(), "FILE"},
            {"threads", "CPU threads; 0 leaves libtorch's choice", examples::number_value("0"), "N"},
+           {"scale", "Multiply each workload's size by this", examples::number_value("1"), "X"},
+           {"odd", "Use sizes just off the round ones, and ragged batches"},
            {"no-tf32", "Run the tf32 rows with float32 accuracy"},
            {"no-rivals", "Neither time libtorch nor check against it"}});
   return options;
@@ -49,18 +51,29 @@ int run_rows(const cxxopts::ParseResult& arguments) {
   TORCH_CHECK(!rows.empty(), "no row matches --family '", text("family"), "' and --filter '",
               text("filter"), "'");
 
-  const double bytes_per_ms = copy_bytes_per_ms(device);
-  Report report(device_name(device), bytes_per_ms, text("csv"), text("bars"));
+  const Setting setting{.device = device,
+                        .scale = examples::positive_option(arguments, "scale"),
+                        .is_odd = arguments.count("odd") > 0};
+  const bool has_bars = setting.scale == 1 && !setting.is_odd;
+  const PeakRates peak = measure_peak_rates(device);
+  Report report(device_name(device), peak, text("csv"), has_bars ? text("bars") : "");
+  int too_large = 0;
   for (const Row& row : rows) {
     torch::manual_seed(0);
     allow_tf32(row.dtype == "tf32" && arguments.count("no-tf32") == 0);
-    const Contest contest = row.prepare(device);
-    const bool with_rivals = arguments.count("no-rivals") == 0 && !contest.rivals.empty();
-    report.add(row, measure(contest, device, bytes_per_ms, with_rivals));
-    if (with_rivals) {
-      check_against_rival(contest.checked_instead ? contest.checked_instead() : contest);
+    try {
+      const Contest contest = row.prepare(setting);
+      const bool with_rivals = arguments.count("no-rivals") == 0 && !contest.rivals.empty();
+      report.add(row, measure(contest, device, peak, with_rivals));
+      if (with_rivals) {
+        check_against_rival(contest.checked_instead ? contest.checked_instead() : contest);
+      }
+    } catch (const c10::OutOfMemoryError&) {
+      std::cout << row.key() << ": out of memory\n";
+      ++too_large;
     }
   }
+  TORCH_CHECK(too_large == 0, too_large, " rows did not fit in the GPU's memory; lower --scale");
   TORCH_CHECK(report.missed_bars() == 0, report.missed_bars(), " rows missed their bars");
   return EXIT_SUCCESS;
 }

@@ -223,12 +223,17 @@ double relative_error(const Tensor& values, const Tensor& exact) {
 
 }  // namespace
 
-double copy_bytes_per_ms(at::Device device) {
+PeakRates measure_peak_rates(at::Device device) {
   const Tensor from = at::rand({device.is_cpu() ? 64'000'000 : 512'000'000}, device);
   const Tensor to = at::empty_like(from);
-  std::vector<Entry> copy{{[&] { to.copy_(from); }}};
-  time_entries(copy, device);
-  return 2.0 * static_cast<double>(from.nbytes()) / copy.front().median();
+  const Tensor square = device.is_cpu()
+                            ? at::randn({1024, 1024})
+                            : at::randn({8192, 8192}, at::device(device).dtype(at::kBFloat16));
+  std::vector<Entry> entries{{[&] { to.copy_(from); }}, {[&] { square.mm(square.t()); }}};
+  time_entries(entries, device);
+  return {.bytes_per_ms = 2.0 * static_cast<double>(from.nbytes()) / entries[0].median(),
+          .flops_per_ms =
+              2.0 * static_cast<double>(square.numel() * square.size(0)) / entries[1].median()};
 }
 
 std::string device_name([[maybe_unused]] at::Device device) {
@@ -273,7 +278,7 @@ void check_against_rival(const Contest& contest) {
   }
 }
 
-Measurement measure(const Contest& contest, at::Device device, double bytes_per_ms,
+Measurement measure(const Contest& contest, at::Device device, const PeakRates& peak,
                     bool with_rivals) {
   const Tensor cotangent = make_cotangent(contest);
   const int threads = at::get_num_threads();
@@ -289,12 +294,15 @@ Measurement measure(const Contest& contest, at::Device device, double bytes_per_
   const std::vector<Times> times = time_all(contenders, contest, cotangent, device);
 
   const std::vector<Tensor> leaves = leaves_of(contest.inputs, false);
+  const auto floor_ms = [&](double bytes, double flops) {
+    return std::max(bytes / peak.bytes_per_ms, flops / peak.flops_per_ms);
+  };
   Measurement result{
       .ours = times[0],
       .peak_mb = peak_mb([&] { train_step(contest, contest.ours, leaves, cotangent); }, device),
       .one_thread = with_one_thread ? std::optional(times[1]) : std::nullopt,
-      .floor = {.forward_ms = contest.forward_bytes / bytes_per_ms,
-                .train_ms = contest.train_bytes / bytes_per_ms}};
+      .floor = {.forward_ms = floor_ms(contest.forward_bytes, contest.forward_flops),
+                .train_ms = floor_ms(contest.train_bytes, contest.train_flops)}};
   if (with_rivals) {
     note_best_rivals(contest, std::span(times).subspan(first_rival), result);
   }

@@ -20,11 +20,15 @@ struct Measurement {
   std::optional<Times> one_thread;  // CPU
   std::optional<Times> rival;       // the best of the rivals in each column
   std::string rival_names;
-  Times floor;  // at the measured copy bandwidth
+  Times floor;  // at the peak rates
 };
 
-// Bytes read plus bytes written by a large copy, in each millisecond.
-double copy_bytes_per_ms(at::Device device);
+struct PeakRates {
+  double bytes_per_ms;  // read plus written, by a large copy
+  double flops_per_ms;  // of a large matrix product, on CUDA in bfloat16
+};
+
+PeakRates measure_peak_rates(at::Device device);
 
 std::string device_name(at::Device device);
 
@@ -35,7 +39,7 @@ void allow_tf32(bool allowed);
 // differ by three times as much as the reference's own do in TF32.
 void check_against_rival(const Contest& contest);
 
-Measurement measure(const Contest& contest, at::Device device, double bytes_per_ms,
+Measurement measure(const Contest& contest, at::Device device, const PeakRates& peak,
                     bool with_rivals);
 
 }  // namespace offgrid::bench

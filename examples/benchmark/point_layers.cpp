@@ -73,7 +73,8 @@ Contest set_abstraction(const Scene& s, bool trains) {
 }
 
 Contest feature_propagation(const Scene& s) {
-  const nn::FeaturePropagation layer(nn::SharedMlpOptions({128, 128, 128}));
+  const int64_t width = s.setting.off(128);
+  const nn::FeaturePropagation layer(nn::SharedMlpOptions({width, width, width}));
   layer.ptr()->to(s.xyz.device());
   const Computation ours = [=](const Inputs& x) {
     return s.is_stack()
@@ -93,7 +94,7 @@ Contest feature_propagation(const Scene& s) {
     const Tensor rows = ops::stack_three_interpolate(x[0], idx, weight);
     return unfused_mlp(layer->mlp, rows.t().unsqueeze(0).unsqueeze(3)).squeeze(3).squeeze(0).t();
   };
-  return {.inputs = {s.features(s.centres, 128)},
+  return {.inputs = {s.features(s.centres, width)},
           .parameters = layer->parameters(),
           .ours = ours,
           .rivals = {{"unfused layer", unfused}}};
@@ -122,10 +123,12 @@ std::vector<Row> point_layer_rows() {
   const auto add = [&](const char* op, const std::vector<std::string>& names,
                        Contest (*prepare)(const Scene&)) {
     for (const std::string& name : names) {
-      rows.push_back({"points", name, op, "tf32", [=](at::Device device) {
-                        CloudWorkload workload = cloud_workload(name);
-                        workload.clouds /= device.is_cpu() ? 4 : 1;
-                        return prepare(Scene(workload, device));
+      rows.push_back({"points", name, op, "tf32", [=](const Setting& setting) {
+                        CloudWorkload workload = cloud_workload(name, setting);
+                        if (setting.device.is_cpu()) {
+                          workload.clouds = (workload.clouds + 3) / 4;
+                        }
+                        return prepare(Scene(workload, setting));
                       }});
     }
   };

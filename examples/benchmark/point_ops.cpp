@@ -21,14 +21,6 @@ std::span<T> span_of(const Tensor& tensor) {
   return {tensor.data_ptr<std::remove_const_t<T>>(), static_cast<size_t>(tensor.numel())};
 }
 
-double bytes_of(const Inputs& tensors) {
-  double bytes = 0;
-  for (const Tensor& tensor : tensors) {
-    bytes += static_cast<double>(tensor.nbytes());
-  }
-  return bytes;
-}
-
 // One cloud's indices, from its points and its centres.
 using Search = std::function<Tensor(const Tensor& xyz, const Tensor& centres)>;
 
@@ -148,11 +140,12 @@ Contest nearest(const Scene& scene, const Computation& ours, const Tensor& xyz,
 }
 
 Contest knn16(const Scene& s) {
+  const int64_t k = s.setting.off(16);
   const Computation ours = [=](const Inputs&) {
-    return std::get<1>(s.is_stack() ? ops::stack_knn(16, s.xyz, s.xyz_cnt, s.centres, s.new_cnt)
-                                    : ops::knn(16, s.xyz, s.centres));
+    return std::get<1>(s.is_stack() ? ops::stack_knn(k, s.xyz, s.xyz_cnt, s.centres, s.new_cnt)
+                                    : ops::knn(k, s.xyz, s.centres));
   };
-  return nearest(s, ours, s.xyz, s.centres, 16);
+  return nearest(s, ours, s.xyz, s.centres, k);
 }
 
 std::tuple<Tensor, Tensor> three_nearest(const Scene& s) {
@@ -174,7 +167,7 @@ Tensor gather_channels(const Tensor& features, const Tensor& index) {
 Contest grouping(const Scene& s) {
   const Tensor idx = balls_of(s);
   const Tensor rows = s.join(s.split(idx.to(at::kLong)), s.xyz);
-  const Tensor features = s.features(s.xyz, 64);
+  const Tensor features = s.features(s.xyz, s.setting.off(64));
   const Computation ours = [=](const Inputs& x) {
     return s.is_stack() ? ops::stack_group_points(x[0], s.xyz_cnt, idx, s.new_cnt)
                         : ops::group_points(x[0], idx);
@@ -200,7 +193,7 @@ Contest interpolation(const Scene& s) {
   const Tensor closeness = 1 / (distance + 1e-8);
   const Tensor weight = closeness / closeness.sum(-1, /*keepdim=*/true);
   const Tensor rows = idx.to(at::kLong);
-  const Tensor features = s.features(s.centres, 128);
+  const Tensor features = s.features(s.centres, s.setting.off(128));
   const Computation ours = [=](const Inputs& x) {
     return s.is_stack() ? ops::stack_three_interpolate(x[0], idx, weight)
                         : ops::three_interpolate(x[0], idx, weight);
@@ -226,8 +219,8 @@ std::vector<Row> point_op_rows() {
   const auto add = [&](const char* op, Contest (*prepare)(const Scene&), bool with_object) {
     for (const std::string name : {"object", "indoor", "lidar"}) {
       if (with_object || name != "object") {
-        rows.push_back({"points", name, op, "fp32", [=](at::Device device) {
-                          return prepare(Scene(cloud_workload(name), device));
+        rows.push_back({"points", name, op, "fp32", [=](const Setting& setting) {
+                          return prepare(Scene(cloud_workload(name, setting), setting));
                         }});
       }
     }

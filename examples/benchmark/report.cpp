@@ -56,7 +56,7 @@ std::vector<std::string> split_fields(std::string line) {
 
 }  // namespace
 
-Report::Report(std::string device, double bytes_per_ms, const std::string& csv_path,
+Report::Report(std::string device, const PeakRates& peak, const std::string& csv_path,
                const std::string& bars_path)
     : device_(std::move(device)), csv_path_(csv_path) {
   if (!bars_path.empty()) {
@@ -67,7 +67,8 @@ Report::Report(std::string device, double bytes_per_ms, const std::string& csv_p
     csv_ << "family,workload,op,dtype,device,fwd_ms,train_ms,peak_mb\n";
     TORCH_CHECK(csv_.good(), csv_path, ": cannot be written");
   }
-  std::cout << device_ << " copies at " << fixed(bytes_per_ms / 1e6, 0) << " GB/s."
+  std::cout << device_ << " copies at " << fixed(peak.bytes_per_ms / 1e6, 0)
+            << " GB/s, and multiplies at " << fixed(peak.flops_per_ms / 1e9, 2) << " TFLOP/s."
             << " Pairs are forward / forward and backward.\n";
   print_line({"row", "fwd ms", "train ms", "peak MB", "of floor", "vs libtorch", "libtorch's best",
               device_.starts_with("CPU") ? "vs one thread" : "vs peer",

@@ -13,7 +13,7 @@ namespace offgrid::bench {
 class Report {
  public:
   // Prints the table's heading. An empty path means no such file.
-  Report(std::string device, double bytes_per_ms, const std::string& csv_path,
+  Report(std::string device, const PeakRates& peak, const std::string& csv_path,
          const std::string& bars_path);
 
   void add(const Row& row, const Measurement& measurement);

@@ -1,6 +1,8 @@
 // What the benchmark runs.
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <functional>
 #include <string>
 #include <vector>
@@ -11,6 +13,14 @@ namespace offgrid::bench {
 
 // From the differentiable inputs to the result. Everything else is captured.
 using Computation = std::function<at::Tensor(const std::vector<at::Tensor>&)>;
+
+inline double bytes_of(const std::vector<at::Tensor>& tensors) {
+  double bytes = 0;
+  for (const at::Tensor& tensor : tensors) {
+    bytes += static_cast<double>(tensor.nbytes());
+  }
+  return bytes;
+}
 
 struct Rival {
   std::string name;
@@ -25,9 +35,12 @@ struct Contest {
   Computation ours;
   std::vector<Rival> rivals;
   Computation reference;  // checks our result; the first rival does if there is none
-  // The fewest bytes that any implementation must move, or 0 where arithmetic is the limit.
+  // The fewest bytes that any implementation must move, and the arithmetic that it must do. Either
+  // may be left at 0.
   double forward_bytes = 0;
   double train_bytes = 0;
+  double forward_flops = 0;
+  double train_flops = 0;
   // Ties may share a gradient out differently, which leaves its product with the input alone.
   bool has_ties = false;
   // On CUDA, the work is queued while the GPU is still busy, so that its launches do not count.
@@ -36,12 +49,24 @@ struct Contest {
   std::function<Contest()> checked_instead;
 };
 
+// Where a row runs, and how its sizes differ from the workload's own.
+struct Setting {
+  at::Device device;
+  double scale = 1;     // of the rows, edges, points, grid cells or tokens
+  bool is_odd = false;  // sizes just off the round ones, and ragged batches
+
+  [[nodiscard]] int64_t scaled(int64_t count) const {
+    return std::max<int64_t>(std::llround(scale * static_cast<double>(count)), 1);
+  }
+  [[nodiscard]] int64_t off(int64_t size) const { return size + (is_odd ? 1 : 0); }
+};
+
 struct Row {
   std::string family;
   std::string workload;
   std::string op;
   std::string dtype;
-  std::function<Contest(at::Device)> prepare;
+  std::function<Contest(const Setting&)> prepare;
 
   [[nodiscard]] std::string key() const { return family + "," + workload + "," + op + "," + dtype; }
 };

@@ -30,11 +30,11 @@ constexpr Workload kNarrow{"narrow", 50'000'000, 1, 1'000'000, 0};
 constexpr Workload kNarrowSorted{"narrow_sorted", 50'000'000, 1, 1'000'000, 0.5};
 constexpr Workload kExpand{"expand", 200'000'000, 1, 10'000'000, 1};
 
-Workload sized_for(Workload workload, at::Device device) {
-  if (device.is_cpu()) {
-    workload.rows /= 10;
-    workload.groups /= 10;
-  }
+Workload sized_for(Workload workload, const Setting& setting) {
+  const int64_t share = setting.device.is_cpu() ? 10 : 1;
+  workload.rows = setting.off(setting.scaled(workload.rows / share));
+  workload.groups = setting.off(setting.scaled(workload.groups / share));
+  workload.width = setting.off(workload.width);
   return workload;
 }
 
@@ -105,9 +105,9 @@ std::vector<Rival> rivals_of(const std::string& op, const Data& data) {
 using Op = Tensor (*)(const Tensor& x, const ops::Groups& groups, const Data& data);
 
 Row reduction(const Workload& workload, const std::string& name, at::ScalarType dtype, Op op) {
-  const auto prepare = [=](at::Device device) {
-    const Workload sized = sized_for(workload, device);
-    const Data data(sized, dtype, device);
+  const auto prepare = [=](const Setting& setting) {
+    const Workload sized = sized_for(workload, setting);
+    const Data data(sized, dtype, setting.device);
     const bool is_planned = name.ends_with("_planned");
     const ops::Groups groups =
         is_planned ? ops::Groups(ops::IndexPlan(data.index, data.groups)) : data.index;
@@ -131,9 +131,9 @@ Row reduction(const Workload& workload, const std::string& name, at::ScalarType 
 }
 
 Row expansion(at::ScalarType dtype) {
-  const auto prepare = [=](at::Device device) {
-    const Workload sized = sized_for(kExpand, device);
-    const Tensor lengths = lengths_of(sized, device);
+  const auto prepare = [=](const Setting& setting) {
+    const Workload sized = sized_for(kExpand, setting);
+    const Tensor lengths = lengths_of(sized, setting.device);
     const Tensor indptr = offsets_of(lengths);
     const Tensor repeats = lengths.to(dtype);
     return Contest{

@@ -3,6 +3,7 @@
 // entry-list contraction. Both mix with einsum.
 #include "offgrid/nn/sphere.h"
 
+#include <cmath>
 #include <numbers>
 
 #include <ATen/ATen.h>
@@ -58,14 +59,21 @@ std::vector<Workload> workloads() {
            .transposes = true}};
 }
 
-Workload sized_for(Workload workload, at::Device device) {
-  if (Options& options = workload.options; device.is_cpu()) {
-    for (nn::GridShape* shape : {&options.in_shape(), &options.out_shape()}) {
-      *shape = {((*shape)[0] + workload.cpu_scale - 1) / workload.cpu_scale,
-                (*shape)[1] / workload.cpu_scale};
-    }
-    options.theta_cutoff(options.theta_cutoff().value_or(0) *
-                         static_cast<double>(workload.cpu_scale));
+// The cap keeps its size in cells, and the grids the ratio of their longitudes.
+Workload sized_for(Workload workload, const Setting& setting) {
+  Options& options = workload.options;
+  const double zoom = std::sqrt(setting.scale) /
+                      static_cast<double>(setting.device.is_cpu() ? workload.cpu_scale : 1);
+  const auto zoomed = [&](int64_t cells) {
+    return setting.off(static_cast<int64_t>(std::ceil(zoom * static_cast<double>(cells))));
+  };
+  const int64_t coarse = std::min(options.in_shape()[1], options.out_shape()[1]);
+  for (nn::GridShape* shape : {&options.in_shape(), &options.out_shape()}) {
+    *shape = {zoomed((*shape)[0]), (*shape)[1] / coarse * zoomed(coarse)};
+  }
+  options.theta_cutoff(options.theta_cutoff().value_or(0) / zoom);
+  for (int64_t* channels : {&options.in_channels(), &options.out_channels()}) {
+    *channels = setting.off(*channels / options.groups()) * options.groups();
   }
   return workload;
 }
@@ -137,11 +145,22 @@ Contest layer_contest(const Workload& workload, bool autocasts, at::Device devic
         c10::make_scope_exit([&] { at::autocast::set_autocast_enabled(device.type(), false); });
     return convolve(x[0], x[1], {}, plan);
   };
-  return {
-      .inputs = {at::randn({workload.batch, workload.options.in_channels(), in[0], in[1]}, device),
-                 layer->weight.detach().to(device)},
-      .ours = ours,
-      .rivals = {unfused_layer(workload, plan, device)}};
+  const Options& options = workload.options;
+  const Inputs inputs{at::randn({workload.batch, options.in_channels(), in[0], in[1]}, device),
+                      layer->weight.detach().to(device)};
+  const nn::GridShape coarse = workload.transposes ? in : options.out_shape();
+  const int64_t columns = workload.batch * coarse[1];
+  const auto sparse = static_cast<double>(2 * columns * plan.psi().val.numel() *
+                                          std::min(options.in_channels(), options.out_channels()));
+  const auto mix = static_cast<double>(2 * columns * coarse[0] * layer->weight.numel());
+  const double forward_bytes = bytes_of(inputs) + bytes_of({ours(inputs)});
+  return {.inputs = inputs,
+          .ours = ours,
+          .rivals = {unfused_layer(workload, plan, device)},
+          .forward_bytes = forward_bytes,
+          .train_bytes = 2 * forward_bytes + bytes_of(inputs),
+          .forward_flops = sparse + mix,
+          .train_flops = 2 * sparse + 3 * mix};
 }
 
 // At full size on either device. The first call lays psi out for the device.
@@ -162,27 +181,28 @@ std::vector<Row> sphere_rows() {
   for (const bool autocasts : {true, false}) {
     for (const Workload& workload : workloads()) {
       rows.push_back({"sphere", workload.name, "disco_layer", autocasts ? "bf16" : "fp32",
-                      [=](at::Device device) {
+                      [=](const Setting& setting) {
                         const auto contest =
                             workload.transposes
                                 ? layer_contest<nn::DiscreteContinuousConvTransposeS2>
                                 : layer_contest<nn::DiscreteContinuousConvS2>;
-                        return contest(sized_for(workload, device), autocasts, device);
+                        return contest(sized_for(workload, setting), autocasts, setting.device);
                       }});
     }
   }
   const Workload local = workloads()[1];
-  rows.push_back({"sphere", local.name, "channels_last", "bf16", [=](at::Device device) {
+  rows.push_back({"sphere", local.name, "channels_last", "bf16", [=](const Setting& setting) {
                     Contest contest = layer_contest<nn::DiscreteContinuousConvS2>(
-                        sized_for(local, device), true, device);
+                        sized_for(local, setting), true, setting.device);
                     contest.inputs[0] =
                         contest.inputs[0].contiguous(at::MemoryFormat::ChannelsLast);
                     return contest;
                   }});
   const Workload encoder = workloads()[2];
   for (const bool calls : {false, true}) {
-    rows.push_back({"sphere", encoder.name, calls ? "construct_and_call" : "construct", "fp32",
-                    [=](at::Device device) { return construction(encoder, calls, device); }});
+    rows.push_back(
+        {"sphere", encoder.name, calls ? "construct_and_call" : "construct", "fp32",
+         [=](const Setting& setting) { return construction(encoder, calls, setting.device); }});
   }
   return rows;
 }

@@ -39,9 +39,6 @@ Trainer::Loop::Loop(Trainer& trainer, const Task& task)
   if (options_->amp_dtype == at::kHalf) {
     scaler_.emplace(options_->device);
   }
-  if (task.is_capturable && options_->captures) {
-    captured_.emplace(parameters_, [this] { return scaled_loss(); });
-  }
   if (options_->resume.has_value()) {
     resume(*options_->resume);
   } else {
@@ -114,17 +111,38 @@ void Trainer::Loop::check_finite(double loss) const {
               history().epochs.size() + 1, "; try a lower --lr");
 }
 
-Tensor Trainer::Loop::scaled_loss() {
+Tensor Trainer::Loop::scaled_loss(const Tensor& members, Tensor& unscaled) {
   const train::AutocastGuard autocast = trainer_->autocast();
-  const Tensor loss = task_->loss(members_, step_);
-  loss_ = loss.detach();
+  const Tensor loss = task_->loss(members, step_);
+  unscaled = loss.detach();
   return scaler_.has_value() ? scaler_->scale(loss) : loss;
+}
+
+void Trainer::Loop::compute_gradients(const Tensor& members) {
+  const at::Device device = task_->steady_from.has_value() ? options_->device : members.device();
+  if (!options_->captures || step_ < task_->steady_from.value_or(steps_)) {
+    task_->optimizer->zero_grad();
+    scaled_loss(members.to(device, /*non_blocking=*/true), loss_).backward();
+    return;
+  }
+  const int64_t size = members.numel();
+  if (!replays_.contains(size)) {
+    const auto loss = [this, size] {
+      Replay& replay = replays_.at(size);
+      return scaled_loss(replay.members, replay.loss);
+    };
+    replays_.emplace(size, Replay{at::empty_like(members, device), {}, {parameters_, loss}});
+  }
+  Replay& replay = replays_.at(size);
+  replay.members.copy_(members, /*non_blocking=*/true);
+  replay.step();
+  loss_ = replay.loss;
 }
 
 void Trainer::Loop::take_step() {
   torch::optim::Optimizer& optimizer = *task_->optimizer;
   const Tensor batch = order_.batch(step_);
-  members_ = world_->share(batch);
+  const Tensor members = world_->share(batch);
   if (world_->size() > 1) {
     // Each process needs its own random numbers, and the checkpoint holds only the first one's.
     at::manual_seed(c10::twang_mix64(c10::get_hash(order_.seed(), step_, world_->rank())));
@@ -132,20 +150,15 @@ void Trainer::Loop::take_step() {
   if (task_->learning_rate) {
     train::set_learning_rate(optimizer, task_->learning_rate(step_, steps_));
   }
-  if (captured_.has_value()) {
-    (*captured_)();
-  } else {
-    optimizer.zero_grad();
-    scaled_loss().backward();
-  }
+  compute_gradients(members);
   world_->average_gradients(
-      parameters_, static_cast<double>(members_.numel()) / static_cast<double>(batch.numel()));
+      parameters_, static_cast<double>(members.numel()) / static_cast<double>(batch.numel()));
   if (scaler_.has_value()) {
     scaler_->step(optimizer);
   } else {
     optimizer.step();
   }
-  epoch_loss_.add_(loss_, members_.numel());
+  epoch_loss_.add_(loss_, members.numel());
   ++step_;
 }
 

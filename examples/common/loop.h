@@ -2,6 +2,7 @@
 #pragma once
 
 #include <chrono>
+#include <map>
 #include <optional>
 
 #include "offgrid/train/captured_step.h"
@@ -26,8 +27,16 @@ class Trainer::Loop {
  private:
   using Clock = std::chrono::steady_clock;
 
+  // The step for one size of batch, with the tensors that it reads and writes.
+  struct Replay {
+    at::Tensor members;
+    at::Tensor loss;
+    train::CapturedStep step;
+  };
+
   void resume(const std::filesystem::path& path);
-  at::Tensor scaled_loss();
+  at::Tensor scaled_loss(const at::Tensor& members, at::Tensor& unscaled);
+  void compute_gradients(const at::Tensor& members);
   void take_step();
   void finish_epoch();
   void save_checkpoint();
@@ -45,14 +54,13 @@ class Trainer::Loop {
   train::DataOrder order_;
   int64_t steps_;
   std::optional<train::LossScaler> scaler_;
-  std::optional<train::CapturedStep> captured_;
+  std::map<int64_t, Replay> replays_;
   std::vector<at::Tensor> parameters_;
 
   int64_t step_ = 0;
   at::Tensor epoch_loss_;     // this process's sum over the epoch's samples so far
   train::NamedTensors best_;  // the weights of the best epoch
-  at::Tensor members_;        // of the current step
-  at::Tensor loss_;           // likewise
+  at::Tensor loss_;           // of the current step
   int64_t timed_from_step_ = 0;
   Clock::time_point timed_from_;
   Clock::time_point saved_;

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -30,11 +31,12 @@ struct Task {
   int64_t batch_size;  // over all processes
   int64_t epochs;
   Schedule learning_rate;  // or none, to leave it alone
-  // The mean over the samples with these numbers, which are on the CPU.
+  // The mean over the samples with these numbers, which are on the CPU unless `steady_from` is
+  // given.
   std::function<at::Tensor(const at::Tensor& members, int64_t step)> loss;
-  // `loss` reads nothing but the number of members, which never changes, and never waits for the
-  // GPU.
-  bool is_capturable = false;
+  // From this step on, `loss` does the same for all batches of one size and never waits for the
+  // GPU, so that it can be captured.
+  std::optional<int64_t> steady_from;
   // If given, runs after each epoch. The model ends with its best epoch's weights, after at most
   // `patience` epochs without a gain.
   std::function<Validation()> validate;

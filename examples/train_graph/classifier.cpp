@@ -9,8 +9,7 @@ using torch::nn::ReLU;
 using torch::nn::Sequential;
 
 GraphClassifier::GraphClassifier(const ClassifierOptions& options, const GraphSet& set,
-                                 std::span<const int64_t> training)
-    : needs_self_loops_(needs_self_loops(options.model)) {
+                                 std::span<const int64_t> training) {
   const at::Tensor features = join(set, training, at::kCPU).graphs.x;
   const int64_t channels = features.size(1);
   input_mean_ = register_buffer("input_mean", at::zeros({channels}));
@@ -25,7 +24,10 @@ GraphClassifier::GraphClassifier(const ClassifierOptions& options, const GraphSe
   const int64_t hidden = options.hidden;
   auto convs = register_module("convs", torch::nn::ModuleList());
   for (int64_t layer = 0; layer < options.layers; ++layer) {
-    convs_.push_back(make_layer({options.model, layer == 0 ? channels : hidden, hidden}));
+    convs_.push_back(make_layer({.model = options.model,
+                                 .in_channels = layer == 0 ? channels : hidden,
+                                 .out_channels = hidden,
+                                 .adds_self_loops = false}));
     convs->push_back(convs_.back().ptr());
   }
   pool_ = register_module("pool", nn::ScatterPool(options.pool));
@@ -37,9 +39,7 @@ GraphClassifier::GraphClassifier(const ClassifierOptions& options, const GraphSe
 at::Tensor GraphClassifier::forward(const ops::GraphBatch& batch) {
   const auto graphs = ops::Groups::from_indptr(batch.indptr);
   at::Tensor x = (batch.x - input_mean_) * input_scale_;
-  const ops::GraphPlan plan = needs_self_loops_
-                                  ? ops::GraphPlan(batch.edge_index, x.size(0))
-                                  : ops::GraphPlan::enqueue(batch.edge_index, x.size(0), x.size(0));
+  const auto plan = ops::GraphPlan::enqueue(batch.edge_index, x.size(0), x.size(0));
   std::vector<at::Tensor> summaries;
   for (torch::nn::AnyModule& conv : convs_) {
     x = conv.forward(x, plan).relu();

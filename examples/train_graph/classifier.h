@@ -28,13 +28,12 @@ class GraphClassifier : public torch::nn::Module {
   GraphClassifier(const ClassifierOptions& options, const GraphSet& set,
                   std::span<const int64_t> training);
 
-  // Logits, [graphs, classes].
+  // Logits, [graphs, classes]. The graphs already have the self loops that the layers need.
   at::Tensor forward(const ops::GraphBatch& batch);
 
  private:
   at::Tensor input_mean_;
   at::Tensor input_scale_;
-  bool needs_self_loops_;
   std::vector<torch::nn::AnyModule> convs_;
   nn::ScatterPool pool_{nullptr};
   torch::nn::Sequential head_{nullptr};

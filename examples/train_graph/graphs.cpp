@@ -110,6 +110,13 @@ GraphSet graphs_of(const io::TuDataset& data) {
   return set;
 }
 
+void add_self_loops(GraphSet& set) {
+  for (Graph& graph : set.graphs) {
+    const int64_t nodes = graph.features.size(0);
+    graph.edges = ops::Edges(graph.edges).with_self_loops(set.name, nodes, nodes).plan.edge_index();
+  }
+}
+
 std::vector<std::vector<int64_t>> stratified_folds(const GraphSet& set, int64_t count,
                                                    std::mt19937_64& random) {
   std::vector<int64_t> order(set.graphs.size());
@@ -137,7 +144,8 @@ Batch join(const GraphSet& set, std::span<const int64_t> members, at::Device dev
   for (Tensor* part : {&graphs.x, &graphs.edge_index, &graphs.batch, &graphs.indptr}) {
     *part = part->to(device, /*non_blocking=*/true);
   }
-  return {.graphs = graphs, .labels = at::tensor(labels, at::kLong).to(device)};
+  return {.graphs = graphs,
+          .labels = at::tensor(labels, at::kLong).to(device, /*non_blocking=*/true)};
 }
 
 }  // namespace offgrid::examples

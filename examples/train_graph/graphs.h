@@ -36,6 +36,9 @@ GraphSet generate_graphs(std::mt19937_64& random);
 // Nodes with neither labels nor attributes get the single feature 1.
 GraphSet graphs_of(const io::TuDataset& data);
 
+// Leaves each node with one loop. Doing that to each batch would make every step wait for the GPU.
+void add_self_loops(GraphSet& set);
+
 // Deals the graphs into `count` folds of nearly equal size and class balance.
 std::vector<std::vector<int64_t>> stratified_folds(const GraphSet& set, int64_t count,
                                                    std::mt19937_64& random);

@@ -16,10 +16,11 @@ struct LayerOptions {
   int64_t out_channels;
   bool is_last = false;          // it gives logits, so gat has one head and gin no BatchNorm
   bool has_fixed_graph = false;  // so gcn normalises it only once
+  bool adds_self_loops = true;   // for gcn and gat
   double attention_dropout = 0;
 };
 
-// Its forward takes features and an ops::GraphPlan, which needs self loops for gcn and gat.
+// Its forward takes features and an ops::GraphPlan.
 torch::nn::AnyModule make_layer(const LayerOptions& options);
 
 inline bool needs_self_loops(const std::string& model) { return model == "gcn" || model == "gat"; }

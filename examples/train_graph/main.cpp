@@ -3,6 +3,7 @@
 
 #include <ATen/ATen.h>
 
+#include "train_graph/layers.h"
 #include "train_graph/tasks.h"
 
 namespace offgrid::examples {
@@ -68,9 +69,12 @@ int run(const cxxopts::ParseResult& arguments) {
   TORCH_CHECK(whole.pool == "sum" || whole.pool == "mean" || whole.pool == "max",
               "--pool must be sum, mean or max, but is '", whole.pool, "'");
   std::mt19937_64 random(trainer.seed());
-  classify_graphs(
-      trainer, data.has_value() ? graphs_of(io::read_tu_dataset(*data)) : generate_graphs(random),
-      read_settings(arguments, false), whole);
+  GraphSet set = data.has_value() ? graphs_of(io::read_tu_dataset(*data)) : generate_graphs(random);
+  const GraphSettings settings = read_settings(arguments, false);
+  if (needs_self_loops(settings.model)) {
+    add_self_loops(set);
+  }
+  classify_graphs(trainer, set, settings, whole);
   return EXIT_SUCCESS;
 }
 

@@ -166,7 +166,7 @@ void classify_nodes(Trainer& trainer, io::NodeDataset data, const GraphSettings&
          .batch_size = training.nodes.numel(),
          .epochs = settings.epochs,
          .loss = [&](const Tensor&, int64_t) { return training.loss(model.forward(inputs)); },
-         .is_capturable = true,
+         .steady_from = 0,
          .validate =
              [&] {
                const Tensor logits = model.forward(inputs);

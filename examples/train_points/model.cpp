@@ -79,9 +79,9 @@ Tensor PointModel::segment(const std::vector<Tensor>& scenes) {
     moved.push_back(scene - scene.amin(0));
     counts.push_back(scene.size(0));
   }
-  const Tensor xyz = at::cat(moved).to(device_, at::kFloat);
+  const Tensor xyz = at::cat(moved).to(device_, at::kFloat, /*non_blocking=*/true);
   return network_->as<nn::PointNet2Segmenter>()->forward_stacked(
-      xyz, at::tensor(counts).to(device_), xyz.slice(1, 2));
+      xyz, at::tensor(counts).to(device_, /*non_blocking=*/true), xyz.slice(1, 2));
 }
 
 void write_labelled_ply(const std::filesystem::path& path, const Tensor& xyz,

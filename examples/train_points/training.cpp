@@ -16,12 +16,13 @@ using at::Tensor;
 // The logits and the true labels of the samples with these numbers.
 using Step = std::function<std::pair<Tensor, Tensor>(const Tensor& members)>;
 
+constexpr int64_t kAveragedSteps = 10;  // which ends at the usual momentum
+
 // Running variances start at 1, far above those of small offsets, which a short run would keep.
 void average_statistics(const torch::nn::Module& network, int64_t steps_done) {
-  constexpr double kUsualMomentum = 0.1;
   for (const auto& module : network.modules(/*include_self=*/false)) {
     if (auto* norm = module->as<torch::nn::BatchNorm2d>()) {
-      norm->options.momentum(std::max(kUsualMomentum, 1 / static_cast<double>(steps_done + 1)));
+      norm->options.momentum(1 / static_cast<double>(std::min(steps_done + 1, kAveragedSteps)));
     }
   }
 }
@@ -37,14 +38,17 @@ void fit(Trainer& trainer, const PointModel& model, int64_t samples, const Step&
   };
   train::FusedAdamW optimizer(model.network().parameters(),
                               torch::optim::AdamWOptions().weight_decay(0.05));
-  trainer.fit({.name = model.name(),
-               .model = &model.network(),
-               .optimizer = &optimizer,
-               .samples = samples,
-               .batch_size = settings.batch_size,
-               .epochs = settings.epochs,
-               .learning_rate = warm_cosine(settings.learning_rate, 0),
-               .loss = loss});
+  trainer.fit(
+      {.name = model.name(),
+       .model = &model.network(),
+       .optimizer = &optimizer,
+       .samples = samples,
+       .batch_size = settings.batch_size,
+       .epochs = settings.epochs,
+       .learning_rate = warm_cosine(settings.learning_rate, 0),
+       .loss = loss,
+       // Rooms differ in size.
+       .steady_from = model.config().segments ? std::nullopt : std::optional(kAveragedSteps)});
 }
 
 // [true class, predicted class] counts.
@@ -105,8 +109,7 @@ void train_classifier(Trainer& trainer, const PointSettings& settings) {
       Tensor batch = xyz.index_select(0, rows);
       if (trains) {
         // Another order gives other centres, and other points in each ball.
-        batch =
-            varied(batch.index_select(1, at::randperm(batch.size(1), at::kLong).to(xyz.device())));
+        batch = varied(batch.index_select(1, at::randperm(batch.size(1), rows.options())));
       }
       return std::pair(model.classify(batch), labels.index_select(0, rows));
     };
@@ -134,7 +137,8 @@ void train_segmenter(Trainer& trainer, const PointSettings& settings) {
         scenes.push_back(room.xyz);
         labels.push_back(room.labels);
       }
-      return std::pair(model.segment(scenes), at::cat(labels).to(model.device()));
+      return std::pair(model.segment(scenes),
+                       at::cat(labels).to(model.device(), /*non_blocking=*/true));
     };
   };
   fit(trainer, model, std::ssize(train), step_on(train), settings);

@@ -72,8 +72,7 @@ Weather chosen_weather(const cxxopts::ParseResult& arguments) {
 // The loss is the squared error by area, in units of each channel's scale.
 void fit(Trainer& trainer, Forecaster& model, const Tensor& history, const ops::SphereGrid& grid,
          const Settings& settings) {
-  const auto loss = [&](const Tensor& members, int64_t /*step*/) {
-    const Tensor starts = members.to(history.device(), /*non_blocking=*/true);
+  const auto loss = [&](const Tensor& starts, int64_t /*step*/) {
     const Tensor error = model.forward(history.index_select(0, starts)) -
                          history.index_select(0, starts + settings.lead);
     return ops::quadrature_s2((error / model.scale).square(), grid, /*normalize=*/true).mean();
@@ -88,7 +87,8 @@ void fit(Trainer& trainer, Forecaster& model, const Tensor& history, const ops::
                .batch_size = settings.batch_size,
                .epochs = settings.epochs,
                .learning_rate = warm_cosine(settings.learning_rate, 0.05),
-               .loss = loss});
+               .loss = loss,
+               .steady_from = 0});
 }
 
 // For each channel.

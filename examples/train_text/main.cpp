@@ -83,7 +83,7 @@ void fit(Trainer& trainer, CharacterModel& model, const Tensor& text, const Sett
                .epochs = settings.epochs,
                .learning_rate = warm_cosine(settings.learning_rate, 0.05),
                .loss = loss,
-               .is_capturable = true});
+               .steady_from = 0});
 }
 
 struct Trial {

@@ -80,9 +80,9 @@ Coarse::Coarse(std::string_view op, const Tensor& query, const Tensor& key, cons
     launch(SelectParams{.table = table,
                         .budget = budget.pairs,
                         .first_blocks = budget.first_blocks,
-                        .diagonal_blocks = budget.diagonal_blocks});
+                        .diagonal_blocks = budget.diagonal_blocks,
+                        .lse = value.defined() ? core::output_data(of_slab(lse)) : nullptr});
     if (value.defined()) {
-      launch(CoarseWeightsParams{.table = table, .lse = core::output_data(of_slab(lse))});
       multiply(of_slab(output), logits, of_slab(means_[2]));
       if (table.matrices == matrices && logits.nbytes() <= query.nbytes()) {
         weights_ = logits;
@@ -101,14 +101,17 @@ Tensor Coarse::gradients(const StatisticsParams& statistics, const Tensor& grad_
                               core::input_data(lse), core::output_data(grad_sums),
                               core::output_data(delta_sums)});
   const Tensor grads = at::empty_like(means_);
+  // Dividing by the tiles' tokens takes a launch, unless all are full.
+  const bool are_tiles_full = !mask.defined() && grad_output.size(2) % kTile == 0;
+  const double per_token = are_tiles_full ? 1.0 / kTile : 1;
   const auto multiply_slab = [&](const auto& of_slab, const Tensor& weights) {
-    multiply(of_slab(grads[2]), weights.mT(), of_slab(grad_sums));
+    multiply(of_slab(grads[2]), weights.mT(), of_slab(grad_sums), per_token);
     Tensor slopes = of_slab(grad_sums).bmm(of_slab(means_[2]).mT());
     // 2 weights (slopes - delta), in one launch.
     at::mse_loss_backward_out(slopes, weights, slopes, of_slab(delta_sums).unsqueeze(2),
                               at::Reduction::None);
-    multiply(of_slab(grads[0]), slopes, of_slab(means_[1]), scale_ / 2);
-    multiply(of_slab(grads[1]), slopes.mT(), of_slab(means_[0]), scale_ / 2);
+    multiply(of_slab(grads[0]), slopes, of_slab(means_[1]), per_token * scale_ / 2);
+    multiply(of_slab(grads[1]), slopes.mT(), of_slab(means_[0]), per_token * scale_ / 2);
   };
   if (weights_.defined()) {
     multiply_slab(std::identity(), weights_);
@@ -120,7 +123,7 @@ Tensor Coarse::gradients(const StatisticsParams& statistics, const Tensor& grad_
     });
   }
   // A block without real tokens gives NaN, which no token reads.
-  return grads.div_(counts_.unsqueeze(2));
+  return are_tiles_full ? grads : grads.div_(counts_.unsqueeze(2));
 }
 
 }  // namespace offgrid::attention

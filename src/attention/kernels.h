@@ -184,6 +184,7 @@ struct SelectParams {
   int64_t budget;
   int64_t first_blocks;
   int64_t diagonal_blocks;
+  void* lse;  // null, or CoarseWeightsParams runs next with it
 };
 
 // Turns the logits of live pairs that were not selected into a softmax over their tokens.

@@ -4,6 +4,7 @@
 #include <fstream>
 #include <random>
 
+#include <c10/core/AutogradState.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/cuda.h>
 #include <torch/utils.h>
@@ -23,6 +24,7 @@ std::string environment(const char* name) {
 
 void require_device(at::DeviceType device) {
   torch::manual_seed(0);
+  set_portable_kernels(environment("OFFGRID_PORTABLE") == "1");
   if (device == at::kCUDA && (OFFGRID_CUDA == 0 || !torch::cuda::is_available())) {
     ASSERT_NE(environment("OFFGRID_REQUIRE_CUDA"), "1") << "there is no GPU, or no CUDA build";
     GTEST_SKIP() << "no GPU";
@@ -96,6 +98,14 @@ Tensor gradient(const Tensor& y, const Tensor& x, bool create_graph) {
 Deterministic::Deterministic() { at::globalContext().setDeterministicAlgorithms(true, false); }
 
 Deterministic::~Deterministic() { at::globalContext().setDeterministicAlgorithms(false, false); }
+
+BackwardOnThisThread::BackwardOnThisThread() {
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+}
+
+BackwardOnThisThread::~BackwardOnThisThread() {
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(true);
+}
 
 ScratchFolder::ScratchFolder()
     : path_(std::filesystem::temp_directory_path() /

@@ -64,6 +64,15 @@ class Deterministic {
   Deterministic& operator=(const Deterministic&) = delete;
 };
 
+// Autograd's own thread would free a step's tensors some time after it.
+class BackwardOnThisThread {
+ public:
+  BackwardOnThisThread();
+  ~BackwardOnThisThread();
+  BackwardOnThisThread(const BackwardOnThisThread&) = delete;
+  BackwardOnThisThread& operator=(const BackwardOnThisThread&) = delete;
+};
+
 // A new folder that is removed with all it holds.
 class ScratchFolder {
  public:

@@ -71,12 +71,15 @@ void weigh(const CoarseWeightsParams& p, int64_t row) {
 
 }  // namespace
 
-void run(const SelectParams& params, const kernel::CpuContext& /*context*/) {
+void run(const SelectParams& params, const kernel::CpuContext& context) {
   kernel::cpu::parallel_for(params.table.matrices, 1, [&](int64_t begin, int64_t end) {
     for (int64_t matrix = begin; matrix < end; ++matrix) {
       (params.table.is_double ? select<double> : select<float>)(params, matrix);
     }
   });
+  if (params.lse != nullptr) {
+    run(CoarseWeightsParams{params.table, params.lse}, context);
+  }
 }
 
 void run(const CoarseWeightsParams& params, const kernel::CpuContext& /*context*/) {

@@ -1,7 +1,7 @@
 // MRA-2's softmax over the pairs that the selection leaves.
 #include <cstdint>
 
-#include "attention/cuda/warp.cuh"
+#include "attention/cuda/coarse_row.cuh"
 #include "attention/kernels.h"
 
 namespace offgrid::attention {
@@ -49,21 +49,7 @@ __global__ void weigh(const __grid_constant__ CoarseWeightsParams p) {
       body(column, logits[column], tokens_at(column));
     }
   };
-  A highest = -kernel::kInfinity<A>;
-  each_pair([&](int, A logit, A tokens) { highest = tokens > 0 ? fmax(highest, logit) : highest; });
-  highest = warp_max(highest);
-  const auto weight = [&](A logit, A tokens) {
-    return tokens > 0 ? tokens * exp(logit - highest) : 0;
-  };
-  A total = 0;
-  each_pair([&](int, A logit, A tokens) { total += weight(logit, tokens); });
-  total = warp_sum(total);
-  const A factor = total == 0 ? 0 : 1 / total;
-  each_pair(
-      [&](int column, A logit, A tokens) { logits[column] = weight(logit, tokens) * factor; });
-  if (thread_in_warp() == 0) {
-    static_cast<A*>(p.lse)[row] = highest + log(total);
-  }
+  weigh_row(each_pair, logits, static_cast<A*>(p.lse) + row);
 }
 
 }  // namespace

@@ -48,7 +48,7 @@ class FusedPass {
         warp_in_block() * kTileRows);
     const Rows own_second = kIsForward ? own_first : own_first.from(owned);
     const uint32_t real =
-        warp_votes(own.is_real(task_.sample, sums_.first_of_warp() + thread_in_warp()));
+        lanes_with(own.is_real(task_.sample, sums_.first_of_warp() + thread_in_warp()));
     own_first.load(own.first.template at<const T>(task_.sample, task_.head, sums_.first_of_warp()),
                    own.first.token_stride, p_.depth, real);
     if constexpr (!kIsForward) {

@@ -1,7 +1,7 @@
 #include <cstdint>
 
 #include "attention/rules.h"
-#include "core/kernel/cuda/launch.cuh"
+#include "core/kernel/cuda/warp.cuh"
 
 namespace offgrid::attention {
 namespace {
@@ -17,8 +17,8 @@ __global__ void pack(PackParams p) {
   if (const int64_t word = thread_in_grid() / kWarpSize; word < p.shape.words()) {
     const int64_t row = word / tiles_in(p.shape.columns);
     const int64_t column = word % tiles_in(p.shape.columns) * kTile + thread_in_warp();
-    const unsigned bits = __ballot_sync(
-        kWholeWarp, column < p.shape.columns && p.mask[row * p.shape.columns + column] ? 1 : 0);
+    const unsigned bits = kernel::cuda::lanes_with(column < p.shape.columns &&
+                                                   p.mask[row * p.shape.columns + column]);
     if (thread_in_warp() == 0) {
       p.bits[word] = bits;
     }
@@ -49,7 +49,7 @@ __global__ void transpose(TransposeParams p) {
   uint32_t turned = 0;
 #pragma unroll
   for (int bit = 0; bit < kTile; ++bit) {
-    const unsigned votes = __ballot_sync(kWholeWarp, static_cast<int>(word >> bit & 1U));
+    const unsigned votes = kernel::cuda::lanes_with((word >> bit & 1U) != 0);
     turned = bit == thread_in_warp() ? votes : turned;
   }
   if (const int64_t column = square % across * kTile + thread_in_warp(); column < p.shape.columns) {

@@ -267,7 +267,7 @@ class PassSums {
     constexpr float kSlack = 4;
     float highest[2]{shift_[0], shift_[1]};
     each(scores, [&](float value, int, int e) { highest[e / 2] = fmaxf(highest[e / 2], value); });
-    if (warp_votes(highest[0] > shift_[0] + kSlack || highest[1] > shift_[1] + kSlack) != 0) {
+    if (lanes_with(highest[0] > shift_[0] + kSlack || highest[1] > shift_[1] + kSlack) != 0) {
       float decay[2];
 #pragma unroll
       for (int lower = 0; lower < 2; ++lower) {

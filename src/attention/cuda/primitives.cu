@@ -2,9 +2,9 @@
 // quad of tokens from four rows gives it four columns of a tensor core tile.
 #include <cstdint>
 
-#include "attention/cuda/warp.cuh"
 #include "attention/rules.h"
 #include "core/kernel/cuda/products.cuh"
+#include "core/kernel/cuda/warp.cuh"
 
 namespace offgrid::attention {
 namespace {
@@ -68,7 +68,7 @@ __device__ __forceinline__ void each_entry(const Entries& e, int64_t row, const 
     }
     __syncthreads();
     const auto ask_for = [&](int i) {
-      if (kAhead > 0 && i < count) {
+      if (i < count) {
         kernel::prefetch(sparse +
                          (entry_at(first + listed[i]) * kSquare + thread_in_warp() * kTile));
       }

@@ -8,10 +8,12 @@
 
 #include <cstdint>
 
-#include "attention/cuda/warp.cuh"
 #include "attention/rules.h"
+#include "core/kernel/cuda/warp.cuh"
 
 namespace offgrid::attention {
+
+using namespace kernel::cuda;
 
 struct Task {
   int sample;
@@ -61,9 +63,9 @@ struct TaskGrid {
     const uint32_t* row =
         layout_row(p, task.sample, kOwnsKeys ? task.head * (p.queries.heads / heads) : task.head,
                    task.first_token >> bits, words);
-    const int lane = kernel::cuda::thread_in_warp();
+    const int lane = thread_in_warp();
     const int listed = warp_sum(lane < words ? __popc(__ldg(row + lane)) : 0);
-    return is_spare == (2 * listed > kernel::lesser(columns, kTile * kernel::cuda::kWarpSize));
+    return is_spare == (2 * listed > kernel::lesser(columns, kTile * kWarpSize));
   }
 };
 

@@ -2,9 +2,9 @@
 // octets, and so the warp reads 4 tokens at a time.
 #include <cstdint>
 
-#include "attention/cuda/warp.cuh"
 #include "attention/kernels.h"
 #include "core/kernel/cuda/lanes.cuh"
+#include "core/kernel/cuda/warp.cuh"
 
 namespace offgrid::attention {
 namespace {
@@ -75,7 +75,7 @@ __device__ __forceinline__ void sum_tokens(const Place& place, const Tokens& tok
 template <class T>
 __device__ __forceinline__ void write_statistics(const StatisticsParams& p, const Place& place) {
   using A = kernel::Accumulator<T>;
-  const uint32_t real = warp_votes(place.first_token + thread_in_warp() < p.length);
+  const uint32_t real = lanes_with(place.first_token + thread_in_warp() < p.length);
   A products[kRounds]{};
   for (int feature = Place::first_feature(); feature < p.features;
        feature += kTokenLanes * kOctet) {
@@ -125,7 +125,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     return;
   }
   const uint32_t real =
-      warp_votes(p.side.is_real(place.sample, place.first_token + thread_in_warp()));
+      lanes_with(p.side.is_real(place.sample, place.first_token + thread_in_warp()));
   const auto mean_of = [&](const Tokens& tokens, int tensor) {
     sum_tokens<T>(place, tokens, p.features, real, A{1},
                   static_cast<A>(kernel::greater(__popc(real), 1)),
@@ -152,7 +152,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   write_statistics<T>(p, place);  // which leaves the gradient in the cache
   __syncwarp();
   const uint32_t real =
-      warp_votes(p.queries.is_real(place.sample, place.first_token + thread_in_warp()));
+      lanes_with(p.queries.is_real(place.sample, place.first_token + thread_in_warp()));
   const Statistics<A> query = static_cast<const Statistics<A>*>(
       p.statistics)[int64_t{place.tile} * kTile + thread_in_warp()];
   const A share = exp(static_cast<const A*>(p.coarse_lse)[place.tile] - query.lse);

@@ -4,10 +4,12 @@
 
 #include <cstdint>
 
-#include "attention/cuda/warp.cuh"
 #include "attention/rules.h"
+#include "core/kernel/cuda/warp.cuh"
 
 namespace offgrid::attention {
+
+using namespace kernel::cuda;
 
 struct Tile {
   int query_head;
@@ -36,7 +38,7 @@ class Walk {
 
   __device__ __forceinline__ Tile next() {
     while (true) {
-      uint32_t listed = kernel::cuda::kWholeWarp;
+      uint32_t listed = kWholeWarp;
       if (tiles_left_ == 0) {
         if (bits_ == 0 && !next_word()) {
           return {0, 0, 0};
@@ -56,7 +58,7 @@ class Walk {
       token_ += kTile;
       --tiles_left_;
       if (other().mask != nullptr || token + kTile > other().length) {
-        listed &= warp_votes(other().is_real(sample_, token + kernel::cuda::thread_in_warp()));
+        listed &= lanes_with(other().is_real(sample_, token + thread_in_warp()));
       }
       if (listed != 0 && !(p_.causal && (kOwnsKeys ? token + kTile <= edge_ : token > edge_))) {
         return {head_, token, listed};
@@ -71,14 +73,14 @@ class Walk {
 
   // Each lane holds one word of the row.
   __device__ __forceinline__ void load_words() {
-    const int word = first_word_ + kernel::cuda::thread_in_warp();
+    const int word = first_word_ + thread_in_warp();
     word_ = word < words_ ? __ldg(layout_row(p_, sample_, head_, own_block_, words_) + word) : 0;
-    pending_ = warp_votes(word_ != 0);
+    pending_ = lanes_with(word_ != 0);
   }
 
   __device__ __forceinline__ bool next_word() {
     while (pending_ == 0) {
-      first_word_ += kernel::cuda::kWarpSize;
+      first_word_ += kWarpSize;
       if (first_word_ >= words_) {
         if (head_ + 1 >= end_head_) {
           return false;
@@ -88,7 +90,7 @@ class Walk {
       }
       load_words();
     }
-    bits_ = __shfl_sync(kernel::cuda::kWholeWarp, word_, lowest_bit(pending_));
+    bits_ = __shfl_sync(kWholeWarp, word_, lowest_bit(pending_));
     first_block_ = (first_word_ + lowest_bit(pending_)) * kTile;
     pending_ &= pending_ - 1;
     return true;

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "core/kernel/cuda/launch.cuh"
+#include "core/kernel/cuda/warp.cuh"
 #include "points/rules.h"
 
 namespace offgrid::points {

@@ -6,12 +6,14 @@
 #include <type_traits>
 
 #include "core/kernel/cuda/lanes.cuh"
-#include "core/kernel/cuda/launch.cuh"
+#include "core/kernel/cuda/warp.cuh"
 
 namespace offgrid::points::cuda {
 
+using kernel::cuda::first_lane_with;
 using kernel::cuda::kWarpSize;
 using kernel::cuda::kWholeWarp;
+using kernel::cuda::lanes_with;
 
 template <class T>
 using Rank = std::conditional_t<std::is_same_v<T, float>, int32_t, int64_t>;
@@ -47,14 +49,6 @@ __device__ __forceinline__ int64_t warp_max(int64_t value) {
 }
 
 __device__ __forceinline__ int64_t warp_min(int64_t value) { return ~warp_max(~value); }
-
-__device__ __forceinline__ unsigned lanes_with(bool condition) {
-  return __ballot_sync(kWholeWarp, static_cast<int>(condition));
-}
-
-__device__ __forceinline__ int first_lane_with(bool condition) {
-  return __ffs(static_cast<int>(lanes_with(condition))) - 1;
-}
 
 // Compares by rank, then by row, which is not negative.
 __device__ __forceinline__ bool is_below(int32_t rank, int row, int32_t other_rank, int other_row) {

@@ -129,7 +129,7 @@ __device__ __forceinline__ void update_bucket(Board<T>& board, const Tree<T>& tr
   for (int first = bucket.begin; first < bucket.end; first += kStride) {
     stride.load(tree, stored, bucket, first, is_new);
     for (uint32_t left = visit.picks; left != 0; left &= left - 1) {
-      const Xyz<T> picked = board.picks[__ffs(static_cast<int>(left)) - 1].at;
+      const Xyz<T> picked = board.picks[kernel::cuda::lowest_bit(left)].at;
 #pragma unroll
       for (int i = 0; i < kPointsPerLane; ++i) {
         stride.ranks[i] =

@@ -192,7 +192,7 @@ __global__ void __launch_bounds__(kThreads)
     if (const int slot = hits + __popc(votes & ((1U << lane) - 1)); is_hit && slot < search.slots) {
       slots[slot] = point;
     }
-    first_hit = hits == 0 ? scanned + __ffs(static_cast<int>(votes)) - 1 : first_hit;
+    first_hit = hits == 0 ? scanned + kernel::cuda::lowest_bit(votes) : first_hit;
     hits = lesser(hits + __popc(votes), search.slots);
   }
 
@@ -257,7 +257,7 @@ __device__ __forceinline__ void scan_cloud(const BallParams& params, const Shell
       int slot = through_lane - own;
       for (unsigned left = bits[i]; left != 0 && slot < search.slots; left &= left - 1, ++slot) {
         slots[int64_t{i} * search.slots + slot] =
-            base + lane * kWarpSize + __ffs(static_cast<int>(left)) - 1;
+            base + lane * kWarpSize + kernel::cuda::lowest_bit(left);
       }
       hits[i] = lesser(__shfl_sync(kWholeWarp, through_lane, kWarpSize - 1), search.slots);
       fewest = lesser(fewest, hits[i]);

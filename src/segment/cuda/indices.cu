@@ -4,7 +4,7 @@
 
 #include <cub/device/device_radix_sort.cuh>
 
-#include "core/kernel/cuda/launch.cuh"
+#include "core/kernel/cuda/warp.cuh"
 #include "segment/elementwise.h"
 
 namespace offgrid::segment {
@@ -42,9 +42,8 @@ __device__ void write_run(Offset* indptr, int64_t begin, int64_t end, int64_t ro
   for (int64_t i = begin; !is_long && i < end; ++i) {
     indptr[i] = static_cast<Offset>(row);
   }
-  for (unsigned waiting = __ballot_sync(kWholeWarp, is_long); waiting != 0;
-       waiting &= waiting - 1) {
-    const int owner = __ffs(static_cast<int>(waiting)) - 1;
+  for (unsigned waiting = kernel::cuda::lanes_with(is_long); waiting != 0; waiting &= waiting - 1) {
+    const int owner = kernel::cuda::lowest_bit(waiting);
     const int64_t first = __shfl_sync(kWholeWarp, begin, owner);
     const int64_t last = __shfl_sync(kWholeWarp, end, owner);
     const int64_t value = __shfl_sync(kWholeWarp, row, owner);

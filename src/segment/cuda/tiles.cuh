@@ -7,7 +7,7 @@
 #include <cstdint>
 
 #include "core/kernel/cuda/lanes.cuh"
-#include "core/kernel/cuda/launch.cuh"
+#include "core/kernel/cuda/warp.cuh"
 #include "segment/segments.h"
 
 namespace offgrid::segment::cuda {

@@ -1,4 +1,4 @@
-// The one way to start a CUDA kernel, and warp-level helpers that several kernels share.
+// The one way to start a CUDA kernel, and a thread's place in it.
 #pragma once
 
 #include <cstdint>
@@ -88,35 +88,6 @@ __device__ __forceinline__ int64_t keep(int64_t value) {
 __device__ __forceinline__ int64_t read_once(const IndexView& index, int64_t i) {
   return index.is_int64 ? __ldcs(static_cast<const int64_t*>(index.data) + i)
                         : __ldcs(static_cast<const int32_t*>(index.data) + i);
-}
-
-// The sum over this lane and those before it.
-template <class T>
-__device__ __forceinline__ T warp_prefix_sum(T value) {
-  for (int step = 1; step < kWarpSize; step *= 2) {
-    const T earlier = __shfl_up_sync(kWholeWarp, value, step);
-    value += thread_in_warp() >= step ? earlier : 0;
-  }
-  return value;
-}
-
-// The first i in [low, high) for which reached(i), else high. A whole warp probes 32 places at a
-// time, so a million entries take four dependent loads. If `reached` is not monotonic, the result
-// still lies in [low, high] and is the same for every caller.
-template <class Predicate>
-__device__ __forceinline__ int64_t warp_search(int64_t low, int64_t high,
-                                               const Predicate& reached) {
-  while (low < high) {
-    const auto step = ceil_div<int64_t>(high - low, kWarpSize);
-    const int64_t probe = low + (thread_in_warp() + 1) * step - 1;
-    const unsigned votes = __ballot_sync(kWholeWarp, probe >= high || reached(probe));
-    if (votes == 0) {
-      return high;
-    }
-    low += (__ffs(static_cast<int>(votes)) - 1) * step;
-    high = lesser(high, low + step - 1);
-  }
-  return high;
 }
 
 }  // namespace offgrid::kernel::cuda

@@ -1,0 +1,71 @@
+// What the lanes of a warp work out together. All of them must call each of these.
+#pragma once
+
+#include <cstdint>
+
+#include "core/kernel/cuda/launch.cuh"
+
+namespace offgrid::kernel::cuda {
+
+__device__ __forceinline__ uint32_t lanes_with(bool condition) {
+  return __ballot_sync(kWholeWarp, condition ? 1 : 0);
+}
+
+__device__ __forceinline__ int lowest_bit(uint32_t bits) {
+  return __ffs(static_cast<int>(bits)) - 1;
+}
+
+__device__ __forceinline__ int first_lane_with(bool condition) {
+  return lowest_bit(lanes_with(condition));
+}
+
+// The next two reduce over the lanes whose numbers differ in the bits from kLow up to kEnd. Every
+// one of them gets the result.
+template <int kLow = 1, int kEnd = kWarpSize, class A>
+__device__ __forceinline__ A warp_sum(A value) {
+#pragma unroll
+  for (int bit = kLow; bit < kEnd; bit *= 2) {
+    value += __shfl_xor_sync(kWholeWarp, value, bit);
+  }
+  return value;
+}
+
+template <int kLow = 1, int kEnd = kWarpSize, class A>
+__device__ __forceinline__ A warp_max(A value) {
+#pragma unroll
+  for (int bit = kLow; bit < kEnd; bit *= 2) {
+    value = fmax(value, __shfl_xor_sync(kWholeWarp, value, bit));
+  }
+  return value;
+}
+
+// The sum over this lane and those before it.
+template <class T>
+__device__ __forceinline__ T warp_prefix_sum(T value) {
+  for (int step = 1; step < kWarpSize; step *= 2) {
+    const T earlier = __shfl_up_sync(kWholeWarp, value, step);
+    value += thread_in_warp() >= step ? earlier : 0;
+  }
+  return value;
+}
+
+// The first i in [low, high) for which reached(i), else high. A whole warp probes 32 places at a
+// time, so a million entries take four dependent loads. If `reached` is not monotonic, the result
+// still lies in [low, high] and is the same for every caller.
+template <class Predicate>
+__device__ __forceinline__ int64_t warp_search(int64_t low, int64_t high,
+                                               const Predicate& reached) {
+  while (low < high) {
+    const auto step = ceil_div<int64_t>(high - low, kWarpSize);
+    const int64_t probe = low + (thread_in_warp() + 1) * step - 1;
+    const unsigned votes = lanes_with(probe >= high || reached(probe));
+    if (votes == 0) {
+      return high;
+    }
+    low += lowest_bit(votes) * step;
+    high = lesser(high, low + step - 1);
+  }
+  return high;
+}
+
+}  // namespace offgrid::kernel::cuda
