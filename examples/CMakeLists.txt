@@ -31,16 +31,19 @@ target_link_libraries(offgrid_examples_common
 # Without std::regex, cxxopts compiles in a third of the time.
 target_compile_definitions(offgrid_examples_common PUBLIC CXXOPTS_NO_REGEX)
 
-offgrid_example_library(offgrid_graph_data train_graph/graphs.cpp)
-target_link_libraries(offgrid_graph_data PUBLIC offgrid::offgrid offgrid::io)
+offgrid_example_library(offgrid_graph_parts
+  train_graph/classifier.cpp
+  train_graph/graphs.cpp
+  train_graph/layers.cpp
+  train_graph/node_norm.cpp
+  train_graph/padded_batches.cpp)
+target_link_libraries(offgrid_graph_parts PUBLIC offgrid::offgrid offgrid::io)
 
 offgrid_example(train_graph
-  train_graph/classifier.cpp
   train_graph/graph_task.cpp
-  train_graph/layers.cpp
   train_graph/main.cpp
   train_graph/node_task.cpp)
-target_link_libraries(train_graph PRIVATE offgrid_graph_data)
+target_link_libraries(train_graph PRIVATE offgrid_graph_parts)
 
 offgrid_example(train_points
   train_points/main.cpp

@@ -63,7 +63,7 @@ add_custom_command(OUTPUT doc_examples.cpp DEPENDS ${pages} ${extract} VERBATIM
 target_sources(offgrid_tests PRIVATE doc_examples.cpp)
 
 target_include_directories(offgrid_tests PRIVATE .)
-target_link_libraries(offgrid_tests PRIVATE offgrid_graph_data GTest::gtest GTest::gtest_main)
+target_link_libraries(offgrid_tests PRIVATE offgrid_graph_parts GTest::gtest GTest::gtest_main)
 target_compile_definitions(offgrid_tests PRIVATE OFFGRID_GLOO=$<BOOL:${GLOO_INCLUDE_DIR}>
   OFFGRID_SOURCE_DIR="${PROJECT_SOURCE_DIR}" OFFGRID_PROGRAM_DIR="$<TARGET_FILE_DIR:train_graph>")
 add_dependencies(offgrid_tests train_graph train_points train_sphere train_text)

@@ -30,16 +30,29 @@ GraphClassifier::GraphClassifier(const ClassifierOptions& options, const GraphSe
                                  .adds_self_loops = false}));
     convs->push_back(convs_.back().ptr());
   }
+  for (const auto& module : convs->modules()) {
+    if (auto* norm = module->as<NodeNorm>()) {
+      norms_.push_back(norm);
+    }
+  }
   pool_ = register_module("pool", nn::ScatterPool(options.pool));
   head_ = register_module(
       "head", Sequential(Linear(options.layers * hidden, hidden), ReLU(), torch::nn::Dropout(0.5),
                          Linear(hidden, std::ssize(set.class_labels))));
 }
 
-at::Tensor GraphClassifier::forward(const ops::GraphBatch& batch) {
-  const auto graphs = ops::Groups::from_indptr(batch.indptr);
-  at::Tensor x = (batch.x - input_mean_) * input_scale_;
-  const auto plan = ops::GraphPlan::enqueue(batch.edge_index, x.size(0), x.size(0));
+at::Tensor GraphClassifier::forward(const Batch& batch) {
+  const auto graphs = ops::Groups::from_indptr(batch.graphs.indptr);
+  at::Tensor x = (batch.graphs.x - input_mean_) * input_scale_;
+  const auto plan = ops::GraphPlan::enqueue(batch.graphs.edge_index, x.size(0), x.size(0));
+  at::Tensor is_node;
+  if (batch.is_padded && !norms_.empty()) {
+    const at::Tensor& indptr = batch.graphs.indptr;
+    is_node = (at::arange(x.size(0), indptr.options()) < indptr[-1]).to(at::kFloat).unsqueeze(1);
+  }
+  for (NodeNorm* norm : norms_) {
+    norm->is_node = is_node;
+  }
   std::vector<at::Tensor> summaries;
   for (torch::nn::AnyModule& conv : convs_) {
     x = conv.forward(x, plan).relu();

@@ -11,6 +11,7 @@
 
 #include "train_graph/graphs.h"
 #include "train_graph/layers.h"
+#include "train_graph/node_norm.h"
 
 namespace offgrid::examples {
 
@@ -29,12 +30,13 @@ class GraphClassifier : public torch::nn::Module {
                   std::span<const int64_t> training);
 
   // Logits, [graphs, classes]. The graphs already have the self loops that the layers need.
-  at::Tensor forward(const ops::GraphBatch& batch);
+  at::Tensor forward(const Batch& batch);
 
  private:
   at::Tensor input_mean_;
   at::Tensor input_scale_;
   std::vector<torch::nn::AnyModule> convs_;
+  std::vector<NodeNorm*> norms_;  // inside convs_
   nn::ScatterPool pool_{nullptr};
   torch::nn::Sequential head_{nullptr};
 };

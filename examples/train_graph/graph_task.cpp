@@ -7,6 +7,7 @@
 #include "offgrid/train/fused_adam.h"
 
 #include "train_graph/classifier.h"
+#include "train_graph/padded_batches.h"
 #include "train_graph/tasks.h"
 
 namespace offgrid::examples {
@@ -23,18 +24,26 @@ double accuracy(const Trainer& trainer, GraphClassifier& model, const GraphSet& 
     const Batch batch =
         join(set, members.subspan(first, std::min(batch_size, members.size() - first)),
              trainer.device());
-    correct += (model.forward(batch.graphs).argmax(1) == batch.labels).sum().item<double>();
+    correct += (model.forward(batch).argmax(1) == batch.labels).sum().item<double>();
   }
   return correct / static_cast<double>(members.size());
 }
 
 void fit(Trainer& trainer, GraphClassifier& model, const GraphSet& set, const Tensor& training,
          const GraphSettings& settings, int64_t batch_size) {
+  std::optional<PaddedBatches> padded;
+  if (trainer.device().is_cuda() &&
+      PaddedBatches::are_worthwhile(set, batch_size, settings.hidden)) {
+    padded.emplace(set, batch_size, trainer.device());
+  }
+  const Tensor pool = padded.has_value() ? training.to(trainer.device()) : training;
   const auto loss = [&](const Tensor& members, int64_t /*step*/) {
-    const Tensor chosen = training.index_select(0, members);
-    const Batch batch =
-        join(set, std::span(chosen.const_data_ptr<int64_t>(), chosen.numel()), trainer.device());
-    return at::cross_entropy_loss(model.forward(batch.graphs).to(at::kFloat), batch.labels);
+    const Tensor chosen = pool.index_select(0, members);
+    const Batch batch = padded.has_value()
+                            ? padded->join(chosen)
+                            : join(set, std::span(chosen.const_data_ptr<int64_t>(), chosen.numel()),
+                                   trainer.device());
+    return at::cross_entropy_loss(model.forward(batch).to(at::kFloat), batch.labels);
   };
   train::FusedAdam optimizer(model.parameters());
   trainer.fit({.name = settings.model,
@@ -44,7 +53,8 @@ void fit(Trainer& trainer, GraphClassifier& model, const GraphSet& set, const Te
                .batch_size = batch_size,
                .epochs = settings.epochs,
                .learning_rate = warm_cosine(settings.learning_rate, 0),
-               .loss = loss});
+               .loss = loss,
+               .steady_from = padded.has_value() ? std::optional<int64_t>(0) : std::nullopt});
 }
 
 }  // namespace

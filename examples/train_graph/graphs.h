@@ -47,6 +47,7 @@ std::vector<std::vector<int64_t>> stratified_folds(const GraphSet& set, int64_t 
 struct Batch {
   ops::GraphBatch graphs;
   at::Tensor labels;
+  bool is_padded = false;  // with nodes beyond the indptr
 };
 
 Batch join(const GraphSet& set, std::span<const int64_t> members, at::Device device);

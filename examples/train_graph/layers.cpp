@@ -4,6 +4,8 @@
 
 #include <torch/nn/modules.h>
 
+#include "train_graph/node_norm.h"
+
 namespace offgrid::examples {
 
 torch::nn::AnyModule make_layer(const LayerOptions& options) {
@@ -29,8 +31,8 @@ torch::nn::AnyModule make_layer(const LayerOptions& options) {
   if (options.is_last) {
     return AnyModule(nn::GINConv(Linear(in, out)));
   }
-  return AnyModule(nn::GINConv(torch::nn::Sequential(Linear(in, out), torch::nn::BatchNorm1d(out),
-                                                     torch::nn::ReLU(), Linear(out, out))));
+  return AnyModule(nn::GINConv(torch::nn::Sequential(
+      Linear(in, out), std::make_shared<NodeNorm>(out), torch::nn::ReLU(), Linear(out, out))));
 }
 
 }  // namespace offgrid::examples

@@ -8,7 +8,8 @@
 #include "offgrid/io/safetensors.h"
 
 #include "support/program_test.h"
-#include "train_graph/graphs.h"
+#include "train_graph/classifier.h"
+#include "train_graph/padded_batches.h"
 
 namespace offgrid::test {
 namespace {
@@ -41,6 +42,45 @@ TEST(GraphBatches, RenumberInterleavedNodes) {
   EXPECT_TRUE(holds(batch.graphs.indptr, {0, 2, 4}));
   EXPECT_TRUE(holds(batch.labels, {0, 1}));
 }
+
+using PaddedGraphs = DeviceTest;
+
+// The logits, every gradient and every buffer after one training step.
+std::vector<at::Tensor> after_a_step(const examples::ClassifierOptions& options,
+                                     const examples::GraphSet& set, const examples::Batch& batch) {
+  at::manual_seed(0);
+  examples::GraphClassifier model(options, set, std::vector<int64_t>{0});
+  model.to(batch.labels.device());
+  std::vector<at::Tensor> results{model.forward(batch)};
+  at::cross_entropy_loss(results[0], batch.labels).backward();
+  for (const at::Tensor& parameter : model.parameters()) {
+    results.push_back(parameter.grad());
+  }
+  std::ranges::copy(model.buffers(), std::back_inserter(results));
+  return results;
+}
+
+TEST_P(PaddedGraphs, TrainAsUnpaddedOnesDo) {
+  std::mt19937_64 random(1);  // NOLINT(bugprone-random-generator-seed): tests repeat
+  examples::GraphSet set = examples::generate_graphs(random);
+  set.graphs.resize(5);
+  const examples::PaddedBatches batches(set, 5, device());
+  // The second batch leaves no room for spare edges.
+  for (const std::vector<int64_t>& members : {std::vector<int64_t>{3, 1}, {4, 0, 2, 1, 3}}) {
+    for (const auto& [model, pool] :
+         {std::pair("gin", "sum"), {"gcn", "max"}, {"sage", "mean"}, {"gat", "sum"}}) {
+      const examples::ClassifierOptions options{model, 2, 8, pool};
+      const auto padded =
+          after_a_step(options, set, batches.join(at::tensor(members).to(device())));
+      const auto plain = after_a_step(options, set, examples::join(set, members, device()));
+      for (size_t i = 0; i < plain.size(); ++i) {
+        EXPECT_TRUE(at::allclose(padded.at(i), plain[i], 1e-4, 1e-5)) << model << ", tensor " << i;
+      }
+    }
+  }
+}
+
+OFFGRID_ON_EACH_DEVICE(PaddedGraphs);
 
 class TrainGraph : public ProgramTest {
  protected:

@@ -1,0 +1,19 @@
+// BatchNorm over the nodes of a batch that may end in padding.
+#pragma once
+
+#include <torch/nn/modules/batchnorm.h>
+
+namespace offgrid::examples {
+
+class NodeNorm : public torch::nn::BatchNorm1dImpl {
+ public:
+  using BatchNorm1dImpl::BatchNorm1dImpl;
+
+  // `x` is [rows, channels]. In training, padding comes out as the bias.
+  at::Tensor forward(const at::Tensor& x);
+
+  // float32 [rows, 1]: 1 for a node and 0 for padding. Undefined if there is no padding.
+  at::Tensor is_node;
+};
+
+}  // namespace offgrid::examples
