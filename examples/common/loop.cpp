@@ -5,6 +5,8 @@
 #include <iostream>
 
 #include <ATen/ATen.h>
+#include <c10/core/AutogradState.h>
+#include <c10/util/ScopeExit.h>
 #include <c10/util/hash.h>
 
 #include "offgrid/runtime.h"
@@ -121,6 +123,10 @@ Tensor Trainer::Loop::scaled_loss(const Tensor& members, Tensor& unscaled) {
 void Trainer::Loop::compute_gradients(const Tensor& members) {
   const at::Device device = task_->steady_from.has_value() ? options_->device : members.device();
   if (!options_->captures || step_ < task_->steady_from.value_or(steps_)) {
+    // With one device to a process, handing the pass to autograd's thread only costs time.
+    c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+    const auto restore = c10::make_scope_exit(
+        [] { c10::AutogradState::get_tls_state().set_multithreading_enabled(true); });
     task_->optimizer->zero_grad();
     scaled_loss(members.to(device, /*non_blocking=*/true), loss_).backward();
     return;

@@ -1,8 +1,9 @@
 // The problem that both segment engines solve, and what they ask of the arithmetic they run.
 //
 // Values are dense [slices, rows, width], results [slices, groups, width], and every slice is
-// grouped alike. W below is a lane policy (cpu::Simd or cuda::Unrolled): a functor handles
-// W::kLanes neighbouring columns at once, from the element `offset` on.
+// grouped alike. W below is a lane policy (cpu::Simd, cuda::Unrolled or cuda::Spaced): a functor
+// handles W::kLanes columns at once, from the element `offset` on. Two threads may take the same
+// column, so results must not overwrite operands.
 //
 // A reducer `R<T, W>{params}` folds each group's rows into one result:
 //   Input input()                                where rows come from: OneInput or TwoInputs

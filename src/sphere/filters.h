@@ -53,9 +53,11 @@ struct StageOptions {
   int64_t first_row = 0;  // of `target`, which may hold only some rows when expanding
   at::Tensor bias;        // [channels], in the dtype of the sums
   int64_t first_channel = 0;
+  int64_t target_padding = 0;  // on CUDA: unused cells after each plane
 };
 
-// `source` and `target` are contiguous, and end in [rows, columns].
+// `source` and `target` end in [rows, columns], and are contiguous but for `target_padding`. On
+// CUDA a source whose rings are not whole quads may have any strides.
 void run_stage(const Work& work, const Stage& stage, const at::Tensor& source,
                const at::Tensor& target, const StageOptions& options = {});
 

@@ -147,6 +147,7 @@ struct ToeplitzParams {
   int source_pitch;    // at which longitudes wrap; a multiple of kQuad
   int source_advance;  // from one segment to the next
   int target_kernels;
+  uint32_t target_plane;  // from one kernel's rows to the next's
   int target_columns;
   int target_advance;
 };

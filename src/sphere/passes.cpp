@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "sphere/mix.h"
+#include "sphere/padding.h"
 
 namespace offgrid::sphere {
 namespace {
@@ -56,10 +57,7 @@ void each_slab(const Work& work, const Tensor& x, const Tensor& y, int64_t parts
         const Slab slab{.samples = range(sample, sample_step, x.size(0)),
                         .groups = range(group, group_step, x.size(1)),
                         .parts = range(part, part_step, parts)};
-        const Range used{
-            .first = 0,
-            .count = slab.samples.count * slab.groups.count * slab.parts.count * part_size};
-        body(slab, used.of(workspace, 0));
+        body(slab, workspace);
       }
     }
   }
@@ -84,24 +82,31 @@ Tensor expand_first(const Work& work, const Layer& layer, const Tensor& x, const
   const Shape target = layer.direction.target();
   const int64_t planes = x.size(2) * layer.direction.kernels();
   Mixer mixer(work, layer.weights, 1);
+  const Padding padding(work, target.columns);
+  const int64_t ring = padding.pitch(target.columns);
   Tensor sums;
   each_slab(
-      work, x, y.defined() ? y : grad_y, target.rows, planes * target.columns,
-      (blas_rows(work, planes) - planes) * target.columns,
-      [&](const Slab& slab, const Tensor& workspace) {
-        run_stage(work, stage, slab.of(x), workspace.view({-1, slab.parts.count, target.columns}),
-                  {.first_row = slab.parts.first});
-        const Tensor expanded = workspace.view({slab.samples.count, slab.groups.count, planes, -1});
+      work, x, y.defined() ? y : grad_y, target.rows, planes * ring,
+      (blas_rows(work, planes) - planes) * ring, [&](const Slab& slab, const Tensor& workspace) {
+        const Shape band{.rows = slab.parts.count, .columns = target.columns};
+        const Tensor expanded = padding.rows_in(workspace, slab.samples.count, slab.groups.count,
+                                                planes, band.points());
+        padding.clear(expanded, band.points());
+        run_stage(
+            work, stage, slab.of(x), Padding::planes_of(expanded, band),
+            {.first_row = slab.parts.first, .target_padding = expanded.size(3) - band.points()});
         const auto points_of = [&](const Tensor& field) {
           return slab.parts.of(slab.of(field), 3).flatten(3);
         };
         if (y.defined()) {
-          mixer.apply(slab.groups, {.first = 0, .count = y.size(2)},
-                      with_spare_rows(work, expanded), points_of(y),
-                      bias.defined() ? slab.groups.of(bias, 0) : Tensor());
+          padding.fill(points_of(y), [&](const Tensor& rows) {
+            mixer.apply(slab.groups, {.first = 0, .count = y.size(2)},
+                        with_spare_rows(work, expanded), rows,
+                        bias.defined() ? slab.groups.of(bias, 0) : Tensor());
+          });
         }
         if (grad_y.defined()) {
-          const Tensor part = outer_sum(work, expanded, points_of(grad_y));
+          const Tensor part = outer_sum(work, expanded, padding.source(points_of(grad_y)));
           if (!sums.defined() && slab.groups.count == x.size(1)) {
             sums = part;
           } else {
@@ -119,14 +124,16 @@ void mix_first(const Work& work, const Layer& layer, const Tensor& x, const Tens
   const Shape source = layer.direction.source();
   const int64_t kernels = layer.direction.kernels();
   Mixer mixer(work, layer.weights.transpose(2, 3), 2);
+  const Padding padding(work, source.columns);
+  const Tensor rows = padding.source(x.flatten(3));
   each_slab(
-      work, x, y, y.size(2), kernels * source.points(), /*spare_size=*/0,
+      work, x, y, y.size(2), kernels * rows.size(3), /*spare_size=*/0,
       [&](const Slab& slab, const Tensor& workspace) {
-        mixer.apply(slab.groups, slab.parts.times(kernels), slab.of(x).flatten(3),
-                    workspace.view({slab.samples.count, slab.groups.count, -1, source.points()}));
+        const Tensor mixed = padding.rows_in(workspace, slab.samples.count, slab.groups.count,
+                                             slab.parts.count * kernels, source.points());
+        mixer.apply(slab.groups, slab.parts.times(kernels), slab.of(rows), mixed);
         run_stage(
-            work, stage, workspace.view({-1, source.rows, source.columns}),
-            slab.parts.of(slab.of(y), 2),
+            work, stage, Padding::planes_of(mixed, source), slab.parts.of(slab.of(y), 2),
             {.bias = bias, .first_channel = slab.groups.first * y.size(2) + slab.parts.first});
       });
 }

@@ -54,7 +54,7 @@ Tensor in_whole_quads(const Tensor& source) {
 }
 
 void run_toeplitz(const Work& work, const Stage& stage, Planes planes, const Tensor& source,
-                  at::ScalarType target_dtype) {
+                  at::ScalarType target_dtype, int64_t padding) {
   const Direction& direction = stage.direction;
   core::Launch launch(work.op, work.device);
   const auto& tables = direction.filters->tables.on(
@@ -67,32 +67,33 @@ void run_toeplitz(const Work& work, const Stage& stage, Planes planes, const Ten
   const int64_t source_plane = rings.numel() / planes.count;
   // A warp's 64 segments are addressed with 32 bits, and so are the segments themselves.
   const int64_t widest_plane =
-      std::max(source_plane, stage.target_kernels() * direction.target().points());
+      std::max(source_plane, stage.target_kernels() * (direction.target().points() + padding));
   TORCH_CHECK((64 / segments + 2) * widest_plane <= std::numeric_limits<uint32_t>::max() &&
                   planes.count * segments <= std::numeric_limits<int32_t>::max() / 2,
               work.op, ": ", planes.count, " planes of ", widest_plane,
               " cells are too large for the CUDA kernel");
   const auto narrow = [](int64_t value) { return static_cast<int>(value); };
-  launch.on_cuda(
-      ToeplitzParams{.planes = planes,
-                     .arithmetic = work.arithmetic(),
-                     .source_dtype = core::kernel_dtype(source.scalar_type()),
-                     .target_dtype = core::kernel_dtype(target_dtype),
-                     .strips_per_band = banding.strips_per_band,
-                     .first_band = narrow(banding.bands_before(planes.first_row)),
-                     .end_band = narrow(banding.bands_before(planes.first_row + planes.rows)),
-                     .host_step_starts = table_data<int32_t>(tables[0]),
-                     .step_starts = table_data<int32_t>(tables[1]),
-                     .strips = table_data<Strip>(tables[2]),
-                     .quads = table_data<SourceQuad>(tables[3]),
-                     .weights = core::input_data(tables[4]),
-                     .segments = narrow(segments),
-                     .source_plane = source_plane,
-                     .source_pitch = narrow(rings.size(-1)),
-                     .source_advance = narrow(kSegment * stage.adjoint().target_phases()),
-                     .target_kernels = narrow(stage.target_kernels()),
-                     .target_columns = narrow(direction.target().columns),
-                     .target_advance = narrow(kSegment * stage.target_phases())});
+  launch.on_cuda(ToeplitzParams{
+      .planes = planes,
+      .arithmetic = work.arithmetic(),
+      .source_dtype = core::kernel_dtype(source.scalar_type()),
+      .target_dtype = core::kernel_dtype(target_dtype),
+      .strips_per_band = banding.strips_per_band,
+      .first_band = narrow(banding.bands_before(planes.first_row)),
+      .end_band = narrow(banding.bands_before(planes.first_row + planes.rows)),
+      .host_step_starts = table_data<int32_t>(tables[0]),
+      .step_starts = table_data<int32_t>(tables[1]),
+      .strips = table_data<Strip>(tables[2]),
+      .quads = table_data<SourceQuad>(tables[3]),
+      .weights = core::input_data(tables[4]),
+      .segments = narrow(segments),
+      .source_plane = source_plane,
+      .source_pitch = narrow(rings.size(-1)),
+      .source_advance = narrow(kSegment * stage.adjoint().target_phases()),
+      .target_kernels = narrow(stage.target_kernels()),
+      .target_plane = static_cast<uint32_t>(planes.rows * direction.target().columns + padding),
+      .target_columns = narrow(direction.target().columns),
+      .target_advance = narrow(kSegment * stage.target_phases())});
 }
 
 struct Contraction {
@@ -140,7 +141,7 @@ void run_stage(const Work& work, const Stage& stage, const Tensor& source, const
     run_stencil(work, stage, planes);
   } else {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    run_toeplitz(work, stage, planes, source, target.scalar_type());
+    run_toeplitz(work, stage, planes, source, target.scalar_type(), options.target_padding);
   }
 }
 

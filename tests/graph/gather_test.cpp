@@ -47,8 +47,8 @@ class Gather : public DeviceTest {
 // Small whole numbers make sums exact in any order, and give max many ties.
 TEST_P(Gather, ReducesExactlyAtEveryWidth) {
   at::manual_seed(1);
-  const std::vector<std::pair<int64_t, int64_t>> widths{{1, 1}, {1, 3},   {1, 4},   {3, 2}, {2, 6},
-                                                        {4, 8}, {1, 128}, {1, 301}, {5, 64}};
+  const std::vector<std::pair<int64_t, int64_t>> widths{
+      {1, 1}, {1, 3}, {1, 4}, {3, 2}, {2, 6}, {4, 8}, {1, 128}, {1, 301}, {5, 64}, {1, 68}};
   for (const auto& [heads, channels] : widths) {
     const int64_t count = heads * channels > 100 ? 6000 : 20'000;
     const Tensor list = skewed_edges(count, /*sorted=*/channels % 3 == 0);
@@ -81,7 +81,7 @@ TEST_P(Gather, AttendsAtEveryWidth) {
   at::manual_seed(2);
   constexpr int64_t kEdges = 9000;
   for (const auto& [heads, channels] :
-       {std::pair<int64_t, int64_t>{1, 1}, {1, 7}, {8, 8}, {3, 6}, {2, 160}}) {
+       {std::pair<int64_t, int64_t>{1, 1}, {1, 7}, {8, 8}, {3, 6}, {1, 69}, {2, 160}}) {
     SCOPED_TRACE(c10::str(heads, " heads of ", channels));
     const Tensor list = skewed_edges(kEdges, /*sorted=*/heads == 3);
     const ops::GraphPlan plan(list.to(device()), kSources, kTargets);

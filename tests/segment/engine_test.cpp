@@ -108,7 +108,7 @@ class Engine : public DeviceTest {
 };
 
 TEST_P(Engine, HandlesEveryWidth) {
-  for (const int64_t width : {1, 2, 3, 4, 7, 8, 12, 17, 64, 65, 100, 260, 520}) {
+  for (const int64_t width : {1, 2, 3, 4, 7, 8, 12, 17, 64, 65, 100, 127, 260, 271, 520}) {
     const int64_t rows = width == 1 ? 60'000 : 2000 + 40'000 / width;
     const Problem problem = make_problem(skewed_lengths(rows), width % 5 != 0);
     check_exact_ops(problem, width < 5 ? 2 : 1, width, at::kFloat);
@@ -118,7 +118,7 @@ TEST_P(Engine, HandlesEveryWidth) {
 TEST_P(Engine, HandlesEveryElementSize) {
   for (const at::ScalarType dtype :
        {at::kBFloat16, at::kHalf, at::kDouble, at::kInt, at::kLong, at::kChar}) {
-    for (const int64_t width : {1, 6, 16}) {
+    for (const int64_t width : {1, 6, 16, 83}) {
       check_exact_ops(make_problem(skewed_lengths(9000), width != 6), 1, width, dtype);
     }
   }
@@ -150,7 +150,7 @@ TEST_P(Engine, HandlesFullSizeTiles) {
 }
 
 TEST_P(Engine, ComputesStatisticsAcrossTiles) {
-  for (const int64_t width : {1, 5, 24}) {
+  for (const int64_t width : {1, 5, 24, 67}) {
     check_statistics(make_problem(skewed_lengths(width == 1 ? 30'000 : 9000), width != 5), width);
   }
 }

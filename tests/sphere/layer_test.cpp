@@ -181,6 +181,11 @@ TEST_P(SphereLayer, HandsLargeSamplesToBlas) {
         {kFloat32, kAutocast});
 }
 
+TEST_P(SphereLayer, PadsOddRingsForBlas) {
+  check({.inputs = 77, .outputs = 75, .fine = {65, 129}, .coarse = {65, 129}, .cutoff = 0.06},
+        {kAutocast});
+}
+
 // Polar rows then have far more steps than the rest, and teams of every size.
 TEST_P(SphereLayer, BalancesPolarRows) {
   check({.batch = 1,
@@ -225,6 +230,10 @@ TEST_P(SphereLayer, WorksInSlabs) {
     c.outputs = outputs;
     c.groups = groups;
     check(c, {kFloat32});
+    if (device().is_cuda() && inputs > 7) {
+      c.fine = c.coarse = Shape{grid[0] + 1, grid[1] + 1};
+      check(c, {kFloat32});
+    }
   }
 }
 

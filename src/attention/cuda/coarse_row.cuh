@@ -7,23 +7,36 @@ namespace offgrid::attention {
 
 using namespace kernel::cuda;
 
-// A warp calls this. each_pair(body) calls body(column, logit, tokens) for a lane's share of the
+// The threads that share a row.
+struct WarpTeam {
+  template <class A>
+  static __device__ __forceinline__ A max(A value) {
+    return warp_max(value);
+  }
+  template <class A>
+  static __device__ __forceinline__ A sum(A value) {
+    return warp_sum(value);
+  }
+  static __device__ __forceinline__ bool leads() { return thread_in_warp() == 0; }
+};
+
+// A team calls this. each_pair(body) calls body(column, logit, tokens) for a thread's share of the
 // row, with no tokens for a pair that is not coarse.
-template <class A, class EachPair>
+template <class Team = WarpTeam, class A, class EachPair>
 __device__ __forceinline__ void weigh_row(const EachPair& each_pair, A* weights, A* lse) {
   A highest = -kernel::kInfinity<A>;
   each_pair([&](int, A logit, A tokens) { highest = tokens > 0 ? fmax(highest, logit) : highest; });
-  highest = warp_max(highest);
+  highest = Team::max(highest);
   const auto weight = [&](A logit, A tokens) {
     return tokens > 0 ? tokens * exp(logit - highest) : 0;
   };
   A total = 0;
   each_pair([&](int, A logit, A tokens) { total += weight(logit, tokens); });
-  total = warp_sum(total);
+  total = Team::sum(total);
   const A factor = total == 0 ? 0 : 1 / total;
   each_pair(
       [&](int column, A logit, A tokens) { weights[column] = weight(logit, tokens) * factor; });
-  if (thread_in_warp() == 0) {
+  if (Team::leads()) {
     *lse = highest + log(total);
   }
 }

@@ -11,16 +11,44 @@ using namespace kernel::cuda;
 
 constexpr int kHeld = 4;
 
-// A warp owns one row. A lane keeps its first few pairs in registers, which for a short row is all.
-template <class A>
-__global__ void weigh(const __grid_constant__ CoarseWeightsParams p) {
-  const int n = p.table.tiles;
-  const int64_t row = thread_in_grid() / kWarpSize;
-  if (row >= p.table.matrices * n) {
-    return;
+constexpr int kMostWarps = 16;
+
+// Each function may be called once.
+struct BlockTeam {
+  template <class A>
+  static __device__ __forceinline__ A max(A value) {
+    __shared__ A parts[kMostWarps];
+    return warp_max(exchange(warp_max(value), parts, -kernel::kInfinity<A>));
   }
+  template <class A>
+  static __device__ __forceinline__ A sum(A value) {
+    __shared__ A parts[kMostWarps];
+    return warp_sum(exchange(warp_sum(value), parts, A{0}));
+  }
+  static __device__ __forceinline__ bool leads() { return thread_in_block() == 0; }
+
+ private:
+  // Lane i gets the value of warp i.
+  template <class A>
+  static __device__ __forceinline__ A exchange(A value, A* parts, A otherwise) {
+    if (thread_in_warp() == 0) {
+      parts[warp_in_block()] = value;
+    }
+    __syncthreads();
+    return thread_in_warp() < warps_in_block() ? parts[thread_in_warp()] : otherwise;
+  }
+};
+
+// A block owns one row, so that few enough are under way to stay in the cache between the passes.
+// A thread keeps its first few pairs in registers, which for a short row is all.
+template <class A>
+__global__ void __launch_bounds__(kMostWarps* kWarpSize)
+    weigh(const __grid_constant__ CoarseWeightsParams p) {
+  const int n = p.table.tiles;
+  const auto threads = static_cast<int>(blockDim.x);
+  const int64_t row = blockIdx.x;
   A* logits = static_cast<A*>(p.table.logits) + row * n;
-  const int32_t* counts = p.table.counts + row / n * n;
+  const int32_t* counts = p.table.counts + (row - blockIdx.x % static_cast<unsigned>(n));
   const bool is_live_row = p.table.counts[row] > 0;
   // A pair that is not coarse has no tokens.
   const auto tokens_at = [&](int column) {
@@ -32,33 +60,32 @@ __global__ void weigh(const __grid_constant__ CoarseWeightsParams p) {
   A held_tokens[kHeld];
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
-    const int column = kernel::lesser(i * kWarpSize + thread_in_warp(), n - 1);
+    const int column = kernel::lesser(i * threads + thread_in_block(), n - 1);
     held_logits[i] = logits[column];
     held_tokens[i] = tokens_at(column);
   }
-  __syncwarp();  // lanes beyond the row have read its last logit
   const auto each_pair = [&](const auto& body) {
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
-      if (const int column = i * kWarpSize + thread_in_warp(); column < n) {
+      if (const int column = i * threads + thread_in_block(); column < n) {
         body(column, held_logits[i], held_tokens[i]);
       }
     }
 #pragma unroll 4
-    for (int column = kHeld * kWarpSize + thread_in_warp(); column < n; column += kWarpSize) {
+    for (int column = kHeld * threads + thread_in_block(); column < n; column += threads) {
       body(column, logits[column], tokens_at(column));
     }
   };
-  weigh_row(each_pair, logits, static_cast<A*>(p.lse) + row);
+  weigh_row<BlockTeam>(each_pair, logits, static_cast<A*>(p.lse) + row);
 }
 
 }  // namespace
 
 void run(const CoarseWeightsParams& params, const kernel::CudaContext& context) {
-  constexpr int kWarps = 4;
+  const int warps =
+      kernel::lesser(kernel::ceil_div(params.table.tiles, kHeld * kWarpSize), kMostWarps);
   launch(params.table.is_double ? weigh<double> : weigh<float>,
-         kernel::ceil_div<int64_t>(params.table.matrices * params.table.tiles, kWarps),
-         kWarps * kWarpSize, context, params);
+         params.table.matrices * params.table.tiles, warps * kWarpSize, context, params);
 }
 
 }  // namespace offgrid::attention

@@ -16,10 +16,12 @@ constexpr int kWarps = 4;
 constexpr int kTokenLanes = 8;
 constexpr int kRounds = kTile * kTokenLanes / kWarpSize;
 
+// The last tiles go first. The cache then holds what the fused kernel before left at its end, and
+// is left with what the next one starts on.
 struct Place {
-  __device__ Place(int heads, int length) {
+  __device__ Place(int heads, int length, unsigned blocks_per_tile = 1) {
     const auto tiles = static_cast<unsigned>(tiles_in(length));
-    tile = blockIdx.x * kWarps + warp_in_block();
+    tile = (gridDim.x - 1 - blockIdx.x) / blocks_per_tile * kWarps + warp_in_block();
     sample = tile / tiles / heads;
     head = tile / tiles % heads;
     first_token = static_cast<int>(tile % tiles * kTile);
@@ -116,27 +118,23 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   }
 }
 
+// A block takes one of the tensors.
 template <class T>
 __global__ void __launch_bounds__(kWarps* kWarpSize)
     pool(const __grid_constant__ PoolParams p, int64_t all_tiles) {
   using A = kernel::Accumulator<T>;
-  const Place place(p.side.heads, p.side.length);
+  const Place place(p.side.heads, p.side.length, p.tensors);
   if (place.sample >= p.batch) {
     return;
   }
   const uint32_t real =
       lanes_with(p.side.is_real(place.sample, place.first_token + thread_in_warp()));
-  const auto mean_of = [&](const Tokens& tokens, int tensor) {
-    sum_tokens<T>(place, tokens, p.features, real, A{1},
-                  static_cast<A>(kernel::greater(__popc(real), 1)),
-                  static_cast<A*>(p.means) + (tensor * all_tiles + place.tile) * p.features);
-  };
-  mean_of(p.side.first, 0);
-  mean_of(p.side.second, 1);
-  if (p.tensors > 2) {
-    mean_of(p.third, 2);
-  }
-  if (thread_in_warp() == 0) {
+  const unsigned tensor = blockIdx.x % p.tensors;
+  const Tokens& operand = tensor == 0 ? p.side.first : p.side.second;
+  sum_tokens<T>(place, tensor == 2 ? p.third : operand, p.features, real, A{1},
+                static_cast<A>(kernel::greater(__popc(real), 1)),
+                static_cast<A*>(p.means) + (tensor * all_tiles + place.tile) * p.features);
+  if (tensor == 0 && thread_in_warp() == 0) {
     p.counts[place.tile] = __popc(real);
   }
 }
@@ -178,7 +176,8 @@ void run(const StatisticsParams& params, const kernel::CudaContext& context) {
 void run(const PoolParams& params, const kernel::CudaContext& context) {
   const int64_t tiles = params.batch * params.side.heads * tiles_in(params.side.length);
   kernel::visit_floating(params.dtype, [&](auto element) {
-    launch(pool<decltype(element)>, blocks_for(tiles), kWarps * kWarpSize, context, params, tiles);
+    launch(pool<decltype(element)>, params.tensors * blocks_for(tiles), kWarps * kWarpSize, context,
+           params, tiles);
   });
 }
 

@@ -1,6 +1,7 @@
 // Gathering, grouping and interpolation, and the derivative of interpolation in its weights.
 #include <algorithm>
 #include <cstdint>
+#include <type_traits>
 
 #include "points/cuda/patches.cuh"
 
@@ -52,6 +53,25 @@ __global__ void __launch_bounds__(kPatchThreads)
                                 Lanes<A, kSlots>::generate([&](int s) { return sums[s].lane[c]; }));
       }
     }
+  }
+}
+
+// Calls visitor(slots, channels) with the largest patch that fits, as integral constants. A patch
+// of one slot and several channels is used only if those channels are neighbours in the values too.
+template <class Visitor>
+void visit_patch(const Taps& taps, const Visitor& visitor) {
+  constexpr std::integral_constant<int, 1> kOne;
+  constexpr std::integral_constant<int, kWide> kMany;
+  const bool wide_channels = taps.aligned && taps.channels % kWide == 0;
+  const bool wide_slots = taps.aligned && taps.slots % kWide == 0;
+  if (wide_slots && wide_channels) {
+    visitor(kMany, kMany);
+  } else if (wide_slots) {
+    visitor(kMany, kOne);
+  } else if (wide_channels && taps.slots == 1) {
+    visitor(kOne, kMany);
+  } else {
+    visitor(kOne, kOne);
   }
 }
 

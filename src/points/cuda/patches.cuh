@@ -6,7 +6,6 @@
 #pragma once
 
 #include <cstdint>
-#include <type_traits>
 
 #include "core/kernel/cuda/lanes.cuh"
 #include "core/kernel/cuda/launch.cuh"
@@ -23,7 +22,7 @@ struct PatchGrid {
   int64_t teams_per_item;
 
   PatchGrid(const Taps& taps, int channels, int patch_slots, int patch_channels) {
-    const int64_t slot_patches = taps.slots / patch_slots;
+    const int64_t slot_patches = kernel::ceil_div<int64_t>(taps.slots, patch_slots);
     while ((1 << slot_bits) < kernel::lesser<int64_t>(slot_patches, 32 / patch_slots)) {
       ++slot_bits;
     }
@@ -42,8 +41,9 @@ struct PatchGrid {
   }
 };
 
-// The calling thread's slots, and the rows that they read.
-template <class A, int kTaps, int kSlots>
+// The calling thread's slots, and the rows that they read. If kRagged, those beyond an item's last
+// slot repeat it.
+template <class A, int kTaps, int kSlots, bool kRagged = false>
 struct Patch {
   int64_t item;
   int64_t slot;
@@ -67,19 +67,27 @@ struct Patch {
       return false;
     }
     const int64_t first = (item * taps.slots + slot) * kTaps;
+    const auto entry = [&](int i) {
+      return first +
+             (kRagged ? kernel::lesser(i / kTaps, slots_left(taps) - 1) * kTaps + i % kTaps : i);
+    };
     int64_t points[kSlots * kTaps];
 #pragma unroll
     for (int i = 0; i < kSlots * kTaps; ++i) {
-      points[i] = taps.index[first + i];
-      weights[i / kTaps][i % kTaps] = kTaps > 1 ? static_cast<const A*>(taps.weight)[first + i] : 1;
+      points[i] = taps.index[entry(i)];
+      weights[i / kTaps][i % kTaps] = kTaps > 1 ? static_cast<const A*>(taps.weight)[entry(i)] : 1;
     }
     const Span cloud = taps.cloud_of(item);
 #pragma unroll
     for (int i = 0; i < kSlots * kTaps; ++i) {
-      const int point = Taps::checked(points[i], first + i, cloud, faults);
+      const int point = Taps::checked(points[i], entry(i), cloud, faults);
       rows[i / kTaps][i % kTaps] = point < 0 ? -1 : cloud.begin + point;
     }
     return true;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ int slots_left(const Taps& taps) const {
+    return static_cast<int>(kernel::lesser<int64_t>(taps.slots - slot, kSlots));
   }
 
   [[nodiscard]] __device__ __forceinline__ int64_t value_offset(const Taps& taps,
@@ -87,24 +95,5 @@ struct Patch {
     return (item * taps.channels + channel) * taps.slots + slot;
   }
 };
-
-// Calls visitor(slots, channels) with the largest patch that fits, as integral constants. A patch
-// of one slot and several channels is used only if those channels are neighbours in the values too.
-template <class Visitor>
-void visit_patch(const Taps& taps, const Visitor& visitor) {
-  constexpr std::integral_constant<int, 1> kOne;
-  constexpr std::integral_constant<int, kWide> kMany;
-  const bool wide_channels = taps.aligned && taps.channels % kWide == 0;
-  const bool wide_slots = taps.aligned && taps.slots % kWide == 0;
-  if (wide_slots && wide_channels) {
-    visitor(kMany, kMany);
-  } else if (wide_slots) {
-    visitor(kMany, kOne);
-  } else if (wide_channels && taps.slots == 1) {
-    visitor(kOne, kMany);
-  } else {
-    visitor(kOne, kOne);
-  }
-}
 
 }  // namespace offgrid::points::cuda

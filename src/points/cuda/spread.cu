@@ -17,23 +17,26 @@ using kernel::cuda::Lanes;
 using kernel::cuda::launch;
 using kernel::cuda::Unrolled;
 
-// Dense [points, channels] sums of some of the channels.
+// [points, pitch] sums of some of the channels.
 template <class A>
 struct Sums {
   A* data;
   int first_channel;
   int channels;
+  int pitch;
 };
 
 // The spare slots of a ball all name one point, so a thread first adds up its runs of equal rows.
-template <class T, int kTaps, int kSlots, int kChannels>
+// If kRagged, it reads its patch an element at a time, and adds zeros for what lies beyond the
+// values.
+template <class T, int kTaps, int kSlots, int kChannels, bool kRagged>
 __global__ void __launch_bounds__(kPatchThreads)
     spread_to_rows(const SpreadParams params, const PatchGrid grid, const Sums<Accumulator<T>> sums,
                    const kernel::FaultSink faults) {
   using A = Accumulator<T>;
   using Row = Unrolled<kChannels>;
   const Taps& taps = params.taps;
-  Patch<A, kTaps, kSlots> patch;
+  Patch<A, kTaps, kSlots, kRagged> patch;
   if (!patch.find(taps, grid, faults)) {
     return;
   }
@@ -42,7 +45,16 @@ __global__ void __launch_bounds__(kPatchThreads)
        channel += patch.patch_step * kChannels) {
     const T* first = values + patch.value_offset(taps, sums.first_channel + channel);
     Lanes<A, kChannels> parts[kSlots];
-    if constexpr (kSlots == 1) {
+    if constexpr (kRagged) {
+#pragma unroll
+      for (int s = 0; s < kSlots; ++s) {
+        parts[s] = Lanes<A, kChannels>::generate([&](int c) {
+          return s < patch.slots_left(taps) && channel + c < sums.channels
+                     ? Unrolled<1>::load<A>(first + c * taps.slots + s).lane[0]
+                     : A{0};
+        });
+      }
+    } else if constexpr (kSlots == 1) {
       parts[0] = Row::template load<A>(first);
     } else {
 #pragma unroll
@@ -63,8 +75,9 @@ __global__ void __launch_bounds__(kPatchThreads)
       }
 #pragma unroll
       for (int t = 0; t < kTaps; ++t) {
-        if (const int64_t row = patch.rows[s][t]; row >= 0) {
-          kernel::cuda::add_to(sums.data + row * sums.channels + channel,
+        if (const int64_t row = patch.rows[s][t];
+            row >= 0 && (!kRagged || kTaps == 1 || s < patch.slots_left(taps))) {
+          kernel::cuda::add_to(sums.data + row * sums.pitch + channel,
                                parts[s] * Row::splat(patch.weights[s][t]));
         }
       }
@@ -98,7 +111,7 @@ __global__ void __launch_bounds__(kPatchThreads)
     for (int i = 0; i < kTilePoints / kRowsAtOnce; ++i) {
       const int place = i * kRowsAtOnce + thread / kTileChannels;
       if (const int64_t row = first_row + place; row < taps.points.rows && own_channel < channels) {
-        body(loaded[i], sums.data[row * sums.channels + first_channel + own_channel], place);
+        body(loaded[i], sums.data[row * sums.pitch + first_channel + own_channel], place);
       }
     }
   };
@@ -132,28 +145,40 @@ void spread(const SpreadParams& params, const kernel::CudaContext& context) {
   using A = Accumulator<T>;
   const Taps& taps = params.taps;
   const int64_t rows = taps.points.rows;
+  const bool has_whole_rows = taps.aligned && taps.channels % kWide == 0;
   const auto add_up = [&](const Sums<A>& sums) {
-    visit_patch(taps, [&](auto slots, auto channels) {
-      const PatchGrid grid(taps, sums.channels, slots, channels);
-      launch(spread_to_rows<T, kTaps, decltype(slots)::value, decltype(channels)::value>,
-             grid.blocks(taps), kPatchThreads, context, params, grid, sums, context.faults);
-    });
+    const auto start = [&](auto* entry, int slots, int channels) {
+      const PatchGrid grid(taps, sums.pitch, slots, channels);
+      launch(entry, grid.blocks(taps), kPatchThreads, context, params, grid, sums, context.faults);
+    };
+    if (taps.slots > 1) {
+      start(has_whole_rows && taps.slots % kWide == 0
+                ? spread_to_rows<T, kTaps, kWide, kWide, false>
+                : spread_to_rows<T, kTaps, kWide, kWide, true>,
+            kWide, kWide);
+    } else if (has_whole_rows) {
+      start(spread_to_rows<T, kTaps, 1, kWide, false>, 1, kWide);
+    } else {
+      start(spread_to_rows<T, kTaps, 1, 1, false>, 1, 1);
+    }
   };
-  if (std::is_same_v<T, A> && !taps.channels_first) {
-    const Sums<A> in_place{static_cast<A*>(params.features), 0, taps.channels};
+  if (std::is_same_v<T, A> && !taps.channels_first && (has_whole_rows || taps.slots == 1)) {
+    const Sums<A> in_place{static_cast<A*>(params.features), 0, taps.channels, taps.channels};
     kernel::cuda::fill_zero(in_place.data, rows * taps.channels, context);
     add_up(in_place);
     return;
   }
+  const auto in_patches = [](int channels) { return ceil_div(channels, kWide) * kWide; };
   // Taking a few channels at a time bounds the workspace, and keeps it in the L2 cache.
   constexpr int64_t kWorkspaceBytes = 24 << 20;
   const int64_t tiles = kWorkspaceBytes / (std::max<int64_t>(rows, 1) * kTileChannels * sizeof(A));
   const auto step = static_cast<int>(
-      std::min<int64_t>(std::max<int64_t>(tiles, 1) * kTileChannels, taps.channels));
+      std::min<int64_t>(std::max<int64_t>(tiles, 1) * kTileChannels, in_patches(taps.channels)));
   A* workspace = context.scratch->take<A>(rows * step);
   kernel::cuda::fill_zero(workspace, rows * step, context);
   for (int first = 0; first < taps.channels; first += step) {
-    const Sums<A> sums{workspace, first, std::min(step, taps.channels - first)};
+    const int channels = std::min(step, taps.channels - first);
+    const Sums<A> sums{workspace, first, channels, in_patches(channels)};
     add_up(sums);
     launch(deliver<T>,
            ceil_div<int64_t>(rows, kTilePoints) * ceil_div(sums.channels, kTileChannels),

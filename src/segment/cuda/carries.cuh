@@ -170,7 +170,7 @@ void reduce_and_join(Kernel* reduce, const Reducer& reducer, const Grid& grid,
                        carries, context.faults);
   if (grid.tiles > 1) {
     const Grid joins =
-        Grid::across(segments.width, grid.pack_width, kJoinThreads).split(grid.tiles, 1, 1, 1);
+        Grid::across(segments.width, grid.packing, kJoinThreads).split(grid.tiles, 1, 1, 1);
     kernel::cuda::launch(join_tiles<Reducer>, joins.blocks(segments.slices), kJoinThreads, context,
                          reducer, grid, joins, carries);
   }

@@ -1,5 +1,5 @@
 // The CUDA segment engine: runs any reducer or mapper of segments.h, with 16-byte accesses where
-// the width and the addresses allow them.
+// the width and the addresses allow them, and else in spaced packs or column by column.
 #pragma once
 
 #include "segment/cuda/map_by_index.cuh"
@@ -17,29 +17,29 @@ struct Engine {
   template <template <class, class> class Reducer, class T, class Params>
   void reduce(const Params& params) const {
     using Scalar = Reducer<T, Unrolled<1>>;
-    if constexpr (Scalar::kVectorizes) {
-      constexpr int kWidth = vector_width<T>(sizeof(typename Scalar::State));
-      if (fits(params.segments, kWidth)) {
-        reduce_wide<kWidth>(Reducer<T, Unrolled<kWidth>>{params}, context);
-        return;
-      }
+    const bool is_done =
+        visit_packs<Scalar, typename Scalar::State, T>(params.segments, [&](auto policy) {
+          using W = decltype(policy);
+          reduce_wide<W>(Reducer<T, W>{params}, context);
+        });
+    if (!is_done) {
+      reduce_scalars(Scalar{params});
     }
-    reduce_scalars(Scalar{params});
   }
 
   template <template <class, class> class Mapper, class T, class Params>
   void map(const Params& params) const {
     using Scalar = Mapper<T, Unrolled<1>>;
-    if constexpr (Scalar::kVectorizes) {
-      constexpr int kWidth = vector_width<T>(sizeof(typename Scalar::Shared));
-      if (fits(params.segments, kWidth)) {
-        const Mapper<T, Unrolled<kWidth>> mapper{{params}};
-        goes_by_index<T>(params.segments) ? map_by_index<kWidth>(mapper, context)
-                                          : map_sorted<kWidth, false>(mapper, context);
-        return;
-      }
+    const bool is_done =
+        visit_packs<Scalar, typename Scalar::Shared, T>(params.segments, [&](auto policy) {
+          using W = decltype(policy);
+          const Mapper<T, W> mapper{{params}};
+          goes_by_index<T>(params.segments) ? map_by_index<W>(mapper, context)
+                                            : map_sorted<W, false>(mapper, context);
+        });
+    if (!is_done) {
+      map_scalars<T>(Scalar{{params}});
     }
-    map_scalars<T>(Scalar{{params}});
   }
 
   // Both, for a reducer that can conclude. Needs an indptr.
@@ -48,12 +48,15 @@ struct Engine {
   void reduce_then_map(const Params& params) const {
     using Scalar = Reducer<T, Unrolled<1>>;
     constexpr int kWidth = vector_width<T>(sizeof(typename Scalar::State));
-    using W = Unrolled<kWidth>;
     // For long rows, reading them once saves more than their two ragged sectors cost.
     const bool is_long = params.segments.width >= 8 * kWidth;
-    if (fits(params.segments, kWidth) && (is_long || !goes_by_index<T>(params.segments))) {
-      reduce_and_map<kWidth, Mapper<T, W>>(Reducer<T, W>{params}, context);
-    } else {
+    const bool is_done =
+        (is_long || !goes_by_index<T>(params.segments)) &&
+        visit_packs<Scalar, typename Scalar::State, T>(params.segments, [&](auto policy) {
+          using W = decltype(policy);
+          reduce_and_map<W, Mapper<T, W>>(Reducer<T, W>{params}, context);
+        });
+    if (!is_done) {
       reduce_scalars(Scalar{params});
       map_scalars<T>(Mapper<T, Unrolled<1>>{{params}});
     }
@@ -62,13 +65,28 @@ struct Engine {
   // For one column and an indptr without an order; it instantiates only that kernel.
   template <template <class, class> class Mapper, class T, class Params>
   void map_column(const Params& params) const {
-    map_sorted<1, true>(Mapper<T, Unrolled<1>>{{params}}, context);
+    map_sorted<Unrolled<1>, true>(Mapper<T, Unrolled<1>>{{params}}, context);
   }
 
  private:
-  static bool fits(const Segments& segments, int pack_width) {
-    return segments.aligned && segments.width % pack_width == 0 &&
-           pack_width <= segments.widest_pack;
+  // Calls visitor(W{}) with the best policy of several lanes, or returns false if none fits. `Kept`
+  // is what the functor holds for each column.
+  template <class Scalar, class Kept, class T, class Visitor>
+  static bool visit_packs(const Segments& segments, const Visitor& visitor) {
+    if constexpr (Scalar::kVectorizes) {
+      constexpr int kWidth = vector_width<T>(sizeof(Kept));
+      if (segments.aligned && segments.width % kWidth == 0 && kWidth <= segments.widest_pack) {
+        visitor(Unrolled<kWidth>{});
+        return true;
+      }
+      if constexpr (kWidth >= Spaced::kLanes && sizeof(T) > 1) {
+        if (segments.width >= kPackingOf<Spaced>.span() && segments.width <= segments.widest_pack) {
+          visitor(Spaced{});
+          return true;
+        }
+      }
+    }
+    return false;
   }
 
   // Rows written through `order` should fill whole sectors, or each costs reads as well.
@@ -86,18 +104,18 @@ struct Engine {
         return;
       }
     }
-    reduce_wide<1>(reducer, context);
+    reduce_wide<Unrolled<1>>(reducer, context);
   }
 
   template <class T, class Mapper>
   void map_scalars(const Mapper& mapper) const {
     const Segments& segments = mapper.params.segments;
     if (goes_by_index<T>(segments)) {
-      map_by_index<1>(mapper, context);
+      map_by_index<Unrolled<1>>(mapper, context);
     } else if (segments.width == 1 && segments.order == nullptr) {
-      map_sorted<1, true>(mapper, context);
+      map_sorted<Unrolled<1>, true>(mapper, context);
     } else {
-      map_sorted<1, false>(mapper, context);
+      map_sorted<Unrolled<1>, false>(mapper, context);
     }
   }
 };

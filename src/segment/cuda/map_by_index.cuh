@@ -54,11 +54,11 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-template <int kPackWidth, class Mapper>
+template <class W, class Mapper>
 void map_by_index(const Mapper& mapper, const kernel::CudaContext& context) {
   constexpr int kMaxTeamRows = 16;
   const Segments& segments = mapper.params.segments;
-  const Grid grid = Grid::across(segments.width, kPackWidth)
+  const Grid grid = Grid::across(segments.width, kPackingOf<W>)
                         .split(segments.rows, segments.slices, kIndexBatch<Mapper>, kMaxTeamRows);
   kernel::cuda::launch(map_rows<Mapper>, grid.blocks(segments.slices), kThreads, context, mapper,
                        grid, context.faults);

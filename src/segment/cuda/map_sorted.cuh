@@ -158,16 +158,16 @@ __global__ void __launch_bounds__(kThreads, 4)
 }
 
 // kPlainColumn: one column, and no order.
-template <int kPackWidth, bool kPlainColumn, class Mapper>
+template <class W, bool kPlainColumn, class Mapper>
 void map_sorted(const Mapper& mapper, const kernel::CudaContext& context) {
   // Short tiles keep the stores of the blocks in flight close together in memory.
-  constexpr int kMaxTeamItems = kPackWidth > 1 ? 32 : 64;
+  constexpr int kMaxTeamItems = W::kLanes > 1 ? 32 : 64;
   const Segments& segments = mapper.params.segments;
-  const Grid across = Grid::across(segments.width, kPackWidth);
+  const Grid across = Grid::across(segments.width, kPackingOf<W>);
   const int capacity = segments.order != nullptr ? kMapHalfWords / 3 : kMapHalfWords;
   const Grid grid = across.split(segments.items(), segments.slices, 8,
                                  std::min(capacity / across.teams, kMaxTeamItems));
-  kernel::cuda::launch(map_tiles<Mapper, kPackWidth, kPlainColumn>, grid.blocks(segments.slices),
+  kernel::cuda::launch(map_tiles<Mapper, W::kLanes, kPlainColumn>, grid.blocks(segments.slices),
                        kThreads, context, mapper, with_edges(grid, segments, context),
                        context.faults);
 }

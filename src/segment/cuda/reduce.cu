@@ -204,7 +204,7 @@ void reduce_by_index(const ReduceParams& params, bool in_place,
     kernel::cuda::fill_zero(cells.counts, segments.groups, context);
   }
 
-  const Grid across = Grid::across(segments.width, 1);
+  const Grid across = Grid::across(segments.width, {});
   const Grid long_tiles = across.split(segments.rows, segments.slices, kBatch, 256);
   if (segments.groups * across.lanes <= kSharedCells &&
       long_tiles.tile_items() >= 2 * segments.groups) {

@@ -125,7 +125,7 @@ template <class Reducer>
 void reduce_column(const Reducer& reducer, const kernel::CudaContext& context) {
   constexpr int kMost = ColumnTile<Reducer>::kThreadItems;
   const Segments& segments = reducer.params.segments;
-  const Grid grid = Grid::across(1, 1).split(segments.items(), segments.slices, 7, kMost);
+  const Grid grid = Grid::across(1, {}).split(segments.items(), segments.slices, 7, kMost);
   reduce_and_join(reduce_column_tiles<Reducer>, reducer, with_edges(grid, segments, context),
                   context);
 }

@@ -117,18 +117,18 @@ __global__ void __launch_bounds__(kThreads, Closer::kBlocksPerProcessor)
 }
 
 template <class Reducer>
-Grid wide_grid(const Segments& segments, int pack_width, const kernel::CudaContext& context) {
+Grid wide_grid(const Segments& segments, Packing packing, const kernel::CudaContext& context) {
   constexpr int kMaxTeamItems = 128;
-  const Grid across = Grid::across(segments.width, pack_width);
+  const Grid across = Grid::across(segments.width, packing);
   const int most =
       std::min(kMaxWideItems / Walk<Reducer>::kWordsPerRow / across.teams, kMaxTeamItems);
   return with_edges(across.split(segments.items(), segments.slices, 16, most), segments, context);
 }
 
-template <int kPackWidth, class Reducer>
+template <class W, class Reducer>
 void reduce_wide(const Reducer& reducer, const kernel::CudaContext& context) {
   reduce_and_join(reduce_wide_tiles<Reducer, FinishGroups>, reducer,
-                  wide_grid<Reducer>(reducer.params.segments, kPackWidth, context), context);
+                  wide_grid<Reducer>(reducer.params.segments, kPackingOf<W>, context), context);
 }
 
 }  // namespace offgrid::segment::cuda

@@ -5,9 +5,11 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <type_traits>
 
 #include "core/kernel/cuda/lanes.cuh"
 #include "core/kernel/cuda/warp.cuh"
+#include "segment/cuda/spaced.cuh"
 #include "segment/segments.h"
 
 namespace offgrid::segment::cuda {
@@ -35,10 +37,26 @@ struct Place {
   bool active;  // false for threads left over by the teams, or beyond the last column
 };
 
+// How a row's columns are dealt to packs. Runs of `spacing` packs interleave. If the row ends
+// within a run, that run moves back to fit, and computes some columns a second time.
+struct Packing {
+  int columns = 1;
+  int spacing = 1;  // a power of two
+
+  [[nodiscard]] constexpr int64_t span() const { return int64_t{columns} * spacing; }
+  [[nodiscard]] int64_t packs(int64_t width) const {
+    return width / span() * spacing + std::min<int64_t>(width % span(), spacing);
+  }
+};
+
+template <class W>
+constexpr Packing kPackingOf{W::kLanes, std::is_same_v<W, Spaced> ? Spaced::kSpacing : 1};
+
 struct Grid {
   int lanes;
   int teams;
-  int pack_width;
+  Packing packing;
+  int64_t slack;  // the most that a pack's column can exceed its number
   int team_items;
   int64_t packs;
   unsigned chunks;
@@ -46,11 +64,12 @@ struct Grid {
   const int64_t* edge_slots;  // optional: see with_edges
 
   // Teams and chunks for rows of `width` columns. split() completes it.
-  static Grid across(int64_t width, int pack_width, int threads = kThreads) {
-    const int64_t max_lanes = pack_width == 1 ? 128 : 64;
+  static Grid across(int64_t width, Packing packing, int threads = kThreads) {
+    const int64_t max_lanes = packing.columns == 1 ? 128 : 64;
     Grid grid{};
-    grid.pack_width = pack_width;
-    grid.packs = width / pack_width;
+    grid.packing = packing;
+    grid.packs = packing.packs(width);
+    grid.slack = width - (packing.span() - packing.spacing) - grid.packs;
     grid.chunks = static_cast<unsigned>(ceil_div(grid.packs, max_lanes));
     grid.lanes = static_cast<int>(ceil_div<int64_t>(grid.packs, grid.chunks));
     grid.teams = threads / grid.lanes;
@@ -80,9 +99,10 @@ struct Grid {
       const int team = thread_in_block() / lanes;
       const int lane = thread_in_block() - team * lanes;
       const int64_t pack = static_cast<int64_t>(blockIdx.x % chunks) * lanes + lane;
-      return {
-          row_block / tile_count,      row_block % tile_count, pack, pack * pack_width, team, lane,
-          team < teams && pack < packs};
+      const int64_t column =
+          pack + lesser((pack & -packing.spacing) * (packing.columns - 1), slack);
+      return {row_block / tile_count,      row_block % tile_count, pack, column, team, lane,
+              team < teams && pack < packs};
     }
   }
 };

@@ -206,14 +206,13 @@ template <class Target, bool kInPairs, class Sums, int kStrips, int kTiles>
 __device__ __forceinline__ void store(const ToeplitzParams& p, const Share& share,
                                       const Strip (&strips)[kStrips],
                                       const Sums (&sums)[kStrips][kTiles]) {
-  const auto kernel_size = static_cast<uint32_t>(p.planes.rows * p.target_columns);
-  const uint32_t plane_size = kernel_size * p.target_kernels;
+  const uint32_t plane_size = p.target_plane * p.target_kernels;
   uint32_t starts[kStrips];
   int columns[kStrips];
 #pragma unroll
   for (int s = 0; s < kStrips; ++s) {
     const Strip& strip = strips[s];
-    starts[s] = strip.kernel * kernel_size +
+    starts[s] = strip.kernel * p.target_plane +
                 static_cast<uint32_t>(strip.row - p.planes.first_row) * p.target_columns +
                 strip.column;
     columns[s] = strip.row < 0 ? p.target_columns : strip.column;
