@@ -270,6 +270,18 @@ TEST_P(FusedAttention, SelectsExactlyAndBreaksTiesByIndex) {
   }
 }
 
+// The coarse level is then exact, whatever is selected. Its rows are long here.
+TEST_P(FusedAttention, IsExactWhereEachBlockRepeatsOneToken) {
+  for (const int64_t blocks : {300, device().is_cuda() ? 2100 : 33}) {
+    const Tensors in{tokens({1, 2, blocks, 16}), tokens({1, 2, blocks, 16}),
+                     tokens({1, 2, blocks, 16})};
+    const auto repeated = [](const Tensor& x) { return x.to(at::kFloat).repeat_interleave(32, 2); };
+    EXPECT_TRUE(close(ops::mra2_attention(repeated(in[0]), repeated(in[1]), repeated(in[2]), {},
+                                          2 * blocks, "full"),
+                      repeated(at::scaled_dot_product_attention(in[0], in[1], in[2])), 1e-4, 1e-5));
+  }
+}
+
 TEST_P(FusedAttention, IsExactWithEveryBlock) {
   const Tensors in{tokens({2, 3, 100, 32}), tokens({2, 3, 100, 32}), tokens({2, 3, 100, 32})};
   const Tensor exact = at::scaled_dot_product_attention(in[0], in[1], in[2]);
