@@ -108,7 +108,7 @@ class Engine : public DeviceTest {
 };
 
 TEST_P(Engine, HandlesEveryWidth) {
-  for (const int64_t width : {1, 2, 3, 4, 7, 8, 12, 17, 64, 65, 100, 127, 260, 271, 520}) {
+  for (const int64_t width : {1, 2, 3, 4, 7, 8, 12, 17, 64, 65, 100, 127, 260, 271, 520, 4099}) {
     const int64_t rows = width == 1 ? 60'000 : 2000 + 40'000 / width;
     const Problem problem = make_problem(skewed_lengths(rows), width % 5 != 0);
     check_exact_ops(problem, width < 5 ? 2 : 1, width, at::kFloat);

@@ -151,7 +151,7 @@ void spread(const SpreadParams& params, const kernel::CudaContext& context) {
       const PatchGrid grid(taps, sums.pitch, slots, channels);
       launch(entry, grid.blocks(taps), kPatchThreads, context, params, grid, sums, context.faults);
     };
-    if (taps.slots > 1) {
+    if (taps.slots > 1 && (has_whole_rows || sums.data != params.features)) {
       start(has_whole_rows && taps.slots % kWide == 0
                 ? spread_to_rows<T, kTaps, kWide, kWide, false>
                 : spread_to_rows<T, kTaps, kWide, kWide, true>,
@@ -162,7 +162,9 @@ void spread(const SpreadParams& params, const kernel::CudaContext& context) {
       start(spread_to_rows<T, kTaps, 1, 1, false>, 1, 1);
     }
   };
-  if (std::is_same_v<T, A> && !taps.channels_first && (has_whole_rows || taps.slots == 1)) {
+  // Padded rows take four channels to an atomic, which repays moving them if each is hit often.
+  const bool pads = !has_whole_rows && taps.slots > 1 && taps.entries() >= 4 * rows;
+  if (std::is_same_v<T, A> && !taps.channels_first && !pads) {
     const Sums<A> in_place{static_cast<A*>(params.features), 0, taps.channels, taps.channels};
     kernel::cuda::fill_zero(in_place.data, rows * taps.channels, context);
     add_up(in_place);

@@ -2,7 +2,10 @@
 // the width and the addresses allow them, and else in spaced packs or column by column.
 #pragma once
 
+#include <type_traits>
+
 #include "segment/cuda/map_by_index.cuh"
+#include "segment/cuda/map_flat.cuh"
 #include "segment/cuda/map_sorted.cuh"
 #include "segment/cuda/reduce_and_map.cuh"
 #include "segment/cuda/reduce_column.cuh"
@@ -34,8 +37,13 @@ struct Engine {
         visit_packs<Scalar, typename Scalar::Shared, T>(params.segments, [&](auto policy) {
           using W = decltype(policy);
           const Mapper<T, W> mapper{{params}};
-          goes_by_index<T>(params.segments) ? map_by_index<W>(mapper, context)
-                                            : map_sorted<W, false>(mapper, context);
+          if (goes_by_index<T>(params.segments)) {
+            map_by_index<W>(mapper, context);
+          } else if constexpr (std::is_same_v<W, Spaced>) {
+            map_scalars<T>(Scalar{{params}});
+          } else {
+            map_sorted<W, false>(mapper, context);
+          }
         });
     if (!is_done) {
       map_scalars<T>(Scalar{{params}});
@@ -46,19 +54,15 @@ struct Engine {
   template <template <class, class> class Reducer, template <class, class> class Mapper, class T,
             class Params>
   void reduce_then_map(const Params& params) const {
-    using Scalar = Reducer<T, Unrolled<1>>;
-    constexpr int kWidth = vector_width<T>(sizeof(typename Scalar::State));
+    constexpr int kWidth = vector_width<T>(sizeof(typename Reducer<T, Unrolled<1>>::State));
+    using W = Unrolled<kWidth>;
     // For long rows, reading them once saves more than their two ragged sectors cost.
     const bool is_long = params.segments.width >= 8 * kWidth;
-    const bool is_done =
-        (is_long || !goes_by_index<T>(params.segments)) &&
-        visit_packs<Scalar, typename Scalar::State, T>(params.segments, [&](auto policy) {
-          using W = decltype(policy);
-          reduce_and_map<W, Mapper<T, W>>(Reducer<T, W>{params}, context);
-        });
-    if (!is_done) {
-      reduce_scalars(Scalar{params});
-      map_scalars<T>(Mapper<T, Unrolled<1>>{{params}});
+    if (fits(params.segments, kWidth) && (is_long || !goes_by_index<T>(params.segments))) {
+      reduce_and_map<W, Mapper<T, W>>(Reducer<T, W>{params}, context);
+    } else {
+      reduce<Reducer, T>(params);
+      map<Mapper, T>(params);
     }
   }
 
@@ -69,13 +73,18 @@ struct Engine {
   }
 
  private:
+  static bool fits(const Segments& segments, int pack_width) {
+    return segments.aligned && segments.width % pack_width == 0 &&
+           pack_width <= segments.widest_pack;
+  }
+
   // Calls visitor(W{}) with the best policy of several lanes, or returns false if none fits. `Kept`
   // is what the functor holds for each column.
   template <class Scalar, class Kept, class T, class Visitor>
   static bool visit_packs(const Segments& segments, const Visitor& visitor) {
     if constexpr (Scalar::kVectorizes) {
       constexpr int kWidth = vector_width<T>(sizeof(Kept));
-      if (segments.aligned && segments.width % kWidth == 0 && kWidth <= segments.widest_pack) {
+      if (fits(segments, kWidth)) {
         visitor(Unrolled<kWidth>{});
         return true;
       }
@@ -114,6 +123,8 @@ struct Engine {
       map_by_index<Unrolled<1>>(mapper, context);
     } else if (segments.width == 1 && segments.order == nullptr) {
       map_sorted<Unrolled<1>, true>(mapper, context);
+    } else if (segments.width <= kMaxFlatWidth && segments.order == nullptr) {
+      map_flat(mapper, context);
     } else {
       map_sorted<Unrolled<1>, false>(mapper, context);
     }

@@ -36,6 +36,16 @@ struct RowRange {
   int step;
 };
 
+// Only the first and last slots hold rows of no group.
+__device__ __forceinline__ RowRange grouped_rows(const Segments& segments, const Tile& tile,
+                                                 const uint16_t* ends) {
+  RowRange rows{tile.first_slot == 0 ? ends[0] : 0, tile.rows, 1};
+  if (tile.last_slot > segments.groups) {
+    rows.end = tile.closed > 0 ? ends[tile.closed - 1] : 0;
+  }
+  return rows;
+}
+
 // Calls visit(row, count) for batches of rows. The count of a full batch is a compile-time
 // constant, so its rows need no bounds checks.
 template <int kBatch, class Visit>
@@ -121,12 +131,9 @@ __global__ void __launch_bounds__(kThreads, 4)
     return;
   }
 
-  // Only the first and last slots hold rows of no group.
-  const int begin = tile.first_slot == 0 ? ends[0] : 0;
-  int end = tile.rows;
-  if (tile.last_slot > segments.groups) {
-    end = tile.closed > 0 ? ends[tile.closed - 1] : 0;
-  }
+  const RowRange grouped = grouped_rows(segments, tile, ends);
+  const int begin = grouped.first;
+  const int end = grouped.end;
   const int teams = kPlainColumn ? kThreads : grid.teams;
   const RowAddresses rows(segments, place, tile, positions);
   for (int row = place.team; row < tile.rows - (end - begin); row += teams) {
