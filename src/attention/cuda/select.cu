@@ -13,7 +13,7 @@ namespace {
 using namespace kernel::cuda;
 
 constexpr int kMostWarps = 32;
-constexpr int kBatch = 4;  // loads that a lane has under way
+constexpr int kBatch = 8;  // loads that a lane has under way
 
 template <class A>
 struct Workspace {

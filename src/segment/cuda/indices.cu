@@ -89,6 +89,15 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
   for (int i = 0; i < kRowsPerThread; ++i) {
     const int64_t row = first + int64_t{i} * kThreads;
+    // Most warps meet no empty group and no fault.
+    const bool is_plain = row < rows && kernel::in_range(current[i], groups) &&
+                          static_cast<uint64_t>(current[i]) - previous[i] <= 1;
+    if (kernel::cuda::lanes_with(is_plain) == kWholeWarp) {
+      if (current[i] != previous[i]) {
+        indptr[current[i]] = static_cast<Offset>(row);
+      }
+      continue;
+    }
     // A bad key before this one is reported by its own row.
     bool valid = row <= rows && (row == 0 || kernel::in_range(previous[i], groups));
     if (row < rows && !kernel::in_range(current[i], groups)) {
