@@ -46,12 +46,7 @@ Workload workload_named(const std::string& name, const Setting& setting) {
     workload.heads = workload.length > 4096 ? 2 : workload.heads;
     workload.length = std::min<int64_t>(workload.length, 8192);
   }
-  constexpr int64_t kLargestBlock = 128;
-  if (workload.batch > 1) {
-    workload.heads = setting.scaled(workload.heads);
-  } else {
-    workload.length = setting.scaled(workload.length / kLargestBlock) * kLargestBlock;
-  }
+  workload.heads = setting.scaled(workload.heads);
   workload.depth = setting.is_odd ? (workload.depth == 64 ? 80 : 112) : workload.depth;
   workload.is_ragged = setting.is_odd;
   return workload;

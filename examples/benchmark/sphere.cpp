@@ -64,12 +64,15 @@ Workload sized_for(Workload workload, const Setting& setting) {
   Options& options = workload.options;
   const double zoom = std::sqrt(setting.scale) /
                       static_cast<double>(setting.device.is_cpu() ? workload.cpu_scale : 1);
-  const auto zoomed = [&](int64_t cells) {
-    return setting.off(static_cast<int64_t>(std::ceil(zoom * static_cast<double>(cells))));
+  const auto zoomed = [&](int64_t cells, int64_t multiple) {
+    const auto exact = static_cast<int64_t>(std::ceil(zoom * static_cast<double>(cells)));
+    return setting.off((exact + multiple - 1) / multiple * multiple);
   };
+  // Scaling alone must not make the rings odd.
+  const int64_t ring_multiple = setting.scale == 1 ? 1 : 8;
   const int64_t coarse = std::min(options.in_shape()[1], options.out_shape()[1]);
   for (nn::GridShape* shape : {&options.in_shape(), &options.out_shape()}) {
-    *shape = {zoomed((*shape)[0]), (*shape)[1] / coarse * zoomed(coarse)};
+    *shape = {zoomed((*shape)[0], 1), (*shape)[1] / coarse * zoomed(coarse, ring_multiple)};
   }
   options.theta_cutoff(options.theta_cutoff().value_or(0) / zoom);
   for (int64_t* channels : {&options.in_channels(), &options.out_channels()}) {

@@ -113,6 +113,15 @@ Tensor resolve_index(const Tensor& index, const OptionalTensor& xyz_cnt,
   return rows;
 }
 
+// A GPU reads a channel that does not fit in shared memory a sector for each element. Interpolation
+// needs room for several channels, or it reads its weights again for each.
+bool is_faster_in_rows(const Taps& taps, const Tensor& features) {
+  const int64_t most_bytes = taps.taps > 1 ? 32 << 10 : 200 << 10;
+  return features.is_cuda() && taps.channels_first && taps.channels >= 8 &&
+         taps.entries() >= taps.points.rows &&
+         features.size(2) * features.element_size() > most_bytes;
+}
+
 Tensor collect_taps(const Tensor& features, const OptionalTensor& weight, const Tensor& index,
                     const OptionalTensor& xyz_cnt, const OptionalTensor& new_cnt,
                     std::string_view op) {
@@ -121,10 +130,12 @@ Tensor collect_taps(const Tensor& features, const OptionalTensor& weight, const 
   Plan plan(reads, features.sizes(), features, taps_of(reads));
   Tensor values = core::allocate(plan.value_sizes, features.scalar_type(), features.device());
   if (values.numel() > 0) {
-    const Tensor dense = features.contiguous();
-    plan.launch(CollectParams{.taps = plan.taps(dense, values),
-                              .features = core::input_data(dense),
-                              .values = core::output_data(values)});
+    const bool turns = is_faster_in_rows(plan.taps(features, values), features);
+    const Tensor dense = (turns ? features.transpose(1, 2) : features).contiguous();
+    Taps taps = plan.taps(dense, values);
+    taps.channels_first = taps.channels_first && !turns;
+    plan.launch(CollectParams{
+        .taps = taps, .features = core::input_data(dense), .values = core::output_data(values)});
   }
   return values;
 }

@@ -81,9 +81,10 @@ template <class A>
 struct Factors {
   int64_t exponent;
   A mantissa;
-  uint8_t zeros;
-  uint8_t infinities;
-  uint8_t nans;
+  // These widths leave no padding, which a kernel would read without any having written it.
+  kernel::Bits<sizeof(A) / 4> zeros;
+  kernel::Bits<sizeof(A) / 4> infinities;
+  kernel::Bits<sizeof(A) / 2> nans;
 
   static OFFGRID_KERNEL_FN Factors of(A x) {
     if (x != 0 && std::isfinite(x)) {

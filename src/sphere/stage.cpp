@@ -1,8 +1,5 @@
 // Runs the sparse stage with a plan, and the planned contraction, which is that stage alone.
 #include <limits>
-#include <vector>
-
-#include <ATen/ops/cat.h>
 
 #include "core/checks.h"
 #include "core/op.h"
@@ -45,12 +42,13 @@ Tensor in_whole_quads(const Tensor& source) {
   if (columns % kQuad == 0) {
     return core::vector_aligned(source) ? source : source.clone();
   }
-  std::vector<Tensor> pieces;
-  for (int64_t missing = (ceil_div<int64_t>(2 * columns, kQuad) + 1) * kQuad; missing > 0;
-       missing -= columns) {
-    pieces.push_back(source.slice(-1, 0, missing));
+  at::DimVector sizes(source.sizes());
+  sizes.back() = (ceil_div<int64_t>(2 * columns, kQuad) + 1) * kQuad;
+  const Tensor rings = core::allocate(sizes, source.scalar_type(), source.device());
+  for (int64_t first = 0; first < sizes.back(); first += columns) {
+    rings.slice(-1, first, first + columns).copy_(source.slice(-1, 0, sizes.back() - first));
   }
-  return at::cat(pieces, -1).contiguous();
+  return rings;
 }
 
 void run_toeplitz(const Work& work, const Stage& stage, Planes planes, const Tensor& source,

@@ -91,10 +91,13 @@ TEST_P(PointTaps, HandlesEveryPatchShape) {
 }
 
 // A channel fills shared memory, then exceeds it. The backward pass takes the channels in parts.
+// Clouds that are read densely are turned into rows.
 TEST_P(PointTaps, HandlesLargeClouds) {
   check(3, 30'001, 300, 32, at::kFloat);
   check(40, 100'000, 50, 8, at::kFloat);
   check(20, 200'000, 50, 3, at::kHalf);
+  check(8, 52'000, 1700, 32, at::kFloat);
+  check(9, 9000, 3100, 1, at::kFloat);
   check(4, 100, 1000, 32, at::kFloat);
 }
 
