@@ -47,7 +47,9 @@ Workload workload_named(const std::string& name, const Setting& setting) {
     workload.length = std::min<int64_t>(workload.length, 8192);
   }
   workload.heads = setting.scaled(workload.heads);
-  workload.depth = setting.is_odd ? (workload.depth == 64 ? 80 : 112) : workload.depth;
+  if (setting.is_odd) {
+    workload.depth = workload.depth == 64 ? 80 : 112;
+  }
   workload.is_ragged = setting.is_odd;
   return workload;
 }

@@ -10,6 +10,7 @@ class NodeNorm : public torch::nn::BatchNorm1dImpl {
   using BatchNorm1dImpl::BatchNorm1dImpl;
 
   // `x` is [rows, channels]. In training, padding comes out as the bias.
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): forward is never virtual
   at::Tensor forward(const at::Tensor& x);
 
   // float32 [rows, 1]: 1 for a node and 0 for padding. Undefined if there is no padding.

@@ -47,7 +47,7 @@ class Launch final : private kernel::Scratch {
   c10::Device device_;
   c10::OptionalDeviceGuard guard_;
   kernel::FaultSink faults_;
-  CUstream_st* stream_ = nullptr;
+  [[maybe_unused]] CUstream_st* stream_ = nullptr;
   int cpu_claimed_ = 0;
   kernel::FaultRecord cpu_record_{};
   c10::SmallVector<c10::DataPtr, 4> scratch_;

@@ -146,9 +146,9 @@ bool select_if_small(const SelectParams& params, const kernel::CudaContext& cont
   if (params.table.is_double || side > 4) {
     return false;
   }
-  launch(side == 1 ? select_small<1> : (side == 2 ? select_small<2> : select_small<4>),
-         params.table.matrices, kernel::lesser(params.table.tiles, kWarpSize) * kWarpSize, context,
-         params);
+  auto* wider = side == 2 ? select_small<2> : select_small<4>;
+  launch(side == 1 ? select_small<1> : wider, params.table.matrices,
+         kernel::lesser(params.table.tiles, kWarpSize) * kWarpSize, context, params);
   return true;
 }
 

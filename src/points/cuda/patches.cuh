@@ -22,7 +22,7 @@ struct PatchGrid {
   int64_t teams_per_item;
 
   PatchGrid(const Taps& taps, int channels, int patch_slots, int patch_channels) {
-    const int64_t slot_patches = kernel::ceil_div<int64_t>(taps.slots, patch_slots);
+    const auto slot_patches = kernel::ceil_div<int64_t>(taps.slots, patch_slots);
     while ((1 << slot_bits) < kernel::lesser<int64_t>(slot_patches, 32 / patch_slots)) {
       ++slot_bits;
     }
