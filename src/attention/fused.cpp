@@ -45,8 +45,8 @@ struct Operands {
             .causal = pattern.causal,
             .scale = pattern.scale,
             .bits = static_cast<const uint32_t*>(core::input_data(bits)),
-            .bits_batch_stride = bits.size(0) == 1 ? 0 : bits.stride(0),
-            .bits_head_stride = bits.size(1) == 1 ? 0 : bits.stride(1),
+            .bits_batch_stride = bits.size(0) == 1 || bits.numel() == 0 ? 0 : bits.stride(0),
+            .bits_head_stride = bits.size(1) == 1 || bits.numel() == 0 ? 0 : bits.stride(1),
             .seeds = static_cast<const int64_t*>(core::input_data(seeds)),
             .dropout = pattern.dropout};
   }

@@ -61,10 +61,10 @@ class Map {
     const int64_t slots = taps_.slots;
     if (taps_.channels_first) {
       for_cloud_channels([&](int64_t cloud, int64_t channel) {
-        const T* column = features + column_origin(cloud, channel);
+        const int64_t column = column_origin(cloud, channel);
         T* out = values + (cloud * channels + channel) * slots;
         for (int64_t slot = 0; slot < slots; ++slot) {
-          Scalar::store(out + slot, blend<Scalar>(cloud * slots + slot, column, 1));
+          Scalar::store(out + slot, blend<Scalar>(cloud * slots + slot, features, column, 1));
         }
       });
       return;
@@ -74,7 +74,7 @@ class Map {
         T* out = values + item * channels * slots + slot;
         for_channels(taps_, [&]<class W>(W /*lanes*/, int channel) {
           W::store(out + channel * slots,
-                   blend<W>(item * slots + slot, features + channel, channels));
+                   blend<W>(item * slots + slot, features, channel, channels));
         });
       }
     });
@@ -113,10 +113,11 @@ class Map {
       const int64_t item = entry / kTaps / slots;
       const int64_t row = rows_[entry];
       const int64_t first = taps_.channels_first ? column_origin(item, 0) + row : row * channels;
-      const T* in = values + item * (channels - 1) * slots + entry / kTaps;
+      const int64_t in = item * (channels - 1) * slots + entry / kTaps;
       A sum = 0;
       for (int64_t c = 0; row >= 0 && c < channels; ++c) {
-        sum += Scalar::load<A>(features + first + c * stride) * Scalar::load<A>(in + c * slots);
+        sum += Scalar::load<A>(features + first + c * stride) *
+               Scalar::load<A>(values + (in + c * slots));
       }
       out[entry] = sum;
     });
@@ -157,10 +158,10 @@ class Map {
   }
 
   template <class W>
-  auto blend(int64_t slot, const T* features, int64_t row_stride) const {
+  auto blend(int64_t slot, const T* features, int64_t origin, int64_t row_stride) const {
     typename W::template Pack<A> sum{};
     for_taps(slot, [&](int row, A weight) {
-      const auto part = W::template load<A>(features + row * row_stride);
+      const auto part = W::template load<A>(features + (origin + row * row_stride));
       sum = kTaps > 1 ? sum + weight * part : part;
     });
     return sum;
