@@ -59,7 +59,7 @@ add_library(offgrid_ops OBJECT
   points/search.cpp
   points/taps.cpp
   points/mlp/composed.cpp
-  points/mlp/dense_layer.cpp
+  points/mlp/dense_layers.cpp
   points/mlp/fused.cpp
   points/mlp/layers.cpp
   points/mlp/ops.cpp
@@ -104,7 +104,9 @@ if(OFFGRID_CUDA)
     scatter/cuda/product.cu
     graph/cuda/edges.cu
     graph/cuda/gather.cu
+    graph/cuda/masked_sum.cu
     points/cuda/collect.cu
+    points/cuda/curve_order.cu
     points/cuda/offsets.cu
     points/cuda/sample.cu
     points/cuda/search.cu

@@ -4,7 +4,6 @@
 #include <string>
 
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/_foreach_add.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/full_like.h>
 #include <torch/nn/init.h>
@@ -79,7 +78,7 @@ void SharedMlpImpl::reset() {
 Tensor SharedMlpImpl::with_layers(c10::function_ref<Tensor(MlpLayers)> run) {
   using Statistics = ops::MlpLayer::Statistics;
   std::vector<ops::MlpLayer> layers;
-  std::vector<Tensor> counters;
+  std::vector<Tensor> converted_counts;  // Module::to(dtype) converts integer buffers too
   for (size_t i = 0; i < convolutions.size(); ++i) {
     ops::MlpLayer& layer = layers.emplace_back(
         ops::MlpLayer{.weight = convolutions[i]->weight, .beta = convolutions[i]->bias});
@@ -97,12 +96,16 @@ Tensor SharedMlpImpl::with_layers(c10::function_ref<Tensor(MlpLayers)> run) {
       const std::optional<double> momentum = norm.options.momentum();
       layer.momentum =
           momentum.has_value() ? *momentum : 1 / (norm.num_batches_tracked.item<double>() + 1);
-      counters.push_back(norm.num_batches_tracked);
+      if (norm.num_batches_tracked.scalar_type() == at::kLong) {
+        layer.num_batches_tracked = norm.num_batches_tracked;
+      } else {
+        converted_counts.push_back(norm.num_batches_tracked);
+      }
     }
   }
   Tensor result = run(layers);
-  if (!counters.empty()) {
-    at::_foreach_add_(counters, 1);
+  for (const Tensor& count : converted_counts) {
+    count.add_(1);
   }
   return result;
 }
@@ -163,10 +166,10 @@ std::tuple<Tensor, Tensor> SetAbstractionImpl::forward(const Tensor& xyz, const 
     TORCH_CHECK(xyz.size(1) > 0, "SetAbstraction: group_all needs clouds with points to pool");
     for (size_t i = 0; i < mlps.size(); ++i) {
       const Tensor y = mlps[i]->with_layers([&](MlpLayers layers) {
-        return ops::apply_mlp(rows.to(layers.front().weight.scalar_type()), layers);
+        return ops::pooled_mlp(rows.to(layers.front().weight.scalar_type()), layers,
+                               options.pool());
       });
-      scales.push_back(
-          (options.pool() == ops::SlotPool::kMax ? std::get<0>(y.max(1)) : y.mean(1)).unsqueeze(2));
+      scales.push_back(y.unsqueeze(2));
     }
     return {Tensor(), joined(scales)};
   }
@@ -176,7 +179,7 @@ std::tuple<Tensor, Tensor> SetAbstractionImpl::forward(const Tensor& xyz, const 
                 "SetAbstraction: without new_xyz, npoint must be positive, but is ",
                 options.npoint());
     const Tensor picks = ops::farthest_point_sample(xyz, options.npoint());
-    centres = ops::gather_points(xyz.transpose(1, 2), picks).transpose(1, 2).contiguous();
+    centres = xyz.gather(1, picks.unsqueeze(2).expand({-1, -1, 3}));
   }
   for (size_t i = 0; i < mlps.size(); ++i) {
     const Tensor idx = groupers[i]->query(xyz, centres);

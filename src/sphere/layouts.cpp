@@ -150,6 +150,17 @@ class BandBuilder {
   std::vector<int32_t> slots_;  // each source quad's place in the band that is being built, or -1
 };
 
+// Each quad becomes its float16 values, and then what those leave out.
+Tensor in_two_halves(const std::vector<double>& values) {
+  std::vector<at::Half> halves(2 * values.size());
+  for (size_t i = 0; i < values.size(); ++i) {
+    const size_t place = i + i / kQuad * kQuad;
+    halves[place] = static_cast<float>(values[i]);
+    halves[place + kQuad] = static_cast<float>(values[i] - static_cast<float>(halves[place]));
+  }
+  return to_tensor(halves, at::kHalf);
+}
+
 }  // namespace
 
 std::vector<Tensor> tap_lists(const Stage& stage, at::ScalarType dtype) {
@@ -200,7 +211,7 @@ Banding::Banding(const Stage& stage)
   }
 }
 
-std::vector<Tensor> toeplitz_bands(const Stage& stage, at::ScalarType dtype) {
+std::vector<Tensor> toeplitz_bands(const Stage& stage, at::ScalarType dtype, bool splits) {
   const RowTerms rows = terms_by_row(stage);
   const Banding banding(stage);
   const int64_t count = banding.bands_before(std::ssize(rows));
@@ -209,8 +220,8 @@ std::vector<Tensor> toeplitz_bands(const Stage& stage, at::ScalarType dtype) {
   kernel::cpu::balanced_for(count, 8, [&](int64_t begin, int64_t end) {
     BandBuilder builder(stage, rows);
     for (int64_t band = begin; band < end; ++band) {
-      bands[band] =
-          builder.build(band, dtype == at::kHalf, &strips[band * banding.strips_per_band]);
+      bands[band] = builder.build(band, splits || dtype == at::kHalf,
+                                  &strips[band * banding.strips_per_band]);
     }
   });
   std::vector<int32_t> step_starts{0};
@@ -219,7 +230,8 @@ std::vector<Tensor> toeplitz_bands(const Stage& stage, at::ScalarType dtype) {
   for (Band& band : bands) {
     quads.insert(quads.end(), band.quads.begin(), band.quads.end());
     step_starts.push_back(static_cast<int32_t>(quads.size() / kStepQuads));
-    weights.push_back(to_tensor(std::exchange(band.weights, {}), at::kDouble).to(dtype));
+    const std::vector<double> values = std::exchange(band.weights, {});
+    weights.push_back(splits ? in_two_halves(values) : to_tensor(values, at::kDouble).to(dtype));
   }
   const Tensor starts = to_tensor(step_starts, at::kInt);
   return {starts, starts, to_tensor(strips, at::kInt), to_tensor(quads, at::kInt),

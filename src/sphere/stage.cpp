@@ -14,7 +14,8 @@ using at::Tensor;
 using kernel::ceil_div;
 
 int table_kind(const Work& work, const Stage& stage) {
-  return static_cast<int>(work.dtype) * 4 + (stage.expands ? 2 : 0) +
+  const bool splits = work.exact && work.device.is_cuda();
+  return static_cast<int>(work.dtype) * 8 + (splits ? 4 : 0) + (stage.expands ? 2 : 0) +
          (stage.direction.transposes ? 1 : 0);
 }
 
@@ -56,7 +57,8 @@ void run_toeplitz(const Work& work, const Stage& stage, Planes planes, const Ten
   const Direction& direction = stage.direction;
   core::Launch launch(work.op, work.device);
   const auto& tables = direction.filters->tables.on(
-      work.device, table_kind(work, stage), [&] { return toeplitz_bands(stage, work.dtype); },
+      work.device, table_kind(work, stage),
+      [&] { return toeplitz_bands(stage, work.dtype, work.exact); },
       /*host_tables=*/1);
   const Tensor rings = in_whole_quads(source);
   planes.source = core::input_data(rings);

@@ -76,6 +76,33 @@ TEST_P(Gather, ReducesExactlyAtEveryWidth) {
   }
 }
 
+// With so many elements, CUDA goes backward through a bit for each edge and column.
+TEST_P(Gather, FindsTheWinnersAmongManyEdges) {
+  if (device().is_cpu()) {
+    GTEST_SKIP() << "the CPU has one path for all sizes";
+  }
+  at::manual_seed(4);
+  const std::vector<std::tuple<int64_t, int64_t, at::ScalarType>> kinds{
+      {1, 32, at::kFloat}, {3, 56, at::kBFloat16}, {2, 150, at::kDouble}, {1, 128, at::kFloat}};
+  for (const auto& [heads, channels, dtype] : kinds) {
+    SCOPED_TRACE(c10::str(heads, " heads of ", channels, " in ", dtype));
+    const int64_t count = 17'000'000 / (heads * channels);
+    const Tensor list = skewed_edges(count, /*sorted=*/heads == 3);
+    const auto run = [&](const Tensor& edge_list) -> Function {
+      return [=](const Tensors& in) {
+        const std::optional<Tensor> weight = in.size() > 1 ? std::optional(in[1]) : std::nullopt;
+        return Tensors{
+            ops::gather_reduce(in[0], edge_list, weight, heads == 2 ? "min" : "max", kTargets)};
+      };
+    };
+    Tensors inputs{at::randint(-40, 41, {kSources, heads, channels}, at::kDouble)};
+    if (channels != 128) {
+      inputs.push_back(at::randint(-2, 3, {count, heads}, at::kDouble));
+    }
+    expect_like_plain(run(list.to(device())), run(list), inputs, dtype, 0, 0);
+  }
+}
+
 // Scores far beyond exp's range, across the tiles of a hub.
 TEST_P(Gather, AttendsAtEveryWidth) {
   at::manual_seed(2);

@@ -60,6 +60,18 @@ TEST_P(PointModules, SetAbstractionEqualsItsPartsRunOneByOne) {
   }
 }
 
+TEST_P(PointModules, CountBatchesInAnyDtype) {
+  nn::SharedMlp mlp(nn::SharedMlpOptions({3, 4}));
+  mlp->to(device());
+  mlp(at::randn({2, 3, 5}, device()));
+  mlp->to(at::kDouble);
+  const Tensor x = at::randn({2, 3, 5}, at::kDouble).to(device());
+  mlp(x);
+  mlp->eval();
+  mlp(x);
+  EXPECT_TRUE(holds(mlp->named_buffers()["1.num_batches_tracked"], {2}));
+}
+
 TEST_P(PointModules, StartsWeightsAsThePeerDoes) {
   const auto deviation = [](const nn::SetAbstractionOptions& options) {
     return nn::SetAbstraction(options)->mlps[0]->convolutions[0]->weight.std().item<double>();

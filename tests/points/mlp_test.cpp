@@ -223,6 +223,65 @@ TEST_P(PointMlp, PassesOnNaN) {
   }
 }
 
+TEST_P(PointMlp, PoolsStoredRows) {
+  for (const int64_t slots : {1, 13, 256, 257}) {
+    for (const SlotPool pool : {SlotPool::kMax, SlotPool::kMean}) {
+      SCOPED_TRACE(c10::str(slots, " slots, pool ", static_cast<int>(pool)));
+      const auto layers = [](const Tensors& in) {
+        return std::vector<ops::MlpLayer>{
+            {.weight = in[1], .beta = in[2]},
+            {.weight = in[3], .gamma = in[4], .statistics = Statistics::kBatch}};
+      };
+      const Function ours = [&](const Tensors& in) {
+        return Tensors{ops::pooled_mlp(in[0], layers(in), pool)};
+      };
+      const Function theirs = [&](const Tensors& in) {
+        const Tensor y = plain::mlp(in[0], layers(in));
+        return Tensors{pool == SlotPool::kMax ? std::get<0>(y.max(-2)) : y.mean(-2)};
+      };
+      Tensors given;
+      Tensors exact;
+      for (const Tensor& input : {at::randn({3, 7, slots, 5}), at::randn({9, 5}), at::randn({9}),
+                                  at::randn({35, 9}), at::randn({35})}) {
+        given.push_back(input.to(device()));
+        exact.push_back(input.to(at::kDouble));
+      }
+      EXPECT_TRUE(close(ours(given)[0], theirs(exact)[0], 1e-5, 1e-5));
+      const Tensor cotangent = at::randn({3, 7, 35});
+      const Tensors actual = gradients(ours, given, cotangent.to(device()));
+      const Tensors expected = gradients(theirs, exact, cotangent.to(at::kDouble));
+      for (size_t i = 0; i < expected.size(); ++i) {
+        EXPECT_TRUE(close(actual[i], expected[i], 1e-3, 1e-3)) << "gradient " << i;
+      }
+    }
+  }
+  const ops::MlpLayer layer{.weight = floats({2}).view({1, 1})};
+  EXPECT_TRUE(
+      holds(ops::pooled_mlp(floats({1, 3, 2, 5, kNan, 7}).view({2, 3, 1}), layer), {6, kNan}));
+  EXPECT_TRUE(fails_with([&] { ops::pooled_mlp(floats({}).view({2, 0, 1}), layer); },
+                         {"pooled_mlp", "at least one slot"}));
+}
+
+TEST_P(PointMlp, CountsEachTrainingBatchOnce) {
+  const Tensor xyz = at::randn({2, 10, 3}, device());
+  const Tensor idx = at::randint(10, {2, 10, 4}, at::kInt).to(device());
+  for (const int64_t width : {8, 260}) {
+    const Tensor counts = longs({10, 20});
+    std::vector<ops::MlpLayer> layers{
+        {.weight = at::randn({width, 3}, device()).requires_grad_(),
+         .statistics = Statistics::kBatch,
+         .num_batches_tracked = counts[0]},
+        {.weight = at::randn({4, width}, device()), .num_batches_tracked = counts[1]}};
+    ops::grouped_mlp(xyz, xyz, {}, idx, layers).sum().backward();
+    ops::pooled_mlp(xyz, layers).sum().backward();
+    torch::autograd::grad({ops::apply_mlp(xyz, layers).sum()}, {layers[0].weight}, {}, {},
+                          /*create_graph=*/true);
+    EXPECT_TRUE(holds(counts, {13, 20}));
+    layers[1].num_batches_tracked = floats({0});
+    EXPECT_TRUE(fails_with([&] { ops::apply_mlp(xyz, layers); }, {"layer 1", "one int64"}));
+  }
+}
+
 TEST_P(PointMlp, RunsInLowPrecision) {
   for (const Setting& setting :
        {Setting{.widths = {2, 64, 64}, .slots = 32}, Setting{.widths = {30, 32, 300}, .slots = 16},

@@ -166,6 +166,17 @@ TEST_P(PointSearch, SearchesLargeClouds) {
                        make_cloud(Shape::kSphere, 60).view({2, -1, 3}), {}, 0.05, 16);
 }
 
+// CUDA orders points by buckets, except in clouds that are very large, or tiny on average.
+TEST_P(PointSearch, SearchesCloudsThatBucketsDoNotSuit) {
+  expect_same_searches(make_cloud(Shape::kDamaged, 270'000).unsqueeze(0), {},
+                       make_cloud(Shape::kSphere, 12).unsqueeze(0), {}, 0.03, 16);
+  std::vector<int64_t> sizes(100, 2);
+  std::vector<int64_t> npoint(100, 1);
+  sizes[40] = 9000;
+  npoint[40] = 100;
+  expect_same_sampling(make_cloud(Shape::kLattice, 9198), sizes, npoint);
+}
+
 // CUDA gives each of these centres a thread, and takes the larger clouds in parts.
 TEST_P(PointSearch, FindsThreeNeighboursOfManyCentres) {
   for_each_kind([](Shape shape, at::ScalarType dtype) {

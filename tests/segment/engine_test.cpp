@@ -149,6 +149,26 @@ TEST_P(Engine, HandlesFullSizeTiles) {
   }
 }
 
+// CUDA deals a long column into buckets, which these indices fill evenly, overfill and leave empty.
+TEST_P(Engine, SumsALongColumn) {
+  constexpr int64_t kRows = 4'200'001;
+  for (const int64_t groups : {2049, 70'000, 1'050'000}) {
+    const Tensor even = at::randint(groups, {kRows}, at::kLong);
+    for (const Tensor& index : {even, even.masked_fill(even % 3 == 0, groups - 1).to(at::kInt),
+                                at::arange(kRows).mul_(groups).floor_divide_(kRows)}) {
+      const Tensor x = at::randint(-3, 4, {kRows}, at::kFloat);
+      x[5] = kInf;
+      const Tensor expected = at::zeros({groups}).index_add_(0, index, x);
+      for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16}) {
+        EXPECT_TRUE(
+            close(ops::scatter_sum(x.to(device(), dtype), index.to(device()), 0, {}, groups),
+                  expected.to(dtype), 0, 0))
+            << groups << " groups in " << dtype;
+      }
+    }
+  }
+}
+
 TEST_P(Engine, ComputesStatisticsAcrossTiles) {
   for (const int64_t width : {1, 5, 24, 67}) {
     check_statistics(make_problem(skewed_lengths(width == 1 ? 30'000 : 9000), width != 5), width);

@@ -323,6 +323,21 @@ TEST_P(Sphere, KeepsWeightsThatFloat16WouldFlushToZero) {
                     plain::contract(x.cpu(), psi, {3, 8}, false), 2e-3, 2e-6));
 }
 
+TEST_P(Sphere, KeepsFloat32AccuracyInPlanesOfAnyMagnitude) {
+  const plain::Shape grid{6, 32};
+  ops::Psi psi = plain::random_psi(3, grid, grid, 0.2);
+  psi.val = at::randn(psi.val.sizes()) * 1e-3;
+  const ops::DiscoPlan plan(psi, grid, grid);
+  const Tensor units = at::tensor({1e-25, 1e-9, 1.0, 7e4, 1e12, 1e35}).view({1, -1, 1, 1});
+  const Tensor x = (at::randn({1, 6, 6, 32}) * units).to(at::kFloat);
+  const Tensor z = plain::contract(x, psi, grid, false).to(at::kFloat);
+  const Tensor z_units = units.unsqueeze(2);
+  EXPECT_TRUE(
+      close(ops::disco_contract(x.to(device()), plan).cpu() / z_units, z / z_units, 0, 1e-8));
+  EXPECT_TRUE(close(ops::disco_contract_transpose(z.to(device()), plan).cpu() / units,
+                    plain::contract(z, psi, grid, true) / units, 0, 3e-10));
+}
+
 TEST_P(Sphere, GivesEachGradientAloneAsWithTheOthers) {
   for (const Options& options :
        {Options(2, 24, {9, 16}, {5, 8}), Options(24, 2, {9, 16}, {9, 16})}) {

@@ -33,6 +33,7 @@ struct MlpLayer {
   at::Tensor running_var;
   double momentum = 0.1;
   double eps = 1e-5;
+  at::Tensor num_batches_tracked;  ///< one int64, optional; kBatch adds 1 to it
 };
 
 using MlpLayers = c10::ArrayRef<MlpLayer>;
@@ -44,6 +45,9 @@ enum class SlotPool : uint8_t {
   kMax,   ///< the gradient goes to the first best slot
   kMean,  ///< repeated slots count
 };
+
+/// The layers on [.., slots, channels], pooled over the slots, give [.., out].
+at::Tensor pooled_mlp(const at::Tensor& x, MlpLayers layers, SlotPool pool = SlotPool::kMax);
 
 struct GroupedMlpOptions {
   SlotPool pool = SlotPool::kMax;

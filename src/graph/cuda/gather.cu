@@ -1,10 +1,13 @@
+#include "graph/cuda/masked_sum.h"
 #include "graph/reducers.h"
 #include "segment/cuda/engine.cuh"
 
 namespace offgrid::graph {
 
 void run(const GatherParams& params, const kernel::CudaContext& context) {
-  dispatch(params, segment::cuda::Engine{context});
+  if (params.owners == nullptr || !cuda::sum_by_masks(params, context)) {
+    dispatch(params, segment::cuda::Engine{context});
+  }
 }
 
 }  // namespace offgrid::graph

@@ -29,10 +29,32 @@ struct alignas(16) Box {
     return {{kFar, kFar, kFar}, {-kFar, -kFar, -kFar}};
   }
 
+  static __device__ __forceinline__ Box around(const Xyz<T>& p) {
+    Box box = empty();
+    if (p.is_finite()) {
+      box = {p, p};
+    }
+    return box;
+  }
+
   // Ignores NaN.
   __device__ __forceinline__ void include(const Box& other) {
     low = {fmin(low.x, other.low.x), fmin(low.y, other.low.y), fmin(low.z, other.low.z)};
     high = {fmax(high.x, other.high.x), fmax(high.y, other.high.y), fmax(high.z, other.high.z)};
+  }
+
+  // Around the boxes of all lanes.
+  [[nodiscard]] __device__ __forceinline__ Box of_warp() const {
+    Box box = *this;
+    for (int step = 1; step < kWarpSize; step *= 2) {
+      const auto swap = [&](const Xyz<T>& p) {
+        return Xyz<T>{__shfl_xor_sync(kWholeWarp, p.x, step),
+                      __shfl_xor_sync(kWholeWarp, p.y, step),
+                      __shfl_xor_sync(kWholeWarp, p.z, step)};
+      };
+      box.include({swap(box.low), swap(box.high)});
+    }
+    return box;
   }
 
   // No point in the box has a lower rank.

@@ -21,6 +21,7 @@ struct Layer {
   const void* beta;
   void* mean;
   void* variance;
+  int64_t* batches;       // optional: counts the updates
   void* weight_gradient;  // backward only
 };
 
@@ -52,6 +53,9 @@ struct Norms {
   // `value` where the ReLU lets `product` through, else 0.
   [[nodiscard]] OFFGRID_KERNEL_FN T if_active(T product, T value) const {
     return product * scale + shift <= 0 ? 0 : value;
+  }
+  [[nodiscard]] OFFGRID_KERNEL_FN T output(T product) const {
+    return if_active(product, product * scale + shift);
   }
 };
 
@@ -101,6 +105,9 @@ OFFGRID_KERNEL_FN Norms<T> batch_norms(const Layer& layer, int channel, Moments 
     };
     blend(layer.mean, mean);
     blend(layer.variance, variance * count / (count - 1));
+  }
+  if (updates && channel == 0 && layer.batches != nullptr) {
+    ++*layer.batches;
   }
   return norms_of<T>(layer, channel, mean, variance);
 }

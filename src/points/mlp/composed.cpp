@@ -41,17 +41,12 @@ Tensor first_products(const Problem& problem) {
 }  // namespace
 
 Tensor run_composed(const Problem& problem) {
-  ops::MlpLayer first = problem.layers.front();
-  first.weight = Tensor();
-  Tensor rows = run_dense_layer(problem.op, first_products(problem), first);
-  for (const ops::MlpLayer& layer : c10::ArrayRef(problem.layers).slice(1)) {
-    rows = run_dense_layer(problem.op, rows, layer);
-  }
-  if (problem.pool != Pool::kNone) {
-    const Tensor groups = rows.unflatten(0, problem.source.sizes());
-    rows = problem.pool == Pool::kMax ? std::get<0>(groups.max(1)) : groups.mean(1);
-  }
-  return problem.as_result(rows).contiguous();
+  std::vector<ops::MlpLayer> layers = problem.layers;
+  layers.front().weight = Tensor();
+  const Tensor products = first_products(problem);
+  const Tensor x =
+      problem.pool == Pool::kNone ? products : products.unflatten(0, problem.source.sizes());
+  return problem.as_result(run_dense_layers(problem.op, x, layers, problem.pool)).contiguous();
 }
 
 }  // namespace offgrid::points::mlp

@@ -5,8 +5,6 @@
 #include <utility>
 
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/addcmul.h>
-#include <ATen/ops/clamp_min.h>
 #include <ATen/ops/constant_pad_nd.h>
 
 #include "core/faults.h"
@@ -110,22 +108,22 @@ Outputs run_forward(const Problem& given) {
   if (mlp.pool == Pool::kMax) {
     outputs.best = raw;
     outputs.winners = core::allocate(raw.sizes(), at::kByte, device);
+    outputs.result =
+        problem.clouds < 0
+            ? allocate_like(problem, {mlp.groups(), problem.out()})
+            : allocate_like(problem, {problem.clouds, problem.out(), problem.cloud_rows});
   }
-  launch(ForwardParams{
-      .mlp = mlp, .out = output_data(raw), .winners = core::output_as<uint8_t>(outputs.winners)});
-
-  Tensor values = width == problem.out() ? raw : raw.narrow(1, 0, problem.out());
-  if (mlp.pool == Pool::kMax) {
-    values = at::addcmul(part_of(outputs.norms, kShift, mlp.last()), values,
-                         part_of(outputs.norms, kScale, mlp.last()));
-  }
-  values = mlp.cloud_rows > 0 ? values : problem.as_result(values);
-  const bool is_in_place = values.is_contiguous() && !values.is_view();
-  outputs.result = is_in_place ? values : allocate_like(problem, values.sizes());
-  if (mlp.pool == Pool::kMax) {
-    at::clamp_min_out(outputs.result, values, 0);
-  } else if (!is_in_place) {
-    outputs.result.copy_(values);
+  launch(
+      ForwardParams{.mlp = mlp,
+                    .out = output_data(raw),
+                    .winners = core::output_as<uint8_t>(outputs.winners),
+                    .pooled = output_data(outputs.result),
+                    .cloud_groups = static_cast<int>(problem.clouds < 0 ? 1 : problem.cloud_rows)});
+  if (mlp.pool != Pool::kMax) {
+    Tensor values = width == problem.out() ? raw : raw.narrow(1, 0, problem.out());
+    values = mlp.cloud_rows > 0 ? values : problem.as_result(values);
+    const bool is_in_place = values.is_contiguous() && !values.is_view();
+    outputs.result = is_in_place ? values : allocate_like(problem, values.sizes()).copy_(values);
   }
   return outputs;
 }
@@ -253,18 +251,12 @@ struct FusedMlp : core::Function<FusedMlp> {
     if (at::GradMode::is_enabled()) {
       gradients = differentiate_again(operands, [&] { return run_composed(problem); }, grads[0]);
     } else {
+      const at::AutoDispatchBelowADInplaceOrView unrecorded;
       Problem in_place = run_backward(problem, outputs, grads[0]);
       std::ranges::transform(operands_of(in_place), std::back_inserter(gradients),
                              [](const Tensor* gradient) { return *gradient; });
     }
-    variable_list results;
-    for (size_t i = 0; i < operands.size(); ++i) {
-      if (wants_gradient(*operands[i])) {
-        results.push_back(gradients[i]);
-      }
-    }
-    results.emplace_back();
-    return results;
+    return node_results(operands, gradients);
   }
 };
 
@@ -289,14 +281,7 @@ bool can_fuse(const Problem& problem, int64_t points) {
 
 Tensor run_fused(const Problem& problem) {
   Problem copy = problem;
-  variable_list wanting;
-  for (const Tensor* operand : operands_of(copy)) {
-    TORCH_CHECK(!operand->defined() || !operand->_fw_grad(0).defined(), problem.op,
-                ": forward-mode derivatives are not offered");
-    if (wants_gradient(*operand)) {
-      wanting.push_back(*operand);
-    }
-  }
+  const variable_list wanting = node_arguments(problem.op, operands_of(copy));
   return FusedMlp::apply(at::TensorList(wanting), problem);
 }
 

@@ -91,12 +91,43 @@ struct Mlp {
 };
 
 // BatchNorm and ReLU are monotonic, so Pool::kMax only finds each group's best raw product, in the
-// same pass as its statistics. The caller finishes those few values.
+// same pass as its statistics. Those few values are finished afterwards.
 struct ForwardParams {
   Mlp mlp;
   void* out;         // [groups, channels]
   uint8_t* winners;  // Pool::kMax: the slot of each value in out
+  // Pool::kMax: the finished values, [clouds, unpadded channels, cloud_groups].
+  void* pooled;
+  int cloud_groups;
+
+  [[nodiscard]] OFFGRID_SHARED_FN int64_t pooled_octets() const {
+    return int64_t{mlp.groups()} * kernel::ceil_div(mlp.last().out, kOctet);
+  }
 };
+
+// Finishes eight channels of one group. Octets are numbered in the order of `pooled`.
+template <class T>
+OFFGRID_KERNEL_FN void finish_pooled(const ForwardParams& params, int64_t octet) {
+  const Mlp& mlp = params.mlp;
+  const Layer& layer = mlp.last();
+  const int64_t run = octet / params.cloud_groups;
+  const int64_t place = octet - run * params.cloud_groups;
+  const int64_t cloud = run / kernel::ceil_div(layer.out, kOctet);
+  const auto first = static_cast<int>(run - cloud * kernel::ceil_div(layer.out, kOctet)) * kOctet;
+  const T* best = static_cast<const T*>(params.out) +
+                  ((cloud * params.cloud_groups + place) * padded(layer.out) + first);
+  T values[kOctet];
+  for (int i = 0; i < kOctet; ++i) {
+    values[i] = mlp.read_norms<T>(layer, first + i).output(best[i]);
+  }
+  T* pooled =
+      static_cast<T*>(params.pooled) + ((cloud * layer.out + first) * params.cloud_groups + place);
+  for (int i = 0; i < kOctet; ++i) {
+    if (first + i < layer.out) {
+      pooled[int64_t{i} * params.cloud_groups] = values[i];
+    }
+  }
+}
 
 // Calls pass(top layer, whether it sums that layer's statistics, whether it writes the output).
 template <class Pass>
@@ -181,7 +212,13 @@ struct ActivateParams {
   void* out;            // the output, or the gradient of the products
   float* of_gamma;
   float* of_beta;
+  // If not 0, the output and `gradient` are those of the maximum over each run of so many rows.
+  int slots;
+  uint8_t* winners;  // with slots, shaped like the output
 };
+
+// A warp goes through a run's slots alone.
+constexpr int kMaxActivateSlots = 256;
 
 // Asks whether the device can run both directions; only sizes are read.
 struct FitParams {

@@ -21,13 +21,15 @@ Layer describe_layer(const ops::MlpLayer& layer) {
           .gamma = core::input_data(layer.gamma),
           .beta = core::input_data(layer.beta),
           .mean = normalises ? core::output_data(layer.running_mean) : nullptr,
-          .variance = normalises ? core::output_data(layer.running_var) : nullptr};
+          .variance = normalises ? core::output_data(layer.running_var) : nullptr,
+          .batches = core::output_as<int64_t>(layer.num_batches_tracked)};
 }
 
 ops::MlpLayer without_updates(ops::MlpLayer layer) {
   if (layer.statistics != Statistics::kRunning) {
     layer.running_mean = layer.running_var = Tensor();
   }
+  layer.num_batches_tracked = Tensor();
   return layer;
 }
 
@@ -50,6 +52,30 @@ std::vector<Tensor> differentiate_again(const std::vector<Tensor*>& operands,
   for (const Tensor* operand : operands) {
     results.push_back(wants_gradient(*operand) ? *next++ : Tensor());
   }
+  return results;
+}
+
+std::vector<Tensor> node_arguments(std::string_view op, const std::vector<Tensor*>& operands) {
+  std::vector<Tensor> wanting;
+  for (const Tensor* operand : operands) {
+    TORCH_CHECK(!operand->defined() || !operand->_fw_grad(0).defined(), op,
+                ": forward-mode derivatives are not offered");
+    if (wants_gradient(*operand)) {
+      wanting.push_back(*operand);
+    }
+  }
+  return wanting;
+}
+
+std::vector<Tensor> node_results(const std::vector<Tensor*>& operands,
+                                 const std::vector<Tensor>& gradients) {
+  std::vector<Tensor> results;
+  for (size_t i = 0; i < operands.size(); ++i) {
+    if (wants_gradient(*operands[i])) {
+      results.push_back(gradients[i]);
+    }
+  }
+  results.emplace_back();
   return results;
 }
 

@@ -6,6 +6,7 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/linear.h>
+#include <c10/util/accumulate.h>
 
 #include "core/checks.h"
 #include "core/precision.h"
@@ -47,6 +48,12 @@ void check_layers(std::string_view op, MlpLayers layers, int64_t channels, int64
     check_vector(op, i, "beta", layer.beta, weight);
     check_vector(op, i, "running_mean", layer.running_mean, weight);
     check_vector(op, i, "running_var", layer.running_var, weight);
+    if (const Tensor& count = layer.num_batches_tracked; count.defined()) {
+      core::check_same_device(op, "num_batches_tracked", count, "the weight", weight);
+      TORCH_CHECK(count.scalar_type() == at::kLong && count.numel() == 1, op, ": layer ", i,
+                  "'s num_batches_tracked must be one int64, but is ", count.scalar_type(),
+                  " of shape ", count.sizes());
+    }
     const bool has_running = layer.running_mean.defined();
     TORCH_CHECK(has_running == layer.running_var.defined() &&
                     (has_running || layer.statistics != MlpLayer::Statistics::kRunning),
@@ -130,6 +137,16 @@ int64_t check_features(std::string_view op, std::string_view name, const Tensor&
   return features.size(1);
 }
 
+Pool pool_of(ops::SlotPool pool) { return pool == ops::SlotPool::kMax ? Pool::kMax : Pool::kMean; }
+
+Tensor dense(std::string_view op, const Tensor& x, MlpLayers layers, Pool pool) {
+  core::check_floating(op, "x", x);
+  TORCH_CHECK(x.dim() >= 2, op, ": x must be [.., channels], but has shape ", x.sizes());
+  TORCH_CHECK(pool == Pool::kNone || x.size(-2) > 0, op, ": x must have at least one slot to pool");
+  check_layers(op, layers, x.size(-1), c10::multiply_integers(x.sizes().slice(0, x.dim() - 1)), x);
+  return run_dense_layers(op, x, layers, pool);
+}
+
 Tensor grouped(const Reads& reads, bool is_stack, const Tensor& xyz, const Tensor& new_xyz,
                const Tensor& features, MlpLayers layers, const ops::GroupedMlpOptions& options) {
   const std::string_view op = reads.op;
@@ -149,7 +166,7 @@ Tensor grouped(const Reads& reads, bool is_stack, const Tensor& xyz, const Tenso
   const at::DimVector sizes =
       is_stack ? at::DimVector{xyz.size(0), 3} : at::DimVector{xyz.size(0), 3, xyz.size(1)};
   problem.source = resolve_rows(reads, sizes).flatten(0, -2);
-  problem.pool = options.pool == ops::SlotPool::kMax ? Pool::kMax : Pool::kMean;
+  problem.pool = pool_of(options.pool);
   problem.clouds = is_stack ? -1 : xyz.size(0);
   problem.cloud_rows = is_stack ? 0 : new_xyz.size(1);
 
@@ -218,15 +235,11 @@ namespace offgrid::ops {
 using at::Tensor;
 
 Tensor apply_mlp(const Tensor& x, MlpLayers layers) {
-  constexpr std::string_view kOp = "apply_mlp";
-  core::check_floating(kOp, "x", x);
-  TORCH_CHECK(x.dim() >= 2, kOp, ": x must be [.., channels], but has shape ", x.sizes());
-  Tensor rows = x.flatten(0, -2);
-  points::mlp::check_layers(kOp, layers, rows.size(1), rows.size(0), x);
-  for (const MlpLayer& layer : layers) {
-    rows = points::mlp::run_dense_layer(kOp, rows, layer);
-  }
-  return x.dim() == 2 ? rows : rows.unflatten(0, x.sizes().slice(0, x.dim() - 1));
+  return points::mlp::dense("apply_mlp", x, layers, points::mlp::Pool::kNone);
+}
+
+Tensor pooled_mlp(const Tensor& x, MlpLayers layers, SlotPool pool) {
+  return points::mlp::dense("pooled_mlp", x, layers, points::mlp::pool_of(pool));
 }
 
 Tensor grouped_mlp(const Tensor& xyz, const Tensor& new_xyz, const std::optional<Tensor>& features,

@@ -59,8 +59,16 @@ std::vector<at::Tensor> differentiate_again(const std::vector<at::Tensor*>& oper
                                             c10::function_ref<at::Tensor()> compute,
                                             const at::Tensor& gradient);
 
-// On [rows, in]. Without a weight, `x` is the products.
-at::Tensor run_dense_layer(std::string_view op, const at::Tensor& x, const ops::MlpLayer& layer);
+// The operands that want gradients, which are what an autograd node takes before its one other
+// argument. And from the gradients of all operands, what that node returns.
+std::vector<at::Tensor> node_arguments(std::string_view op,
+                                       const std::vector<at::Tensor*>& operands);
+std::vector<at::Tensor> node_results(const std::vector<at::Tensor*>& operands,
+                                     const std::vector<at::Tensor>& gradients);
+
+// On [.., in], pooling the axis before the last. Without a first weight, `x` is the first products.
+at::Tensor run_dense_layers(std::string_view op, const at::Tensor& x, ops::MlpLayers layers,
+                            Pool pool);
 
 at::Tensor run_composed(const Problem& problem);
 

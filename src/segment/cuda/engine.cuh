@@ -72,12 +72,13 @@ struct Engine {
     map_sorted<Unrolled<1>, true>(Mapper<T, Unrolled<1>>{{params}}, context);
   }
 
- private:
+  // Whether rows can be taken in vectors of so many columns.
   static bool fits(const Segments& segments, int pack_width) {
     return segments.aligned && segments.width % pack_width == 0 &&
            pack_width <= segments.widest_pack;
   }
 
+ private:
   // Calls visitor(W{}) with the best policy of several lanes, or returns false if none fits. `Kept`
   // is what the functor holds for each column.
   template <class Scalar, class Kept, class T, class Visitor>

@@ -2,8 +2,8 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "segment/cuda/bucketed_sum.cuh"
 #include "segment/cuda/reduce.h"
-#include "segment/cuda/tiles.cuh"
 #include "segment/reducers.h"
 
 namespace offgrid::segment {
@@ -80,50 +80,7 @@ struct Cells {
   Word* counts;  // [groups], or null
 };
 
-constexpr int kBatch = 4;
 constexpr int kSharedCells = 2048;
-
-// A block owns consecutive rows, and its teams take turns at a batch of them. A thread folds its
-// rows for as long as they stay in one group, which spares sorted input most atomics, and then
-// calls commit(group, cell, rows).
-template <class Accumulation, class Commit>
-__device__ __forceinline__ void fold_runs(const Accumulation& accumulation, const Grid& grid,
-                                          const Place& place, const kernel::FaultSink& faults,
-                                          const Commit& commit) {
-  const Segments& segments = accumulation.reducer.params.segments;
-  const auto input = accumulation.reducer.input();
-  int64_t run_group = -1;
-  typename Accumulation::Cell run_cell = 0;
-  unsigned run_rows = 0;
-
-  const int64_t begin = place.tile * grid.tile_items();
-  const int64_t end = place.active ? lesser(begin + grid.tile_items(), segments.rows) : 0;
-  for (int64_t first = begin + place.team * kBatch; first < end; first += kBatch * grid.teams) {
-    int64_t groups[kBatch];
-    typename decltype(input)::Row rows[kBatch];
-    const auto count = static_cast<int>(end - first);
-    for_first<kBatch>(count, [&](int i) {
-      groups[i] = kernel::cuda::read_once(segments.index, first + i);
-      rows[i] = input.load(segments.row_offset(place.slice, first + i) + place.column);
-    });
-    for_first<kBatch>(count, [&](int i) {
-      if (!segments.check_group(first + i, groups[i], faults)) {
-        return;
-      }
-      if (groups[i] != run_group && run_rows > 0) {
-        commit(run_group, run_cell, run_rows);
-        run_cell = 0;
-        run_rows = 0;
-      }
-      run_group = groups[i];
-      run_cell = Accumulation::fold(run_cell, accumulation.encode(rows[i], first + i));
-      ++run_rows;
-    });
-  }
-  if (run_rows > 0) {
-    commit(run_group, run_cell, run_rows);
-  }
-}
 
 // With kShared, a block collects in shared memory first, so that few groups do not make every block
 // queue at the same addresses.
@@ -186,6 +143,16 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+template <class Accumulation, class Cell>
+bool went_by_buckets(const Accumulation& accumulation, const Cells<Cell>& cells,
+                     const kernel::CudaContext& context) {
+  if constexpr (std::is_same_v<Cell, float>) {
+    return cells.counts == nullptr && sum_in_buckets(accumulation, cells.values, context);
+  } else {
+    return false;
+  }
+}
+
 // `in_place`: the cells are the results already.
 template <class Accumulation>
 void reduce_by_index(const ReduceParams& params, bool in_place,
@@ -205,13 +172,13 @@ void reduce_by_index(const ReduceParams& params, bool in_place,
   }
 
   const Grid across = Grid::across(segments.width, {});
-  const Grid long_tiles = across.split(segments.rows, segments.slices, kBatch, 256);
+  const Grid long_tiles = across.split(segments.rows, segments.slices, kRunBatch, 256);
   if (segments.groups * across.lanes <= kSharedCells &&
       long_tiles.tile_items() >= 2 * segments.groups) {
     launch(accumulate<Accumulation, true>, long_tiles.blocks(segments.slices), kThreads, context,
            accumulation, long_tiles, cells, context.faults);
-  } else {
-    const Grid grid = across.split(segments.rows, segments.slices, kBatch, 4 * kBatch);
+  } else if (!went_by_buckets(accumulation, cells, context)) {
+    const Grid grid = across.split(segments.rows, segments.slices, kRunBatch, 4 * kRunBatch);
     launch(accumulate<Accumulation, false>, grid.blocks(segments.slices), kThreads, context,
            accumulation, grid, cells, context.faults);
   }

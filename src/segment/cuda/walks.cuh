@@ -91,7 +91,9 @@ class EdgeWalk {
   }
   [[nodiscard]] __device__ __forceinline__ Row load(const Reducer& reducer, int row) const {
     if constexpr (Reducer::kRowsAhead > 0) {
-      reducer.prefetch(lane_, edges_[lesser(row + Reducer::kRowsAhead, last_row_)].x);
+      const uint2 later = edges_[lesser(row + Reducer::kRowsAhead, last_row_)];
+      reducer.prefetch(lane_, later.x);
+      reducer.prefetch_edge(lane_, later.y);
     }
     const uint2 edge = edges_[row];
     return reducer.load(lane_, edge.x, edge.y);

@@ -10,7 +10,7 @@
 
 #include <cuda_pipeline_primitives.h>
 
-#include "core/kernel/cuda/products.cuh"
+#include "sphere/cuda/scaled_products.cuh"
 #include "sphere/kernels.h"
 
 namespace offgrid::sphere {
@@ -180,12 +180,15 @@ __device__ __forceinline__ Lanes<Target, 2> rounded(Sum first, Sum second) {
 }
 
 // Undoes the scaling of float16 weights, and adds the bias.
-template <class L, int kStrips>
+template <class Products, class L, int kStrips>
 __device__ __forceinline__ void finish(const ToeplitzParams& p, const Share& share,
                                        const Strip (&strips)[kStrips],
                                        typename L::Sums (&sums)[kStrips][L::kTiles]) {
   using Sum = kernel::Accumulator<typename L::Element>;
-  if (!std::is_same_v<typename L::Element, kernel::Half> && p.planes.bias == nullptr) {
+  constexpr bool kIsScaled = std::is_same_v<Products, ScaledProducts>;
+  constexpr float kUnit = kIsScaled ? 1 << ScaledProducts::kHeadroomBits : 1;
+  if (!kIsScaled && !std::is_same_v<typename L::Element, kernel::Half> &&
+      p.planes.bias == nullptr) {
     return;
   }
   share.each_segment<2 * L::kTiles>([&](int i, int plane, int) {
@@ -197,7 +200,7 @@ __device__ __forceinline__ void finish(const ToeplitzParams& p, const Share& sha
 #pragma unroll
     for (int e = 0; e < 2 * kStrips; ++e) {
       Sum& sum = sums[e / 2][i / 2].lane[i % 2 * 2 + e % 2];
-      sum = sum * strips[e / 2].scale + bias;
+      sum = sum * (strips[e / 2].scale * kUnit) + bias;
     }
   });
 }
@@ -332,7 +335,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, (Layout<Products, kStrips>:
     add_up_team<L>(sums, team_warps);
   }
   if (member == 0) {
-    finish<L>(p, share, shared_strips, sums);
+    finish<Products, L>(p, share, shared_strips, sums);
     with_target<Products>(p.target_dtype, [&](auto element) {
       if (p.target_columns % 2 == 0) {
         store<decltype(element), true>(p, share, shared_strips, sums);
@@ -401,7 +404,8 @@ void launch_strips(const ToeplitzParams& p, const kernel::CudaContext& context) 
 
 void run(const ToeplitzParams& params, const kernel::CudaContext& context) {
   const auto with = [&](auto products, auto source) {
-    using Products = decltype(products);
+    using Products = std::conditional_t<std::is_same_v<decltype(products), FloatProducts<true>>,
+                                        ScaledProducts, decltype(products)>;
     using Source = decltype(source);
     if (params.strips_per_band == 3) {
       launch_strips<Products, Source, 3>(params, context);

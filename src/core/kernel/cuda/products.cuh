@@ -117,6 +117,11 @@ struct FloatProducts {
     mma_tf32(sum, left, right.lane[2 * half], right.lane[2 * half + 1]);
   }
 
+  static __device__ __forceinline__ FloatQuad joined(const FloatQuad& sum, const FloatQuad& step,
+                                                     const Left& /*a*/) {
+    return sum + step;
+  }
+
  private:
   static __device__ __forceinline__ Right split(const FloatQuad& values) {
     const FloatQuad high = Quads::each(values, round_to_tf32);
@@ -165,8 +170,9 @@ __device__ __forceinline__ void accumulate(const typename Products::Left (&left)
       auto& sum = sum_at(i % kLefts, i / kLefts);
       Products::add(term, Products::kStartsFromZero ? parts[i] : sum, left[i % kLefts],
                     right[i / kLefts]);
-      if (Products::kStartsFromZero && term == Products::kTerms - 1) {
-        sum = sum + parts[i];
+      if constexpr (Products::kStartsFromZero) {
+        sum =
+            term == Products::kTerms - 1 ? Products::joined(sum, parts[i], left[i % kLefts]) : sum;
       }
     }
   }

@@ -96,6 +96,15 @@ void forward(const ForwardParams& params) {
       finish_norms<T>(mlp, mlp.layers[top], channel, shares.total(channel));
     }
   });
+  if (mlp.pool == Pool::kMax) {
+    kernel::cpu::parallel_for(params.pooled_octets(), 4096, [&](int64_t begin, int64_t end) {
+      kernel::cpu::vectorised([&] {
+        for (int64_t octet = begin; octet < end; ++octet) {
+          finish_pooled<T>(params, octet);
+        }
+      });
+    });
+  }
 }
 
 }  // namespace

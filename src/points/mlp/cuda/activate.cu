@@ -40,11 +40,14 @@ class Column {
       float gradients[kRun];
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
-        const int64_t at = offset(first + kernel::lesser(i, rows - 1));
-        products[i] = One::load<float>(static_cast<const T*>(params_.products) + at).lane[0];
-        gradients[i] = params_.gradient != nullptr && i < rows
-                           ? One::load<float>(static_cast<const T*>(params_.gradient) + at).lane[0]
+        const int64_t row = first + kernel::lesser(i, rows - 1);
+        products[i] = load(params_.products, row);
+        gradients[i] = params_.gradient != nullptr && params_.slots == 0 && i < rows
+                           ? load(params_.gradient, row)
                            : 0;
+      }
+      if (params_.gradient != nullptr && params_.slots > 0) {
+        load_winners_gradients(first, rows, gradients);
       }
       body(first, rows, products, gradients);
     }
@@ -70,6 +73,25 @@ class Column {
     return sums;
   }
 
+  // The first best output of each group, where NaN is best. Here a warp owns whole groups.
+  __device__ void pool(const Norms<float>& norms) const {
+    const int slots = params_.slots;
+    for (int64_t group = warp_in_block() * shares_ + share; group * slots < params_.rows;
+         group += shares_ * kWarps) {
+      float best = -1;
+      int winner = 0;
+#pragma unroll 16
+      for (int slot = 0; slot < slots; ++slot) {
+        const float output = norms.output(load(params_.products, group * slots + slot));
+        const bool wins = !(output <= best) && !isnan(best);
+        best = wins ? output : best;
+        winner = wins ? slot : winner;
+      }
+      One::store(static_cast<T*>(params_.out) + offset(group), One::splat(best));
+      params_.winners[offset(group)] = static_cast<uint8_t>(winner);
+    }
+  }
+
   [[nodiscard]] __device__ int64_t offset(int64_t row) const {
     return row * params_.layer.out + channel;
   }
@@ -78,6 +100,25 @@ class Column {
   int share;
 
  private:
+  [[nodiscard]] __device__ __forceinline__ float load(const void* values, int64_t row) const {
+    return One::load<float>(static_cast<const T*>(values) + offset(row)).lane[0];
+  }
+
+  __device__ __forceinline__ void load_winners_gradients(int64_t first, int rows,
+                                                         float (&gradients)[kRun]) const {
+    int64_t group = first / params_.slots;
+    auto slot = static_cast<int>(first - group * params_.slots);
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      const float gradient = load(params_.gradient, group);
+      gradients[i] = __ldg(params_.winners + offset(group)) == slot && i < rows ? gradient : 0;
+      if (++slot == params_.slots && i + 1 < rows) {
+        slot = 0;
+        ++group;
+      }
+    }
+  }
+
   const ActivateParams& params_;
   int shares_;
 };
@@ -138,6 +179,10 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     if (keeps) {
       params.norms[channel] = norms;
     }
+    if (params.slots > 0) {
+      column.pool(norms);
+      return;
+    }
   }
   column.for_runs([&](int64_t first, int rows, const float* products, const float* gradients) {
 #pragma unroll
@@ -145,7 +190,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
       const float z = products[i];
       const float result = is_backward ? norms.if_active(z, gradients[i]) * norms.scale +
                                              (terms.slope * (z - norms.mean) + terms.offset)
-                                       : norms.if_active(z, z * norms.scale + norms.shift);
+                                       : norms.output(z);
       if (i < rows) {
         One::store(static_cast<T*>(params.out) + column.offset(first + i), One::splat(result));
       }

@@ -173,6 +173,16 @@ __global__ void __launch_bounds__(kMostPassThreads, 1)
   }
 }
 
+constexpr int kFinishThreads = 256;
+
+// A thread owns eight channels of a group, which are a sector of the best products.
+__global__ void __launch_bounds__(kFinishThreads)
+    finish_groups(const __grid_constant__ ForwardParams params) {
+  if (const int64_t octet = kernel::cuda::thread_in_grid(); octet < params.pooled_octets()) {
+    finish_pooled<float>(params, octet);
+  }
+}
+
 }  // namespace
 }  // namespace cuda
 
@@ -192,6 +202,11 @@ void run(const ForwardParams& params, const kernel::CudaContext& context) {
       sum_norms(mlp, pass, context);
     }
   });
+  if (mlp.pool == Pool::kMax) {
+    kernel::cuda::launch(finish_groups,
+                         kernel::ceil_div<int64_t>(params.pooled_octets(), kFinishThreads),
+                         kFinishThreads, context, params);
+  }
 }
 
 }  // namespace offgrid::points::mlp

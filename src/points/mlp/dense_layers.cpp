@@ -1,0 +1,226 @@
+// Layers on stored rows. On CUDA they are a single autograd node with kernels of our own, since the
+// small layers at the end of a network otherwise spend their time on the host.
+#include <algorithm>
+#include <array>
+#include <tuple>
+#include <utility>
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/batch_norm.h>
+#include <ATen/ops/linear.h>
+
+#include "core/launch.h"
+#include "core/op.h"
+#include "core/saved.h"
+#include "points/mlp/problem.h"
+
+namespace offgrid::points::mlp {
+namespace {
+
+using at::Tensor;
+using core::AutogradContext;
+using core::variable_list;
+using ops::MlpLayer;
+
+Tensor layer_in_plain_ops(const Tensor& x, const MlpLayer& layer) {
+  const Tensor products = layer.weight.defined() ? at::linear(x, layer.weight.flatten(1)) : x;
+  if (layer.statistics == MlpLayer::Statistics::kNone) {
+    const Tensor scaled = layer.gamma.defined() ? products * layer.gamma : products;
+    return (layer.beta.defined() ? scaled + layer.beta : scaled).relu();
+  }
+  const bool uses_batch = layer.statistics == MlpLayer::Statistics::kBatch;
+  if (uses_batch && layer.num_batches_tracked.defined()) {
+    layer.num_batches_tracked.add_(1);
+  }
+  return at::batch_norm(products, layer.gamma, layer.beta, layer.running_mean, layer.running_var,
+                        uses_batch, layer.momentum, layer.eps, /*cudnn_enabled=*/false)
+      .relu_();
+}
+
+Tensor pooled(const Tensor& y, Pool pool) {
+  if (pool == Pool::kNone) {
+    return y;
+  }
+  return pool == Pool::kMax ? std::get<0>(y.max(-2)) : y.mean(-2);
+}
+
+Tensor in_plain_ops(const Tensor& x, ops::MlpLayers layers, Pool pool) {
+  Tensor rows = x.flatten(0, -2);
+  for (const MlpLayer& layer : layers) {
+    rows = layer_in_plain_ops(rows, layer);
+  }
+  return pooled(x.dim() == 2 ? rows : rows.unflatten(0, x.sizes().slice(0, x.dim() - 1)), pool);
+}
+
+// What a layer's backward pass reads, besides its parameters.
+struct Kept {
+  Tensor input;
+  Tensor products;
+  Tensor norms;
+  Tensor winners;  // if it pools
+};
+
+struct Chain {
+  std::string_view op;
+  Tensor x;
+  std::vector<MlpLayer> layers;
+  bool takes_max;
+  std::vector<Kept> kept;
+
+  // The tensors that may have gradients: x, then three for each layer.
+  std::vector<Tensor*> operands() {
+    std::vector<Tensor*> tensors{&x};
+    for (MlpLayer& layer : layers) {
+      tensors.insert(tensors.end(), {&layer.weight, &layer.gamma, &layer.beta});
+    }
+    return tensors;
+  }
+
+  std::vector<Tensor*> tensors() {
+    std::vector<Tensor*> all = operands();
+    for (size_t i = 0; i < layers.size(); ++i) {
+      all.insert(all.end(), {&layers[i].running_mean, &layers[i].running_var, &kept[i].input,
+                             &kept[i].products, &kept[i].norms, &kept[i].winners});
+    }
+    return all;
+  }
+
+  [[nodiscard]] ActivateParams describe(size_t i, const Tensor& out) const {
+    const Kept& own = kept[i];
+    ActivateParams params{.layer = describe_layer(layers[i]),
+                          .rows = own.products.size(0),
+                          .dtype = core::kernel_dtype(own.products.scalar_type()),
+                          .products = core::input_data(own.products),
+                          .norms = core::output_as<Norms<float>>(own.norms),
+                          .out = core::output_data(out),
+                          .slots = own.winners.defined() ? static_cast<int>(x.size(-2)) : 0,
+                          .winners = core::output_as<uint8_t>(own.winners)};
+    params.layer.out = static_cast<int>(own.products.size(1));
+    return params;
+  }
+
+  Tensor run_forward(bool keeps) {
+    const at::AutoDispatchBelowADInplaceOrView unrecorded;
+    core::Launch launch(op, x.device());
+    kept.resize(layers.size());
+    Tensor y = x;
+    for (size_t i = 0; i < layers.size(); ++i) {
+      Kept& own = kept[i];
+      const Tensor& weight = layers[i].weight;
+      own.input = y.flatten(0, -2);
+      own.products =
+          weight.defined() ? own.input.mm(weight.flatten(1).t()) : own.input.contiguous();
+      const int64_t width = own.products.size(1);
+      own.norms = core::allocate({width, kNorms}, at::kFloat, x.device());
+      at::DimVector sizes{own.products.size(0)};
+      if (i + 1 == layers.size()) {
+        sizes = x.sizes().slice(0, x.dim() - (takes_max ? 2 : 1));
+      }
+      sizes.push_back(width);
+      y = core::allocate(sizes, own.products.scalar_type(), x.device());
+      if (takes_max && i + 1 == layers.size()) {
+        own.winners = core::allocate(sizes, at::kByte, x.device());
+      }
+      launch.on_cuda(describe(i, y));
+      if (!keeps) {
+        own = {};
+      }
+    }
+    return y;
+  }
+
+  // In the order of operands().
+  [[nodiscard]] variable_list run_backward(Tensor gradient) const {
+    const at::AutoDispatchBelowADInplaceOrView unrecorded;
+    core::Launch launch(op, x.device());
+    variable_list results(1 + 3 * layers.size());
+    gradient = gradient.contiguous();
+    for (size_t i = layers.size(); i-- > 0;) {
+      const Tensor& products = kept[i].products;
+      const Tensor& weight = layers[i].weight;
+      const Tensor of_products =
+          core::allocate(products.sizes(), products.scalar_type(), x.device());
+      // Autocast may have made the products narrower than their factors.
+      const auto narrowed = [&](const Tensor& tensor) {
+        return cast(tensor, products.scalar_type());
+      };
+      gradient = narrowed(gradient);
+      ActivateParams params = describe(i, of_products);
+      params.gradient = core::input_data(gradient);
+      for (const auto& [place, sums] :
+           {std::pair(2, &params.of_gamma), std::pair(3, &params.of_beta)}) {
+        results[3 * i + place] = core::allocate({products.size(1)}, at::kFloat, x.device());
+        *sums = core::output_as<float>(results[3 * i + place]);
+      }
+      launch.on_cuda(params);
+      if (wants_gradient(weight)) {
+        results[3 * i + 1] = of_products.t().mm(narrowed(kept[i].input)).view(weight.sizes());
+      }
+      if (i > 0 || wants_gradient(x)) {
+        gradient = weight.defined() ? of_products.mm(narrowed(weight).flatten(1)) : of_products;
+      }
+    }
+    results[0] = wants_gradient(x) ? gradient.view(x.sizes()) : Tensor();
+    return results;
+  }
+};
+
+// Its arguments are the chain's operands that want gradients, so that autograd sees them.
+struct DenseLayers : core::Function<DenseLayers> {
+  static Tensor forward(AutogradContext* context, at::TensorList /*wanting*/, Chain chain) {
+    Tensor y = chain.run_forward(/*keeps=*/true);
+    std::ranges::transform(chain.layers, chain.layers.begin(), without_updates);
+    variable_list tensors;
+    for (Tensor* tensor : chain.tensors()) {
+      tensors.push_back(std::exchange(*tensor, Tensor()));
+    }
+    context->save_for_backward(std::move(tensors));
+    core::Saved<Chain>::put(context, std::move(chain));
+    return y;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    Chain chain = core::Saved<Chain>::get(context);
+    const variable_list saved = context->get_saved_variables();
+    auto next = saved.begin();
+    for (Tensor* tensor : chain.tensors()) {
+      *tensor = *next++;
+    }
+    const std::vector<Tensor*> operands = chain.operands();
+    const auto again = [&] {
+      return in_plain_ops(chain.x, chain.layers, chain.takes_max ? Pool::kMax : Pool::kNone);
+    };
+    return node_results(operands, at::GradMode::is_enabled()
+                                      ? differentiate_again(operands, again, grads[0])
+                                      : chain.run_backward(grads[0]));
+  }
+};
+
+bool suits_kernels(const MlpLayer& layer) {
+  return std::ranges::all_of(
+      std::array{&layer.gamma, &layer.beta, &layer.running_mean, &layer.running_var},
+      [](const Tensor* vector) {
+        return !vector->defined() ||
+               (vector->scalar_type() == at::kFloat && vector->is_contiguous());
+      });
+}
+
+}  // namespace
+
+Tensor run_dense_layers(std::string_view op, const Tensor& x, ops::MlpLayers layers, Pool pool) {
+  if (!x.is_cuda() || x.numel() == 0 || x.scalar_type() == at::kDouble ||
+      !std::ranges::all_of(layers, suits_kernels)) {
+    return in_plain_ops(x, layers, pool);
+  }
+  Chain chain{.op = op,
+              .x = x,
+              .layers = layers.vec(),
+              .takes_max = pool == Pool::kMax && x.size(-2) <= kMaxActivateSlots};
+  const variable_list wanting = node_arguments(op, chain.operands());
+  const Tensor y = wanting.empty() || !at::GradMode::is_enabled()
+                       ? chain.run_forward(/*keeps=*/false)
+                       : DenseLayers::apply(at::TensorList(wanting), chain);
+  return chain.takes_max ? y : pooled(y, pool);
+}
+
+}  // namespace offgrid::points::mlp

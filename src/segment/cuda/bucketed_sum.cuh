@@ -1,0 +1,178 @@
+// The float32 sum of one long column over an unsorted index. The L2 cache takes fewer atomics than
+// memory can deliver rows, so most rows go round it: they are dealt into buckets of neighbouring
+// groups, and each bucket is then summed in shared memory. A tile has little room for each bucket,
+// and rows that find none take the atomic after all, which keeps both routes busy.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "segment/cuda/fold_runs.cuh"
+
+namespace offgrid::segment::cuda {
+
+struct Buckets {
+  static constexpr int kMost = kThreads;
+  static constexpr int kGrain = 16;     // entries whose keys fill a sector
+  static constexpr int kSizeStep = 32;  // which keeps the sizes in different cache lines
+
+  int count;
+  int key_bits;      // a bucket has 2^key_bits groups
+  int room;          // for each bucket in a tile, a multiple of kGrain
+  int64_t capacity;  // of each bucket
+  uint32_t* sizes;   // [count, kSizeStep]
+  float* values;     // [count, capacity]; zero is padding
+  uint16_t* keys;    // the same
+};
+
+// A block owns a tile of rows. It collects them by bucket, and appends each bucket's in one piece.
+template <class Accumulation>
+__global__ void __launch_bounds__(kThreads)
+    deal_rows(const __grid_constant__ Accumulation accumulation, const Grid grid,
+              const Buckets buckets, float* sums, const kernel::FaultSink faults) {
+  __shared__ int counts[Buckets::kMost];
+  __shared__ uint32_t starts[Buckets::kMost];
+  auto* values = kernel::cuda::dynamic_shared<float>();
+  auto* keys = reinterpret_cast<uint16_t*>(values + buckets.count * buckets.room);
+  const int thread = thread_in_block();
+  counts[thread] = 0;
+  __syncthreads();
+  fold_runs(accumulation, grid, grid.place</*kOneColumn=*/true>(), faults,
+            [&](int64_t group, float value, unsigned /*rows*/) {
+              const int bucket = static_cast<int>(group) >> buckets.key_bits;
+              if (const int turn = atomicAdd(counts + bucket, 1); turn < buckets.room) {
+                values[bucket * buckets.room + turn] = value;
+                keys[bucket * buckets.room + turn] =
+                    static_cast<int>(group) - (bucket << buckets.key_bits);
+              } else {
+                atomicAdd(sums + group, value);
+              }
+            });
+  __syncthreads();
+  if (const int count = lesser(counts[thread], buckets.room); count > 0) {
+    const int padded = ceil_div(count, Buckets::kGrain) * Buckets::kGrain;
+    starts[thread] = atomicAdd(buckets.sizes + thread * Buckets::kSizeStep, padded);
+    for (int turn = count; turn < padded; ++turn) {
+      values[thread * buckets.room + turn] = 0;
+    }
+  }
+  __syncthreads();
+  for (int entry = 4 * thread; entry < buckets.count * buckets.room; entry += 4 * kThreads) {
+    const int bucket = entry / buckets.room;
+    const int turn = entry - bucket * buckets.room;
+    if (turn - turn % Buckets::kGrain < counts[bucket]) {
+      const int64_t quad = (bucket * buckets.capacity + starts[bucket] + turn) / 4;
+      reinterpret_cast<float4*>(buckets.values)[quad] =
+          reinterpret_cast<const float4*>(values)[entry / 4];
+      reinterpret_cast<ushort4*>(buckets.keys)[quad] =
+          reinterpret_cast<const ushort4*>(keys)[entry / 4];
+    }
+  }
+}
+
+constexpr int kBucketThreads = 1024;
+
+// Shared memory has no float atomics. A value that loses its one try goes to `sums`, since trying
+// again would make a much used group hold up the whole block.
+__device__ __forceinline__ void add_entries(const float4& quad, const ushort4& key_quad,
+                                            uint32_t* cells, float* sums) {
+  const float values[]{quad.x, quad.y, quad.z, quad.w};
+  const uint32_t keys[]{key_quad.x, key_quad.y, key_quad.z, key_quad.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if (values[i] != 0) {
+      const uint32_t seen = *static_cast<volatile uint32_t*>(cells + keys[i]);
+      const uint32_t sum = __float_as_uint(__uint_as_float(seen) + values[i]);
+      if (atomicCAS(cells + keys[i], seen, sum) != seen) {
+        atomicAdd(sums + keys[i], values[i]);
+      }
+    }
+  }
+}
+
+// A bucket's `parts` blocks take turns at its entries, and each keeps all of its groups.
+static __global__ void __launch_bounds__(kBucketThreads)
+    sum_buckets(const Buckets buckets, int parts, float* sums) {
+  constexpr int kQuads = 4;
+  auto* cells = kernel::cuda::dynamic_shared<uint32_t>();
+  const int bucket = static_cast<int>(blockIdx.x) / parts;
+  const int part = static_cast<int>(blockIdx.x) % parts;
+  const int groups = 1 << buckets.key_bits;
+  const auto quads = static_cast<int>(buckets.sizes[bucket * Buckets::kSizeStep] / 4);
+  const auto* values = reinterpret_cast<const float4*>(buckets.values + bucket * buckets.capacity);
+  const auto* keys = reinterpret_cast<const ushort4*>(buckets.keys + bucket * buckets.capacity);
+  sums += bucket * groups;
+  for (int key = thread_in_block(); key < groups; key += kBucketThreads) {
+    cells[key] = 0;
+  }
+  __syncthreads();
+  const int step = parts * kBucketThreads;
+  for (int first = part * kBucketThreads + thread_in_block(); first < quads;
+       first += kQuads * step) {
+    float4 own_values[kQuads]{};
+    ushort4 own_keys[kQuads]{};
+#pragma unroll
+    for (int i = 0; i < kQuads; ++i) {
+      if (first + i * step < quads) {
+        own_values[i] = __ldcs(values + first + i * step);
+        own_keys[i] = __ldcs(keys + first + i * step);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kQuads; ++i) {
+      add_entries(own_values[i], own_keys[i], cells, sums);
+    }
+  }
+  __syncthreads();
+  for (int key = thread_in_block(); key < groups; key += kBucketThreads) {
+    if (cells[key] != 0) {
+      atomicAdd(sums + key, __uint_as_float(cells[key]));
+    }
+  }
+}
+
+// Adds to `sums`, or returns false if plain atomics are faster.
+template <class Accumulation>
+bool sum_in_buckets(const Accumulation& accumulation, float* sums,
+                    const kernel::CudaContext& context) {
+  constexpr int64_t kFewestRows = 1 << 22;  // which repay two more launches
+  constexpr int kWantedBuckets = 32;        // with fewer, a warp's lanes queue for their turns
+  constexpr int kThreadRows = 32;
+  constexpr int kBytesPerRow = 4;  // of scratch memory
+  constexpr int kEntryBytes = sizeof(float) + sizeof(uint16_t);
+  static_assert(kThreadRows * kBytesPerRow >= kEntryBytes * Buckets::kGrain,
+                "a tile must have room for every bucket");
+  const Segments& segments = accumulation.reducer.params.segments;
+  const kernel::cuda::DeviceLimits& limits = kernel::cuda::device_limits();
+  int key_bits = 0;
+  while (int64_t{kWantedBuckets} << key_bits < segments.groups &&
+         int64_t{sizeof(float)} << (key_bits + 1) <= limits.shared_bytes) {
+    ++key_bits;
+  }
+  const int64_t count = ceil_div(segments.groups, int64_t{1} << key_bits);
+  if (segments.width != 1 || segments.slices != 1 || count > Buckets::kMost ||
+      segments.rows < std::max(kFewestRows, 4 * segments.groups) || segments.rows > INT32_MAX) {
+    return false;
+  }
+  const Grid grid = Grid::across(1, {}).split(segments.rows, 1, kThreadRows, kThreadRows);
+  Buckets buckets{};
+  buckets.count = static_cast<int>(count);
+  buckets.key_bits = key_bits;
+  buckets.room = grid.tile_items() * kBytesPerRow / kEntryBytes / buckets.count / Buckets::kGrain *
+                 Buckets::kGrain;
+  buckets.capacity = grid.tiles * buckets.room;
+  buckets.sizes = context.scratch->take<uint32_t>(count * Buckets::kSizeStep);
+  buckets.values = context.scratch->take<float>(count * buckets.capacity);
+  buckets.keys = context.scratch->take<uint16_t>(count * buckets.capacity);
+  kernel::cuda::fill_zero(buckets.sizes, count * Buckets::kSizeStep, context);
+  kernel::cuda::launch(deal_rows<Accumulation>, grid.tiles,
+                       {kThreads, count * buckets.room * kEntryBytes}, context, accumulation, grid,
+                       buckets, sums, context.faults);
+  const int parts = std::max(limits.processors / buckets.count, 1);
+  kernel::cuda::launch(sum_buckets, count * parts,
+                       {kBucketThreads, int64_t{sizeof(float)} << key_bits}, context, buckets,
+                       parts, sums);
+  return true;
+}
+
+}  // namespace offgrid::segment::cuda
