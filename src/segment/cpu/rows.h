@@ -103,23 +103,28 @@ class EdgeRows {
       for (int j = 0; j < kCount; ++j) {
         lanes[j] = lanes_[pack];
         lanes[j].x += j * W::kLanes;
-        if ((kCount > 1 ? j : pack) % kPacksPerLine<T, W> == 0) {
+      }
+      // Local states cannot alias the weights, so each edge's is read once.
+      std::array<State, kCount> own;
 #pragma GCC unroll 4
-          for (const uint32_t later : coming) {
-            reducer_->prefetch(lanes[j], later);
+      for (int j = 0; j < kCount; ++j) {
+        own[j] = states[pack + j];
+      }
+#pragma GCC unroll 4
+      for (int i = 0; i < kRows; ++i) {
+#pragma GCC unroll 4
+        for (int j = 0; j < kCount; ++j) {
+          if ((kCount > 1 ? j : pack) % kPacksPerLine<T, W> == 0) {
+            reducer_->prefetch(lanes[j], coming[i]);
           }
+          auto row = reducer_->load(lanes[j], nodes[i], edges[i]);
+          reducer_->complete(row, lanes[j], nodes[i], edges[i]);
+          reducer_->add(own[j], row, edges[i]);
         }
       }
 #pragma GCC unroll 4
       for (int j = 0; j < kCount; ++j) {
-        State state = states[pack + j];
-#pragma GCC unroll 4
-        for (int i = 0; i < kRows; ++i) {
-          auto row = reducer_->load(lanes[j], nodes[i], edges[i]);
-          reducer_->complete(row, lanes[j], nodes[i], edges[i]);
-          reducer_->add(state, row, edges[i]);
-        }
-        states[pack + j] = state;
+        states[pack + j] = own[j];
       }
     };
     int64_t pack = 0;

@@ -71,6 +71,9 @@ struct Simd {
   static Pack<To> convert(P pack) {
     if constexpr (kCount == 1) {
       return static_cast<To>(pack);
+    } else if constexpr (kCount == 8 && sizeof(P) == 16 && std::is_same_v<To, uint32_t>) {
+      // g++ makes one instruction of this, and four of the builtin.
+      return Pack<To>{pack[0], pack[1], pack[2], pack[3], pack[4], pack[5], pack[6], pack[7]};
     } else {
       return __builtin_convertvector(pack, Pack<To>);
     }
