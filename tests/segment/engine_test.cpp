@@ -169,6 +169,21 @@ TEST_P(Engine, SumsALongColumn) {
   }
 }
 
+TEST_P(Engine, AveragesColumnsWithUnsortedHubs) {
+  constexpr int64_t kRows = 50'001;
+  constexpr int64_t kGroups = 9000;
+  const Tensor index = (at::pow(kGroups, at::rand({kRows})) - 1).to(at::kLong);
+  const Tensor x = at::randint(-3, 4, {2, kRows}, at::kDouble);
+  const Tensor sums = at::zeros({2, kGroups}, at::kDouble).index_add_(1, index, x);
+  const Tensor means = sums / index.bincount({}, kGroups).clamp_min(1);
+  for (const at::ScalarType dtype : {at::kFloat, at::kDouble, at::kLong}) {
+    const Tensor values = x.to(device(), dtype);
+    EXPECT_TRUE(close(ops::scatter_sum(values, index.to(device()), 1, {}, kGroups), sums, 0, 0));
+    EXPECT_TRUE(close(ops::scatter_mean(values, index.to(device()), 1, {}, kGroups),
+                      dtype == at::kLong ? means.floor() : means, 1e-6, 0));
+  }
+}
+
 TEST_P(Engine, ComputesStatisticsAcrossTiles) {
   for (const int64_t width : {1, 5, 24, 67}) {
     check_statistics(make_problem(skewed_lengths(width == 1 ? 30'000 : 9000), width != 5), width);

@@ -237,7 +237,7 @@ CurveOrder deal_into_buckets(const Xyz<T>* xyz, const Clouds& clouds, int bits,
   auto* tickets = context.scratch->take<Ticket>(clouds.rows);
   auto* rows = context.scratch->take<uint32_t>(2 * clouds.rows + shares.blocks() * kBuckets);
   uint32_t* keys = rows + clouds.rows;
-  uint32_t* counts = keys + clouds.rows;
+  auto* counts = keys + clouds.rows;
   launch(count_buckets<T>, shares.blocks(), kBuckets, context, xyz, shares, bits, tickets, counts);
   launch(fill_buckets, shares.blocks(), kBuckets, context, shares, tickets, counts, rows, keys);
   return {rows, keys};

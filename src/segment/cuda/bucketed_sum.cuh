@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "segment/cuda/fold_runs.cuh"
+#include "segment/cuda/hot_groups.cuh"
 
 namespace offgrid::segment::cuda {
 
@@ -18,6 +19,7 @@ struct Buckets {
 
   int count;
   int key_bits;      // a bucket has 2^key_bits groups
+  int copies;        // of a bucket's sums in a block, a power of two
   int room;          // for each bucket in a tile, a multiple of kGrain
   int64_t capacity;  // of each bucket
   uint32_t* sizes;   // [count, kSizeStep]
@@ -25,17 +27,27 @@ struct Buckets {
   uint16_t* keys;    // the same
 };
 
+// The start of deal_rows's shared memory. Each bucket's values follow, and then their keys.
+struct alignas(float4) Tally {
+  int counts[Buckets::kMost];
+  uint32_t starts[Buckets::kMost];
+  HotGroups<float> hot;
+};
+
 // A block owns a tile of rows. It collects them by bucket, and appends each bucket's in one piece.
 template <class Accumulation>
 __global__ void __launch_bounds__(kThreads)
     deal_rows(const __grid_constant__ Accumulation accumulation, const Grid grid,
               const Buckets buckets, float* sums, const kernel::FaultSink faults) {
-  __shared__ int counts[Buckets::kMost];
-  __shared__ uint32_t starts[Buckets::kMost];
-  auto* values = kernel::cuda::dynamic_shared<float>();
+  auto* tally = kernel::cuda::dynamic_shared<Tally>();
+  int* counts = tally->counts;
+  uint32_t* starts = tally->starts;
+  HotGroups<float>& hot = tally->hot;
+  auto* values = reinterpret_cast<float*>(tally + 1);
   auto* keys = reinterpret_cast<uint16_t*>(values + buckets.count * buckets.room);
   const int thread = thread_in_block();
   counts[thread] = 0;
+  hot.clear();
   __syncthreads();
   fold_runs(accumulation, grid, grid.place</*kOneColumn=*/true>(), faults,
             [&](int64_t group, float value, unsigned /*rows*/) {
@@ -44,11 +56,12 @@ __global__ void __launch_bounds__(kThreads)
                 values[bucket * buckets.room + turn] = value;
                 keys[bucket * buckets.room + turn] =
                     static_cast<int>(group) - (bucket << buckets.key_bits);
-              } else {
+              } else if (hot.add(static_cast<int>(group), value) < 0) {
                 atomicAdd(sums + group, value);
               }
             });
   __syncthreads();
+  hot.drain([&](int group, float sum, int /*slot*/) { atomicAdd(sums + group, sum); });
   if (const int count = lesser(counts[thread], buckets.room); count > 0) {
     const int padded = ceil_div(count, Buckets::kGrain) * Buckets::kGrain;
     starts[thread] = atomicAdd(buckets.sizes + thread * Buckets::kSizeStep, padded);
@@ -90,7 +103,8 @@ __device__ __forceinline__ void add_entries(const float4& quad, const ushort4& k
   }
 }
 
-// A bucket's `parts` blocks take turns at its entries, and each keeps all of its groups.
+// A bucket's `parts` blocks take turns at its entries, and each keeps all of its groups. Where
+// there are few, warps keep copies of their own, so that they seldom meet.
 static __global__ void __launch_bounds__(kBucketThreads)
     sum_buckets(const Buckets buckets, int parts, float* sums) {
   constexpr int kQuads = 4;
@@ -102,9 +116,10 @@ static __global__ void __launch_bounds__(kBucketThreads)
   const auto* values = reinterpret_cast<const float4*>(buckets.values + bucket * buckets.capacity);
   const auto* keys = reinterpret_cast<const ushort4*>(buckets.keys + bucket * buckets.capacity);
   sums += bucket * groups;
-  for (int key = thread_in_block(); key < groups; key += kBucketThreads) {
+  for (int key = thread_in_block(); key < groups * buckets.copies; key += kBucketThreads) {
     cells[key] = 0;
   }
+  uint32_t* own_cells = cells + (kernel::cuda::warp_in_block() & (buckets.copies - 1)) * groups;
   __syncthreads();
   const int step = parts * kBucketThreads;
   for (int first = part * kBucketThreads + thread_in_block(); first < quads;
@@ -120,13 +135,17 @@ static __global__ void __launch_bounds__(kBucketThreads)
     }
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
-      add_entries(own_values[i], own_keys[i], cells, sums);
+      add_entries(own_values[i], own_keys[i], own_cells, sums);
     }
   }
   __syncthreads();
   for (int key = thread_in_block(); key < groups; key += kBucketThreads) {
-    if (cells[key] != 0) {
-      atomicAdd(sums + key, __uint_as_float(cells[key]));
+    float sum = 0;
+    for (int copy = 0; copy < buckets.copies; ++copy) {
+      sum += __uint_as_float(cells[copy * groups + key]);
+    }
+    if (sum != 0) {
+      atomicAdd(sums + key, sum);
     }
   }
 }
@@ -158,6 +177,11 @@ bool sum_in_buckets(const Accumulation& accumulation, float* sums,
   Buckets buckets{};
   buckets.count = static_cast<int>(count);
   buckets.key_bits = key_bits;
+  buckets.copies = kBucketThreads / kernel::cuda::kWarpSize;
+  const auto bucket_bytes = [&] { return (int64_t{sizeof(float)} * buckets.copies) << key_bits; };
+  while (bucket_bytes() > limits.shared_bytes) {
+    buckets.copies /= 2;
+  }
   buckets.room = grid.tile_items() * kBytesPerRow / kEntryBytes / buckets.count / Buckets::kGrain *
                  Buckets::kGrain;
   buckets.capacity = grid.tiles * buckets.room;
@@ -166,12 +190,11 @@ bool sum_in_buckets(const Accumulation& accumulation, float* sums,
   buckets.keys = context.scratch->take<uint16_t>(count * buckets.capacity);
   kernel::cuda::fill_zero(buckets.sizes, count * Buckets::kSizeStep, context);
   kernel::cuda::launch(deal_rows<Accumulation>, grid.tiles,
-                       {kThreads, count * buckets.room * kEntryBytes}, context, accumulation, grid,
-                       buckets, sums, context.faults);
+                       {kThreads, int64_t{sizeof(Tally)} + count * buckets.room * kEntryBytes},
+                       context, accumulation, grid, buckets, sums, context.faults);
   const int parts = std::max(limits.processors / buckets.count, 1);
-  kernel::cuda::launch(sum_buckets, count * parts,
-                       {kBucketThreads, int64_t{sizeof(float)} << key_bits}, context, buckets,
-                       parts, sums);
+  kernel::cuda::launch(sum_buckets, count * parts, {kBucketThreads, bucket_bytes()}, context,
+                       buckets, parts, sums);
   return true;
 }
 

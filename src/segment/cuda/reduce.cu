@@ -3,6 +3,7 @@
 #include <type_traits>
 
 #include "segment/cuda/bucketed_sum.cuh"
+#include "segment/cuda/hot_groups.cuh"
 #include "segment/cuda/reduce.h"
 #include "segment/reducers.h"
 
@@ -18,6 +19,7 @@ template <class T>
 struct AtomicSum {
   using Reducer = Sum<T, One>;
   using Cell = std::conditional_t<std::is_integral_v<T>, Word, kernel::Accumulator<T>>;
+  static constexpr bool kIsSum = true;
 
   Reducer reducer;
 
@@ -37,6 +39,7 @@ template <class T, bool kLastTie>
 struct AtomicExtreme {
   using Reducer = Extreme<T, One, kLastTie>;
   using Cell = Word;
+  static constexpr bool kIsSum = false;
 
   Reducer reducer;
 
@@ -126,6 +129,39 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+// The same for the sum of one column, which passes through the block's hot groups.
+template <class Accumulation>
+__global__ void __launch_bounds__(kThreads)
+    sum_column(const __grid_constant__ Accumulation accumulation, const Grid grid,
+               const Cells<typename Accumulation::Cell> cells, const kernel::FaultSink faults) {
+  using Cell = typename Accumulation::Cell;
+  __shared__ HotGroups<Cell> hot;
+  __shared__ unsigned hot_counts[HotGroups<Cell>::kSlots];
+  const Place place = grid.place</*kOneColumn=*/true>();
+  Cell* sums = cells.values + accumulation.reducer.params.segments.group_offset(place.slice, 0);
+  const bool counts = cells.counts != nullptr && place.slice == 0;
+  const auto commit = [&](int64_t group, Cell sum, unsigned rows) {
+    atomicAdd(sums + group, sum);
+    if (counts) {
+      atomicAdd(cells.counts + group, Word{rows});
+    }
+  };
+  hot.clear();
+  for (int slot = thread_in_block(); slot < HotGroups<Cell>::kSlots; slot += kThreads) {
+    hot_counts[slot] = 0;
+  }
+  __syncthreads();
+  fold_runs(accumulation, grid, place, faults, [&](int64_t group, Cell sum, unsigned rows) {
+    if (const int slot = hot.add(static_cast<int>(group), sum); slot < 0) {
+      commit(group, sum, rows);
+    } else if (counts) {
+      atomicAdd(hot_counts + slot, rows);
+    }
+  });
+  __syncthreads();
+  hot.drain([&](int group, Cell sum, int slot) { commit(group, sum, hot_counts[slot]); });
+}
+
 // A thread owns one result.
 template <class Accumulation>
 __global__ void __launch_bounds__(kThreads)
@@ -151,6 +187,17 @@ bool went_by_buckets(const Accumulation& accumulation, const Cells<Cell>& cells,
   } else {
     return false;
   }
+}
+
+// Min and max read before they write, so a hub does not hold them up.
+template <class Accumulation>
+auto kernel_for_many_groups(const Segments& segments) {
+  if constexpr (Accumulation::kIsSum) {
+    if (segments.width == 1 && segments.groups <= INT32_MAX) {
+      return sum_column<Accumulation>;
+    }
+  }
+  return accumulate<Accumulation, false>;
 }
 
 // `in_place`: the cells are the results already.
@@ -179,8 +226,8 @@ void reduce_by_index(const ReduceParams& params, bool in_place,
            accumulation, long_tiles, cells, context.faults);
   } else if (!went_by_buckets(accumulation, cells, context)) {
     const Grid grid = across.split(segments.rows, segments.slices, kRunBatch, 4 * kRunBatch);
-    launch(accumulate<Accumulation, false>, grid.blocks(segments.slices), kThreads, context,
-           accumulation, grid, cells, context.faults);
+    launch(kernel_for_many_groups<Accumulation>(segments), grid.blocks(segments.slices), kThreads,
+           context, accumulation, grid, cells, context.faults);
   }
   if (!in_place) {
     const Grid grid = across.split(segments.groups, 1, 1, 1);
