@@ -56,7 +56,7 @@ class SortedReduction {
         continue;
       }
       rows.open(slot - 1, states.data());
-      for (; row + kBatch <= end; row += kBatch) {
+      for (; rows.gains_from_batches() && row + kBatch <= end; row += kBatch) {
         rows.template add<kBatch>(row, states.data());
       }
       for (; row < end; ++row) {

@@ -18,6 +18,15 @@ class PlainRows {
   PlainRows(const Reducer& reducer, int64_t slice, const Packs<W>& packs)
       : reducer_(&reducer), packs_(packs), slice_(slice), lookahead_(reducer.params.segments) {}
 
+  // Long rows in their own order arrive faster as one stream than side by side. That outweighs
+  // storing the states more often, unless they are far larger than the rows.
+  [[nodiscard]] bool gains_from_batches() const {
+    constexpr int64_t kLongRowBytes = 512;
+    constexpr int64_t kPackBytes = W::kLanes * sizeof(T);
+    return sizeof(State) > 2 * kPackBytes || reducer_->params.segments.order != nullptr ||
+           packs_.count * kPackBytes < kLongRowBytes;
+  }
+
   void open(int64_t /*group*/, State* states) const {
     std::fill_n(states, packs_.count, Reducer::identity());
   }
@@ -76,6 +85,8 @@ class EdgeRows {
       packs_in_runs_ += kRun;
     }
   }
+
+  static constexpr bool gains_from_batches() { return true; }
 
   void open(int64_t group, State* states) const {
     for (int64_t pack = 0; pack < packs_; ++pack) {
