@@ -10,6 +10,8 @@ add_library(offgrid_kernels OBJECT
   scatter/cpu/product.cpp
   graph/cpu/edges.cpp
   graph/cpu/gather.cpp
+  points/cpu/curve_order.cpp
+  points/cpu/holes.cpp
   points/cpu/offsets.cpp
   points/cpu/sample.cpp
   points/cpu/search.cpp
@@ -54,6 +56,7 @@ add_library(offgrid_ops OBJECT
   graph/plan.cpp
   graph/primitives.cpp
   points/grouping.cpp
+  points/holes.cpp
   points/layout.cpp
   points/sampling.cpp
   points/search.cpp
@@ -86,8 +89,7 @@ offgrid_configure_host(offgrid_ops)
 target_include_directories(offgrid_ops PRIVATE .)
 set_source_files_properties(core/parallel.cpp PROPERTIES
   COMPILE_FLAGS "${OpenMP_CXX_FLAGS}" SKIP_PRECOMPILE_HEADERS ON)
-set_source_files_properties(core/faults.cpp core/runtime.cpp core/cuda_faults.cpp PROPERTIES
-  SKIP_PRECOMPILE_HEADERS ON)
+set_source_files_properties(core/faults.cpp core/runtime.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 
 if(OFFGRID_CUDA)
   target_sources(offgrid_ops PRIVATE core/cuda_faults.cpp)
@@ -107,6 +109,7 @@ if(OFFGRID_CUDA)
     graph/cuda/masked_sum.cu
     points/cuda/collect.cu
     points/cuda/curve_order.cu
+    points/cuda/holes.cu
     points/cuda/offsets.cu
     points/cuda/sample.cu
     points/cuda/search.cu

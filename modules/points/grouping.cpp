@@ -1,3 +1,5 @@
+#include <limits>
+
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
 
@@ -12,10 +14,11 @@ using at::Tensor;
 
 Tensor widened(const Tensor& xyz) { return xyz.element_size() == 2 ? xyz.to(at::kFloat) : xyz; }
 
-// `group` takes features of either layout to [.., C, slots..], and `centres` are laid out as those.
+// group(features, idx) takes either layout to [.., C, slots..], and `centres` are laid out as
+// those.
 Tensor join_channels(const QueryAndGroupOptions& options, const Tensor& xyz, const Tensor& centres,
                      const Tensor& features, const Tensor& idx,
-                     c10::function_ref<Tensor(const Tensor&)> group) {
+                     c10::function_ref<Tensor(const Tensor&, const Tensor&)> group) {
   TORCH_CHECK(options.use_xyz() || features.defined(),
               "QueryAndGroup: without use_xyz there must be features");
   const int64_t points = xyz.dim() == 3 ? 2 : 0;
@@ -23,13 +26,16 @@ Tensor join_channels(const QueryAndGroupOptions& options, const Tensor& xyz, con
                   (features.dim() == xyz.dim() && features.size(points) == xyz.size(points)),
               "QueryAndGroup: there are ", xyz.size(points), " points, but features have shape ",
               features.sizes());
+  Tensor offsets = group(widened(xyz), idx) - widened(centres).unsqueeze(-1);
+  const Tensor is_void = (idx < 0).logical_or_(offsets.isfinite().all(1).logical_not_());
+  const Tensor grouped =
+      features.defined() ? group(features, idx.masked_fill(is_void, -1)) : Tensor();
   if (!options.use_xyz()) {
-    return group(features);
+    return grouped;
   }
-  Tensor offsets = group(widened(xyz)) - widened(centres).unsqueeze(-1);
-  offsets.masked_fill_((idx < 0).unsqueeze(1), 0);
+  offsets.masked_fill_(is_void.unsqueeze(1), 0);
   offsets = options.normalize_xyz() ? offsets / options.radius() : offsets;
-  return features.defined() ? at::cat({offsets.to(features.scalar_type()), group(features)}, 1)
+  return features.defined() ? at::cat({offsets.to(features.scalar_type()), grouped}, 1)
                             : offsets.to(xyz.scalar_type());
 }
 
@@ -76,7 +82,7 @@ Tensor QueryAndGroupImpl::forward(const Tensor& xyz, const Tensor& new_xyz,
                                   const Tensor& features) {
   const Tensor idx = query(xyz, new_xyz);
   return join_channels(options, xyz.transpose(1, 2), new_xyz.transpose(1, 2), features, idx,
-                       [&](const Tensor& values) { return ops::group_points(values, idx); });
+                       ops::group_points);
 }
 
 std::tuple<Tensor, Tensor> QueryAndGroupImpl::forward_stacked(const Tensor& xyz,
@@ -85,8 +91,8 @@ std::tuple<Tensor, Tensor> QueryAndGroupImpl::forward_stacked(const Tensor& xyz,
                                                               const Tensor& new_cnt,
                                                               const Tensor& features) {
   const Tensor idx = query_stacked(xyz, xyz_cnt, new_xyz, new_cnt);
-  const auto group = [&](const Tensor& values) {
-    return ops::stack_group_points(values, xyz_cnt, idx, new_cnt);
+  const auto group = [&](const Tensor& values, const Tensor& slots) {
+    return ops::stack_group_points(values, xyz_cnt, slots, new_cnt);
   };
   return {join_channels(options, xyz, new_xyz, features, idx, group), idx.clamp_min(0)};
 }
@@ -104,15 +110,19 @@ Tensor GroupAllImpl::forward(const Tensor& xyz, const Tensor& features) {
 Tensor GroupAllImpl::rows(const Tensor& xyz, const Tensor& features) const {
   TORCH_CHECK(xyz.dim() == 3 && xyz.size(2) == 3,
               "GroupAll: xyz must be [clouds, points, 3], but has shape ", xyz.sizes());
-  if (!features.defined()) {
-    return xyz;
+  Tensor channels = xyz.transpose(1, 2);
+  if (features.defined()) {
+    TORCH_CHECK(
+        features.dim() == 3 && features.size(0) == xyz.size(0) && features.size(2) == xyz.size(1),
+        "GroupAll: features must be [", xyz.size(0), ", C, ", xyz.size(1), "], but have shape ",
+        features.sizes());
+    channels = use_xyz ? at::cat({channels.to(features.scalar_type()), features}, 1) : features;
   }
-  TORCH_CHECK(
-      features.dim() == 3 && features.size(0) == xyz.size(0) && features.size(2) == xyz.size(1),
-      "GroupAll: features must be [", xyz.size(0), ", C, ", xyz.size(1), "], but have shape ",
-      features.sizes());
-  const Tensor own = features.transpose(1, 2);
-  return use_xyz ? at::cat({xyz.to(own.scalar_type()), own}, 2) : own;
+  // An endless ball holds all the points but the holes.
+  const ops::Balls finite =
+      ops::ball_query(std::numeric_limits<double>::infinity(), xyz.size(1), xyz,
+                      xyz.new_zeros({xyz.size(0), 1, 3}), {.mark_empty = true});
+  return ops::gather_points(channels, finite.idx.squeeze(1)).transpose(1, 2);
 }
 
 void GroupAllImpl::pretty_print(std::ostream& stream) const {

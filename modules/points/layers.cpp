@@ -178,7 +178,8 @@ std::tuple<Tensor, Tensor> SetAbstractionImpl::forward(const Tensor& xyz, const 
     TORCH_CHECK(options.npoint() > 0,
                 "SetAbstraction: without new_xyz, npoint must be positive, but is ",
                 options.npoint());
-    const Tensor picks = ops::farthest_point_sample(xyz, options.npoint());
+    const Tensor picks =
+        ops::farthest_point_sample(xyz, options.npoint(), std::nullopt, /*skip_holes=*/true);
     centres = xyz.gather(1, picks.unsqueeze(2).expand({-1, -1, 3}));
   }
   for (size_t i = 0; i < mlps.size(); ++i) {
@@ -206,7 +207,8 @@ std::tuple<Tensor, Tensor> SetAbstractionImpl::forward_stacked(const Tensor& xyz
                 "SetAbstraction: without new_xyz, npoint must be positive, but is ",
                 options.npoint());
     centres = ops::stack_gather_points(
-        xyz, ops::stack_farthest_point_sample(xyz, xyz_cnt, options.npoint()));
+        xyz, ops::stack_farthest_point_sample(xyz, xyz_cnt, options.npoint(), std::nullopt,
+                                              /*skip_holes=*/true));
     centre_cnt = at::full_like(xyz_cnt, options.npoint());
   }
   std::vector<Tensor> scales;
@@ -251,7 +253,8 @@ Tensor FeaturePropagationImpl::forward(const Tensor& unknown, const Tensor& know
   }
   check_known_features(known_features, 2, known.defined() ? known.size(1) : 1);
   return mlp->with_layers([&](MlpLayers layers) {
-    return ops::interpolated_mlp(known_features, idx, weight, if_defined(unknown_features), layers);
+    return ops::interpolated_mlp(known_features, idx, weight, if_defined(unknown_features), layers,
+                                 {.unknown = unknown, .known = known});
   });
 }
 
@@ -263,7 +266,8 @@ Tensor FeaturePropagationImpl::forward_stacked(const Tensor& unknown, const Tens
   check_known_features(known_features, 0, known.size(0));
   return mlp->with_layers([&](MlpLayers layers) {
     return ops::stack_interpolated_mlp(known_features, idx, inverse_distance_weights(distance),
-                                       if_defined(unknown_features), layers);
+                                       if_defined(unknown_features), layers,
+                                       {.unknown = unknown, .known = known});
   });
 }
 

@@ -7,6 +7,7 @@
 #include "core/kernel/context.h"
 #include "core/kernel/dtype.h"
 #include "points/clouds.h"
+#include "points/geometry.h"
 
 namespace offgrid::points {
 
@@ -36,6 +37,7 @@ struct SampleParams {
   Clouds picks;
   bool is_double;
   bool counts_from_stack;  // and not from each cloud's first row
+  bool skips_holes;        // the first pick takes the place of points that are not finite
   const void* xyz;
   kernel::IndexView start;  // optional: each cloud's first pick
   int* out;
@@ -112,10 +114,37 @@ struct Taps {
   [[nodiscard]] OFFGRID_SHARED_FN int64_t entries() const { return items.rows * slots * taps; }
 };
 
-// out = Taps::row of every entry. Only the clouds, sizes and index of `taps` are read.
+// Says which points are holes: those that are not finite. Without coordinates there are none.
+struct Holes {
+  const void* xyz = nullptr;
+  bool is_double = false;
+
+  [[nodiscard]] OFFGRID_KERNEL_FN bool at(int64_t row) const {
+    return xyz != nullptr && !(is_double ? static_cast<const Xyz<double>*>(xyz)[row].is_finite()
+                                         : static_cast<const Xyz<float>*>(xyz)[row].is_finite());
+  }
+};
+
+// out = Taps::row of every entry, or -1 if that point or the entry's centre is a hole. Only the
+// clouds, sizes and index of `taps` are read.
 struct ResolveParams {
   Taps taps;
+  Holes points;
+  Holes centres;
+  int64_t centre_entries;
   int* out;
+
+  [[nodiscard]] OFFGRID_KERNEL_FN int without_holes(int row, int64_t centre) const {
+    return row < 0 || centres.at(centre) || points.at(row) ? -1 : row;
+  }
+};
+
+// Zeroes the rows of the holes in [rows, row_bytes] values, and touches no other.
+struct ClearHolesParams {
+  Holes holes;
+  int64_t rows;
+  int64_t row_bytes;  // even
+  void* values;
 };
 
 // The map itself.
@@ -168,6 +197,7 @@ void run(const SampleParams& params, const kernel::CpuContext& context);
 void run(const BallParams& params, const kernel::CpuContext& context);
 void run(const NearestParams& params, const kernel::CpuContext& context);
 void run(const ResolveParams& params, const kernel::CpuContext& context);
+void run(const ClearHolesParams& params, const kernel::CpuContext& context);
 void run(const CollectParams& params, const kernel::CpuContext& context);
 void run(const SpreadParams& params, const kernel::CpuContext& context);
 void run(const CorrelateParams& params, const kernel::CpuContext& context);
@@ -178,6 +208,7 @@ void run(const SampleParams& params, const kernel::CudaContext& context);
 void run(const BallParams& params, const kernel::CudaContext& context);
 void run(const NearestParams& params, const kernel::CudaContext& context);
 void run(const ResolveParams& params, const kernel::CudaContext& context);
+void run(const ClearHolesParams& params, const kernel::CudaContext& context);
 void run(const CollectParams& params, const kernel::CudaContext& context);
 void run(const SpreadParams& params, const kernel::CudaContext& context);
 void run(const CorrelateParams& params, const kernel::CudaContext& context);

@@ -39,6 +39,7 @@ struct SampleJob {
   int start;  // a row of the stack
   int origin;
   int* out;
+  bool skips_holes;
 
   OFFGRID_KERNEL_FN SampleJob(const SampleParams& params, int cloud,
                               const kernel::FaultSink& faults)
@@ -47,7 +48,8 @@ struct SampleJob {
         picks(kernel::lesser(slots, points.size())),
         start(points.begin),
         origin(params.counts_from_stack ? 0 : points.begin),
-        out(params.out + params.picks.span(cloud).begin) {
+        out(params.out + params.picks.span(cloud).begin),
+        skips_holes(params.skips_holes) {
     const int64_t given = params.start ? params.start[cloud] : 0;
     if (kernel::in_range(given, points.size())) {
       start += static_cast<int>(given);
@@ -59,6 +61,30 @@ struct SampleJob {
   }
 
   OFFGRID_KERNEL_FN void write(int slot, int row) const { out[slot] = row - origin; }
+
+  // A hole is no centre, so the first pick moves on to the next finite point, round the cloud. This
+  // is the number of steps to one of those that `lane` tries, or the cloud's size if it finds none.
+  template <class T>
+  OFFGRID_KERNEL_FN int steps_to_finite(const Xyz<T>* xyz, int lane, int lanes) const {
+    int steps = lane;
+    while (steps < points.size() && !xyz[row_after(steps)].is_finite()) {
+      steps += lanes;
+    }
+    return kernel::lesser(steps, points.size());
+  }
+
+  [[nodiscard]] OFFGRID_KERNEL_FN int row_after(int steps) const {
+    return steps < points.end - start ? start + steps : start + (steps - points.size());
+  }
+
+  // Once all picks are written. Holes can only be the last ones.
+  template <class T>
+  OFFGRID_KERNEL_FN void drop_holes(const Xyz<T>* xyz) const {
+    for (int slot = picks - 1; skips_holes && slot > 0 && !xyz[origin + out[slot]].is_finite();
+         --slot) {
+      write(slot, start);
+    }
+  }
 
   // Several threads can share this, each from its own `lane`.
   OFFGRID_KERNEL_FN void write_spare_slots(int lane, int lanes) const {

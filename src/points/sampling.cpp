@@ -40,7 +40,7 @@ Clouds plan_picks(std::string_view op, core::Launch& launch, const Tensor& xyz, 
 }
 
 Tensor sample_farthest(const Tensor& xyz, const OptionalTensor& xyz_cnt, at::IntArrayRef npoint,
-                       const OptionalTensor& start, std::string_view op) {
+                       const OptionalTensor& start, bool skip_holes, std::string_view op) {
   const bool is_stack = xyz_cnt.has_value();
   check_coordinates(op, "xyz", xyz, is_stack);
   TORCH_CHECK(is_stack || npoint.size() == 1, op, ": a batch takes one npoint, but has ",
@@ -66,6 +66,7 @@ Tensor sample_farthest(const Tensor& xyz, const OptionalTensor& xyz_cnt, at::Int
                         .picks = picks,
                         .is_double = dense.scalar_type() == at::kDouble,
                         .counts_from_stack = is_stack,
+                        .skips_holes = skip_holes,
                         .xyz = core::input_data(dense),
                         .start = core::index_view(starts),
                         .out = core::output_as<int>(out)});
@@ -76,14 +77,20 @@ Tensor sample_farthest(const Tensor& xyz, const OptionalTensor& xyz_cnt, at::Int
 TORCH_LIBRARY_FRAGMENT(offgrid, library) {
   core::define<sample_farthest>(library,
                                 "_sample_farthest(Tensor xyz, Tensor? xyz_cnt, int[] npoint, "
-                                "Tensor? start, str op) -> Tensor");
+                                "Tensor? start, bool skip_holes, str op) -> Tensor");
   core::define_composite(
       library, "farthest_point_sample(Tensor xyz, int npoint, Tensor? start=None) -> Tensor",
-      ops::farthest_point_sample);
-  core::define_composite(library,
-                         "stack_farthest_point_sample(Tensor xyz, Tensor xyz_cnt, int[1] npoint, "
-                         "Tensor? start=None) -> Tensor",
-                         ops::stack_farthest_point_sample);
+      +[](const Tensor& xyz, int64_t npoint, const OptionalTensor& start) {
+        return ops::farthest_point_sample(xyz, npoint, start);
+      });
+  core::define_composite(
+      library,
+      "stack_farthest_point_sample(Tensor xyz, Tensor xyz_cnt, int[1] npoint, "
+      "Tensor? start=None) -> Tensor",
+      +[](const Tensor& xyz, const Tensor& xyz_cnt, at::IntArrayRef npoint,
+          const OptionalTensor& start) {
+        return ops::stack_farthest_point_sample(xyz, xyz_cnt, npoint, start);
+      });
 }
 
 }  // namespace
@@ -92,15 +99,15 @@ TORCH_LIBRARY_FRAGMENT(offgrid, library) {
 namespace offgrid::ops {
 
 at::Tensor farthest_point_sample(const at::Tensor& xyz, int64_t npoint,
-                                 const std::optional<at::Tensor>& start) {
-  return core::below<points::sample_farthest>(xyz, std::nullopt, npoint, start,
+                                 const std::optional<at::Tensor>& start, bool skip_holes) {
+  return core::below<points::sample_farthest>(xyz, std::nullopt, npoint, start, skip_holes,
                                               "farthest_point_sample");
 }
 
 at::Tensor stack_farthest_point_sample(const at::Tensor& xyz, const at::Tensor& xyz_cnt,
                                        at::IntArrayRef npoint,
-                                       const std::optional<at::Tensor>& start) {
-  return core::below<points::sample_farthest>(xyz, xyz_cnt, npoint, start,
+                                       const std::optional<at::Tensor>& start, bool skip_holes) {
+  return core::below<points::sample_farthest>(xyz, xyz_cnt, npoint, start, skip_holes,
                                               "stack_farthest_point_sample");
 }
 

@@ -12,6 +12,7 @@
 #include "core/checks.h"
 #include "core/faults.h"
 #include "core/op.h"
+#include "points/holes.h"
 #include "points/kernels.h"
 #include "points/layout.h"
 #include "segment/primitives.h"
@@ -103,12 +104,29 @@ int taps_of(const Reads& reads) { return reads.weight.defined() ? 3 : 1; }
 
 Tensor resolve_index(const Tensor& index, const OptionalTensor& xyz_cnt,
                      const OptionalTensor& new_cnt, at::IntArrayRef feature_sizes,
+                     const OptionalTensor& xyz, const OptionalTensor& new_xyz,
                      std::string_view op) {
   core::check_index(op, "idx", index);
   Plan plan(reads_of(op, index, {}, xyz_cnt, new_cnt), feature_sizes, index, 1);
   Tensor rows = core::allocate(index.sizes(), at::kInt, index.device());
+  const Taps taps = plan.taps(rows, rows);
+  Tensor points;
+  Tensor centres;
+  if (xyz.has_value() && new_xyz.has_value()) {
+    check_coordinate_pair(op, "xyz", *xyz, "new_xyz", *new_xyz, !taps.channels_first);
+    core::check_same_device(op, "idx", index, "xyz", *xyz);
+    TORCH_CHECK(xyz->numel() / 3 == taps.points.rows &&
+                    new_xyz->numel() / 3 * index.size(-1) == index.numel(),
+                op, ": xyz and new_xyz do not suit idx of shape ", index.sizes());
+    points = widened(*xyz);
+    centres = widened(*new_xyz);
+  }
   if (rows.numel() > 0) {
-    plan.launch(ResolveParams{.taps = plan.taps(rows, rows), .out = core::output_as<int>(rows)});
+    plan.launch(ResolveParams{.taps = taps,
+                              .points = holes_of(points),
+                              .centres = holes_of(centres),
+                              .centre_entries = index.size(-1),
+                              .out = core::output_as<int>(rows)});
   }
   return rows;
 }
@@ -297,7 +315,7 @@ struct CorrelateTaps : core::Function<CorrelateTaps> {
 TORCH_LIBRARY_FRAGMENT(offgrid, library) {
   core::define<resolve_index>(library,
                               "_resolve_index(Tensor idx, Tensor? xyz_cnt, Tensor? new_cnt, int[] "
-                              "sizes, str op) -> Tensor");
+                              "sizes, Tensor? xyz, Tensor? new_xyz, str op) -> Tensor");
   core::define<collect_taps, CollectTaps>(
       library,
       "_collect_taps(Tensor features, Tensor? weight, Tensor idx, Tensor? xyz_cnt, Tensor? "
@@ -333,9 +351,11 @@ Tensor spread(const Tensor& values, const Reads& reads, at::IntArrayRef feature_
                                  feature_sizes);
 }
 
-Tensor resolve_rows(const Reads& reads, at::IntArrayRef feature_sizes) {
+Tensor resolve_rows(const Reads& reads, at::IntArrayRef feature_sizes, const Tensor& xyz,
+                    const Tensor& new_xyz) {
   return core::below<resolve_index>(reads.index, if_defined(reads.xyz_cnt),
-                                    if_defined(reads.new_cnt), feature_sizes, reads.op);
+                                    if_defined(reads.new_cnt), feature_sizes, if_defined(xyz),
+                                    if_defined(new_xyz), reads.op);
 }
 
 }  // namespace offgrid::points

@@ -26,6 +26,8 @@ at::Tensor collect(const at::Tensor& features, const Reads& reads);
 at::Tensor spread(const at::Tensor& values, const Reads& reads, at::IntArrayRef feature_sizes);
 
 // The index as int32 rows of all clouds laid end to end, checked. Only the sizes' points are read.
-at::Tensor resolve_rows(const Reads& reads, at::IntArrayRef feature_sizes);
+// With coordinates, a slot is -1 if its point or its centre is not finite.
+at::Tensor resolve_rows(const Reads& reads, at::IntArrayRef feature_sizes,
+                        const at::Tensor& xyz = {}, const at::Tensor& new_xyz = {});
 
 }  // namespace offgrid::points

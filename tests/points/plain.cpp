@@ -52,6 +52,9 @@ Tensor farthest(const Tensor& xyz, int64_t npoint, int64_t start) {
   for (int i = 0; i < cloud.size(); ++i) {
     ranks[i] = cloud.distance(i, cloud[i]) == 0 ? kInf : -1;
   }
+  for (int steps = 0; steps < cloud.size() && ranks[start] < 0; ++steps) {
+    start = (start + 1) % cloud.size();
+  }
   std::vector<int> picks(npoint, static_cast<int>(start));
   for (int64_t slot = 1; slot < std::min<int64_t>(npoint, cloud.size()); ++slot) {
     const double* last = cloud[picks[slot - 1]];

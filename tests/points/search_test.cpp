@@ -177,6 +177,31 @@ TEST_P(PointSearch, SearchesCloudsThatBucketsDoNotSuit) {
   expect_same_sampling(make_cloud(Shape::kLattice, 9198), sizes, npoint);
 }
 
+// Each of these crowds the cells of the curve, or ties thousands of points.
+TEST_P(PointSearch, SearchesCloudsOfDuplicatesAndOfSeveralScales) {
+  const std::vector<void (*)(const Tensor&)> changes{
+      [](const Tensor& xyz) { xyz.slice(0, xyz.size(0) / 2).zero_(); },
+      [](const Tensor& xyz) { xyz.slice(0, 0, -40).fill_(0.125); },
+      [](const Tensor& xyz) { xyz.slice(1, 1).zero_(); },
+      [](const Tensor& xyz) { xyz.slice(0, 0, xyz.size(0), 2).add_(1e5); },
+      [](const Tensor& xyz) { xyz.slice(0, 0, xyz.size(0), 3).fill_(kNan); }};
+  const int64_t large = device().is_cuda() ? 300'000 : 3000;  // for the radix sort and the trunks
+  for (size_t i = 0; i < changes.size(); ++i) {
+    for (const auto& [points, dtype] : {std::pair<int64_t, at::ScalarType>{35'000, at::kFloat},
+                                        {large, i % 2 == 0 ? at::kFloat : at::kDouble}}) {
+      SCOPED_TRACE(c10::str("change ", i, " of ", points, " points"));
+      const Tensor xyz = make_cloud(Shape::kSphere, points).to(dtype);
+      changes[i](xyz);
+      const Tensor centres =
+          at::cat({xyz.slice(0, 0, 4), xyz.slice(0, -6), xyz.slice(0, -46, -40) + 0.01});
+      for (const auto& [radius, slots] : {std::pair{0.03, 16}, {0.1, 41}, {0.002, 2}}) {
+        expect_same_searches(xyz.unsqueeze(0), {}, centres.unsqueeze(0), {}, radius, slots);
+      }
+      expect_same_sampling(xyz, {points}, {100});
+    }
+  }
+}
+
 // CUDA gives each of these centres a thread, and takes the larger clouds in parts.
 TEST_P(PointSearch, FindsThreeNeighboursOfManyCentres) {
   for_each_kind([](Shape shape, at::ScalarType dtype) {

@@ -98,6 +98,22 @@ TEST_P(PointSemantics, SamplesWithoutRepeatsCapsOrLuck) {
                  {"cloud 0 has no points"}));
 }
 
+TEST_P(PointSemantics, StartsSamplingAtAFinitePoint) {
+  EXPECT_TRUE(holds(ops::farthest_point_sample(batch({kNan, 0, 1, 5}), 2), {1, 3}));
+  EXPECT_TRUE(holds(ops::farthest_point_sample(batch({kNan, 0, 1, 5}), 5), {1, 3, 2, 0, 1}));
+  EXPECT_TRUE(holds(ops::farthest_point_sample(batch({kNan, 0, 1, kInf}), 2, longs({3})), {1, 2}));
+  EXPECT_TRUE(holds(ops::farthest_point_sample(batch({kNan, kNan}), 3), {0, 1, 0}));
+  EXPECT_TRUE(
+      holds(ops::stack_farthest_point_sample(line({0, 1, kNan, 3, 9}), longs({2, 3}), {1, 3}, {},
+                                             /*skip_holes=*/true),
+            {0, 3, 4, 3}));
+
+  const Tensor scan = at::rand({1, 9000, 3});
+  scan.slice(1, 0, 8990).fill_(kNan);
+  const Tensor picks = ops::farthest_point_sample(scan.to(device()), 4000, {}, /*skip_holes=*/true);
+  EXPECT_TRUE(same(picks, ops::farthest_point_sample(scan.slice(1, 8990), 4000) + 8990));
+}
+
 TEST_P(PointSemantics, TakesTheFirstHitsStrictlyInsideTheRadius) {
   const Tensor crowd = at::rand({1, 200, 3}, device()) / 2;
   EXPECT_TRUE(holds(ops::ball_query(1, 4, crowd, batch({0})).idx, {0, 1, 2, 3}));

@@ -92,6 +92,29 @@ TEST_P(PointTaps, HandlesEveryPatchShape) {
 
 // A channel fills shared memory, then exceeds it. The backward pass takes the channels in parts.
 // Clouds that are read densely are turned into rows.
+// CUDA keeps copies of the hubs' sums, in the features or in a workspace for some of the channels.
+TEST_P(PointTaps, SpreadsToHubs) {
+  constexpr int64_t kSlots = 3 << 17;
+  const int64_t points = device().is_cuda() ? 400'000 : 5000;
+  const Tensor index = at::where(at::rand({kSlots}) < 0.6, at::randint(3, {kSlots}) * 1111,
+                                 at::randint(points, {kSlots}))
+                           .to(device(), at::kLong);
+  for (const int64_t channels : {3, 20}) {
+    const Tensor x = at::zeros({points, channels}, device()).requires_grad_();
+    const Tensor terms = at::randint(-3, 4, {kSlots, channels}, x.options().requires_grad(false));
+    const Tensor expected = at::zeros_like(x).index_add_(0, index, terms);
+    EXPECT_TRUE(same(gradient(ops::stack_gather_points(x, index) * terms, x), expected));
+    const Tensor grouped = ops::group_points(x.t().unsqueeze(0), index.view({1, -1, 32}));
+    EXPECT_TRUE(same(gradient(grouped.view({channels, -1}) * terms.t(), x), expected));
+
+    const Tensor blended =
+        ops::stack_three_interpolate(x, index.view({-1, 3}), at::ones({kSlots / 3, 3}, device()));
+    const Tensor shared = terms.slice(0, 0, kSlots / 3);
+    EXPECT_TRUE(same(gradient(blended * shared, x),
+                     at::zeros_like(x).index_add_(0, index, shared.repeat_interleave(3, 0))));
+  }
+}
+
 TEST_P(PointTaps, HandlesLargeClouds) {
   check(3, 30'001, 300, 32, at::kFloat);
   check(40, 100'000, 50, 8, at::kFloat);

@@ -1,5 +1,8 @@
 // PointNet++'s layers, under OpenPCDet's parameter names. Layouts are those of ops/points.h:
 // `forward` takes a batch, and `forward_stacked` a stack. Pass {} for an absent tensor.
+//
+// A cloud may have holes, which are points that are not finite. No layer reads their coordinates or
+// their features, or samples one as a centre, unless its cloud has nothing else.
 #pragma once
 
 #include <cstdint>
@@ -31,7 +34,7 @@ struct QueryAndGroupOptions {
   /// Takes the nsample nearest points, however far, in place of a ball.
   TORCH_ARG(bool, use_knn) = false;
   TORCH_ARG(bool, use_xyz) = true;
-  /// Divides the offsets by the radius.
+  /// Divides the offsets by the radius, with `use_knn` too.
   TORCH_ARG(bool, normalize_xyz) = false;
   /// In a batch, an empty ball gives zeros, as it does in a stack, and not point 0.
   TORCH_ARG(bool, zero_empty) = false;
@@ -55,7 +58,8 @@ class QueryAndGroupImpl : public torch::nn::Cloneable<QueryAndGroupImpl> {
                                                      const at::Tensor& new_cnt,
                                                      const at::Tensor& features = {});
 
-  /// The indices alone, counted from each cloud, with -1 for a slot that groups to zeros.
+  /// The indices alone, counted from each cloud, with -1 for a slot that groups to zeros. So does
+  /// a spare slot that names a hole, or belongs to one.
   [[nodiscard]] at::Tensor query(const at::Tensor& xyz, const at::Tensor& new_xyz) const;
   [[nodiscard]] at::Tensor query_stacked(const at::Tensor& xyz, const at::Tensor& xyz_cnt,
                                          const at::Tensor& new_xyz,
@@ -71,7 +75,8 @@ class QueryAndGroupImpl : public torch::nn::Cloneable<QueryAndGroupImpl> {
 };
 TORCH_MODULE(QueryAndGroup);
 
-/// Makes each cloud of a batch one group: [B, 3 + C, 1, N], with the channels [xyz, features].
+/// Makes each cloud of a batch one group: [B, 3 + C, 1, N], with the channels [xyz, features]. As
+/// in a ball, the finite points come first, and spare slots repeat the first of them.
 class GroupAllImpl : public torch::nn::Cloneable<GroupAllImpl> {
  public:
   explicit GroupAllImpl(bool use_xyz_ = true) : use_xyz(use_xyz_) {}

@@ -56,7 +56,8 @@ struct GroupedMlpOptions {
 };
 
 /// Runs the layers on each slot's [(xyz[idx] - new_xyz) * offset_scale, features[idx]], and pools
-/// over the slots: `idx` [B, M, S] gives [B, out, M]. Every channel of a slot with index -1 is 0.
+/// over the slots: `idx` [B, M, S] gives [B, out, M]. Every channel of a slot is 0 if its index is
+/// -1, or if its point or its centre is a hole.
 at::Tensor grouped_mlp(const at::Tensor& xyz, const at::Tensor& new_xyz,
                        const std::optional<at::Tensor>& features, const at::Tensor& idx,
                        MlpLayers layers, const GroupedMlpOptions& options = {});
@@ -67,15 +68,21 @@ at::Tensor stack_grouped_mlp(const at::Tensor& xyz, const at::Tensor& xyz_cnt,
                              const std::optional<at::Tensor>& features, const at::Tensor& idx,
                              MlpLayers layers, const GroupedMlpOptions& options = {});
 
+/// Optional coordinates, which say where the holes are. The features of a hole are read as 0.
+struct InterpolatedMlpOptions {
+  at::Tensor unknown;  ///< the n points of `skip`
+  at::Tensor known;    ///< the points of `features`
+};
+
 /// Runs the layers on [three_interpolate(features, idx, weight), skip]: `idx` [B, n, 3] and `skip`
 /// [B, C, n] give [B, out, n].
 at::Tensor interpolated_mlp(const at::Tensor& features, const at::Tensor& idx,
                             const at::Tensor& weight, const std::optional<at::Tensor>& skip,
-                            MlpLayers layers);
+                            MlpLayers layers, const InterpolatedMlpOptions& options = {});
 
 /// `idx` [n, 3], counted from row 0, and `skip` [n, C] give [n, out].
 at::Tensor stack_interpolated_mlp(const at::Tensor& features, const at::Tensor& idx,
                                   const at::Tensor& weight, const std::optional<at::Tensor>& skip,
-                                  MlpLayers layers);
+                                  MlpLayers layers, const InterpolatedMlpOptions& options = {});
 
 }  // namespace offgrid::ops

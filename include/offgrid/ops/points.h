@@ -9,7 +9,8 @@
 // Index results are int32; index and count arguments are int32 or int64. Coordinates may have any
 // floating dtype, and 16-bit ones are widened to float32. A squared distance is
 // fma(dz, dz, fma(dx, dx, dy * dy)) on every device, and among equal ones the lowest index wins. A
-// point that is not finite, or so far that this overflows, is nobody's neighbour.
+// hole, which is a point that is not finite, is nobody's neighbour. Nor is a point so far away that
+// this overflows.
 //
 // In a gather, a grouping or an interpolation, index -1 reads 0 and takes no gradient. Any other
 // index outside its cloud is an error.
@@ -24,16 +25,19 @@
 namespace offgrid::ops {
 
 /// Picks the point farthest from all picks so far, `npoint` times: [B, npoint]. The first pick is
-/// point 0, or start[b]. No point repeats while another is left, and those that are not finite come
-/// last. Slots after the N-th repeat the first pick.
+/// point 0, or start[b]; if that is a hole, it is the next finite point, going round the cloud. No
+/// point repeats while another is left, and holes come last. Slots after the N-th repeat the first
+/// pick, and with `skip_holes` so do those of the holes.
 at::Tensor farthest_point_sample(const at::Tensor& xyz, int64_t npoint,
-                                 const std::optional<at::Tensor>& start = std::nullopt);
+                                 const std::optional<at::Tensor>& start = std::nullopt,
+                                 bool skip_holes = false);
 
 /// `npoint` is one number, or one for each cloud. `start` counts from each cloud, and the
 /// [sum npoint] result from row 0 of the stack.
 at::Tensor stack_farthest_point_sample(const at::Tensor& xyz, const at::Tensor& xyz_cnt,
                                        at::IntArrayRef npoint,
-                                       const std::optional<at::Tensor>& start = std::nullopt);
+                                       const std::optional<at::Tensor>& start = std::nullopt,
+                                       bool skip_holes = false);
 
 struct BallOptions {
   /// Leaves out points nearer than this, unless they are exactly at the centre.

@@ -5,6 +5,7 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
+#include <span>
 
 #ifdef __x86_64__
 #include <xmmintrin.h>
@@ -101,6 +102,16 @@ struct alignas(sizeof(Pack<T>)) PointOctet {
   }
 };
 
+// Lane i is xyz[row(i)].
+template <class T, class Row>
+PointOctet<T> gather(std::span<const Xyz<T>> xyz, const Row& row) {
+  const auto axis = [&](T Xyz<T>::* member) {
+    const auto at = [&](int lane) { return xyz[row(lane)].*member; };
+    return Pack<T>{at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)};
+  };
+  return {axis(&Xyz<T>::x), axis(&Xyz<T>::y), axis(&Xyz<T>::z)};
+}
+
 template <class T>
 struct BoxOctet {
   PointOctet<T> low;
@@ -113,6 +124,13 @@ struct BoxOctet {
     };
     return squared_lengths(gap(low.x, high.x, p.x), gap(low.y, high.y, p.y),
                            gap(low.z, high.z, p.z));
+  }
+
+  // No point in a box is farther.
+  [[nodiscard]] Pack<T> farthest_from(const Xyz<T>& p) const {
+    const auto span = [](Pack<T> from, Pack<T> to, T at) { return higher(at - from, to - at); };
+    return squared_lengths(span(low.x, high.x, p.x), span(low.y, high.y, p.y),
+                           span(low.z, high.z, p.z));
   }
 };
 

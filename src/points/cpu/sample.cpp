@@ -1,7 +1,6 @@
 // Farthest point sampling, a cloud on each thread. A point's rank is its least squared distance to
 // the picks so far. The tree keeps the highest rank under each box, so a pick skips every box that
 // is farther away than that.
-#include <limits>
 #include <span>
 #include <vector>
 
@@ -28,12 +27,17 @@ class Sampler {
   void run(const SampleJob& job, std::span<const Xyz<T>> xyz) {
     int pick = job.start - job.points.begin;
     start_from(pick);
-    for (int slot = 0; slot + 1 < job.picks; ++slot) {
-      job.write(slot, job.points.begin + pick);
+    job.write(0, job.start);
+    for (int slot = 1; slot < job.picks; ++slot) {
       approach(xyz[pick]);
-      pick = take_farthest();
+      const T rank = highest(highest_under(tree_.node_id(tree_.levels() - 1, 0)));
+      if (rank <= 0) {
+        finish_in_row_order(job, slot, xyz);
+        return;
+      }
+      pick = take_farthest(rank);
+      job.write(slot, job.points.begin + pick);
     }
-    job.write(job.picks - 1, job.points.begin + pick);
   }
 
  private:
@@ -65,9 +69,8 @@ class Sampler {
   void start_from(int start) {
     for (int leaf = 0; leaf < tree_.leaves(); ++leaf) {
       update_leaf(leaf, [&](int octet) {
-        const Pack<int> rows = Simd::fetch(&tree_.rows[octet * kLanes]);
-        const auto is_out =
-            Simd::convert<T>((rows == start) | (rows == std::numeric_limits<int>::max())) != 0;
+        const Pack<int> rows = tree_.rows_of(octet);
+        const auto is_out = Simd::convert<T>((rows == start) | (rows == kNoRow)) != 0;
         const auto is_finite = tree_.octets[octet].x * 0 == 0;
         const Pack<T> rank =
             is_finite ? Simd::splat(kernel::kInfinity<T>) : Simd::splat<T>(kNotFinite);
@@ -82,7 +85,7 @@ class Sampler {
   }
 
   // The boxes above the last pick still hold its rank, and are at distance 0, so they are entered
-  // and brought up to date too. take_farthest sees to the ranks for which that fails.
+  // and brought up to date too.
   void approach(const Xyz<T> pick) {
     const auto enters = [&](int id) {
       return tree_.nodes[id].distances_from(pick) < highest_under(id);
@@ -99,10 +102,9 @@ class Sampler {
     }
   }
 
-  int take_farthest() {
-    const T rank = highest(highest_under(tree_.node_id(tree_.levels() - 1, 0)));
+  int take_farthest(T rank) {
     int position = 0;
-    int row = std::numeric_limits<int>::max();
+    int row = kNoRow;
     for (const int leaf : descent_.run(tree_, [&](int id) { return highest_under(id) == rank; })) {
       unsigned ties = 0;
 #pragma GCC unroll 4
@@ -117,14 +119,22 @@ class Sampler {
       }
     }
     ranks_[position] = kTaken;
-    if (rank <= 0) {
-      int node = position / kLeafSize;
-      update_leaf(node, [&](int octet) { return ranks_of(octet); });
-      for (int level = 0; level + 1 < tree_.levels(); ++level) {
-        update_parent(level, node /= kLanes);
+    return row;
+  }
+
+  // Only duplicates of picks are left, and then holes. All of each kind tie.
+  static void finish_in_row_order(const SampleJob& job, int slot, std::span<const Xyz<T>> xyz) {
+    std::vector<bool> is_taken(xyz.size());
+    for (const int pick : std::span(job.out, slot)) {
+      is_taken[job.origin + pick - job.points.begin] = true;
+    }
+    for (const bool is_finite : {true, false}) {
+      for (int point = 0; point < job.points.size() && slot < job.picks; ++point) {
+        if (!is_taken[point] && xyz[point].is_finite() == is_finite) {
+          job.write(slot++, job.points.begin + point);
+        }
       }
     }
-    return row;
   }
 
   const Tree<T>& tree_;
@@ -142,15 +152,17 @@ void run(const SampleParams& params, const kernel::CpuContext& context) {
     kernel::cpu::parallel_for(params.points.count, 1, [&](int64_t begin, int64_t end) {
       cpu::Tree<T> tree;
       for (int64_t cloud = begin; cloud < end; ++cloud) {
-        const SampleJob job(params, static_cast<int>(cloud), context.faults);
-        job.write_spare_slots(0, 1);
+        const auto* stack = static_cast<const Xyz<T>*>(params.xyz);
+        SampleJob job(params, static_cast<int>(cloud), context.faults);
         if (job.picks > 0) {
-          const std::span xyz(static_cast<const Xyz<T>*>(params.xyz) + job.points.begin,
-                              job.points.size());
+          job.start = job.row_after(job.steps_to_finite(stack, 0, 1));
+          const std::span xyz(stack + job.points.begin, job.points.size());
           tree.build(xyz);
           cpu::Sampler<T> sampler(tree);
           cpu::vectorised([&] { sampler.run(job, xyz); });
+          job.drop_holes(stack);
         }
+        job.write_spare_slots(0, 1);
       }
     });
   });

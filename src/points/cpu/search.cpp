@@ -1,6 +1,5 @@
 // Ball query and k nearest neighbours.
 #include <algorithm>
-#include <limits>
 #include <span>
 #include <utility>
 #include <vector>
@@ -12,38 +11,25 @@ namespace offgrid::points {
 namespace cpu {
 namespace {
 
+// Puts `value` into a sorted list, whose last entry drops out.
+template <class Value, class Precedes>
+void replace_last(std::span<Value> list, const Value& value, const Precedes& precedes) {
+  auto place = list.end() - 1;
+  for (; place != list.begin() && precedes(value, place[-1]); --place) {
+    *place = place[-1];
+  }
+  *place = value;
+}
+
 template <class T>
 class BallFinder {
  public:
   BallFinder(const BallParams& params, const Tree<T>& tree)
-      : params_(params), shell_(params), tree_(tree), descent_(tree) {}
+      : params_(params), shell_(params), tree_(tree), descent_(tree), ordered_(tree) {}
 
   void find(int centre, const Xyz<T>& at, Span cloud) {
-    const std::span<const int> leaves = descent_.run(
-        tree_, [&](int id) { return tree_.nodes[id].distances_from(at) < shell_.outer; });
     int* slots = params_.search.index + int64_t{centre} * params_.search.slots;
-    if (fills_from_first_points(at, cloud, std::ssize(leaves) * kLeafSize, slots)) {
-      finish_ball(params_, centre, params_.search.slots, 0, 0, 1);
-      return;
-    }
-    if (const size_t room = leaves.size() * kLeafSize + kLanes; hits_.size() < room) {
-      hits_.resize(2 * room);
-    }
-    int* end = hits_.data();
-    for (const int leaf : leaves) {
-#pragma GCC unroll 4
-      for (int i = 0; i < kOctetsPerLeaf; ++i) {
-        const int octet = leaf * kOctetsPerLeaf + i;
-        const Pack<T> squared = tree_.octets[octet].distances_from(at);
-        end = append_lanes(end, octet,
-                           (squared < shell_.outer) & ((squared >= shell_.inner) | (squared == 0)));
-      }
-    }
-    const std::span hits(hits_.data(), end);
-    for (int& hit : hits) {
-      hit = tree_.rows[hit];
-    }
-    const int count = write_lowest(hits, slots);
+    const int count = params_.search.slots > 0 ? fill(at, cloud, slots) : 0;
     finish_ball(params_, centre, count, count > 0 ? slots[0] : 0, 0, 1);
   }
 
@@ -52,21 +38,122 @@ class BallFinder {
   }
 
  private:
+  [[nodiscard]] auto hits_in(const PointOctet<T>& points, const Xyz<T>& at) const {
+    const Pack<T> squared = points.distances_from(at);
+    return (squared < shell_.outer) & ((squared >= shell_.inner) | (squared == 0));
+  }
+
+  // Each of these returns the number of slots that it has filled.
+  int fill(const Xyz<T>& at, Span cloud, int* slots) {
+    const int wanted = params_.search.slots;
+    const auto is_near = [&](int id) { return tree_.nodes[id].distances_from(at) < shell_.outer; };
+    // With more leaves than this, most hold no point that comes early enough.
+    const int64_t most = 64 + int64_t{2} * wanted;
+    int level = tree_.levels();
+    std::span<const int> boxes;
+    do {
+      boxes = descent_.step(tree_, --level, is_near);
+    } while (level > 0 && std::ssize(boxes) <= most);
+    const int64_t nearby = (std::ssize(boxes) * kLeafSize) << (3 * level);
+    if (fill_from_first_points(at, cloud, nearby, slots) == wanted) {
+      return wanted;
+    }
+    return std::ssize(boxes) <= most ? fill_from_leaves(boxes, at, slots) : fill_by_row(at, slots);
+  }
+
+  int fill_from_leaves(std::span<const int> leaves, const Xyz<T>& at, int* slots) {
+    if (const size_t room = leaves.size() * kLeafSize + kLanes; hits_.size() < room) {
+      hits_.resize(2 * room);
+    }
+    int* end = hits_.data();
+    for (const int leaf : leaves) {
+#pragma GCC unroll 4
+      for (int i = 0; i < kOctetsPerLeaf; ++i) {
+        const int octet = leaf * kOctetsPerLeaf + i;
+        end = append_lanes(end, octet, hits_in(tree_.octets[octet], at));
+      }
+    }
+    const std::span hits(hits_.data(), end);
+    for (int& hit : hits) {
+      hit = tree_.rows[hit];
+    }
+    return write_lowest(early_enough(hits), slots);
+  }
+
+  // Rows are mostly spread evenly, so a guess at where the wanted ones end drops most others
+  // without a branch. They move to the front.
+  [[nodiscard]] std::span<int> early_enough(std::span<int> rows) const {
+    const int64_t wanted = params_.search.slots;
+    if (std::ssize(rows) < 3 * wanted + kLeafSize) {
+      return rows;
+    }
+    int low = kNoRow;
+    int high = 0;
+    for (const int row : rows) {
+      low = lower(row, low);
+      high = higher(row, high);
+    }
+    const int64_t end = low + (high - low) * (3 * wanted / 2 + kLanes) / std::ssize(rows);
+    int64_t kept = 0;
+    for (int& row : rows) {
+      const bool is_kept = row < end;
+      std::swap(row, rows[kept]);
+      kept += is_kept ? 1 : 0;
+    }
+    return kept >= wanted ? rows.first(kept) : rows;
+  }
+
   // A ball that covers much of its cloud fills sooner from the first points than from the `nearby`
   // ones in its leaves. This gives up once it has cost about as much as those would.
-  bool fills_from_first_points(const Xyz<T>& at, Span cloud, int64_t nearby, int* slots) const {
+  int fill_from_first_points(const Xyz<T>& at, Span cloud, int64_t nearby, int* slots) {
     const int wanted = params_.search.slots;
-    const int64_t budget = nearby / 4;
-    if (static_cast<double>(budget) * static_cast<double>(nearby) < 2.0 * wanted * cloud.size()) {
-      return false;
+    const double expected = 2.0 * wanted * cloud.size() / static_cast<double>(nearby + 1);
+    const double budget = std::min(2.0 * static_cast<double>(nearby), 1024.0 * wanted);
+    if (2 * expected > budget) {
+      return 0;
     }
-    const Xyz<T>* xyz = static_cast<const Xyz<T>*>(params_.search.xyz) + cloud.begin;
-    int hits = 0;
-    for (int point = 0; point < std::min<int64_t>(budget, cloud.size()) && hits < wanted; ++point) {
-      slots[hits] = point;
-      hits += shell_.holds(squared_distance(xyz[point], at)) ? 1 : 0;
+    const int octets =
+        static_cast<int>(std::min<double>({budget, 8 * expected, 1.0 * cloud.size()})) / kLanes;
+    const std::span xyz(static_cast<const Xyz<T>*>(params_.search.xyz) + cloud.begin, cloud.size());
+    for (auto octet = static_cast<int>(first_points_.size()); octet < octets; ++octet) {
+      first_points_.push_back(gather(xyz, [&](int lane) { return octet * kLanes + lane; }));
     }
-    return hits == wanted;
+    hits_.resize(std::max<size_t>(hits_.size(), wanted + kLanes));
+    int* end = hits_.data();
+    for (int octet = 0; octet < octets && end < hits_.data() + wanted; ++octet) {
+      end = append_lanes(end, octet, hits_in(first_points_[octet], at));
+    }
+    const int count = std::min(static_cast<int>(end - hits_.data()), wanted);
+    std::copy_n(hits_.data(), count, slots);
+    return count;
+  }
+
+  // Takes the boxes that meet the shell in order of their first rows, until the rest come too late.
+  int fill_by_row(const Xyz<T>& at, int* slots) {
+    const int wanted = params_.search.slots;
+    int count = 0;
+    typename OrderedDescent<T>::Rank bound{0, kNoRow};
+    const auto distances = [&](int id) {
+      const Pack<T> nearest = tree_.nodes[id].distances_from(at);
+      const auto meets = (nearest < shell_.outer) &
+                         ((nearest == 0) | (tree_.nodes[id].farthest_from(at) >= shell_.inner));
+      return meets ? Pack<T>{} : Simd::splat(kernel::kInfinity<T>);
+    };
+    ordered_.run(bound, distances, [&](int leaf) {
+      for (int octet = leaf * kOctetsPerLeaf; octet < (leaf + 1) * kOctetsPerLeaf; ++octet) {
+        const Pack<int> rows = tree_.rows_of(octet);
+        for (unsigned lanes =
+                 bits_of(hits_in(tree_.octets[octet], at)) & bits_of(rows < bound.second);
+             lanes != 0; lanes &= lanes - 1) {
+          if (const int row = rows[std::countr_zero(lanes)]; row < bound.second) {
+            count = std::min(count + 1, wanted);
+            replace_last(std::span(slots, count), row, std::less());
+            bound.second = count == wanted ? slots[count - 1] : kNoRow;
+          }
+        }
+      }
+    });
+    return count;
   }
 
   // Few rows are placed by counting the lower ones, which has no branch to mispredict.
@@ -101,31 +188,23 @@ class BallFinder {
   Shell<T> shell_;
   const Tree<T>& tree_;
   Descent descent_;
+  OrderedDescent<T> ordered_;
   std::vector<int> hits_;
+  std::vector<PointOctet<T>> first_points_;  // of the cloud, as many as have been scanned
 };
 
-// Depth first and nearest box first, so that the reach shrinks early.
 template <class T>
 class NeighbourFinder {
  public:
   NeighbourFinder(const NearestParams& params, const Tree<T>& tree)
-      : params_(params), tree_(tree), best_(params.search.slots), stack_(tree.levels() * kLanes) {}
+      : params_(params), tree_(tree), descent_(tree), best_(params.search.slots) {}
 
+  // There is at least one slot.
   void find(int centre, const Xyz<T>& at, Span cloud) {
     std::ranges::fill(best_, Neighbour{kernel::kInfinity<T>, -1});
-    Branch* top = stack_.data();
-    *top++ = {0, tree_.levels() - 1, 0};
-    while (top != stack_.data() && !best_.empty()) {
-      const Branch branch = *--top;
-      if (branch.distance > reach()) {
-        continue;
-      }
-      if (branch.level < 0) {
-        visit_leaf(branch.node, at);
-      } else {
-        top = push_children(top, branch, at);
-      }
-    }
+    descent_.run(
+        best_.back(), [&](int id) { return tree_.nodes[id].distances_from(at); },
+        [&](int leaf) { visit_leaf(leaf, at); });
     for (int slot = 0; slot < params_.search.slots; ++slot) {
       write_neighbour(params_, centre, slot, cloud, best_[slot].first,
                       cloud.begin + best_[slot].second);
@@ -139,45 +218,20 @@ class NeighbourFinder {
   }
 
  private:
-  using Neighbour = std::pair<T, int>;
-
-  struct Branch {
-    T distance;
-    int level;  // -1 for a leaf
-    int node;
-  };
-
-  [[nodiscard]] T reach() const {
-    return std::min(best_.back().first, std::numeric_limits<T>::max());
-  }
-
-  Branch* push_children(Branch* first, const Branch& parent, const Xyz<T>& at) const {
-    const Pack<T> distances =
-        tree_.nodes[tree_.node_id(parent.level, parent.node)].distances_from(at);
-    Branch* end = first;
-    for (unsigned lanes = bits_of(distances <= reach()); lanes != 0; lanes &= lanes - 1) {
-      const int lane = std::countr_zero(lanes);
-      Branch* place = end++;
-      for (; place != first && place[-1].distance < distances[lane]; --place) {
-        *place = place[-1];
-      }
-      *place = {distances[lane], parent.level - 1, parent.node * kLanes + lane};
-    }
-    return end;
-  }
+  using Neighbour = typename OrderedDescent<T>::Rank;
 
   void visit_leaf(int leaf, const Xyz<T>& at) {
+    const auto precedes = [](const Neighbour& a, const Neighbour& b) {
+      return OrderedDescent<T>::precedes(a, b);
+    };
     for (int octet = leaf * kOctetsPerLeaf; octet < (leaf + 1) * kOctetsPerLeaf; ++octet) {
       const Pack<T> distances = tree_.octets[octet].distances_from(at);
-      for (unsigned lanes = bits_of(distances <= reach()); lanes != 0; lanes &= lanes - 1) {
+      for (unsigned lanes = bits_of(distances <= best_.back().first); lanes != 0;
+           lanes &= lanes - 1) {
         const int lane = std::countr_zero(lanes);
         if (const Neighbour found{distances[lane], tree_.rows[octet * kLanes + lane]};
-            found < best_.back()) {
-          auto place = best_.end() - 1;
-          for (; place != best_.begin() && found < place[-1]; --place) {
-            *place = place[-1];
-          }
-          *place = found;
+            precedes(found, best_.back())) {
+          replace_last(std::span(best_), found, precedes);
         }
       }
     }
@@ -185,8 +239,8 @@ class NeighbourFinder {
 
   const NearestParams& params_;
   const Tree<T>& tree_;
+  OrderedDescent<T> descent_;
   std::vector<Neighbour> best_;
-  std::vector<Branch> stack_;
 };
 
 // Threads take whole clouds if there are enough, and otherwise share each cloud's centres.

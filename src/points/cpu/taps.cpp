@@ -1,6 +1,7 @@
 // Gathering, grouping and interpolation, and their derivatives. Each kernel first checks the index
 // and turns it into rows of the stack, once for all channels.
 #include <algorithm>
+#include <span>
 #include <vector>
 
 #include "points/cpu/octets.h"
@@ -195,6 +196,18 @@ class Map {
 
 void run(const ResolveParams& params, const kernel::CpuContext& context) {
   cpu::resolve(params.taps, params.out, context.faults);
+  if (params.points.xyz == nullptr) {
+    return;
+  }
+  const int64_t each = params.centre_entries;
+  cpu::parallel_for(params.taps.entries() / each, cpu::grain_for(each),
+                    [&](int64_t begin, int64_t end) {
+                      for (int64_t centre = begin; centre < end; ++centre) {
+                        for (int& row : std::span(params.out + centre * each, each)) {
+                          row = params.without_holes(row, centre);
+                        }
+                      }
+                    });
 }
 
 void run(const CollectParams& params, const kernel::CpuContext& context) {

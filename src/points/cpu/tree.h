@@ -3,15 +3,18 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <span>
+#include <utility>
 #include <vector>
 
-#include "points/cpu/octets.h"
+#include "points/cpu/curve_order.h"
 
 namespace offgrid::points::cpu {
 
 constexpr int kOctetsPerLeaf = 4;
 constexpr int kLeafSize = kOctetsPerLeaf * kLanes;
+constexpr int kNoRow = std::numeric_limits<int>::max();
 
 // Building again reuses the memory.
 template <class T>
@@ -24,19 +27,23 @@ class Tree {
   [[nodiscard]] int levels() const { return static_cast<int>(first_node_.size()); }
   [[nodiscard]] int node_id(int level, int node) const { return first_node_[level] + node; }
   [[nodiscard]] int leaves() const { return static_cast<int>(octets.size()) / kOctetsPerLeaf; }
+  [[nodiscard]] Pack<int> rows_of(int octet) const { return Simd::fetch(&rows[octet * kLanes]); }
+  // The lowest row in each of a node's boxes. Ties go to the lowest, so this prunes equal points.
+  [[nodiscard]] Pack<int> first_rows(int id) const {
+    return Simd::fetch(&first_rows_[id * kLanes]);
+  }
 
   std::vector<PointOctet<T>> octets;
-  std::vector<int> rows;  // in the cloud, for each position; the highest int for padding
+  std::vector<int> rows;  // in the cloud, for each position; kNoRow for padding
   std::vector<BoxOctet<T>> nodes;
 
  private:
-  void sort_along_curve(std::span<const Xyz<T>> xyz);
   void place_points(std::span<const Xyz<T>> xyz);
   void enclose();
 
   std::vector<int> first_node_;
-  std::vector<uint64_t> pairs_;  // a key above a row
-  std::vector<uint64_t> spare_;
+  std::vector<int> first_rows_;
+  CurveOrder<T> order_;
 };
 
 // A descent that takes one level at a time, which keeps the processor from guessing at branches.
@@ -56,13 +63,20 @@ class Descent {
   template <class T, class Enters>
   std::span<const int> run(const Tree<T>& tree, const Enters& enters) {
     for (int level = tree.levels() - 1; level >= 0; --level) {
-      int* end = lists_[level].data();
-      for (const int node : nodes_at(level)) {
-        end = append_lanes(end, node, enters(tree.node_id(level, node)));
-      }
-      ends_[level] = end;
+      step(tree, level, enters);
     }
-    return {lists_[0].data(), ends_[0]};
+    return nodes_at(-1);
+  }
+
+  // One level of that, which returns the children.
+  template <class T, class Enters>
+  std::span<const int> step(const Tree<T>& tree, int level, const Enters& enters) {
+    int* end = lists_[level].data();
+    for (const int node : nodes_at(level)) {
+      end = append_lanes(end, node, enters(tree.node_id(level, node)));
+    }
+    ends_[level] = end;
+    return nodes_at(level - 1);
   }
 
   // Those that the last run entered.
@@ -73,6 +87,63 @@ class Descent {
  private:
   std::vector<const int*> ends_;
   std::vector<std::vector<int>> lists_;
+};
+
+// A descent that goes depth first and best box first, so that a search's bound tightens early.
+template <class T>
+class OrderedDescent {
+ public:
+  // Boxes are ranked by a distance, and then by their first row.
+  using Rank = std::pair<T, int>;
+
+  explicit OrderedDescent(const Tree<T>& tree) : tree_(tree), stack_(tree.levels() * kLanes) {}
+
+  // Calls visit(leaf) on those that rank before `bound`, which visit may lower. distances(node id)
+  // gives those of a node's boxes.
+  template <class Distances, class Visit>
+  void run(const Rank& bound, const Distances& distances, const Visit& visit) {
+    Branch* top = stack_.data();
+    *top++ = {{0, 0}, tree_.levels() - 1, 0};
+    while (top != stack_.data()) {
+      const Branch branch = *--top;
+      if (!precedes(branch.rank, bound)) {
+        continue;
+      }
+      if (branch.level < 0) {
+        visit(branch.node);
+        continue;
+      }
+      const int id = tree_.node_id(branch.level, branch.node);
+      const Pack<T> nearest = distances(id);
+      const Pack<int> rows = tree_.first_rows(id);
+      const Branch* first = top;
+      for (unsigned lanes = bits_of(nearest < bound.first) |
+                            (bits_of(nearest == bound.first) & bits_of(rows < bound.second));
+           lanes != 0; lanes &= lanes - 1) {
+        const int lane = std::countr_zero(lanes);
+        const Rank rank{nearest[lane], rows[lane]};
+        Branch* place = top++;
+        for (; place != first && precedes(place[-1].rank, rank); --place) {
+          *place = place[-1];
+        }
+        *place = {rank, branch.level - 1, branch.node * kLanes + lane};
+      }
+    }
+  }
+
+  static bool precedes(const Rank& a, const Rank& b) {
+    return a.first < b.first || (a.first == b.first && a.second < b.second);
+  }
+
+ private:
+  struct Branch {
+    Rank rank;
+    int level;  // -1 for a leaf
+    int node;
+  };
+
+  const Tree<T>& tree_;
+  std::vector<Branch> stack_;
 };
 
 }  // namespace offgrid::points::cpu

@@ -250,7 +250,8 @@ __global__ void __launch_bounds__(kPatchThreads)
     resolve(const ResolveParams params, const kernel::FaultSink faults) {
   const Taps& taps = params.taps;
   if (const int64_t entry = thread_in_grid(); entry < taps.entries()) {
-    params.out[entry] = taps.row(entry, taps.cloud_of(entry / (taps.slots * taps.taps)), faults);
+    const int row = taps.row(entry, taps.cloud_of(entry / (taps.slots * taps.taps)), faults);
+    params.out[entry] = params.without_holes(row, entry / params.centre_entries);
   }
 }
 

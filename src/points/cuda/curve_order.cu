@@ -1,10 +1,12 @@
 // Most clouds are dealt into buckets between the keys of 1024 samples, in two launches. Buckets of
-// a very large cloud would span many branches, so it takes a radix sort, in a dozen.
+// a very large cloud would span many branches, so it takes a radix sort.
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 
-#include "points/cuda/curve_order.cuh"
-#include "segment/kernels.h"
+#include <cub/device/device_radix_sort.cuh>
+
+#include "points/cuda/curve_keys.cuh"
 
 namespace offgrid::points::cuda {
 namespace {
@@ -15,118 +17,19 @@ using kernel::cuda::thread_in_grid;
 using kernel::cuda::thread_in_warp;
 using kernel::cuda::warp_in_block;
 
-constexpr int kKeyThreads = 256;
-
-// The cube that a cloud's curve fills. It decides speed only, so float32 serves every dtype.
-struct Frame {
-  Xyz<float> corner;
-  float side;
-};
-
-// The third lowest of the warp's values.
-__device__ float trimmed_low(float value) {
-  int below = 0;
-  for (int lane = 0; lane < kWarpSize; ++lane) {
-    const float other = __shfl_sync(kWholeWarp, value, lane);
-    below += other < value || (other == value && lane < thread_in_warp()) ? 1 : 0;
-  }
-  return __shfl_sync(kWholeWarp, value, first_lane_with(below == 2));
-}
-
-// The thread's sample of a cloud with points.
-template <class T>
-__device__ Xyz<T> sample_of(const Xyz<T>* xyz, Span cloud) {
-  const int64_t sample = thread_in_warp() * kWarpSize + warp_in_block();
-  return xyz[cloud.begin + sample * cloud.size() / kBranchSize];
-}
-
-// A whole block finds the frame of its samples. The outermost warps are left out, so that a stray
-// point cannot squeeze all others into one cell.
-template <class T>
-__device__ Frame find_frame(const Xyz<T>& sample) {
-  constexpr int kFaces = 6;
-  __shared__ float faces[kFaces][kWarpSize];
-  __shared__ float trimmed[kFaces];
-  const Xyz<float> at{static_cast<float>(sample.x), static_cast<float>(sample.y),
-                      static_cast<float>(sample.z)};
-  const auto [low, high] = Box<float>::around(at).of_warp();
-  if (thread_in_warp() == 0) {
-    const float own[kFaces]{low.x, low.y, low.z, -high.x, -high.y, -high.z};
-    for (int face = 0; face < kFaces; ++face) {
-      faces[face][warp_in_block()] = own[face];
-    }
-  }
-  __syncthreads();
-  if (warp_in_block() < kFaces) {
-    const float face = trimmed_low(faces[warp_in_block()][thread_in_warp()]);
-    if (thread_in_warp() == 0) {
-      trimmed[warp_in_block()] = face;
-    }
-  }
-  __syncthreads();
-  const auto side = [&](int axis) { return -trimmed[3 + axis] - trimmed[axis]; };
-  return {{trimmed[0], trimmed[1], trimmed[2]}, fmaxf(fmaxf(side(0), side(1)), side(2))};
-}
-
-// A point outside the frame goes to the nearest cell.
-template <class T>
-__device__ uint32_t key_of(const Xyz<T>& p, const Frame& frame, int bits) {
-  const auto cells = static_cast<float>(1U << bits);
-  const float scale = cells / frame.side;
-  const auto cell = [&](T at, float from) {
-    return static_cast<uint32_t>(
-        fminf(fmaxf((static_cast<float>(at) - from) * scale, 0), cells - 1));
-  };
-  return curve_key(cell(p.x, frame.corner.x), cell(p.y, frame.corner.y), cell(p.z, frame.corner.z),
-                   bits);
-}
-
-// A block owns a cloud.
-template <class T>
-__global__ void __launch_bounds__(kBranchSize)
-    find_frames(const Xyz<T>* xyz, const Clouds clouds, Frame* frames) {
-  if (const Span cloud = clouds.span(static_cast<int>(blockIdx.x)); cloud.size() > 0) {
-    const Frame frame = find_frame(sample_of(xyz, cloud));
-    if (thread_in_block() == 0) {
-      frames[blockIdx.x] = frame;
-    }
-  }
-}
-
-// A thread owns a point.
-template <class T>
-__global__ void __launch_bounds__(kKeyThreads)
-    find_keys(const Xyz<T>* xyz, const Clouds clouds, const Frame* frames, int bits, uint32_t* keys,
-              uint32_t* rows) {
-  if (const auto row = static_cast<int>(thread_in_grid()); row < clouds.rows) {
-    const int cloud = clouds.cloud_of(row);
-    keys[row] = static_cast<uint32_t>(cloud) << (3 * bits) | key_of(xyz[row], frames[cloud], bits);
-    rows[row] = row;
-  }
-}
-
-template <class T>
-CurveOrder sort_by_radix(const Xyz<T>* xyz, const Clouds& clouds, int cloud_bits, int bits,
-                         const kernel::CudaContext& context) {
-  const int64_t rows = clouds.rows;
-  auto* frames = context.scratch->take<Frame>(clouds.count);
-  auto* keys = context.scratch->take<uint32_t>(3 * rows);
-  auto* order = context.scratch->take<uint32_t>(rows);
-  launch(find_frames<T>, clouds.count, kBranchSize, context, xyz, clouds, frames);
-  launch(find_keys<T>, kernel::ceil_div<int64_t>(rows, kKeyThreads), kKeyThreads, context, xyz,
-         clouds, frames, bits, keys, keys + rows);
-  run(segment::PairSortParams{keys, keys + rows, rows, cloud_bits + 3 * bits, keys + 2 * rows,
-                              order},
-      context);
-  return {order, nullptr};
-}
-
-constexpr int kBuckets = kBranchSize;
+constexpr int kBuckets = kSamples;
 
 // A block owns a share of one cloud. A cloud has a block for each `share_rows` rows, and one more.
 struct Shares {
   Clouds clouds;
   int share_rows;
+
+  // About a block for each multiprocessor.
+  static Shares of(const Clouds& clouds) {
+    const int processors = kernel::cuda::device_limits().processors;
+    const int blocks = std::max(processors - clouds.count, kernel::ceil_div(processors, 2));
+    return {clouds, std::max(kernel::ceil_div(clouds.rows, blocks), 2 * kBuckets)};
+  }
 
   [[nodiscard]] int64_t blocks() const { return int64_t{clouds.rows / share_rows} + clouds.count; }
 };
@@ -154,6 +57,56 @@ struct Share {
   }
 };
 
+// A thread owns some rows of its block's share. A key is the cloud, the cell, and the place in it.
+template <class T>
+__global__ void __launch_bounds__(kSamples)
+    find_keys(const Xyz<T>* xyz, const Shares shares, int bits, int fine_bits, uint64_t* keys,
+              uint32_t* rows) {
+  __shared__ Curve<T> curve;
+  const Share share(shares);
+  if (share.cloud.size() == 0) {
+    return;
+  }
+  const Xyz<T> sample = sample_of(xyz, share.cloud);
+  const Frame<T> frame = find_frame(sample);
+  const bool is_crowded =
+      share.cloud.size() > kBranchSize && curve.fit(sample, frame, bits, share.cloud.size());
+  if (is_crowded) {
+    curve.fit_cells(sample, frame, bits);
+  }
+  for (int row = share.rows.begin + thread_in_block(); row < share.rows.end; row += kSamples) {
+    const uint32_t key = frame.key(xyz[row], bits);
+    const uint32_t fine = is_crowded ? curve.fine_key(xyz[row], key, frame, bits) : 0;
+    keys[row] = (static_cast<uint64_t>(share.number) << (3 * bits) | key) << fine_bits |
+                fine >> (3 * kFineBits - fine_bits);
+    rows[row] = row;
+  }
+}
+
+template <class T>
+CurveOrder sort_by_radix(const Xyz<T>* xyz, const Clouds& clouds, int cloud_bits, int bits,
+                         const kernel::CudaContext& context) {
+  const int64_t count = clouds.rows;
+  const int fine_bits = clouds.size_bound() > kBranchSize ? 3 * kFineBits : 0;
+  auto* keys = context.scratch->take<uint64_t>(2 * count);
+  auto* rows = context.scratch->take<uint32_t>(2 * count);
+  const Shares shares = Shares::of(clouds);
+  launch(find_keys<T>, shares.blocks(), kSamples, context, xyz, shares, bits, fine_bits, keys,
+         rows);
+  cub::DoubleBuffer<uint64_t> key_buffers(keys, keys + count);
+  cub::DoubleBuffer<uint32_t> row_buffers(rows, rows + count);
+  size_t bytes = 0;
+  const auto sort = [&](void* workspace) {
+    kernel::cuda::check_status(
+        cub::DeviceRadixSort::SortPairs(workspace, bytes, key_buffers, row_buffers, clouds.rows, 0,
+                                        cloud_bits + 3 * bits + fine_bits, context.stream),
+        context);
+  };
+  sort(nullptr);
+  sort(context.scratch->take<std::byte>(static_cast<int64_t>(bytes)));
+  return {row_buffers.Current(), nullptr};
+}
+
 // A row's key, and its turn among the rows of its block in the same bucket.
 struct alignas(8) Ticket {
   uint32_t key;
@@ -165,26 +118,31 @@ template <class T>
 __global__ void __launch_bounds__(kBuckets)
     count_buckets(const Xyz<T>* xyz, const Shares shares, int bits, Ticket* tickets,
                   uint32_t* counts) {
-  __shared__ uint32_t lowest_keys[kBuckets];
+  __shared__ Curve<T> curve;
+  __shared__ uint32_t joined_keys[kBuckets];
   __shared__ uint32_t own_counts[kBuckets];
   const Share share(shares);
   if (share.cloud.size() == 0) {
     return;
   }
   const Xyz<T> sample = sample_of(xyz, share.cloud);
-  const Frame frame = find_frame(sample);
-  lowest_keys[thread_in_block()] = sort_in_block(key_of(sample, frame, bits));
+  const Frame<T> frame = find_frame(sample);
   own_counts[thread_in_block()] = 0;
-  __syncthreads();
-  for (int row = share.rows.begin + thread_in_block(); row < share.rows.end; row += kBuckets) {
-    const uint32_t key = key_of(xyz[row], frame, bits);
-    uint32_t bucket = 0;
-#pragma unroll
-    for (uint32_t step = kBuckets / 2; step > 0; step /= 2) {
-      bucket += lowest_keys[bucket + step] <= key ? step : 0;
+  const auto deal = [&](const uint32_t* lowest_keys, const auto& key_of) {
+    for (int row = share.rows.begin + thread_in_block(); row < share.rows.end; row += kBuckets) {
+      const uint32_t key = key_of(xyz[row]);
+      const uint32_t bucket = last_not_above(lowest_keys, key);
+      tickets[row] = {static_cast<uint32_t>(share.number) << (3 * bits) | key,
+                      atomicAdd(own_counts + bucket, 1U) * kBuckets + bucket};
     }
-    tickets[row] = {static_cast<uint32_t>(share.number) << (3 * bits) | key,
-                    atomicAdd(own_counts + bucket, 1U) * kBuckets + bucket};
+  };
+  if (curve.fit(sample, frame, bits, share.cloud.size())) {
+    curve.fit_cells(sample, frame, bits);
+    joined_keys[thread_in_block()] = sort_in_block(curve.joined_key(sample, frame, bits));
+    __syncthreads();
+    deal(joined_keys, [&](const Xyz<T>& p) { return curve.joined_key(p, frame, bits); });
+  } else {
+    deal(curve.sorted, [&](const Xyz<T>& p) { return frame.key(p, bits); });
   }
   __syncthreads();
   counts[thread_in_grid()] = own_counts[thread_in_block()];
@@ -231,9 +189,7 @@ __global__ void __launch_bounds__(kBuckets)
 template <class T>
 CurveOrder deal_into_buckets(const Xyz<T>* xyz, const Clouds& clouds, int bits,
                              const kernel::CudaContext& context) {
-  const int processors = kernel::cuda::device_limits().processors;
-  const int blocks = std::max(processors - clouds.count, kernel::ceil_div(processors, 2));
-  const Shares shares{clouds, std::max(kernel::ceil_div(clouds.rows, blocks), 2 * kBuckets)};
+  const Shares shares = Shares::of(clouds);
   auto* tickets = context.scratch->take<Ticket>(clouds.rows);
   auto* rows = context.scratch->take<uint32_t>(2 * clouds.rows + shares.blocks() * kBuckets);
   uint32_t* keys = rows + clouds.rows;

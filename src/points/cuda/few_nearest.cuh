@@ -55,12 +55,22 @@ class FewNearest {
     };
     uint64_t low = within_reach(0);
     uint64_t high = within_reach(64);
-    while ((low | high) != 0) {
-      const bool is_low = low != 0;
-      const uint64_t bits = is_low ? low : high;
-      low &= low - 1;
-      high &= is_low ? high : high - 1;
-      scan(staged, __ffsll(static_cast<int64_t>(bits)) - 1 + (is_low ? 0 : 64));
+    // The reach has shrunk since, and among duplicates only the first rows can still win.
+    const auto next_leaf = [&] {
+      while ((low | high) != 0) {
+        const bool is_low = low != 0;
+        const int leaf = __ffsll(static_cast<int64_t>(is_low ? low : high)) - 1 + (is_low ? 0 : 64);
+        low &= low - 1;
+        high &= is_low ? high : high - 1;
+        const Box<T>& box = staged.boxes[leaf];
+        if (Ranked<T>{box.rank_from(centre_), box.first_row}.is_nearer_than(best[kFew - 1])) {
+          return leaf;
+        }
+      }
+      return -1;
+    };
+    for (int leaf = next_leaf(); leaf >= 0; leaf = next_leaf()) {
+      scan(staged, leaf);
     }
   }
 

@@ -19,17 +19,18 @@ template <class T, int kPerThread>
 __global__ void __launch_bounds__(kRegisterThreads)
     sample_in_registers(const SampleParams params, const kernel::FaultSink faults) {
   __shared__ Ranked<T> best_of_warp[2][kRegisterThreads / kWarpSize];
-  const SampleJob job(params, static_cast<int>(blockIdx.x), faults);
+  SampleJob job(params, static_cast<int>(blockIdx.x), faults);
   const auto threads = static_cast<int>(blockDim.x);
   if (job.points.size() > threads * kPerThread) {
     return;
   }
+  const auto* __restrict__ xyz = static_cast<const Xyz<T>*>(params.xyz);
+  start_at_finite_point(job, xyz);
   job.write_spare_slots(thread_in_block(), threads);
   const int warps = kernel::ceil_div(job.points.size(), kWarpSize * kPerThread);
   if (job.picks == 0 || warp_in_block() >= warps) {
     return;
   }
-  const auto* __restrict__ xyz = static_cast<const Xyz<T>*>(params.xyz);
   const int first_row = job.points.begin + thread_in_block() * kPerThread;
   Xyz<T> at[kPerThread];
   Rank<T> ranks[kPerThread];
@@ -67,6 +68,9 @@ __global__ void __launch_bounds__(kRegisterThreads)
     }
     asm volatile("bar.sync 1, %0;" ::"r"(warps * kWarpSize) : "memory");
     pick = best_of_warp[slot % 2][warp_to_read].farthest_in_warp().row;
+  }
+  if (thread_in_block() == 0) {
+    job.drop_holes(xyz);
   }
 }
 

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "points/cuda/few_nearest.cuh"
+#include "points/cuda/walk.cuh"
 
 namespace offgrid::points {
 namespace cuda {
@@ -67,50 +68,61 @@ class Shortlist {
   int length_;
 };
 
-// Each lane holds the rank of a box. Calls visit(lane) for those within reach(), nearest first.
-template <class Integer, class Reach, class Visit>
-__device__ __forceinline__ void visit_boxes(Integer rank, const Reach& reach, const Visit& visit) {
-  for (Integer nearest = warp_min(rank); nearest <= reach(); nearest = warp_min(rank)) {
-    const int lane = first_lane_with(rank == nearest);
-    rank = lane == thread_in_warp() ? kHighest<Integer> : rank;
-    visit(lane);
-  }
-}
+// Takes the nearest box first, so that the reach shrinks early.
+template <class T>
+struct NearestSearch {
+  using Integer = Rank<T>;
+  static constexpr bool kIsByDistance = true;
 
-// Calls offer(squared distance, row, is in the cloud) in every lane, for each leaf within reach().
-// If the reach shrinks, it pays to start near the centre.
-template <bool kShrinks, class T, class Reach, class Offer>
-__device__ __forceinline__ void walk(const Tree<T>& tree, Span cloud, const Xyz<T>& centre,
-                                     const Reach& reach, const Offer& offer) {
-  const int lane = thread_in_warp();
-  const Span leaves{cloud.begin / kLeafSize, ceil_div(cloud.end, kLeafSize)};
-  const Span branches{cloud.begin / kBranchSize, ceil_div(cloud.end, kBranchSize)};
-  const auto rank_in = [&](const Box<T>* boxes, Span span, int i) {
-    return span.holds(i) ? fetch(boxes + i).rank_from(centre) : kHighest<Rank<T>>;
-  };
-  const int steps = ceil_div(branches.size(), kWarpSize);
-  int step = 0;
-  if (kShrinks && steps > 1) {
-    Ranked<T> best{kHighest<Rank<T>>, 0};
-    for (int i = 0; i < steps; ++i) {
-      const Ranked<T> box{rank_in(tree.branches, branches, branches.begin + i * kWarpSize + lane),
-                          i};
-      best = box.rank < best.rank ? box : best;
+  Shortlist<T, true> list;
+
+  static __device__ __forceinline__ Integer rank(const Box<T>& box, const Xyz<T>& centre) {
+    return box.rank_from(centre);
+  }
+
+  // Rows matter only at the very edge of the reach, where there may be a million duplicates.
+  [[nodiscard]] __device__ __forceinline__ int next(Integer rank, int first_row) const {
+    const Integer nearest = warp_min(rank);
+    if (nearest < list.last().rank) {
+      return first_lane_with(rank == nearest);
     }
-    step = best.nearest_in_warp().row;
+    if (nearest > list.last().rank) {
+      return -1;
+    }
+    const int row = warp_min(rank == nearest ? first_row : kHighest<int>);
+    return row < list.last().row ? first_lane_with(first_row == row) : -1;
   }
-  for (int done = 0; done < steps; ++done, step = step + 1 < steps ? step + 1 : 0) {
-    const int first_branch = branches.begin + step * kWarpSize;
-    visit_boxes(rank_in(tree.branches, branches, first_branch + lane), reach, [&](int branch) {
-      const int first_leaf = (first_branch + branch) * kWarpSize;
-      visit_boxes(rank_in(tree.leaves, leaves, first_leaf + lane), reach, [&](int leaf) {
-        const int position = (first_leaf + leaf) * kLeafSize + lane;
-        const Point<T> point = fetch(tree.points + position);
-        offer(squared_distance(point.at, centre), point.row, cloud.holds(position));
-      });
-    });
+
+  __device__ __forceinline__ void offer(T squared, int row, bool is_in_cloud) {
+    list.offer({rank_of(squared), row}, is_in_cloud);
   }
-}
+};
+
+// Takes the boxes that meet the shell in order of their first rows, until the rest come too late.
+template <class T>
+struct BallSearch {
+  using Integer = int;
+  static constexpr bool kIsByDistance = false;
+
+  Shortlist<T, false> list;
+  Shell<T> shell;
+
+  [[nodiscard]] __device__ __forceinline__ int rank(const Box<T>& box, const Xyz<T>& centre) const {
+    const Rank<T> nearest = box.rank_from(centre);
+    const bool is_inside =
+        shell.inner > 0 && nearest > 0 && box.farthest_from(centre) < shell.inner;
+    return nearest < rank_of(shell.outer) && !is_inside ? box.first_row : kHighest<int>;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ int next(int rank, int /*first_row*/) const {
+    const int row = warp_min(rank);
+    return row < list.last().row ? first_lane_with(rank == row) : -1;
+  }
+
+  __device__ __forceinline__ void offer(T squared, int row, bool is_in_cloud) {
+    list.offer({0, row}, is_in_cloud && shell.holds(squared));
+  }
+};
 
 template <class T>
 struct Query {
@@ -125,7 +137,7 @@ struct Query {
 };
 
 // Without a tree it scans the cloud.
-template <class T, bool kHasTree>
+template <class T, bool kHasTree, bool kHasTrunks = false>
 __global__ void __launch_bounds__(kThreads)
     find_nearest(const NearestParams params, const Tree<T> tree) {
   const Search& search = params.search;
@@ -139,17 +151,15 @@ __global__ void __launch_bounds__(kThreads)
   bool has_more = query.cloud.size() > 0 && query.at.is_finite();
   for (int first = 0; first < search.slots; first += kWarpSize) {
     const int length = lesser(kWarpSize, search.slots - first);
-    Shortlist<T, true> list(floor, length);
-    const auto offer = [&](T squared, int row, bool is_in_cloud) {
-      list.offer({rank_of(squared), row}, is_in_cloud);
-    };
+    NearestSearch<T> nearest{{floor, length}};
+    const auto& list = nearest.list;
     if (kHasTree && has_more) {
-      walk<true>(tree, query.cloud, query.at, [&] { return list.last().rank; }, offer);
+      walk<kHasTrunks>(tree, query.cloud, query.at, nearest);
     } else if (has_more) {
       for (int base = query.cloud.begin; base < query.cloud.end; base += kWarpSize) {
         const int row = lesser(base + lane, query.cloud.end - 1);
-        offer(squared_distance(static_cast<const Xyz<T>*>(search.xyz)[row], query.at), row,
-              row == base + lane);
+        nearest.offer(squared_distance(static_cast<const Xyz<T>*>(search.xyz)[row], query.at), row,
+                      row == base + lane);
       }
     }
     const int found = list.found();
@@ -163,7 +173,7 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-template <class T>
+template <class T, bool kHasTrunks>
 __global__ void __launch_bounds__(kThreads)
     find_balls(const BallParams params, const Shell<T> shell, const Tree<T> tree) {
   const Search& search = params.search;
@@ -179,10 +189,10 @@ __global__ void __launch_bounds__(kThreads)
 
   // A ball that covers much of its cloud fills sooner from the first points than from all its
   // leaves, so those are scanned for as long as hits keep coming.
-  constexpr int64_t kPointsPerHit = 64;
+  const int64_t points_per_hit = kernel::clamp(query.cloud.size() / 4096, 64, 256);
   int scanned = 0;
   for (;
-       scanned < query.cloud.size() && hits < search.slots && scanned < (hits + 2) * kPointsPerHit;
+       scanned < query.cloud.size() && hits < search.slots && scanned < 128 + hits * points_per_hit;
        scanned += kWarpSize) {
     const int point = lesser(scanned + lane, query.cloud.size() - 1);
     const T squared = squared_distance(
@@ -199,12 +209,9 @@ __global__ void __launch_bounds__(kThreads)
   Ranked<T> floor{0, query.cloud.begin + scanned - 1};
   for (bool has_more = query.at.is_finite() && scanned < query.cloud.size();
        has_more && hits < search.slots;) {
-    Shortlist<T, false> list(floor, lesser(kWarpSize, search.slots - hits));
-    walk<false>(
-        tree, query.cloud, query.at, [&] { return rank_of(shell.outer) - 1; },
-        [&](T squared, int row, bool is_in_cloud) {
-          list.offer({0, row}, is_in_cloud && shell.holds(squared));
-        });
+    BallSearch<T> ball{{floor, lesser(kWarpSize, search.slots - hits)}, shell};
+    walk<kHasTrunks>(tree, query.cloud, query.at, ball);
+    const auto& list = ball.list;
     const int found = list.found();
     const int point = list.own().row - query.cloud.begin;
     if (lane < found) {
@@ -314,8 +321,10 @@ void run(const BallParams& params, const kernel::CudaContext& context) {
   visit_coordinates(search.is_double, [&](auto coordinate) {
     using T = decltype(coordinate);
     if (tree_pays(search)) {
-      launch(find_balls<T>, ceil_div(search.centres.rows, kWarps), kThreads, context, params,
-             Shell<T>(params), tree_for<T>(search, context));
+      const Tree<T> tree = with_trunks(tree_for<T>(search, context), search.points, context);
+      launch(tree.trunks != nullptr ? find_balls<T, true> : find_balls<T, false>,
+             ceil_div(search.centres.rows, kWarps), kThreads, context, params, Shell<T>(params),
+             tree);
     } else {
       launch(scan_balls<T>, ceil_div(search.centres.rows, kWarps * kBallsPerScan), kThreads,
              context, params, Shell<T>(params));
@@ -328,15 +337,17 @@ void run(const NearestParams& params, const kernel::CudaContext& context) {
   const Search& search = params.search;
   visit_coordinates(search.is_double, [&](auto coordinate) {
     using T = decltype(coordinate);
-    const bool has_tree = tree_pays(search);
-    if (has_tree && has_many_centres_for_few_points(search)) {
+    const int blocks = ceil_div(search.centres.rows, kWarps);
+    if (!tree_pays(search)) {
+      launch(find_nearest<T, false>, blocks, kThreads, context, params, Tree<T>{});
+    } else if (has_many_centres_for_few_points(search)) {
       launch(find_few_nearest<T>, ceil_div(search.centres.rows, kFewThreads),
              {kFewThreads, sizeof(StagedLeaves<T>)}, context, params, tree_for<T>(search, context));
-      return;
+    } else {
+      const Tree<T> tree = with_trunks(tree_for<T>(search, context), search.points, context);
+      launch(tree.trunks != nullptr ? find_nearest<T, true, true> : find_nearest<T, true>, blocks,
+             kThreads, context, params, tree);
     }
-    launch(has_tree ? find_nearest<T, true> : find_nearest<T, false>,
-           ceil_div(search.centres.rows, kWarps), kThreads, context, params,
-           has_tree ? tree_for<T>(search, context) : Tree<T>{});
   });
 }
 

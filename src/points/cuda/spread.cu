@@ -6,6 +6,7 @@
 
 #include "core/kernel/cuda/add_to.cuh"
 #include "points/cuda/patches.cuh"
+#include "segment/cuda/hub_copies.cuh"
 
 namespace offgrid::points {
 namespace cuda {
@@ -16,6 +17,7 @@ using kernel::ceil_div;
 using kernel::cuda::Lanes;
 using kernel::cuda::launch;
 using kernel::cuda::Unrolled;
+using segment::cuda::HubCopies;
 
 // [points, pitch] sums of some of the channels.
 template <class A>
@@ -24,6 +26,17 @@ struct Sums {
   int first_channel;
   int channels;
   int pitch;
+  HubCopies<A> hubs;
+};
+
+struct RowOfEntry {
+  Taps taps;
+
+  __device__ int operator()(int64_t entry) const {
+    const Span cloud = taps.cloud_of(entry / (taps.slots * taps.taps));
+    const int64_t point = taps.index[entry];
+    return kernel::in_range(point, cloud.size()) ? cloud.begin + static_cast<int>(point) : -1;
+  }
 };
 
 // The spare slots of a ball all name one point, so a thread first adds up its runs of equal rows.
@@ -39,6 +52,13 @@ __global__ void __launch_bounds__(kPatchThreads)
   Patch<A, kTaps, kSlots, kRagged> patch;
   if (!patch.find(taps, grid, faults)) {
     return;
+  }
+  // A hub's row becomes a number below -1 that names its slot.
+#pragma unroll
+  for (int i = 0; i < kSlots * kTaps; ++i) {
+    int& row = patch.rows[i / kTaps][i % kTaps];
+    const int slot = sums.hubs.slot_of(row);
+    row = slot < 0 ? row : -2 - slot;
   }
   const auto* __restrict__ values = static_cast<const T*>(params.values);
   for (int channel = patch.first_patch * kChannels; channel < sums.channels;
@@ -75,10 +95,10 @@ __global__ void __launch_bounds__(kPatchThreads)
       }
 #pragma unroll
       for (int t = 0; t < kTaps; ++t) {
-        if (const int64_t row = patch.rows[s][t];
-            row >= 0 && (!kRagged || kTaps == 1 || s < patch.slots_left(taps))) {
-          kernel::cuda::add_to(sums.data + row * sums.pitch + channel,
-                               parts[s] * Row::splat(patch.weights[s][t]));
+        if (const int row = patch.rows[s][t];
+            row != -1 && (!kRagged || kTaps == 1 || s < patch.slots_left(taps))) {
+          A* target = row >= 0 ? sums.data + int64_t{row} * sums.pitch : sums.hubs.copy(-2 - row);
+          kernel::cuda::add_to(target + channel, parts[s] * Row::splat(patch.weights[s][t]));
         }
       }
     }
@@ -118,6 +138,9 @@ __global__ void __launch_bounds__(kPatchThreads)
   for_each_row([](A& value, const A& sum, int /*place*/) { value = sum; });
   for_each_row([&](A value, A& sum, int place) {
     sum = 0;
+    if (const int slot = sums.hubs.slot_of(first_row + place); slot >= 0) {
+      value += sums.hubs.take(slot, first_channel + own_channel);
+    }
     if (taps.channels_first) {
       tile[own_channel][place] = value;
     } else {
@@ -162,12 +185,18 @@ void spread(const SpreadParams& params, const kernel::CudaContext& context) {
       start(spread_to_rows<T, kTaps, 1, 1, false>, 1, 1);
     }
   };
+  const auto cleared = [&](A* data, int columns) {
+    const auto hubs = HubCopies<A>::for_rows(taps.entries(), rows, columns, context);
+    clear_and_find_hubs(data, rows * columns, hubs, taps.entries(), RowOfEntry{taps}, context);
+    return hubs;
+  };
   // Padded rows take four channels to an atomic, which repays moving them if each is hit often.
   const bool pads = !has_whole_rows && taps.slots > 1 && taps.entries() >= 4 * rows;
   if (std::is_same_v<T, A> && !taps.channels_first && !pads) {
-    const Sums<A> in_place{static_cast<A*>(params.features), 0, taps.channels, taps.channels};
-    kernel::cuda::fill_zero(in_place.data, rows * taps.channels, context);
-    add_up(in_place);
+    A* features = static_cast<A*>(params.features);
+    const HubCopies<A> hubs = cleared(features, taps.channels);
+    add_up({features, 0, taps.channels, taps.channels, hubs});
+    add_hub_copies(hubs, features, 1, rows, taps.channels, context);
     return;
   }
   const auto in_patches = [](int channels) { return ceil_div(channels, kWide) * kWide; };
@@ -177,10 +206,10 @@ void spread(const SpreadParams& params, const kernel::CudaContext& context) {
   const auto step = static_cast<int>(
       std::min<int64_t>(std::max<int64_t>(tiles, 1) * kTileChannels, in_patches(taps.channels)));
   A* workspace = context.scratch->take<A>(rows * step);
-  kernel::cuda::fill_zero(workspace, rows * step, context);
+  const HubCopies<A> hubs = cleared(workspace, step);
   for (int first = 0; first < taps.channels; first += step) {
     const int channels = std::min(step, taps.channels - first);
-    const Sums<A> sums{workspace, first, channels, in_patches(channels)};
+    const Sums<A> sums{workspace, first, channels, in_patches(channels), hubs};
     add_up(sums);
     launch(deliver<T>,
            ceil_div<int64_t>(rows, kTilePoints) * ceil_div(sums.channels, kTileChannels),

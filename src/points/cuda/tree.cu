@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kBranchSize)
     }
   }
   tree.points[position] = point;
-  const Box<T> leaf = Box<T>::around(point.at).of_warp();
+  const Box<T> leaf = Box<T>::around(point.at, point.row).of_warp();
   if (thread_in_warp() == 0) {
     leaves[warp_in_block()] = leaf;
     tree.leaves[position / kLeafSize] = leaf;
@@ -63,7 +63,29 @@ __global__ void __launch_bounds__(kBranchSize)
   }
 }
 
+// A warp owns a trunk.
+template <class T>
+__global__ void __launch_bounds__(kWarpSize) fill_trunks(const Tree<T> tree, int branches) {
+  const int64_t branch = thread_in_grid();
+  const Box<T> trunk = (branch < branches ? tree.branches[branch] : Box<T>::empty()).of_warp();
+  if (thread_in_warp() == 0) {
+    tree.trunks[blockIdx.x] = trunk;
+  }
+}
+
 }  // namespace
+
+template <class T>
+Tree<T> with_trunks(Tree<T> tree, const Clouds& clouds, const kernel::CudaContext& context) {
+  // A stack's sizes are on the device, so its largest cloud may have nearly all the points.
+  if (clouds.mean_size() > 8 * kTrunkSize || clouds.size_bound() > 32 * kTrunkSize) {
+    const int trunks = kernel::ceil_div(clouds.rows, kTrunkSize);
+    tree.trunks = context.scratch->take<Box<T>>(trunks);
+    kernel::cuda::launch(fill_trunks<T>, trunks, kWarpSize, context, tree,
+                         kernel::ceil_div(clouds.rows, kBranchSize));
+  }
+  return tree;
+}
 
 template <class T>
 Tree<T> build_tree(const Xyz<T>* xyz, const Clouds& clouds, const kernel::CudaContext& context) {
@@ -77,6 +99,8 @@ Tree<T> build_tree(const Xyz<T>* xyz, const Clouds& clouds, const kernel::CudaCo
   return tree;
 }
 
+template Tree<float> with_trunks(Tree<float>, const Clouds&, const kernel::CudaContext&);
+template Tree<double> with_trunks(Tree<double>, const Clouds&, const kernel::CudaContext&);
 template Tree<float> build_tree(const Xyz<float>*, const Clouds&, const kernel::CudaContext&);
 template Tree<double> build_tree(const Xyz<double>*, const Clouds&, const kernel::CudaContext&);
 

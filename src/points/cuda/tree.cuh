@@ -1,7 +1,8 @@
 // The points of a stack in order of cloud, then along a Hilbert curve, with a box around each leaf
-// of 32 points and each branch of 32 leaves. A warp thus tests a whole level with one load.
+// of 32 points, each branch of 32 leaves and, in large clouds, each trunk of 32 branches. A warp
+// thus tests all children of a box with one load.
 //
-// Clouds keep their spans of positions, so the leaf and the branch at a border hold points of both.
+// Clouds keep their spans of positions, so the boxes at a border hold points of both.
 #pragma once
 
 #include "points/clouds.h"
@@ -12,6 +13,7 @@ namespace offgrid::points::cuda {
 
 constexpr int kLeafSize = kWarpSize;
 constexpr int kBranchSize = kLeafSize * kWarpSize;
+constexpr int kTrunkSize = kBranchSize * kWarpSize;
 
 template <class T>
 struct alignas(16) Point {
@@ -21,23 +23,24 @@ struct alignas(16) Point {
 
 template <class T>
 struct alignas(16) Box {
-  alignas(16) Xyz<T> low;
+  Xyz<T> low;
+  int first_row;  // the lowest. Ties go to the lowest, so this prunes equal points
   alignas(16) Xyz<T> high;
 
   static __device__ __forceinline__ Box empty() {
     constexpr T kFar = kernel::kInfinity<T>;
-    return {{kFar, kFar, kFar}, {-kFar, -kFar, -kFar}};
+    return {{kFar, kFar, kFar}, kHighest<int>, {-kFar, -kFar, -kFar}};
   }
 
-  static __device__ __forceinline__ Box around(const Xyz<T>& p) {
+  static __device__ __forceinline__ Box around(const Xyz<T>& p, int row) {
     Box box = empty();
     if (p.is_finite()) {
-      box = {p, p};
+      box = {p, row, p};
     }
     return box;
   }
 
-  // Ignores NaN.
+  // Ignores NaN, and leaves first_row alone.
   __device__ __forceinline__ void include(const Box& other) {
     low = {fmin(low.x, other.low.x), fmin(low.y, other.low.y), fmin(low.z, other.low.z)};
     high = {fmax(high.x, other.high.x), fmax(high.y, other.high.y), fmax(high.z, other.high.z)};
@@ -52,8 +55,9 @@ struct alignas(16) Box {
                       __shfl_xor_sync(kWholeWarp, p.y, step),
                       __shfl_xor_sync(kWholeWarp, p.z, step)};
       };
-      box.include({swap(box.low), swap(box.high)});
+      box.include({swap(box.low), 0, swap(box.high)});
     }
+    box.first_row = warp_min(first_row);
     return box;
   }
 
@@ -62,6 +66,13 @@ struct alignas(16) Box {
     const auto gap = [](T from, T to, T at) { return fmax(fmax(from - at, at - to), T{0}); };
     return rank_of(
         squared_length(gap(low.x, high.x, p.x), gap(low.y, high.y, p.y), gap(low.z, high.z, p.z)));
+  }
+
+  // No point in the box has a higher squared distance.
+  [[nodiscard]] __device__ __forceinline__ T farthest_from(const Xyz<T>& p) const {
+    const auto span = [](T from, T to, T at) { return fmax(at - from, to - at); };
+    return squared_length(span(low.x, high.x, p.x), span(low.y, high.y, p.y),
+                          span(low.z, high.z, p.z));
   }
 };
 
@@ -77,7 +88,12 @@ struct Tree {
   Point<T>* points = nullptr;
   Box<T>* leaves = nullptr;
   Box<T>* branches = nullptr;
+  Box<T>* trunks = nullptr;  // optional
 };
+
+// Gives the tree its trunks, if its clouds are large enough to repay a launch.
+template <class T>
+Tree<T> with_trunks(Tree<T> tree, const Clouds& clouds, const kernel::CudaContext& context);
 
 // In scratch memory. There must be at least one point.
 template <class T>

@@ -10,6 +10,7 @@
 
 #include "core/checks.h"
 #include "core/precision.h"
+#include "points/holes.h"
 #include "points/layout.h"
 #include "points/mlp/problem.h"
 #include "points/taps.h"
@@ -89,13 +90,16 @@ class Builder {
   // Call once the source, the pool and the first weight are in place.
   void choose_path(int64_t points) { fuses_ = can_fuse(problem, points); }
 
-  [[nodiscard]] Tensor multiplied(const Tensor& features, const Tensor& weight) const {
+  // `xyz` is optional, and says which of the features are those of holes.
+  [[nodiscard]] Tensor multiplied(const Tensor& features, const Tensor& weight,
+                                  const Tensor& xyz) const {
     const int64_t missing = fuses_ ? padded(static_cast<int>(weight.size(0))) - weight.size(0) : 0;
-    const Tensor products =
-        at::linear(channels_last(cast(features, dtype)),
-                   missing > 0 ? at::constant_pad_nd(weight.flatten(1), {0, 0, 0, missing})
-                               : weight.flatten(1));
-    return cast(products.flatten(0, -2), dtype);
+    const Tensor rows = channels_last(cast(features, dtype));
+    const Tensor matrix = missing > 0 ? at::constant_pad_nd(weight.flatten(1), {0, 0, 0, missing})
+                                      : weight.flatten(1);
+    return cast(xyz.defined() ? linear_without_holes(problem.op, rows.flatten(0, -2), matrix, xyz)
+                              : at::linear(rows, matrix).flatten(0, -2),
+                dtype);
   }
 
   [[nodiscard]] Tensor run() const {
@@ -165,7 +169,7 @@ Tensor grouped(const Reads& reads, bool is_stack, const Tensor& xyz, const Tenso
   Problem& problem = builder.problem;
   const at::DimVector sizes =
       is_stack ? at::DimVector{xyz.size(0), 3} : at::DimVector{xyz.size(0), 3, xyz.size(1)};
-  problem.source = resolve_rows(reads, sizes).flatten(0, -2);
+  problem.source = resolve_rows(reads, sizes, xyz, new_xyz).flatten(0, -2);
   problem.pool = pool_of(options.pool);
   problem.clouds = is_stack ? -1 : xyz.size(0);
   problem.cloud_rows = is_stack ? 0 : new_xyz.size(1);
@@ -184,7 +188,9 @@ Tensor grouped(const Reads& reads, bool is_stack, const Tensor& xyz, const Tenso
     problem.origins = cast(new_xyz, builder.dtype).flatten(0, -2);
   }
   if (is_wide) {
-    problem.table = builder.multiplied(features, parts.back());
+    // No slot reads a hole, so only the weight's gradient could meet one.
+    const bool meets_holes = at::GradMode::is_enabled() && parts.back().requires_grad();
+    problem.table = builder.multiplied(features, parts.back(), meets_holes ? xyz : Tensor());
   } else if (channels > 0) {
     const Tensor rows = channels_last(cast(features, builder.dtype)).flatten(0, -2);
     problem.direct = options.use_xyz ? at::cat({problem.direct, rows}, 1) : rows;
@@ -193,7 +199,8 @@ Tensor grouped(const Reads& reads, bool is_stack, const Tensor& xyz, const Tenso
 }
 
 Tensor interpolated(std::string_view op, bool is_stack, const Tensor& features, const Tensor& idx,
-                    const Tensor& weight, const Tensor& skip, MlpLayers layers) {
+                    const Tensor& weight, const Tensor& skip, MlpLayers layers,
+                    const ops::InterpolatedMlpOptions& options) {
   core::check_floating(op, "features", features);
   core::check_floating(op, "weight", weight);
   if (is_stack) {
@@ -207,6 +214,17 @@ Tensor interpolated(std::string_view op, bool is_stack, const Tensor& features, 
   core::check_same_device(op, "idx", idx, "features", features);
   core::check_same_device(op, "weight", weight, "features", features);
   const int64_t skipped = check_features(op, "skip", skip, idx);
+  const auto check_points = [&](std::string_view name, const Tensor& xyz, int64_t points) {
+    if (xyz.defined()) {
+      check_coordinates(op, name, xyz, is_stack);
+      core::check_same_device(op, name, xyz, "features", features);
+      TORCH_CHECK(xyz.size(-2) == points && (is_stack || xyz.size(0) == idx.size(0)), op, ": ",
+                  name, " of shape ", xyz.sizes(), " does not suit features of shape ",
+                  features.sizes(), " and idx of shape ", idx.sizes());
+    }
+  };
+  check_points("unknown", options.unknown, idx.size(-2));
+  check_points("known", options.known, features.size(is_stack ? 0 : 2));
   check_layers(op, layers, features.size(1) + skipped, idx.numel() / 3, features);
 
   Builder builder(op, layers, features.scalar_type() == at::kDouble);
@@ -220,9 +238,9 @@ Tensor interpolated(std::string_view op, bool is_stack, const Tensor& features, 
   builder.choose_path(is_stack ? features.size(0) : features.size(0) * features.size(2));
   const std::vector<Tensor> parts =
       skipped > 0 ? first.split_with_sizes({features.size(1), skipped}, 1) : std::vector{first};
-  problem.table = builder.multiplied(features, parts.front());
+  problem.table = builder.multiplied(features, parts.front(), options.known);
   if (skipped > 0) {
-    problem.addend = builder.multiplied(skip, parts.back());
+    problem.addend = builder.multiplied(skip, parts.back(), options.unknown);
   }
   return builder.run();
 }
@@ -258,15 +276,17 @@ Tensor stack_grouped_mlp(const Tensor& xyz, const Tensor& xyz_cnt, const Tensor&
 }
 
 Tensor interpolated_mlp(const Tensor& features, const Tensor& idx, const Tensor& weight,
-                        const std::optional<Tensor>& skip, MlpLayers layers) {
+                        const std::optional<Tensor>& skip, MlpLayers layers,
+                        const InterpolatedMlpOptions& options) {
   return points::mlp::interpolated("interpolated_mlp", false, features, idx, weight,
-                                   skip.value_or(Tensor()), layers);
+                                   skip.value_or(Tensor()), layers, options);
 }
 
 Tensor stack_interpolated_mlp(const Tensor& features, const Tensor& idx, const Tensor& weight,
-                              const std::optional<Tensor>& skip, MlpLayers layers) {
+                              const std::optional<Tensor>& skip, MlpLayers layers,
+                              const InterpolatedMlpOptions& options) {
   return points::mlp::interpolated("stack_interpolated_mlp", true, features, idx, weight,
-                                   skip.value_or(Tensor()), layers);
+                                   skip.value_or(Tensor()), layers, options);
 }
 
 }  // namespace offgrid::ops
