@@ -118,7 +118,8 @@ std::tuple<Tensor, Tensor> reduce_with_arg(const Call& call, std::string_view na
                              .start = start,
                              .last_tie = options.tie == ops::Tie::kLast,
                              .fill = options.fill})
-          : segment::Reduced{.values = statistic(rows, axis.grouping(), name, start, options.fill)};
+          : segment::Reduced{.values = statistic(axis.with_ones_in_gaps(rows), axis.grouping(),
+                                                 name, start, options.fill)};
   const Tensor values = axis.groups_out(reduced.values);
   return {deliver(call, values.dtype() == src.dtype() ? values : values.to(src.scalar_type())),
           has_arg(name) ? axis.arg_out(reduced.detail) : Tensor()};

@@ -4,6 +4,7 @@
 
 #include <ATen/OpMathType.h>
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/ones.h>
 #include <ATen/ops/ones_like.h>
 #include <ATen/ops/where.h>
 
@@ -111,7 +112,16 @@ Tensor source_gradient(const Backward& pass) {
 }  // namespace
 
 Tensor composed_source_gradient(const Backward& pass) {
-  return source_gradient(widened(pass)).to(pass.src.scalar_type());
+  Backward wide = widened(pass);
+  if (pass.grouping.index.defined() || pass.src.is_meta()) {
+    return source_gradient(wide).to(pass.src.scalar_type());
+  }
+  // An indptr may leave rows outside all groups. They can hold anything, and get 0.
+  const Tensor everywhere =
+      at::ones(pass.grouping.group_sizes(pass.src), pass.src.options().dtype(at::kByte));
+  const Tensor is_outside = gather(everywhere, pass.grouping) == 0;
+  wide.src = wide.src.masked_fill(is_outside, 1);
+  return source_gradient(wide).masked_fill(is_outside, 0).to(pass.src.scalar_type());
 }
 
 Tensor composed_start_gradient(const Backward& pass) {

@@ -5,20 +5,23 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/ones.h>
 #include <c10/util/accumulate.h>
 
 #include "core/checks.h"
 #include "core/launch.h"
+#include "segment/primitives.h"
 
 namespace offgrid::scatter {
 namespace {
 
 using at::Tensor;
 
-void check_size(std::string_view op, std::string_view owner, std::string_view unit, int64_t has,
-                std::optional<int64_t> wanted) {
-  TORCH_CHECK(has == wanted.value_or(has), op, ": ", owner, " has ", has, " ", unit,
-              ", but the other arguments call for ", wanted.value_or(has));
+void check_size(const GroupedAxis::Request& request, std::string_view owner, std::string_view unit,
+                int64_t has, std::optional<int64_t> wanted) {
+  TORCH_CHECK(has == wanted.value_or(has), request.op, ": ", owner, " has ", has, " ", unit,
+              ", but the other arguments call for ", wanted.value_or(has), " along dim ",
+              request.dim);
 }
 
 }  // namespace
@@ -43,8 +46,8 @@ void GroupedAxis::use_plan(const Request& request, const Tensor& values,
   grouping_ = plan.grouping();
   grouping_.op = request.op;
   core::check_same_device(request.op, "the plan", grouping_.indptr, "src", values);
-  check_size(request.op, "the plan", "rows", plan.rows(), request.rows);
-  check_size(request.op, "the plan", "groups", plan.dim_size(), request.groups);
+  check_size(request, "the plan", "rows", plan.rows(), request.rows);
+  check_size(request, "the plan", "groups", plan.dim_size(), request.groups);
   core::keep_for_current_stream({grouping_.index, grouping_.indptr, grouping_.order});
   rows_ = plan.rows();
   groups_ = plan.dim_size();
@@ -77,12 +80,14 @@ void GroupedAxis::use_indptr(const Request& request, const Tensor& values, const
   const std::string_view op = request.op;
   core::check_index(op, "indptr", indptr);
   core::check_same_device(op, "indptr", indptr, "src", values);
-  TORCH_CHECK(indptr.dim() > 0 && indptr.size(-1) > 0, op,
+  TORCH_CHECK(indptr.dim() > 0 && (indptr.size(-1) > 0 || values.numel() == 0), op,
               ": indptr must have at least one offset along its last axis, but has shape ",
               indptr.sizes());
-  const Tensor offsets = split_batches("indptr", indptr);
+  // With nothing to reduce, no offsets stand for no groups, as one offset does.
+  const Tensor offsets =
+      split_batches("indptr", indptr.size(-1) > 0 ? indptr : at::constant_pad_nd(indptr, {0, 1}));
   groups_ = offsets.size(-1) - 1;
-  check_size(op, "indptr", "groups", groups_, request.groups);
+  check_size(request, "indptr", "groups", groups_, request.groups);
   rows_ = request.rows.has_value()
               ? *request.rows
               : std::max<int64_t>(core::read_largest(op, offsets.select(-1, -1), "output_size"), 0);
@@ -182,6 +187,16 @@ Tensor GroupedAxis::first_rows(const Tensor& like) const {
 
 Tensor GroupedAxis::rows_in(const Tensor& tensor) const {
   return axes_.empty() ? tensor : to_batches(tensor).flatten(1, 2);
+}
+
+Tensor GroupedAxis::with_ones_in_gaps(const Tensor& rows) const {
+  if (gap_groups_ == 0 || axes_.empty()) {
+    return rows;
+  }
+  const Tensor is_real = at::ones({1, batches_, groups_, 1}, rows.options().dtype(at::kByte));
+  const Tensor is_member = segment::gather(
+      at::constant_pad_nd(is_real, {0, 0, 0, gap_groups_}).flatten(1, 2), grouping_);
+  return rows.is_meta() ? rows : rows.masked_fill(is_member == 0, 1);
 }
 
 Tensor GroupedAxis::groups_in(const Tensor& tensor) const {

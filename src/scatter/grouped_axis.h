@@ -43,6 +43,10 @@ class GroupedAxis {
   [[nodiscard]] at::Tensor groups_out(const at::Tensor& tensor) const;
   [[nodiscard]] at::Tensor arg_out(const at::Tensor& arg) const;
 
+  // Takes rows_in's result. The rows between two batches' groups are reduced and thrown away, and
+  // their zeros or NaN would make a product or a quotient fail.
+  [[nodiscard]] at::Tensor with_ones_in_gaps(const at::Tensor& rows) const;
+
  private:
   void use_plan(const Request& request, const at::Tensor& values, const ops::IndexPlan& plan);
   void use_index(const Request& request, const at::Tensor& values, const at::Tensor& index);

@@ -90,7 +90,11 @@ void check_reduce(std::string_view caller, std::string_view reduce) {
 }
 
 Tensor gather_groups(const Tensor& src, const Groups& index, int64_t dim) {
-  return calls::gather(unsorted("gather_groups", src, index, dim, {}, {}));
+  // A forgotten `dim` shows up as an index out of range, which a kernel may report much later.
+  const bool has_other_axes = dim == -1 && src.dim() > 1;
+  return calls::gather(
+      unsorted(has_other_axes ? "gather_groups with dim = -1, the last axis" : "gather_groups", src,
+               index, dim, {}, {}));
 }
 
 Tensor index_backward(const Tensor& grad, const Groups& index, const Tensor& arg, int64_t dim) {

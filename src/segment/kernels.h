@@ -78,16 +78,6 @@ struct SortParams {
   uint32_t* order;
 };
 
-// A stable radix sort by the low bits of the keys. CUDA only.
-struct PairSortParams {
-  const uint32_t* keys;
-  const uint32_t* values;
-  int64_t count;
-  int bits;
-  uint32_t* sorted_keys;
-  uint32_t* sorted_values;
-};
-
 // Joins independent indices or indptrs into one: out[b, i] = values[b, i] + b * step.
 struct JoinParams {
   kernel::IndexView values;
@@ -113,7 +103,6 @@ void run(const PlaceParams& params, const kernel::CudaContext& context);
 void run(const ExpandParams& params, const kernel::CudaContext& context);
 void run(const IndptrParams& params, const kernel::CudaContext& context);
 void run(const SortParams& params, const kernel::CudaContext& context);
-void run(const PairSortParams& params, const kernel::CudaContext& context);
 void run(const JoinParams& params, const kernel::CudaContext& context);
 
 }  // namespace offgrid::segment

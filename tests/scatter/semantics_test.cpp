@@ -170,6 +170,49 @@ TEST_P(Semantics, UncoveredRowsGetNoGradient) {
   expect_gradient(ops::segment_mean_csr(x, longs({1, 3})), x, {0, 0.5, 0.5, 0, 0, 0, 0, 0});
 }
 
+TEST_P(Semantics, UncoveredRowsMayHoldAnything) {
+  const Tensor indptr = longs({1, 3, 1, 3}).view({2, 2});
+  for (const bool create_graph : {false, true}) {
+    const Tensor x = leaf({0, 2, 4, kNan, 0, 1, 2, kInf}).view({2, 4});
+    const auto gradient_of = [&](const Tensor& src, const Tensor& offsets, const char* reduce) {
+      return gradient(ops::segment_csr(src, offsets, {}, reduce), src, create_graph);
+    };
+    EXPECT_TRUE(holds(gradient_of(x, indptr, "mul"), {0, 4, 2, 0, 0, 2, 1, 0}));
+    EXPECT_TRUE(
+        holds(gradient_of(x, indptr, "div"), {0, -1 / 16.0, -1 / 32.0, 0, 0, -0.5, -0.25, 0}));
+    EXPECT_TRUE(holds(gradient_of(x[0], indptr[0], "mul"), {0, 4, 2, 0}));
+    EXPECT_TRUE(holds(gradient_of(x[0], indptr[0], "div"), {0, -1 / 16.0, -1 / 32.0, 0}));
+
+    const Tensor y = leaf({kNan, 1, 1, kInf});
+    const ops::Groups groups = ops::Groups::from_indptr(indptr[0]);
+    EXPECT_TRUE(
+        holds(gradient(ops::scatter_logsumexp(y, groups, 0), y, create_graph), {0, 0.5, 0.5, 0}));
+    EXPECT_TRUE(holds(gradient(ops::scatter_std(y, groups, 0), y, create_graph), {0, 0, 0, 0}));
+  }
+  EXPECT_TRUE(holds(
+      ops::segment_csr(longs({0, 1, -1, 0, 0, 1, 1, 0}).view({2, 4}), indptr, {}, "div"), {-1, 1}));
+}
+
+TEST_P(Semantics, AnEmptyIndptrSuitsAnEmptySource) {
+  const Tensor x = at::zeros({0, 0, 0, 16}, device()).requires_grad_();
+  for (const char* reduce : {"sum", "mean", "min", "max", "mul"}) {
+    const Tensor y = ops::segment_csr(x, longs({}), {}, reduce);
+    EXPECT_EQ(y.sizes(), x.sizes());
+    EXPECT_EQ(gradient(y, x).sizes(), x.sizes());
+  }
+  EXPECT_EQ(gradient(ops::gather_csr(x, longs({})), x).sizes(), x.sizes());
+  EXPECT_TRUE(
+      fails_with([] { ops::segment_sum_csr(floats({1}), longs({})); }, {"at least one offset"}));
+}
+
+TEST_P(Semantics, GatherNamesAForgottenDim) {
+  const Tensor groups = at::ones({5, 2}, device());
+  EXPECT_TRUE(fails_with([&] { ops::gather_groups(groups, longs({4})); },
+                         {"dim = -1", "out of range [0, 2)"}));
+  EXPECT_TRUE(fails_with([&] { ops::gather_groups(groups, ops::IndexPlan(longs({4}))); },
+                         {"5 groups", "2 along dim 1"}));
+}
+
 TEST_P(Semantics, SegmentSumHasASecondDerivative) {
   const Tensor x = leaf({1, 2, 4});
   const Tensor first = gradient(ops::segment_sum_csr(x, longs({0, 2, 3})).square(), x, true);

@@ -184,6 +184,24 @@ TEST_P(Engine, AveragesColumnsWithUnsortedHubs) {
   }
 }
 
+// CUDA keeps copies of the hubs' sums. Small whole numbers add up exactly in any order.
+TEST_P(Engine, SumsRowsWithUnsortedHubs) {
+  constexpr int64_t kRows = 300'000;
+  const Tensor index =
+      at::where(at::rand({kRows}) < 0.6, at::randint(3, {kRows}) * 1111, at::randint(5000, {kRows}))
+          .to(at::kLong);
+  const Tensor counts = at::bincount(index, {}, 5000).clamp_min(1).unsqueeze(1);
+  for (const at::ScalarType dtype : {at::kFloat, at::kDouble, at::kInt}) {
+    const Tensor x = at::randint(-3, 4, {2, kRows, 3}).to(dtype);
+    const Tensor sums = x.new_zeros({2, 5000, 3}).index_add_(1, index, x);
+    EXPECT_TRUE(same(ops::scatter_sum(x.to(device()), index.to(device()), 1, {}, 5000), sums));
+    if (dtype != at::kInt) {
+      EXPECT_TRUE(close(ops::scatter_mean(x.to(device()), index.to(device()), 1, {}, 5000),
+                        sums / counts, 1e-6, 0));
+    }
+  }
+}
+
 TEST_P(Engine, ComputesStatisticsAcrossTiles) {
   for (const int64_t width : {1, 5, 24, 67}) {
     check_statistics(make_problem(skewed_lengths(width == 1 ? 30'000 : 9000), width != 5), width);

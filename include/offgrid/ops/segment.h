@@ -5,7 +5,8 @@
 //   index   [.., E], non-decreasing along its last axis. A plan, sorted or not, may stand in for a
 //           1-D index.
 //   indptr  [.., N + 1], non-decreasing, within [0, E]: group i is rows indptr[i] to
-//           indptr[i + 1] - 1. Rows outside all groups get no gradient.
+//           indptr[i + 1] - 1. Rows outside all groups may hold anything, and their gradient is 0.
+//           An empty indptr with an empty src has no groups.
 //
 // The grouped axis of `src` is the last axis of index or indptr. Their leading sizes are src's
 // or 1.

@@ -85,8 +85,8 @@ __global__ void __launch_bounds__(kThreads)
 
 constexpr int kBucketThreads = 1024;
 
-// Shared memory has no float atomics. A value that loses its one try goes to `sums`, since trying
-// again would make a much used group hold up the whole block.
+// A float atomic in shared memory is a loop of tries. Here a value that loses its one try goes to
+// `sums`, since trying again would make a much used group hold up the whole block.
 __device__ __forceinline__ void add_entries(const float4& quad, const ushort4& key_quad,
                                             uint32_t* cells, float* sums) {
   const float values[]{quad.x, quad.y, quad.z, quad.w};

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "segment/cuda/hub_copies.cuh"
 #include "segment/cuda/tiles.cuh"
 
 namespace offgrid::segment::cuda {
@@ -25,8 +26,7 @@ class HotGroups {
 
   // Returns the slot that took the value, or -1 if it belongs to another group.
   __device__ __forceinline__ int add(int group, Cell value) {
-    constexpr uint32_t kGoldenRatio = 0x9e3779b9U;
-    const auto slot = static_cast<int>(group * kGoldenRatio >> (32 - kSlotBits));
+    const auto slot = static_cast<int>(hash_of(group, kSlotBits));
     int owner = *static_cast<volatile int*>(groups_ + slot);
     if (owner == kFree) {
       owner = atomicCAS(groups_ + slot, kFree, group);

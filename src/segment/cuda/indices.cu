@@ -161,19 +161,6 @@ void run(const IndptrParams& params, const kernel::CudaContext& context) {
   });
 }
 
-void run(const PairSortParams& params, const kernel::CudaContext& context) {
-  size_t bytes = 0;
-  const auto sort = [&](void* workspace) {
-    kernel::cuda::check_status(
-        cub::DeviceRadixSort::SortPairs(
-            workspace, bytes, params.keys, params.sorted_keys, params.values, params.sorted_values,
-            static_cast<uint32_t>(params.count), 0, params.bits, context.stream),
-        context);
-  };
-  sort(nullptr);
-  sort(context.scratch->take<std::byte>(static_cast<int64_t>(bytes)));
-}
-
 // Sorts on only the bits that a group number can have.
 void run(const SortParams& params, const kernel::CudaContext& context) {
   auto* keys = context.scratch->take<uint32_t>(params.rows);
@@ -186,7 +173,15 @@ void run(const SortParams& params, const kernel::CudaContext& context) {
   while ((int64_t{1} << bits) < params.groups) {
     ++bits;
   }
-  run(PairSortParams{keys, positions, params.rows, bits, sorted_keys, params.order}, context);
+  size_t bytes = 0;
+  const auto sort = [&](void* workspace) {
+    kernel::cuda::check_status(cub::DeviceRadixSort::SortPairs(
+                                   workspace, bytes, keys, sorted_keys, positions, params.order,
+                                   static_cast<uint32_t>(params.rows), 0, bits, context.stream),
+                               context);
+  };
+  sort(nullptr);
+  sort(context.scratch->take<std::byte>(static_cast<int64_t>(bytes)));
   write_indptr(sorted_keys, params.rows, params.groups, params.indptr, context);
 }
 

@@ -4,6 +4,7 @@
 
 #include "segment/cuda/bucketed_sum.cuh"
 #include "segment/cuda/hot_groups.cuh"
+#include "segment/cuda/hub_copies.cuh"
 #include "segment/cuda/reduce.h"
 #include "segment/reducers.h"
 
@@ -162,6 +163,54 @@ __global__ void __launch_bounds__(kThreads)
   hot.drain([&](int group, Cell sum, int slot) { commit(group, sum, hot_counts[slot]); });
 }
 
+// The same for the sums of several columns, where a hub's go to one of its copies.
+template <class Accumulation>
+__global__ void __launch_bounds__(kThreads)
+    sum_columns(const __grid_constant__ Accumulation accumulation, const Grid grid,
+                const Cells<typename Accumulation::Cell> cells,
+                const HubCopies<typename Accumulation::Cell> hub_sums,
+                const HubCopies<Word> hub_counts, const kernel::FaultSink faults) {
+  using Cell = typename Accumulation::Cell;
+  const Segments& segments = accumulation.reducer.params.segments;
+  const Place place = grid.place();
+  Cell* sums = cells.values + segments.group_offset(place.slice, 0) + place.column;
+  const auto hub_column = static_cast<int>(place.slice * segments.width + place.column);
+  const bool counts = cells.counts != nullptr && hub_column == 0;
+  fold_runs(accumulation, grid, place, faults, [&](int64_t group, Cell sum, unsigned rows) {
+    const int slot = hub_sums.slot_of(static_cast<int>(group));
+    atomicAdd(slot < 0 ? sums + group * segments.width : hub_sums.copy(slot) + hub_column, sum);
+    if (counts) {
+      atomicAdd(slot < 0 ? cells.counts + group : hub_counts.copy(slot), Word{rows});
+    }
+  });
+}
+
+struct GroupOfRow {
+  kernel::IndexView index;
+  int64_t groups;
+
+  __device__ int operator()(int64_t row) const {
+    const int64_t group = index[row];
+    return kernel::in_range(group, groups) ? static_cast<int>(group) : -1;
+  }
+};
+
+template <class Accumulation, class Cell>
+void sum_with_hub_copies(const Accumulation& accumulation, const Grid& grid,
+                         const Cells<Cell>& cells, const HubCopies<Cell>& hub_sums,
+                         const kernel::CudaContext& context) {
+  const Segments& segments = accumulation.reducer.params.segments;
+  HubCopies<Word> hub_counts;
+  if (cells.counts != nullptr) {
+    hub_counts = HubCopies<Word>::sharing(hub_sums.hubs, 1, context);
+    kernel::cuda::fill_zero(hub_counts.cells, hub_counts.size(), context);
+  }
+  kernel::cuda::launch(sum_columns<Accumulation>, grid.blocks(segments.slices), kThreads, context,
+                       accumulation, grid, cells, hub_sums, hub_counts, context.faults);
+  add_hub_copies(hub_sums, cells.values, segments.slices, segments.groups, segments.width, context);
+  add_hub_copies(hub_counts, cells.counts, 1, segments.groups, 1, context);
+}
+
 // A thread owns one result.
 template <class Accumulation>
 __global__ void __launch_bounds__(kThreads)
@@ -189,7 +238,7 @@ bool went_by_buckets(const Accumulation& accumulation, const Cells<Cell>& cells,
   }
 }
 
-// Min and max read before they write, so a hub does not hold them up.
+// Min and max read before they write, so a hub holds them up only if its values keep improving.
 template <class Accumulation>
 auto kernel_for_many_groups(const Segments& segments) {
   if constexpr (Accumulation::kIsSum) {
@@ -210,24 +259,35 @@ void reduce_by_index(const ReduceParams& params, bool in_place,
   const Segments& segments = params.segments;
   const int64_t results = segments.group_offset(segments.slices, 0);
 
+  const Grid across = Grid::across(segments.width, {});
+  const Grid long_tiles = across.split(segments.rows, segments.slices, kRunBatch, 256);
+  const bool has_few_groups = segments.groups * across.lanes <= kSharedCells &&
+                              long_tiles.tile_items() >= 2 * segments.groups;
+  const auto hub_sums = Accumulation::kIsSum && segments.width > 1 && !has_few_groups
+                            ? HubCopies<Cell>::for_rows(segments.rows, segments.groups,
+                                                        segments.slices * segments.width, context)
+                            : HubCopies<Cell>{};
+
   Cells<Cell> cells{
       in_place ? static_cast<Cell*>(params.out) : context.scratch->take<Cell>(results), nullptr};
-  kernel::cuda::fill_zero(cells.values, results, context);
+  clear_and_find_hubs(cells.values, results, hub_sums, segments.rows,
+                      GroupOfRow{segments.index, segments.groups}, context);
   if (accumulation.reducer.needs_count()) {
     cells.counts = context.scratch->take<Word>(segments.groups);
     kernel::cuda::fill_zero(cells.counts, segments.groups, context);
   }
 
-  const Grid across = Grid::across(segments.width, {});
-  const Grid long_tiles = across.split(segments.rows, segments.slices, kRunBatch, 256);
-  if (segments.groups * across.lanes <= kSharedCells &&
-      long_tiles.tile_items() >= 2 * segments.groups) {
+  const Grid short_tiles = across.split(segments.rows, segments.slices, kRunBatch, 4 * kRunBatch);
+  if (has_few_groups) {
     launch(accumulate<Accumulation, true>, long_tiles.blocks(segments.slices), kThreads, context,
            accumulation, long_tiles, cells, context.faults);
+  } else if (hub_sums.hubs != nullptr) {
+    if constexpr (Accumulation::kIsSum) {
+      sum_with_hub_copies(accumulation, short_tiles, cells, hub_sums, context);
+    }
   } else if (!went_by_buckets(accumulation, cells, context)) {
-    const Grid grid = across.split(segments.rows, segments.slices, kRunBatch, 4 * kRunBatch);
-    launch(kernel_for_many_groups<Accumulation>(segments), grid.blocks(segments.slices), kThreads,
-           context, accumulation, grid, cells, context.faults);
+    launch(kernel_for_many_groups<Accumulation>(segments), short_tiles.blocks(segments.slices),
+           kThreads, context, accumulation, short_tiles, cells, context.faults);
   }
   if (!in_place) {
     const Grid grid = across.split(segments.groups, 1, 1, 1);
