@@ -163,10 +163,13 @@ Tensor MraSelfAttentionImpl::forward(const Tensor& hidden_states, const Tensor& 
   if (options.attention()) {
     return joined_heads(options.attention()(queries, keys, values, mask));
   }
-  return joined_heads(ops::mra2_attention(
+  const Tensor heads = ops::mra2_attention(
       queries, keys, values, mask, budget_of(options), options.approx_mode(),
       options.initial_prior_first_n_blocks(), options.initial_prior_diagonal_n_blocks(),
-      is_training() ? options.attention_probs_dropout_prob() : 0));
+      is_training() ? options.attention_probs_dropout_prob() : 0);
+  // The backward pass reads `heads`, and the caller may change the result in place.
+  const Tensor joined = joined_heads(heads);
+  return joined.requires_grad() && joined.is_alias_of(heads) ? joined.clone() : joined;
 }
 
 ops::BlockLayout MraSelfAttentionImpl::layout(const Tensor& hidden_states, const Tensor& mask) {

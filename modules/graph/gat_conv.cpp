@@ -130,7 +130,11 @@ Tensor GATConvImpl::join_heads(const Tensor& heads, const Tensor& x_dst) {
   if (options.residual()) {
     y = y + res(x_dst);
   }
-  return bias.defined() ? y + bias.to(y.scalar_type()) : y;
+  if (bias.defined()) {
+    return y + bias.to(y.scalar_type());
+  }
+  // The backward pass reads `heads`, and the caller may change the result in place.
+  return y.requires_grad() && y.is_alias_of(heads) ? y.clone() : y;
 }
 
 Tensor GATConvImpl::forward(const Tensor& x, const ops::Edges& edges, const Tensor& edge_attr,

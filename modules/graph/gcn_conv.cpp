@@ -61,10 +61,17 @@ ops::WeightedGraph GCNConvImpl::cached(const Tensor& x, const ops::Edges& edges,
                                        const Tensor& edge_weight) {
   TORCH_CHECK(!edge_weight.defined() || !edge_weight.requires_grad(), kLayer,
               ": a cached graph cannot give edge_weight its gradient");
+  if (cache_.has_value()) {
+    const int64_t nodes = cache_->graph.plan().num_sources();
+    TORCH_CHECK(edges.size() == cache_->edges && x.size(-2) == nodes, kLayer,
+                ": the cached graph has ", nodes, " nodes and ", cache_->edges,
+                " edges, but this one has ", x.size(-2), " and ", edges.size(),
+                ". Call clear_cache() between graphs, or do not set cached");
+  }
   if (!cache_.has_value() || cache_->graph.plan().device() != x.device() ||
       cache_->dtype != weight_dtype(x)) {
     const auto [plan, weight] = normalized(x, edges, edge_weight);
-    cache_ = Cache{{plan, weight}, weight_dtype(x)};
+    cache_ = Cache{{plan, weight}, weight_dtype(x), edges.size()};
   }
   return cache_->graph;
 }

@@ -49,6 +49,9 @@ Tensor token_mask(std::string_view op, std::string_view name, const std::optiona
   }
   core::check_shape(op, name, *mask, {tokens.size(0), tokens.size(2)}, "[B, L]");
   core::check_same_device(op, name, *mask, "query", tokens);
+  TORCH_CHECK(at::isIntegralType(mask->scalar_type(), /*includeBool=*/true), op, ": ", name,
+              " must be bool or integer, but is ", mask->scalar_type(),
+              ". Pass mask == 0 for an additive mask, and mask != 0 for one of ones and zeros");
   return mask->to(at::kBool).contiguous();
 }
 

@@ -44,9 +44,46 @@ bool needs_gradient(const OptionalTensor& tensor) {
   return tensor.has_value() && tensor->requires_grad();
 }
 
-void check_unowned(std::string_view op, const OptionalTensor& owners) {
-  TORCH_CHECK(!owners.has_value() || !owners->defined(), op, ": has no derivative with owners");
+// The gradients of x and of the weights, where each result is weight * x along its winning edge.
+// Without `x`, the weights get none.
+variable_list gradients_of_winners(const Call& call, bool wants_x, const Tensor& x,
+                                   const Tensor& weight, const Tensor& winners,
+                                   const Tensor& grad) {
+  return {wants_x ? call.sum(grad, weight, true, winners) : Tensor(),
+          x.defined() ? call.dots(x, grad, winners) : Tensor()};
 }
+
+// That result for given winners, which second derivatives of min and max need. Its gradients come
+// from our kernels, since those of libtorch's gather would add up in varying order.
+struct AlongWinners : core::Function<AlongWinners> {
+  static Tensor forward(AutogradContext* context, const Tensor& x, const OptionalTensor& weight,
+                        const Tensor& winners, const Call& call) {
+    SavedCall::put(context, call);
+    context->save_for_backward(
+        {needs_gradient(weight) ? x : Tensor(), weight.value_or(Tensor()), winners});
+    // An extra edge from an extra node wins where there is no other.
+    const auto taken = [&](const Tensor& rows, const Tensor& index) {
+      return at::constant_pad_nd(rows, {0, 0, 0, 0, 0, 1})
+          .expand({-1, -1, x.size(2)})
+          .gather(0, index);
+    };
+    const Tensor edges = winners.to(at::kLong);
+    const Tensor sources =
+        at::constant_pad_nd(call.graph.by_source.edges.index, {0, 1}, call.graph.sources());
+    const Tensor values = taken(x, sources.to(at::kLong).take(edges));
+    return weight.has_value() ? (values * taken(weight->unsqueeze(2), edges)).to(x.scalar_type())
+                              : values;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    const variable_list saved = context->get_saved_variables();
+    variable_list gradients =
+        gradients_of_winners(SavedCall::get(context), context->needs_input_grad(0), saved[0],
+                             saved[1], saved[2], grads[0]);
+    gradients.resize(4);
+    return gradients;
+  }
+};
 
 struct Sum : core::Function<Sum> {
   static Tensor forward(AutogradContext* context, const Tensor& x, const OptionalTensor& weight,
@@ -61,8 +98,15 @@ struct Sum : core::Function<Sum> {
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     const Call& call = SavedCall::get(context);
     const variable_list saved = context->get_saved_variables();
-    check_unowned(call.op(), saved[2]);
     Tensor grad = grads[0];
+    if (const Tensor& owners = saved[2]; owners.defined()) {  // so this sum goes against the edges
+      const Call forth{.graph = call.graph.reversed()};
+      return core::leading_gradients(
+          launch_sum, {context->needs_input_grad(0)
+                           ? AlongWinners::apply(grad, if_defined(saved[1]), owners, forth)
+                           : Tensor(),
+                       saved[0].defined() ? forth.dots(grad, saved[0], owners) : Tensor()});
+    }
     if (call.is_mean && !grad.is_meta()) {
       const Tensor counts = call.graph.by_target.edges.indptr.diff().clamp_min(1).view({-1, 1, 1});
       grad = (grad / counts.to(core::sum_dtype(grad.scalar_type()))).to(grad.scalar_type());
@@ -103,11 +147,17 @@ struct Dots : core::Function<Dots> {
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     const Call& call = SavedCall::get(context);
     const variable_list saved = context->get_saved_variables();
-    check_unowned(call.op(), saved[2]);
+    const Tensor& owners = saved[2];
+    Tensor of_targets;
+    if (context->needs_input_grad(1)) {
+      of_targets = owners.defined()
+                       ? AlongWinners::apply(saved[0], OptionalTensor(grads[0]), owners, call)
+                       : call.sum(saved[0], grads[0], false);
+    }
     return core::leading_gradients(
         launch_dots,
-        {context->needs_input_grad(0) ? call.sum(saved[1], grads[0], true) : Tensor(),
-         context->needs_input_grad(1) ? call.sum(saved[0], grads[0], false) : Tensor()});
+        {context->needs_input_grad(0) ? call.sum(saved[1], grads[0], true, owners) : Tensor(),
+         of_targets});
   }
 };
 
@@ -124,58 +174,15 @@ struct Extreme : core::Function<Extreme> {
     return {values, winners};
   }
 
-  // From differentiable ops, for a backward pass that is itself recorded. An extra edge from an
-  // extra node wins where there is no other.
-  static variable_list composed(const Adjacency& graph, const Tensor& x, const Tensor& weight,
-                                const Tensor& winners, const Tensor& grad) {
-    const auto with_extra = [](const Tensor& rows) {
-      return at::constant_pad_nd(rows, {0, 0, 0, 0, 0, 1});
-    };
-    const Tensor edges = winners.to(at::kLong);
-    const Tensor nodes = at::constant_pad_nd(graph.by_source.edges.index, {0, 1}, graph.sources())
-                             .to(at::kLong)
-                             .take(edges);
-    const auto spread = [&](const Tensor& values, const Tensor& rows, int64_t count,
-                            int64_t width) {
-      return values.new_zeros({count + 1, values.size(1), width})
-          .scatter_add(0, rows, values)
-          .narrow(0, 0, count);
-    };
-    const Tensor wide = grad.to(core::sum_dtype(grad.scalar_type()));
-    const Tensor weighted =
-        weight.defined()
-            ? wide * with_extra(weight.unsqueeze(2)).expand({-1, -1, grad.size(2)}).gather(0, edges)
-            : wide;
-    Tensor weight_grad;
-    if (x.defined()) {
-      const auto by_channel = [](const Tensor& values) {
-        return values.transpose(0, 1).flatten(1);
-      };
-      weight_grad =
-          wide.new_zeros({grad.size(1), graph.edges() + 1})
-              .scatter_add(1, by_channel(edges), by_channel(wide * with_extra(x).gather(0, nodes)))
-              .narrow(1, 0, graph.edges())
-              .t();
-    }
-    return core::leading_gradients(
-        launch_extreme,
-        {spread(weighted, nodes, graph.sources(), grad.size(2)).to(grad.scalar_type()),
-         weight_grad});
-  }
-
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     const Call& call = SavedCall::get(context);
     const variable_list saved = context->get_saved_variables();
     if (!grads[0].defined()) {
       return core::leading_gradients(launch_extreme, {});
     }
-    if (at::GradMode::is_enabled()) {
-      return composed(call.graph, saved[0], saved[1], saved[2], grads[0]);
-    }
-    return core::leading_gradients(
-        launch_extreme,
-        {context->needs_input_grad(0) ? call.sum(grads[0], saved[1], true, saved[2]) : Tensor(),
-         saved[0].defined() ? call.dots(saved[0], grads[0], saved[2]) : Tensor()});
+    const variable_list gradients = gradients_of_winners(call, context->needs_input_grad(0),
+                                                         saved[0], saved[1], saved[2], grads[0]);
+    return core::leading_gradients(launch_extreme, {gradients[0], gradients[1]});
   }
 };
 
@@ -223,7 +230,10 @@ struct AttentionSlopes : core::Function<AttentionSlopes> {
   }
 
   static variable_list backward(AutogradContext* /*context*/, const variable_list& /*grads*/) {
-    TORCH_CHECK(false, "gather_attention: has no second derivative");
+    TORCH_CHECK(
+        false,
+        "gather_attention: has no second derivative. GATConv::forward_with_attention has one, "
+        "as do scatter_softmax and gather_reduce, of which it is made");
   }
 };
 

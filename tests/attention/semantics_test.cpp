@@ -177,6 +177,32 @@ TEST_P(Attention, BuildsReadyMadeLayouts) {
       "#.. ..# ");
 }
 
+TEST_P(Attention, RefusesAMaskThatMightBeAdditive) {
+  const Tensor zeros = at::zeros({1, 1, 3, 1}, device());
+  const Tensor value = floats({1, 3, 100}).view({1, 1, 3, 1});
+  const auto layout = ops::BlockLayout::sliding_window({3, 3, 32, device()}, 3);
+  const auto attend = [&](const Tensor& mask) {
+    return std::get<0>(
+        ops::block_sparse_attention(zeros, zeros, value, layout, {.key_mask = mask}));
+  };
+  const Tensor additive = floats({0, 0, -kInf}).view({1, 3});
+  EXPECT_TRUE(holds(attend(additive == 0), {2, 2, 2}));
+  EXPECT_TRUE(holds(attend(longs({1, 1, 0}).view({1, 3})), {2, 2, 2}));
+
+  nn::BlockSparseAttention windowed(nn::BlockSparseAttentionOptions(2, 1));
+  nn::MraSelfAttention adaptive(nn::MraOptions().hidden_size(2).num_attention_heads(1));
+  windowed->to(device());
+  adaptive->to(device());
+  const Tensor x = at::ones({1, 3, 2}, device());
+  for (const auto& call : std::vector<std::function<void()>>{
+           [&] { attend(additive); }, [&] { attend(at::zeros_like(additive, at::kBFloat16)); },
+           [&] { ops::mra2_attention(zeros, zeros, value, additive, 1, "full"); },
+           [&] { ops::mra2_layout(zeros, zeros, additive, 1); }, [&] { windowed(x, additive); },
+           [&] { adaptive(x, additive); }}) {
+    EXPECT_TRUE(fails_with(call, {"must be bool or integer", "mask == 0"}));
+  }
+}
+
 TEST_P(Attention, ExplainsBadLayouts) {
   const Tensor lists = longs({0, 6}).view({1, 1, 1, 2});
   EXPECT_TRUE(fails_with([&] { BlockLayout::from_lists(lists, 6); },

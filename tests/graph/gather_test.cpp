@@ -104,6 +104,29 @@ TEST_P(Gather, FindsTheWinnersAmongManyEdges) {
 }
 
 // Scores far beyond exp's range, across the tiles of a hub.
+// A few sources win at thousands of targets, whose terms atomics would add in varying order.
+TEST_P(Gather, RepeatsRecordedGradientsOfExtremes) {
+  const Tensor list =
+      at::stack({at::randint(5, {20'000}), at::randint(4000, {20'000})}).to(device(), at::kLong);
+  const ops::GraphPlan plan(list, 5, 4000);
+  const Tensor x = at::randn({5, 24}, device()).requires_grad_();
+  const Tensor weight = at::randn({20'000}, device()).requires_grad_();
+  for (const char* reduce : {"min", "max"}) {
+    const auto derivatives = [&] {
+      const Tensor loss = ops::gather_reduce(x, plan, weight, reduce).sin();
+      const Tensor of_x = gradient(loss, x, /*create_graph=*/true);
+      const Tensor of_weight = gradient(loss, weight, /*create_graph=*/true);
+      const Tensor penalty = of_x.square().sum() + of_weight.square().sum();
+      return at::cat({of_x.flatten(), of_weight, gradient(penalty, x, true).flatten(),
+                      gradient(penalty, weight)});
+    };
+    const Tensor first = derivatives();
+    for (int run = 0; run < 3; ++run) {
+      EXPECT_TRUE(same(derivatives(), first));
+    }
+  }
+}
+
 TEST_P(Gather, AttendsAtEveryWidth) {
   at::manual_seed(2);
   constexpr int64_t kEdges = 9000;

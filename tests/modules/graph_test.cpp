@@ -66,16 +66,31 @@ TEST_P(GraphLayers, GcnRefusesANegativeDegree) {
 TEST_P(GraphLayers, CachedGcnKeepsItsFirstGraph) {
   nn::GCNConv conv = unit_gcn(nn::GCNConvOptions(1, 1).cached(true));
   const Tensor x = leaf({2, 0}).view({2, 1});
-  const Tensor loops = edges({0, 0});
+  const Tensor loops = edges({0, 1, 0, 1});
   {
     const c10::InferenceMode inference;
     conv(x, edges({0, 1, 1, 0}));
   }
   EXPECT_TRUE(holds(conv(x, loops), {1, 1}));
   EXPECT_TRUE(holds(gradient(conv(x, loops), x), {1, 1}));
+  EXPECT_TRUE(
+      fails_with([&] { conv(x, edges({0, 1})); }, {"2 edges", "has 2 and 1", "clear_cache"}));
+  EXPECT_TRUE(fails_with([&] { conv(at::cat({x, x}), loops); }, {"2 nodes", "has 4 and 2"}));
   conv->clear_cache();
   EXPECT_TRUE(holds(conv(x, loops), {2, 0}));
-  EXPECT_TRUE(fails_with([&] { conv(x, loops, leaf({1})); }, {"cached", "gradient"}));
+  EXPECT_TRUE(fails_with([&] { conv(x, loops, leaf({1, 1})); }, {"cached", "gradient"}));
+}
+
+TEST_P(GraphLayers, GatNamesTheFormThatHasASecondDerivative) {
+  nn::GATConv conv(3, 2);
+  conv->to(device());
+  const Tensor x = at::randn({4, 3}, device()).requires_grad_();
+  const auto twice = [&](const Tensor& y) {
+    return gradient(gradient(y.square(), x, true).square(), x);
+  };
+  EXPECT_TRUE(
+      fails_with([&] { twice(conv(x, ring())); }, {"second derivative", "forward_with_attention"}));
+  EXPECT_GT(twice(conv->forward_with_attention(x, ring()).y).abs().sum().item<double>(), 0);
 }
 
 TEST_P(GraphLayers, AgreeWithAPlanACloneAndAutocast) {

@@ -90,6 +90,40 @@ TEST_P(Modules, AreTwiceDifferentiable) {
   EXPECT_TRUE(gradgradcheck(network, {rows().to(at::kDouble) / 7}));
 }
 
+TEST_P(Modules, GiveResultsThatMayChangeInPlace) {
+  const auto expect_in_place = [](auto module, at::IntArrayRef sizes, const auto&... rest) {
+    module->to(device());
+    module->eval();
+    const Tensor x = at::randn(sizes, device()).requires_grad_();
+    const Tensor expected = gradient(module(x, rest...).relu(), x);
+    EXPECT_TRUE(close(gradient(module(x, rest...).relu_(), x), expected, 1e-5, 1e-6)) << *module;
+  };
+  expect_in_place(nn::GATConv(nn::GATConvOptions(2, 3).heads(2).bias(false)), {3, 2}, edges());
+  for (const int64_t out : {1, 4}) {
+    expect_in_place(nn::GCNConv(nn::GCNConvOptions(2, out).bias(false)), {3, 2}, edges());
+    expect_in_place(nn::GCNConv(nn::GCNConvOptions(2, out).bias(false).cached(true)), {5, 3, 2},
+                    edges());
+    expect_in_place(nn::SAGEConv(nn::SAGEConvOptions(2, out).bias(false).root_weight(false)),
+                    {3, 2}, edges());
+    using Disco = nn::DiscreteContinuousConvS2Options;
+    expect_in_place(nn::DiscreteContinuousConvS2(Disco(2, out, {5, 8}, {5, 8}).bias(false)),
+                    {1, 2, 5, 8});
+    expect_in_place(nn::DiscreteContinuousConvTransposeS2(Disco(2, out, {5, 8}, {9, 16})),
+                    {1, 2, 5, 8});
+  }
+  const Tensor index = longs({1, 0, 1});
+  for (const char* reduce : {"sum", "mean", "max", "mul", "div"}) {
+    expect_in_place(nn::ScatterPool(reduce), {3, 2}, index);
+  }
+  expect_in_place(nn::SoftmaxAggregation(), {3, 2}, index);
+  expect_in_place(nn::AttentionalAggregation(Linear(2, 1)), {3, 2}, index);
+  expect_in_place(nn::MraSelfAttention(nn::MraOptions().hidden_size(8).num_attention_heads(2)),
+                  {1, 40, 8});
+  expect_in_place(nn::QuadratureS2(5, 8), {2, 5, 8});
+  expect_in_place(nn::SharedMlp(nn::SharedMlpOptions({2, 4})), {3, 2, 5});
+  expect_in_place(nn::GroupAll(), {2, 5, 3});
+}
+
 TEST_P(Modules, ExplainBadInput) {
   nn::GINConv conv(mlp());
   nn::AttentionalAggregation attention(Linear(2, 3));

@@ -1,5 +1,5 @@
-// Attention layers on [B, L, E]. A mask is [B, L], nonzero for a real token; pass {} for none. The
-// MRA layers have the parameter names of Hugging Face's MRA model.
+// Attention layers on [B, L, E]. A mask is bool or integer [B, L], nonzero for a real token; pass
+// {} for none. The MRA layers have the parameter names of Hugging Face's MRA model.
 #pragma once
 
 #include <cstdint>

@@ -61,7 +61,7 @@ struct GCNConvOptions {
   /// A new self loop weighs 2, and not 1.
   TORCH_ARG(bool, improved) = false;
   /// Keep the first call's normalised graph, and ignore the edges and weights of later calls, until
-  /// `clear_cache` or a change of device or dtype.
+  /// `clear_cache` or a change of device or dtype. Another number of nodes or edges is an error.
   TORCH_ARG(bool, cached) = false;
   /// Give each node exactly one loop; one that exists keeps its weight. By default, as `normalize`.
   TORCH_ARG(std::optional<bool>, add_self_loops);
@@ -94,6 +94,7 @@ class GCNConvImpl : public detail::GraphModule<GCNConvImpl, 3> {
   struct Cache {
     ops::WeightedGraph graph;
     at::ScalarType dtype;
+    int64_t edges;  ///< as given, before any loops
   };
 
   /// The plan, and its weights.

@@ -75,7 +75,8 @@ class BlockLayout {
 };
 
 struct AttentionOptions {
-  /// [B, Lk], nonzero for a real key. Masked keys and values may hold anything, even NaN.
+  /// Bool or integer [B, Lk], nonzero for a real key. A floating mask might be an additive one, and
+  /// is refused. Masked keys and values may hold anything, even NaN.
   std::optional<at::Tensor> key_mask = std::nullopt;
   /// Query i sees key j only if j <= i + Lk - Lq.
   bool causal = false;
@@ -101,10 +102,10 @@ std::tuple<at::Tensor, at::Tensor> block_sparse_attention(const at::Tensor& quer
 /// its `num_blocks` best pairs of 32-token blocks. With `approx_mode` "full", block means stand in
 /// for all other pairs; with "sparse", those are left out.
 ///
-/// `mask` is [B, L], nonzero for a real token, or absent; other tokens give 0. The priors go first
-/// in the budget: the rows and columns of the first blocks, and a band of that many blocks about
-/// the diagonal, rounded up to an odd number. Dropout acts on the exact pairs alone. Differentiable
-/// once, but not through the choice of pairs. Follows autocast.
+/// `mask` is bool or integer [B, L], nonzero for a real token, or absent; other tokens give 0. The
+/// priors go first in the budget: the rows and columns of the first blocks, and a band of that many
+/// blocks about the diagonal, rounded up to an odd number. Dropout acts on the exact pairs alone.
+/// Differentiable once, but not through the choice of pairs. Follows autocast.
 at::Tensor mra2_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                           const std::optional<at::Tensor>& mask, int64_t num_blocks,
                           std::string_view approx_mode, int64_t initial_prior_first_n_blocks = 0,
