@@ -7,8 +7,11 @@ namespace offgrid {
 /// data, such as an index out of range. The message names the op and the cause. The fault is
 /// cleared and the program can go on; the outputs of the faulty call are unspecified.
 ///
-/// Without this call, the first op on that device after the faulty kernel has finished throws
-/// instead, unless a CUDA graph is being captured. CPU ops throw at once.
+/// Without this call, the faulty kernel is noticed once it has finished: by the same thread's next
+/// op on that device, `CapturedStep` or `FusedAdam` step, unless a CUDA graph is being captured,
+/// and by any function that writes a file. If this call or a write throws another thread's fault,
+/// that thread still gets it too. A fault that nothing has thrown when the program ends is printed,
+/// and the exit status becomes 1. CPU ops throw at once.
 void synchronize();
 
 /// Ops register themselves when the library is loaded. A program that calls them only by name, and

@@ -6,12 +6,12 @@
 namespace offgrid::kernel::cuda {
 namespace {
 
-__device__ int claim_word = 0;
+__device__ int claim_words[kFaultSlots] = {};
 
 }  // namespace
 
-int claim_word_address(int** address) {
-  return cudaGetSymbolAddress(reinterpret_cast<void**>(address), claim_word);
+int claim_words_address(int** address) {
+  return cudaGetSymbolAddress(reinterpret_cast<void**>(address), claim_words);
 }
 
 }  // namespace offgrid::kernel::cuda

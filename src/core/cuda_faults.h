@@ -1,5 +1,8 @@
-// Each CUDA device's fault record, which kernels write and later host calls read.
+// The fault records of each CUDA device, which kernels write and later host calls read. Each thread
+// has its own, so a valid call never takes the report that another thread is owed.
 #pragma once
+
+#include <cstdint>
 
 #include <c10/core/Device.h>
 
@@ -7,14 +10,23 @@
 
 namespace offgrid::core {
 
-// The sink of the current device. Throws first if a finished kernel left a fault there, unless the
-// current stream is being captured.
+// libtorch's number for this thread, or in a backward pass for the one that ran the forward pass.
+uint64_t calling_thread();
+
+// The calling thread's sink on the current device. Throws first, as raise_pending_fault does.
 kernel::FaultSink open_fault_sink(c10::DeviceIndex device, const char* op);
 
-// Throws and clears the fault that finished kernels have left on `device`, if any.
-void raise_pending_fault(c10::DeviceIndex device);
+// Throws and clears the fault that finished kernels have left for `thread` on `device`, if any. It
+// does nothing while the current stream is being captured.
+void raise_pending_fault(c10::DeviceIndex device, uint64_t thread);
 
-// Waits for each device that has a record, then does the same.
+// The same on all devices.
+void raise_pending_fault(uint64_t thread);
+
+// The same for the calling thread, and then for any other, whose next call throws it again.
+void raise_any_fault();
+
+// Waits for each device that has records, then does the same.
 void synchronize_and_raise();
 
 }  // namespace offgrid::core

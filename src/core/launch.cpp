@@ -6,6 +6,7 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/InferenceMode.h>
+#include <torch/library.h>
 
 #ifdef __linux__
 #include <sys/mman.h>
@@ -36,6 +37,15 @@ void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t byte
   }
 #endif
 }
+
+#if OFFGRID_CUDA
+// For the libraries of files and of training, which do not link this one.
+TORCH_LIBRARY(offgrid_runtime, library) {
+  library.def("raise_fault(int? thread) -> ()", [](std::optional<int64_t> thread) {
+    thread.has_value() ? raise_pending_fault(static_cast<uint64_t>(*thread)) : raise_any_fault();
+  });
+}
+#endif
 
 }  // namespace
 
@@ -71,7 +81,7 @@ void finish_work([[maybe_unused]] c10::Device device) {
 #if OFFGRID_CUDA
   if (device.is_cuda()) {
     c10::cuda::getCurrentCUDAStream(device.index()).synchronize();
-    raise_pending_fault(device.index());
+    raise_pending_fault(device.index(), calling_thread());
   }
 #endif
 }

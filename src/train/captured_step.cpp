@@ -6,8 +6,11 @@
 #if OFFGRID_CUDA
 #include <ATen/cuda/CUDAEvent.h>
 #include <ATen/cuda/CUDAGraph.h>
+#include <ATen/record_function.h>
 #include <c10/cuda/CUDAGuard.h>
 #endif
+
+#include "io/device_faults.h"
 
 namespace offgrid::train {
 
@@ -35,6 +38,7 @@ struct CapturedStep::Recording {
   }
 
   void record(CapturedStep& step) {
+    thread = at::RecordFunction::currentThreadId();
     auto fresh = std::make_unique<at::cuda::CUDAGraph>();
     fresh->capture_begin({0, 0}, cudaStreamCaptureModeThreadLocal);
     try {
@@ -55,6 +59,7 @@ struct CapturedStep::Recording {
 
   c10::cuda::CUDAStream side;
   std::unique_ptr<at::cuda::CUDAGraph> graph;
+  uint64_t thread = at::RecordFunction::currentThreadId();  // which the kernels report faults to
   Tensor loss;
   std::vector<Tensor> gradients;
 };
@@ -89,6 +94,7 @@ Tensor CapturedStep::operator()() {
       recording_ = std::move(first);
       return recording_->loss;
     }
+    io::raise_device_fault(recording_->thread);
     if (recording_->graph == nullptr) {
       recording_->on_side([&] { recording_->record(*this); });
     }

@@ -35,7 +35,7 @@ Prefixes allowed_in(const std::string& file) {
        {"core/", "segment/", "attention/", "offgrid/ops/attention.h", "offgrid/ops/mra.h"}},
       {"src/graph/",
        {"core/", "segment/", "graph/", "offgrid/ops/graph.h", "offgrid/ops/indptr.h"}},
-      {"src/train/", {"train/", "offgrid/train/", "offgrid/io/"}},
+      {"src/train/", {"train/", "io/device_faults.h", "offgrid/train/", "offgrid/io/"}},
       {"include/offgrid/train/", {"offgrid/train/", "offgrid/io/"}},
       {"examples/consumer/", {"offgrid/"}},
       {"src/io/", {"io/", "offgrid/io/"}},

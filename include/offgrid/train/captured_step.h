@@ -17,6 +17,8 @@ namespace offgrid::train {
 /// the same shapes and control flow, and never wait for the device. Random numbers are drawn anew
 /// each time. The next call overwrites the loss and the gradients. On the CPU, every call runs
 /// `loss`.
+///
+/// A call first throws any bad data that earlier ones have met, as offgrid::synchronize describes.
 class CapturedStep {
  public:
   CapturedStep(std::vector<at::Tensor> parameters, std::function<at::Tensor()> loss);

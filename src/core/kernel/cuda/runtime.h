@@ -23,7 +23,11 @@ struct DeviceLimits {
 // Of the current device.
 DeviceLimits device_limits();
 
-// Finds the current device's FaultSink::claimed, which starts at zero. Returns a CUDA status.
-int claim_word_address(int** address);
+// Threads that report faults apart from each other.
+constexpr int kFaultSlots = 1024;
+
+// Finds the current device's FaultSink::claimed for each slot, which start at zero. Returns a CUDA
+// status.
+int claim_words_address(int** address);
 
 }  // namespace offgrid::kernel::cuda
