@@ -77,6 +77,7 @@ offgrid_example(offgrid_bench
   benchmark/report.cpp
   benchmark/scans.cpp
   benchmark/scatter.cpp
+  benchmark/skewed.cpp
   benchmark/sphere.cpp
   benchmark/zipf.cpp)
 # A rival must be as fast as the compiler can make it, and at::parallel_for needs OpenMP.

@@ -21,7 +21,7 @@ cxxopts::Options declare_options() {
       "", {{"family", "Only this family's rows", text(), "NAME"},
            {"filter", "Only rows whose family,workload,op,dtype contains this", text(), "TEXT"},
            {"csv", "Write the times to this file", text(), "FILE"},
-           {"bars", "Fail unless an H100 or H200 meets the bars in this file", text(), "FILE"},
+           {"bars", "Fail unless an H100 meets the bars in this file", text(), "FILE"},
            {"threads", "CPU threads; 0 leaves libtorch's choice", examples::number_value("0"), "N"},
            {"scale", "Multiply each workload's size by this", examples::number_value("1"), "X"},
            {"odd", "Use sizes just off the round ones, and ragged batches"},
@@ -44,6 +44,7 @@ int run_rows(const cxxopts::ParseResult& arguments) {
   std::ranges::move(point_layer_rows(), std::back_inserter(rows));
   std::ranges::move(sphere_rows(), std::back_inserter(rows));
   std::ranges::move(attention_rows(), std::back_inserter(rows));
+  std::ranges::move(skewed_rows(), std::back_inserter(rows));
   std::erase_if(rows, [&](const Row& row) {
     return (!text("family").empty() && row.family != text("family")) ||
            row.key().find(text("filter")) == std::string::npos;
@@ -63,9 +64,9 @@ int run_rows(const cxxopts::ParseResult& arguments) {
     allow_tf32(row.dtype == "tf32" && arguments.count("no-tf32") == 0);
     try {
       const Contest contest = row.prepare(setting);
-      const bool with_rivals = arguments.count("no-rivals") == 0 && !contest.rivals.empty();
-      report.add(row, measure(contest, device, peak, with_rivals));
-      if (with_rivals) {
+      const bool compares = arguments.count("no-rivals") == 0;
+      report.add(row, measure(contest, device, peak, compares && !contest.rivals.empty()));
+      if (compares && (!contest.rivals.empty() || contest.reference || contest.checked_instead)) {
         check_against_rival(contest.checked_instead ? contest.checked_instead() : contest);
       }
     } catch (const c10::OutOfMemoryError&) {

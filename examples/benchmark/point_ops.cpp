@@ -16,11 +16,6 @@ namespace {
 using at::Tensor;
 using Inputs = std::vector<Tensor>;
 
-template <class T>
-std::span<T> span_of(const Tensor& tensor) {
-  return {tensor.data_ptr<std::remove_const_t<T>>(), static_cast<size_t>(tensor.numel())};
-}
-
 // One cloud's indices, from its points and its centres.
 using Search = std::function<Tensor(const Tensor& xyz, const Tensor& centres)>;
 

@@ -75,21 +75,20 @@ Report::Report(std::string device, const PeakRates& peak, const std::string& csv
               bars_.empty() ? "" : "bar"});
 }
 
-// The file has a peer's times for each card that it was measured on, as CARD_fwd_ms and so on.
+// Peers were timed on an H100, so no other device has bars.
 void Report::read_bars(const std::string& path) {
   std::ifstream file(path);
   std::string line;
   TORCH_CHECK(!std::getline(file, line).fail(), path, ": cannot be read");
   const std::vector<std::string> names = split_fields(line);
-  std::string card = device_.find("H100") != std::string::npos ? "h100_" : "";
-  card = device_.find("H200") != std::string::npos ? "h200_" : card;
-  for (int number = 2; !card.empty() && std::getline(file, line); ++number) {
+  for (int number = 2; device_.find("H100") != std::string::npos && std::getline(file, line);
+       ++number) {
     const std::vector<std::string> fields = split_fields(line);
     TORCH_CHECK(fields.size() == names.size() || fields.size() == 1, path, ", line ", number,
                 ": has ", fields.size(), " fields, but the header has ", names.size());
     Record bar;
     for (size_t i = 0; i < fields.size(); ++i) {
-      bar[names[i].starts_with(card) ? names[i].substr(card.size()) : names[i]] = fields[i];
+      bar[names[i]] = fields[i];
     }
     bars_[bar["family"] + "," + bar["workload"] + "," + bar["op"] + "," + bar["dtype"]] = bar;
   }
@@ -97,7 +96,11 @@ void Report::read_bars(const std::string& path) {
 
 void Report::add(const Row& row, const Measurement& measurement) {
   const Times& ours = measurement.ours;
-  const Verdict verdict = judge(row, measurement);
+  if (row.workload == kPlain) {
+    plain_[row.op] = ours;
+  }
+  const Verdict verdict =
+      row.most_slowdown.has_value() ? judge_slowdown(row, ours) : judge(row, measurement);
   missed_bars_ += verdict.text.starts_with("missed") ? 1 : 0;
   print_line({row.workload + " " + row.op + " " + row.dtype, fixed(ours.forward_ms, 3),
               fixed(ours.train_ms, 3), fixed(measurement.peak_mb, 0),
@@ -113,6 +116,18 @@ void Report::add(const Row& row, const Measurement& measurement) {
   }
 }
 
+Report::Verdict Report::judge_slowdown(const Row& row, const Times& ours) const {
+  const auto plain = plain_.find(row.op);
+  if (plain == plain_.end()) {
+    return {};
+  }
+  const Figure slowdown = ours.train_ms.has_value()
+                              ? ratio(ours.train_ms, plain->second.train_ms)
+                              : ratio(ours.forward_ms, plain->second.forward_ms);
+  const char* outcome = slowdown > row.most_slowdown ? "missed: " : "met: ";
+  return {.text = (bars_.empty() ? "" : outcome) + fixed(slowdown, 2, "x") + " the plain time"};
+}
+
 Report::Verdict Report::judge(const Row& row, const Measurement& measurement) const {
   const auto found = bars_.find(row.key());
   if (found == bars_.end()) {
@@ -126,7 +141,8 @@ Report::Verdict Report::judge(const Row& row, const Measurement& measurement) co
     TORCH_CHECK(*end == '\0', "the bars' ", name, " of ", row.key(), " is not a number");
     return field->second.empty() ? std::nullopt : Figure(value);
   };
-  const Times peer{.forward_ms = figure("fwd_ms").value_or(0), .train_ms = figure("train_ms")};
+  const Times peer{.forward_ms = figure("h100_fwd_ms").value_or(0),
+                   .train_ms = figure("h100_train_ms")};
   std::string missed;
   missed += ratio(peer.forward_ms, measurement.ours.forward_ms) < figure("bar_fwd") ? " fwd" : "";
   missed += ratio(peer.train_ms, measurement.ours.train_ms) < figure("bar_train") ? " train" : "";

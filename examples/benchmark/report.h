@@ -30,11 +30,13 @@ class Report {
 
   void read_bars(const std::string& path);
   [[nodiscard]] Verdict judge(const Row& row, const Measurement& measurement) const;
+  [[nodiscard]] Verdict judge_slowdown(const Row& row, const Times& ours) const;
 
   std::string device_;
   std::string csv_path_;
   std::ofstream csv_;
   std::map<std::string, Record> bars_;  // by Row::key
+  std::map<std::string, Times> plain_;  // by op
   int missed_bars_ = 0;
 };
 

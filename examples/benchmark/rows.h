@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -20,6 +22,11 @@ inline double bytes_of(const std::vector<at::Tensor>& tensors) {
     bytes += static_cast<double>(tensor.nbytes());
   }
   return bytes;
+}
+
+template <class T>
+std::span<T> span_of(const Tensor& tensor) {
+  return {tensor.data_ptr<std::remove_const_t<T>>(), static_cast<size_t>(tensor.numel())};
 }
 
 struct Rival {
@@ -61,12 +68,16 @@ struct Setting {
   [[nodiscard]] int64_t off(int64_t size) const { return size + (is_odd ? 1 : 0); }
 };
 
+constexpr const char* kPlain = "plain";
+
 struct Row {
   std::string family;
   std::string workload;
   std::string op;
   std::string dtype;
   std::function<Contest(const Setting&)> prepare;
+  // A bar on its time over that of the same op on the workload kPlain, which runs before it.
+  std::optional<double> most_slowdown;
 
   [[nodiscard]] std::string key() const { return family + "," + workload + "," + op + "," + dtype; }
 };
@@ -77,5 +88,6 @@ std::vector<Row> point_op_rows();
 std::vector<Row> point_layer_rows();
 std::vector<Row> sphere_rows();
 std::vector<Row> attention_rows();
+std::vector<Row> skewed_rows();
 
 }  // namespace offgrid::bench
