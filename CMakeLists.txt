@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(offgrid VERSION 0.1.0 LANGUAGES CXX)
+project(offgrid VERSION 0.2.0 LANGUAGES CXX)
 
 include(CheckLanguage)
 if(NOT DEFINED OFFGRID_CUDA)

@@ -25,6 +25,7 @@ offgrid_example(offgrid_tests
   io/safetensors_test.cpp
   io/tu_dataset_test.cpp
   modules/graph_test.cpp
+  modules/holes_test.cpp
   modules/modules_test.cpp
   modules/points_test.cpp
   points/mlp_test.cpp
@@ -56,7 +57,8 @@ offgrid_example(offgrid_tests
   train/step_test.cpp
   train/weights_test.cpp)
 
-file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/docs/*.md)
+file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/docs/*.md
+  ${CMAKE_CURRENT_SOURCE_DIR}/docs/released_*.md)
 set(extract ${CMAKE_CURRENT_SOURCE_DIR}/docs/ExtractExamples.cmake)
 add_custom_command(OUTPUT doc_examples.cpp DEPENDS ${pages} ${extract} VERBATIM
   COMMAND ${CMAKE_COMMAND} "-DPAGES=${pages}" -DOUTPUT=doc_examples.cpp -P ${extract})
