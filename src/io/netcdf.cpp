@@ -186,6 +186,7 @@ GlobalFields read_netcdf(const std::filesystem::path& path,
     part = part.expand({steps, -1, -1, -1});
   }
   result.values = at::cat(parts, 1).contiguous();
+  result.steps = at::arange(steps, at::kLong);
   return result;
 }
 

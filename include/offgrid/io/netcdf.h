@@ -10,12 +10,21 @@
 namespace offgrid::io {
 
 struct GlobalFields {
-  at::Tensor values;  ///< float32 [time, channel, nlat, nlon], unpacked
-  /// For each channel. A variable with levels has one for each: "t[0]", "t[1]" and so on.
+  at::Tensor values;  ///< float32 [time, channel, nlat, nlon], unpacked, with NaN where missing
+  /// For each channel. A variable with levels has one for each, named by the level's value and in
+  /// rising order: "t[500]", "t[850]".
   std::vector<std::string> names;
   std::vector<std::string> units;  ///< empty where the file names none
   at::Tensor latitudes;            ///< float64 degrees north, falling
   at::Tensor longitudes;           ///< float64 degrees east, rising from the first at or after 0
+  /// float64 [time], strictly rising. Undefined if the file has no time coordinate.
+  at::Tensor times;
+  /// Such as "hours since 1900-01-01". Units of a fixed length become hours; others stay.
+  std::string time_units;
+  /// int64 [time], rising from 0: each time's number on the file's regular clock, so that a gap
+  /// shows as a jump. Monthly and yearly data count calendar months and years. Without a time
+  /// coordinate, it counts 0, 1, 2 and so on.
+  at::Tensor steps;
 };
 
 /// Whether this build has the optional netcdf-c. Without it, read_netcdf throws and says so.
