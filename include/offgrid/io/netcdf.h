@@ -1,6 +1,7 @@
 // Global fields on a latitude-longitude grid, from NetCDF files that follow the CF conventions.
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <string>
 #include <vector>
@@ -15,6 +16,8 @@ struct GlobalFields {
   /// rising order: "t[500]", "t[850]".
   std::vector<std::string> names;
   std::vector<std::string> units;  ///< empty where the file names none
+  /// For each channel, where its level stands among its variable's in the file.
+  std::vector<int64_t> stored_levels;
   at::Tensor latitudes;            ///< float64 degrees north, falling
   at::Tensor longitudes;           ///< float64 degrees east, rising from the first at or after 0
   /// float64 [time], strictly rising. Undefined if the file has no time coordinate.
