@@ -1,4 +1,5 @@
 offgrid_public_library(offgrid_io io
+  cloud_precision.cpp
   edge_list.cpp
   files.cpp
   linqs.cpp
@@ -14,7 +15,8 @@ offgrid_public_library(offgrid_io io
   tu_dataset.cpp)
 target_link_libraries(offgrid_io PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 if(TARGET offgrid_netcdf)
-  target_sources(offgrid_io PRIVATE netcdf.cpp netcdf_file.cpp)
+  target_sources(offgrid_io PRIVATE
+    netcdf.cpp netcdf_file.cpp netcdf_roles.cpp netcdf_time.cpp netcdf_values.cpp)
   target_link_libraries(offgrid_io PRIVATE offgrid_netcdf)
 else()
   target_sources(offgrid_io PRIVATE netcdf_absent.cpp)

@@ -49,7 +49,7 @@ void check_unused_columns(const NumberTable& table, const std::vector<int64_t>& 
 
 }  // namespace
 
-EdgeList read_edge_list(const std::filesystem::path& path, int64_t num_nodes) {
+EdgeList read_edge_list(const std::filesystem::path& path, int64_t num_nodes, EdgeWeights weights) {
   NumberTable table(path, named_columns);
   TORCH_CHECK(table.rows() > 0, table.file(), ": lists no edges");
   std::vector<int64_t> columns = named_columns(table.header());
@@ -59,6 +59,7 @@ EdgeList read_edge_list(const std::filesystem::path& path, int64_t num_nodes) {
     table.expect_columns(std::ssize(table.header()), "a value for each name in the header");
     check_unused_columns(table, columns);
   }
+  columns.resize(weights == EdgeWeights::kNone ? 2 : columns.size());
   table.keep_columns(columns);
   return {.edge_index = table.node_numbers(2, num_nodes).t().contiguous(),
           .weight = columns.size() == 3 ? table.floats().select(1, 2).contiguous() : at::Tensor()};

@@ -52,12 +52,8 @@ class Papers {
 
   [[nodiscard]] bool has(std::string_view id) const { return nodes_.contains(id); }
 
-  [[nodiscard]] int64_t node(std::string_view id, const Lines& user) const {
-    const auto found = nodes_.find(id);
-    TORCH_CHECK(found != nodes_.end(), user.where(), ": node ", excerpt(id),
-                " does not exist: it is not an id in ", lines_.file());
-    return found->second.number;
-  }
+  [[nodiscard]] int64_t node(std::string_view id) const { return nodes_.at(id).number; }
+  [[nodiscard]] const std::string& file() const { return lines_.file(); }
 
   void fill(NodeDataset& data) const {
     std::map<std::string_view, int64_t> numbers;
@@ -119,7 +115,7 @@ class Papers {
   int64_t first_line_ = 0;
 };
 
-at::Tensor read_citations(const std::filesystem::path& path, const Papers& papers) {
+void read_citations(const std::filesystem::path& path, const Papers& papers, NodeDataset& data) {
   const auto is_heading = [&](std::string_view field) {
     return !papers.has(field) && !is_number(field);
   };
@@ -127,21 +123,32 @@ at::Tensor read_citations(const std::filesystem::path& path, const Papers& paper
   Fields fields;
   std::vector<int64_t> ends;
   for (bool is_first = true; next_fields(lines, fields); is_first = false) {
-    if (!is_first || !std::ranges::all_of(fields, is_heading)) {
-      TORCH_CHECK(fields.size() == 2, lines.where(),
-                  ": expected the cited and the citing id, but found ", fields.size(), " fields");
-      ends.insert(ends.end(), {papers.node(fields[1], lines), papers.node(fields[0], lines)});
+    if (is_first && std::ranges::all_of(fields, is_heading)) {
+      continue;
     }
+    TORCH_CHECK(fields.size() == 2, lines.where(),
+                ": expected the cited and the citing id, but found ", fields.size(), " fields");
+    if (papers.has(fields[0]) && papers.has(fields[1])) {
+      ends.insert(ends.end(), {papers.node(fields[1]), papers.node(fields[0])});
+      continue;
+    }
+    for (const std::string_view id : fields) {
+      TORCH_CHECK(papers.has(id) || (!id.empty() && !id.starts_with('#')), lines.where(), ": ",
+                  excerpt(id), " is not an id in ", papers.file());
+    }
+    ++data.dropped_edges;
   }
-  TORCH_CHECK(!ends.empty(), lines.file(), ": lists no edges");
-  return at::tensor(ends, at::kLong).view({-1, 2}).t().contiguous();
+  TORCH_CHECK(!ends.empty(), lines.file(), ": lists no edges",
+              data.dropped_edges > 0 ? " between the ids in " + papers.file() : "");
+  data.edges.edge_index = at::tensor(ends, at::kLong).view({-1, 2}).t().contiguous();
 }
 
 }  // namespace
 
 NodeDataset read_linqs(const std::filesystem::path& folder, const std::string& name) {
   const Papers papers(folder / (name + ".content"));
-  NodeDataset data{.name = name, .edges = {read_citations(folder / (name + ".cites"), papers)}};
+  NodeDataset data{.name = name};
+  read_citations(folder / (name + ".cites"), papers, data);
   papers.fill(data);
   return data;
 }

@@ -51,14 +51,14 @@ void read_labels(const fs::path& path, NodeDataset& data) {
   data.labels = at::searchsorted(classes, labels).masked_fill_(labels < 0, -1);
 }
 
-NodeDataset read_arrays(const fs::path& folder) {
+NodeDataset read_arrays(const fs::path& folder, EdgeWeights weights) {
   const std::vector<fs::path> lists = edge_files(folder);
   TORCH_CHECK(lists.size() == 1, folder.string(),
               ": must hold NAME.content, or exactly one of edges.txt, edges.csv and edges.tsv");
   NodeDataset data{.name = fs::canonical(folder).filename().string(),
                    .features = read_features(folder / "features.npy")};
   read_labels(folder / "labels.npy", data);
-  data.edges = read_edge_list(lists.front(), data.features.size(0));
+  data.edges = read_edge_list(lists.front(), data.features.size(0), weights);
   return data;
 }
 
@@ -95,11 +95,14 @@ bool is_node_dataset(const fs::path& folder) {
          fs::exists(folder / "features.npy");
 }
 
-NodeDataset read_node_dataset(const fs::path& folder) {
+NodeDataset read_node_dataset(const fs::path& folder, EdgeWeights weights) {
   const std::vector<std::string> names = names_ending_in(folder, ".content");
   TORCH_CHECK(names.size() <= 1, folder.string(), ": holds several data sets (",
               c10::Join(", ", names), "); give each a folder of its own");
-  NodeDataset data = names.empty() ? read_arrays(folder) : read_linqs(folder, names.front());
+  TORCH_CHECK(names.empty() || weights != EdgeWeights::kPresent, folder.string(),
+              ": is in the LINQS layout, which has no edge weights");
+  NodeDataset data =
+      names.empty() ? read_arrays(folder, weights) : read_linqs(folder, names.front());
   read_split(folder, data);
   return data;
 }

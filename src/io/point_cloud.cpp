@@ -10,6 +10,7 @@
 #include "offgrid/io/npy.h"
 
 #include "io/cloud_formats.h"
+#include "io/cloud_precision.h"
 #include "io/files.h"
 #include "io/number_table.h"
 #include "io/text.h"
@@ -63,17 +64,45 @@ RawCloud read_list(const path& file) {
   return {.values = table.doubles(), .names = fits(names) ? names : std::vector<std::string>()};
 }
 
-RawCloud read_kitti(const path& file) {
-  constexpr int64_t kPointBytes = 4 * sizeof(float);
+// KITTI's reflectances lie in [0, 1]. Read four at a time, other layouts put coordinates there.
+bool is_kitti(std::span<const float> values) {
+  for (size_t i = 3; i < values.size(); i += 4) {
+    const bool is_hole = std::isnan(values[i]) && !std::isfinite(values[i - 3]);
+    if (!is_hole && (std::isnan(values[i]) || values[i] < 0 || values[i] > 1)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+RawCloud read_scan(const path& file, std::optional<int64_t> given_columns) {
+  constexpr const char* kCure =
+      "give the number of columns, such as 5 for nuScenes, 6 for ScanNet or Waymo, or 4";
+  const bool is_nuscenes = lower_case(file.stem().extension().string()) == ".pcd";
+  const int64_t columns = given_columns.value_or(is_nuscenes ? 5 : 4);
+  TORCH_CHECK(columns >= 3, file.string(), ": columns must be at least 3, but is ", columns);
   std::ifstream stream = open_for_reading(file, kMostParsedGiB);
   const auto bytes = static_cast<int64_t>(std::filesystem::file_size(file));
+  const int64_t count = bytes / int64_t{sizeof(float)};
   TORCH_CHECK(bytes > 0, file.string(), ": has no points");
-  TORCH_CHECK(bytes % kPointBytes == 0, file.string(),
-              ": is truncated, or is not a KITTI scan: its ", bytes,
-              " bytes are not a whole number of 16-byte points");
-  const at::Tensor values = at::empty({bytes / kPointBytes, 4}, at::kFloat);
+  TORCH_CHECK(bytes % sizeof(float) == 0 && count % columns == 0, file.string(),
+              ": is truncated, or does not have ", columns,
+              " float32 values a point, since it has ", bytes, " bytes; ", kCure);
+  const at::Tensor values = at::empty({count / columns, columns}, at::kFloat);
   read_exactly(stream, file, values.mutable_data_ptr(), bytes);
-  return {.values = values, .names = {"x", "y", "z", "reflectance"}};
+  TORCH_CHECK(given_columns.has_value() || is_nuscenes ||
+                  is_kitti({values.const_data_ptr<float>(), static_cast<size_t>(count)}),
+              file.string(),
+              ": is not a KITTI scan, whose every fourth value is a reflectance in "
+              "[0, 1]; ",
+              kCure);
+  if (is_nuscenes && columns == 5) {
+    return {.values = values, .names = {"x", "y", "z", "intensity", "ring"}};
+  }
+  if (columns == 4) {
+    return {.values = values, .names = {"x", "y", "z", "reflectance"}};
+  }
+  return {.values = values};
 }
 
 RawCloud read_array(const path& file) {
@@ -81,6 +110,22 @@ RawCloud read_array(const path& file) {
   TORCH_CHECK(values.dim() == 2 && values.size(1) >= 3, file.string(),
               ": a point cloud must be [points, 3 or more], but this has shape ", values.sizes());
   return {.values = values};
+}
+
+RawCloud read_any(const path& file, std::optional<int64_t> columns) {
+  const std::string extension = lower_case(file.extension().string());
+  if (extension == ".bin") {
+    return read_scan(file, columns);
+  }
+  const std::map<std::string, decltype(&read_ply)> readers{
+      {".ply", read_ply},  {".off", read_off},  {".npy", read_array}, {".xyz", read_list},
+      {".csv", read_list}, {".txt", read_list}, {".tsv", read_list}};
+  const auto reader = readers.find(extension);
+  TORCH_CHECK(reader != readers.end(), file.string(),
+              ": the name must end in .ply, .off, .bin, .npy, .xyz, .csv, .txt or .tsv");
+  TORCH_CHECK(!columns.has_value(), file.string(),
+              ": the number of columns can be given only for a .bin file");
+  return reader->second(file);
 }
 
 }  // namespace
@@ -101,31 +146,23 @@ std::string add_polygon(std::vector<int64_t>& triangles, std::span<const double>
   return "";
 }
 
-PointCloud read_point_cloud(const path& path, at::ScalarType dtype) {
-  const std::map<std::string, decltype(&read_ply)> readers{
-      {".ply", read_ply},  {".off", read_off},  {".bin", read_kitti}, {".npy", read_array},
-      {".xyz", read_list}, {".csv", read_list}, {".txt", read_list},  {".tsv", read_list}};
+PointCloud read_point_cloud(const path& path, std::optional<at::ScalarType> dtype,
+                            std::optional<int64_t> columns) {
   const std::string file = path.string();
-  TORCH_CHECK(dtype == at::kFloat || dtype == at::kDouble, file,
-              ": dtype must be float32 or float64, but is ", dtype);
-  const auto reader = readers.find(lower_case(path.extension().string()));
-  TORCH_CHECK(reader != readers.end(), file,
-              ": the name must end in .ply, .off, .bin, .npy, .xyz, .csv, .txt or .tsv");
-  RawCloud raw = reader->second(path);
-  const at::Tensor values = raw.values.to(dtype);
-  TORCH_CHECK(raw.values.scalar_type() != at::kDouble || values.isinf().equal(raw.values.isinf()),
-              file, ": has a value too large for float32; read it as float64");
-
+  const at::ScalarType asked = dtype.value_or(at::kFloat);
+  TORCH_CHECK(asked == at::kFloat || asked == at::kDouble, file,
+              ": dtype must be float32 or float64, but is ", asked);
+  RawCloud raw = read_any(path, columns);
   if (raw.names.empty()) {
     raw.names = {"x", "y", "z"};
-    raw.names.resize(values.numel() > 0 ? values.size(1) : 3);
+    raw.names.resize(raw.values.numel() > 0 ? raw.values.size(1) : 3);
   }
   std::vector<int64_t> order;
   for (const char* axis : {"x", "y", "z"}) {
-    const std::vector<int64_t> columns = columns_named(raw.names, axis);
-    TORCH_CHECK(columns.size() == 1, file, ": must have one value named ", axis,
-                " for each point, but has ", columns.size());
-    order.push_back(columns.front());
+    const std::vector<int64_t> named = columns_named(raw.names, axis);
+    TORCH_CHECK(named.size() == 1, file, ": must have one value named ", axis,
+                " for each point, but has ", named.size());
+    order.push_back(named.front());
   }
   PointCloud cloud{.faces = at::tensor(raw.triangles, at::kLong).view({-1, 3})};
   for (int64_t column = 0; column < std::ssize(raw.names); ++column) {
@@ -134,9 +171,24 @@ PointCloud read_point_cloud(const path& path, at::ScalarType dtype) {
       cloud.attribute_names.push_back(raw.names[column]);
     }
   }
-  const at::Tensor columns = at::tensor(order, at::kLong);
-  cloud.xyz = values.index_select(1, columns.slice(0, 0, 3));
-  cloud.attributes = values.index_select(1, columns.slice(0, 3));
+  at::ScalarType chosen = asked;
+  // Narrower types lose nothing in float32.
+  if (raw.values.scalar_type() != at::kFloat && raw.values.element_size() >= 4) {
+    raw.values = raw.values.to(at::kDouble).contiguous();
+    const CloudColumns table{
+        {raw.values.const_data_ptr<double>(), static_cast<size_t>(raw.values.numel())},
+        raw.names,
+        order};
+    check_fits_float64(file, table);
+    const std::string loss = asked == at::kFloat ? float32_loss(table) : "";
+    TORCH_CHECK(loss.empty() || !dtype.has_value(), file, ": ", loss,
+                "; read it as float64, and subtract an origin before converting it");
+    chosen = loss.empty() ? asked : at::kDouble;
+  }
+  const at::Tensor values = raw.values.to(chosen);
+  const at::Tensor picks = at::tensor(order, at::kLong);
+  cloud.xyz = values.index_select(1, picks.slice(0, 0, 3));
+  cloud.attributes = values.index_select(1, picks.slice(0, 3));
   return cloud;
 }
 

@@ -125,6 +125,18 @@ std::string lower_case(std::string_view text) {
   return lower;
 }
 
+bool names_time(std::string_view name) {
+  constexpr std::array<std::string_view, 7> kNames{"t",    "ts",       "time",  "date",
+                                                   "year", "datetime", "unixts"};
+  const std::string lower = lower_case(trim(name.substr(0, name.find_first_of("(["))));
+  const std::string_view whole = lower;
+  // Only with a word that makes it an instant: a travel time is a duration, and may be a weight.
+  return std::ranges::count(kNames, whole) > 0 || whole.find("stamp") != std::string_view::npos ||
+         whole.starts_with("time_") ||
+         (whole.ends_with("time") &&
+          (whole.find("gps") != std::string_view::npos || whole.starts_with("unix")));
+}
+
 std::string excerpt(std::string_view text) {
   constexpr size_t kLongest = 40;
   std::string shown(text.substr(0, kLongest));

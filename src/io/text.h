@@ -63,6 +63,9 @@ bool is_comment(std::string_view text);
 std::optional<double> parse_number(std::string_view field);
 std::string lower_case(std::string_view text);
 
+// Whether a column's name says that it holds times, as "t", "GPS time" and "timestamp" do.
+bool names_time(std::string_view name);
+
 // Quoted, and short enough for a message.
 std::string excerpt(std::string_view text);
 

@@ -36,15 +36,16 @@ at::Tensor zero_based(const NumberTable& table, std::string_view kind, int64_t c
 }
 
 void check_graphs(const TuDataset& data, const NumberTable& edges, const NumberTable& indicator,
-                  const NumberTable& labels) {
+                  const NumberTable& graphs) {
   const auto graph_of = data.graph_of_node.accessor<int64_t, 1>();
-  std::vector<bool> has_node(labels.rows());
+  std::vector<bool> has_node(graphs.rows());
   for (int64_t node = 0; node < indicator.rows(); ++node) {
     has_node[graph_of[node]] = true;
   }
   const auto empty = std::ranges::find(has_node, false) - has_node.begin();
-  TORCH_CHECK(empty == labels.rows(), labels.where(empty), ": graph ", empty + 1,
-              " has a label, but no node in ", indicator.file());
+  TORCH_CHECK(empty == graphs.rows(), graphs.where(empty), ": graph ", empty + 1,
+              data.graph_labels.defined() ? " has a label" : " has attributes", ", but no node in ",
+              indicator.file());
 
   const auto ends = data.edge_index.accessor<int64_t, 2>();
   for (int64_t edge = 0; edge < edges.rows(); ++edge) {
@@ -56,10 +57,13 @@ void check_graphs(const TuDataset& data, const NumberTable& edges, const NumberT
   }
 }
 
+// A broken link counts, so that it is an error rather than an absent part.
+bool is_there(const fs::path& path) { return fs::exists(fs::symlink_status(path)); }
+
 // A file with a row for each row of `owner`; undefined if there is no such file.
 at::Tensor read_optional(const fs::path& path, const NumberTable& owner,
                          at::Tensor (NumberTable::*convert)() const) {
-  if (!fs::exists(fs::symlink_status(path))) {
+  if (!is_there(path)) {
     return {};
   }
   const NumberTable table(path);
@@ -76,23 +80,29 @@ TuDataset read_tu_dataset(const fs::path& folder) {
 
   NumberTable edges(path("A"));
   NumberTable indicator(path("graph_indicator"));
-  NumberTable labels(path("graph_labels"));
+  const bool has_labels = is_there(path("graph_labels")) || !is_there(path("graph_attributes"));
+  NumberTable graphs(path(has_labels ? "graph_labels" : "graph_attributes"));
   edges.expect_columns(2, "the two nodes of an edge");
   indicator.expect_columns(1, "one graph id");
-  labels.expect_columns(1, "one label");
+  if (has_labels) {
+    graphs.expect_columns(1, "one label");
+  }
   TORCH_CHECK(edges.rows() > 0, edges.file(), ": lists no edges");
-  TORCH_CHECK(labels.rows() > 0, labels.file(), ": lists no graphs");
+  TORCH_CHECK(graphs.rows() > 0, graphs.file(), ": lists no graphs");
 
   TuDataset data{
       .name = name,
       .edge_index = zero_based(edges, "node", indicator.rows(), indicator).t().contiguous(),
-      .graph_of_node = zero_based(indicator, "graph", labels.rows(), labels).flatten(),
-      .graph_labels = labels.integers().flatten(),
+      .graph_of_node = zero_based(indicator, "graph", graphs.rows(), graphs).flatten(),
+      .graph_labels = has_labels ? graphs.integers().flatten() : at::Tensor(),
       .node_labels = read_optional(path("node_labels"), indicator, &NumberTable::integers),
       .node_attributes = read_optional(path("node_attributes"), indicator, &NumberTable::floats),
       .edge_labels = read_optional(path("edge_labels"), edges, &NumberTable::integers),
-      .edge_attributes = read_optional(path("edge_attributes"), edges, &NumberTable::floats)};
-  check_graphs(data, edges, indicator, labels);
+      .edge_attributes = read_optional(path("edge_attributes"), edges, &NumberTable::floats),
+      .graph_attributes =
+          has_labels ? read_optional(path("graph_attributes"), graphs, &NumberTable::floats)
+                     : graphs.floats()};
+  check_graphs(data, edges, indicator, graphs);
   return data;
 }
 

@@ -1,4 +1,4 @@
-// Graph classification data sets in the TU format.
+// Graph classification and regression data sets in the TU format.
 #pragma once
 
 #include <cstdint>
@@ -10,16 +10,18 @@
 namespace offgrid::io {
 
 /// All graphs as one, with nodes and graphs numbered from 0. Labels are as the files give them.
-/// The tensor of an optional file that is absent is undefined.
+/// The tensor of an optional file that is absent is undefined. At least one of `graph_labels` and
+/// `graph_attributes` is defined.
 struct TuDataset {
   std::string name;
-  at::Tensor edge_index;       ///< int64 [2, edges], from NAME_A.txt
-  at::Tensor graph_of_node;    ///< int64 [nodes], from NAME_graph_indicator.txt
-  at::Tensor graph_labels;     ///< int64 [graphs]
-  at::Tensor node_labels;      ///< optional: int64 [nodes, columns]
-  at::Tensor node_attributes;  ///< optional: float32 [nodes, columns]
-  at::Tensor edge_labels;      ///< optional: int64 [edges, columns]
-  at::Tensor edge_attributes;  ///< optional: float32 [edges, columns]
+  at::Tensor edge_index;        ///< int64 [2, edges], from NAME_A.txt
+  at::Tensor graph_of_node;     ///< int64 [nodes], from NAME_graph_indicator.txt
+  at::Tensor graph_labels;      ///< optional: int64 [graphs]
+  at::Tensor node_labels;       ///< optional: int64 [nodes, columns]
+  at::Tensor node_attributes;   ///< optional: float32 [nodes, columns]
+  at::Tensor edge_labels;       ///< optional: int64 [edges, columns]
+  at::Tensor edge_attributes;   ///< optional: float32 [edges, columns]
+  at::Tensor graph_attributes;  ///< optional: float32 [graphs, columns], the regression targets
 };
 
 /// Reads the one data set in `folder`, which may have any name. Throws `c10::Error` naming the
