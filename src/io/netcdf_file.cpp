@@ -5,12 +5,13 @@
 #include <cmath>
 #include <cstring>
 #include <iomanip>
-#include <limits>
+#include <iterator>
 #include <mutex>
-#include <numeric>
+#include <sstream>
 
-#include <ATen/ops/empty.h>
+#include <c10/util/Exception.h>
 #include <netcdf.h>
+#include <netcdf_filter.h>
 
 #include "io/files.h"
 
@@ -24,36 +25,18 @@ std::mutex& library_mutex() {
   return mutex;
 }
 
-// In floating point, which a header's sizes cannot overflow.
-double product(const std::vector<int64_t>& sizes) {
-  return std::accumulate(sizes.begin(), sizes.end(), 1.0,
-                         [](double all, int64_t size) { return all * static_cast<double>(size); });
-}
-
 double in_words(double bytes) { return 4 * std::ceil(bytes / 4); }
 
 double text_bytes(std::string_view text) { return in_words(static_cast<double>(text.size())); }
 
-// What the library writes where a program wrote nothing. Bytes have no value to spare.
-std::vector<double> default_fill(int type) {
-  switch (type) {
-    case NC_SHORT:
-      return {NC_FILL_SHORT};
-    case NC_USHORT:
-      return {NC_FILL_USHORT};
-    case NC_INT:
-      return {NC_FILL_INT};
-    case NC_UINT:
-      return {NC_FILL_UINT};
-    case NC_FLOAT:
-    case NC_DOUBLE:
-      return {NC_FILL_DOUBLE};
-    default:
-      return {};
-  }
-}
-
 }  // namespace
+
+bool NetcdfFile::Variable::is_numeric() const { return type != NC_CHAR && type < NC_STRING; }
+
+bool NetcdfFile::Variable::is_list_of_strings() const {
+  return (type == NC_STRING && dimensions.size() == 1) ||
+         (type == NC_CHAR && dimensions.size() == 2);
+}
 
 NetcdfFile::Handle::Handle() { library_mutex().lock(); }
 
@@ -79,16 +62,19 @@ NetcdfFile::NetcdfFile(const std::filesystem::path& path) : name_(path.string())
         {.id = id, .name = name.data(), .type = type, .dimensions = std::vector<int>(rank)});
     check(nc_inq_vardimid(handle_.id, id, variables_.back().dimensions.data()));
   }
+  check(nc_inq_format(handle_.id, &format_));
+  bytes_ = std::filesystem::file_size(path);
   // In the classic formats, the library reads zeros beyond the end of a file.
-  int format = 0;
-  check(nc_inq_format(handle_.id, &format));
-  if (format != NC_FORMAT_NETCDF4 && format != NC_FORMAT_NETCDF4_CLASSIC) {
-    const uintmax_t bytes = std::filesystem::file_size(path);
-    const double needed = fewest_classic_bytes(format);
-    TORCH_CHECK(static_cast<double>(bytes) >= needed, name_, ": is truncated: it has ", bytes,
+  if (!is_hdf5()) {
+    const double needed = fewest_classic_bytes();
+    TORCH_CHECK(static_cast<double>(bytes_) >= needed, name_, ": is truncated: it has ", bytes_,
                 " bytes, and its header needs ",
                 c10::str(std::fixed, std::setprecision(0), needed));
   }
+}
+
+bool NetcdfFile::is_hdf5() const {
+  return format_ == NC_FORMAT_NETCDF4 || format_ == NC_FORMAT_NETCDF4_CLASSIC;
 }
 
 void NetcdfFile::check(int status) const {
@@ -103,9 +89,11 @@ NetcdfFile::Dimension NetcdfFile::dimension(int id) const {
 }
 
 bool NetcdfFile::is_unlimited(int dimension) const {
-  int unlimited = -1;
-  check(nc_inq_unlimdim(handle_.id, &unlimited));
-  return dimension == unlimited;
+  int count = 0;
+  check(nc_inq_unlimdims(handle_.id, &count, nullptr));
+  std::vector<int> unlimited(count);
+  check(nc_inq_unlimdims(handle_.id, &count, unlimited.data()));
+  return std::ranges::count(unlimited, dimension) > 0;
 }
 
 std::string NetcdfFile::text(const Variable& variable, const char* attribute) const {
@@ -128,22 +116,39 @@ std::string NetcdfFile::text(const Variable& variable, const char* attribute) co
   return value;
 }
 
-std::vector<double> NetcdfFile::numbers(const Variable& variable, const char* attribute) const {
+NetcdfFile::Numbers NetcdfFile::numbers(const Variable& variable, const char* attribute) const {
+  nc_type type = NC_NAT;
   size_t length = 0;
-  if (nc_inq_attlen(handle_.id, variable.id, attribute, &length) != NC_NOERR) {
+  if (nc_inq_att(handle_.id, variable.id, attribute, &type, &length) != NC_NOERR) {
     return {};
   }
   std::vector<double> values(length);
-  TORCH_CHECK(nc_get_att_double(handle_.id, variable.id, attribute, values.data()) == NC_NOERR,
-              name_, ": ", attribute, " of '", variable.name, "' is not a number");
-  return values;
+  if (nc_get_att_double(handle_.id, variable.id, attribute, values.data()) == NC_NOERR) {
+    return {.values = values, .is_integer = type != NC_FLOAT && type != NC_DOUBLE};
+  }
+  // Some writers store every attribute as text.
+  std::string written = text(variable, attribute);
+  std::ranges::replace(written, ',', ' ');
+  std::istringstream words(written);
+  values.assign(std::istream_iterator<double>(words), {});
+  TORCH_CHECK(words.eof() && !values.empty(), name_, ": ", attribute, " of '", variable.name,
+              "' is not a number");
+  return {.values = values};
 }
 
-std::vector<int64_t> NetcdfFile::shape(const Variable& variable) const {
-  std::vector<int64_t> sizes(variable.dimensions.size());
+std::vector<size_t> NetcdfFile::shape(const Variable& variable) const {
+  std::vector<size_t> sizes(variable.dimensions.size());
   std::ranges::transform(variable.dimensions, sizes.begin(),
                          [&](int id) { return dimension(id).length; });
   return sizes;
+}
+
+double NetcdfFile::value_count(const Variable& variable) const {
+  double count = 1;
+  for (const size_t size : shape(variable)) {
+    count *= static_cast<double>(size);
+  }
+  return count;
 }
 
 double NetcdfFile::type_bytes(int type) const {
@@ -169,9 +174,9 @@ double NetcdfFile::attribute_bytes(int variable, double count_bytes) const {
 }
 
 // The header, as the format lays it out, and the values without their padding.
-double NetcdfFile::fewest_classic_bytes(int format) const {
-  const double count_bytes = format == NC_FORMAT_CDF5 ? 8 : 4;
-  const double offset_bytes = format == NC_FORMAT_CLASSIC ? 4 : 8;
+double NetcdfFile::fewest_classic_bytes() const {
+  const double count_bytes = format_ == NC_FORMAT_CDF5 ? 8 : 4;
+  const double offset_bytes = format_ == NC_FORMAT_CLASSIC ? 4 : 8;
   int dimensions = 0;
   check(nc_inq_ndims(handle_.id, &dimensions));
   double bytes = 12 + 3 * count_bytes + attribute_bytes(NC_GLOBAL, count_bytes);
@@ -182,42 +187,71 @@ double NetcdfFile::fewest_classic_bytes(int format) const {
     bytes += text_bytes(variable.name) + 4 + offset_bytes +
              count_bytes * static_cast<double>(3 + variable.dimensions.size()) +
              attribute_bytes(variable.id, count_bytes) +
-             type_bytes(variable.type) * product(shape(variable));
+             type_bytes(variable.type) * value_count(variable);
   }
   return bytes;
 }
 
-at::Tensor NetcdfFile::read(const Variable& variable) const {
-  constexpr double kMostValues = 0x1p32;
-  TORCH_CHECK(product(shape(variable)) <= kMostValues, name_, ": '", variable.name, "' has shape ",
-              at::IntArrayRef(shape(variable)), ", and the limit is 2^32 values");
-  const at::Tensor values = at::empty(shape(variable), at::kDouble);
-  auto* data = values.mutable_data_ptr<double>();
-  const int status = nc_get_var_double(handle_.id, variable.id, data);
+std::vector<size_t> NetcdfFile::chunk_shape(const Variable& variable) const {
+  std::vector<size_t> sizes(variable.dimensions.size());
+  int storage = NC_CONTIGUOUS;
+  if (is_hdf5()) {
+    check(nc_inq_var_chunking(handle_.id, variable.id, &storage, sizes.data()));
+  }
+  return storage == NC_CHUNKED ? sizes : std::vector<size_t>();
+}
+
+std::vector<unsigned> NetcdfFile::filters(const Variable& variable) const {
+  if (!is_hdf5()) {
+    return {};
+  }
+  size_t count = 0;
+  check(nc_inq_var_filter_ids(handle_.id, variable.id, &count, nullptr));
+  std::vector<unsigned> ids(count);
+  check(nc_inq_var_filter_ids(handle_.id, variable.id, &count, ids.data()));
+  return ids;
+}
+
+void NetcdfFile::set_chunk_cache(const Variable& variable, size_t bytes) const {
+  check(nc_set_var_chunk_cache(handle_.id, variable.id, bytes, /*nelems=*/1, /*preemption=*/1));
+}
+
+void NetcdfFile::read_fill_value(const Variable& variable, void* value) const {
+  nc_type type = NC_NAT;
+  size_t length = 0;
+  if (nc_inq_att(handle_.id, variable.id, "_FillValue", &type, &length) == NC_NOERR &&
+      type == variable.type && length == 1) {
+    check(nc_get_att(handle_.id, variable.id, "_FillValue", value));
+  }
+}
+
+void NetcdfFile::read(const Variable& variable, const Slab& slab, void* values) const {
+  const int status =
+      nc_get_vara(handle_.id, variable.id, slab.start.data(), slab.count.data(), values);
   TORCH_CHECK(status == NC_NOERR, name_, ": '", variable.name,
               "' cannot be read: ", nc_strerror(status));
+}
 
-  std::vector<double> markers = numbers(variable, "_FillValue");
-  markers = markers.empty() ? default_fill(variable.type) : markers;
-  for (const double marker : numbers(variable, "missing_value")) {
-    // Writers often give a float variable a double marker.
-    markers.push_back(variable.type == NC_FLOAT ? static_cast<float>(marker) : marker);
+std::vector<std::string> NetcdfFile::read_strings(const Variable& variable) const {
+  const std::vector<size_t> sizes = shape(variable);
+  const Slab all{.start = std::vector<size_t>(sizes.size()), .count = sizes};
+  std::vector<std::string> strings(sizes[0]);
+  if (variable.type == NC_STRING) {
+    std::vector<char*> stored(sizes[0]);
+    read(variable, all, static_cast<void*>(stored.data()));
+    std::ranges::transform(stored, strings.begin(),
+                           [](const char* text) { return text != nullptr ? text : ""; });
+    nc_free_string(stored.size(), stored.data());
+    return strings;
   }
-  const auto number_or = [&](const char* attribute, double otherwise) {
-    const std::vector<double> given = numbers(variable, attribute);
-    return given.empty() ? otherwise : given.front();
-  };
-  const double scale = number_or("scale_factor", 1);
-  const double offset = number_or("add_offset", 0);
-  // The classic formats have no unsigned types, and mark such variables instead.
-  const double wrap =
-      text(variable, "_Unsigned") == "true" ? std::exp2(8 * type_bytes(variable.type)) : 0;
-  std::transform(data, data + values.numel(), data, [&](double stored) {
-    return std::ranges::count(markers, stored) > 0
-               ? std::numeric_limits<double>::quiet_NaN()
-               : (stored + (stored < 0 ? wrap : 0)) * scale + offset;
-  });
-  return values;
+  std::string letters(sizes[0] * sizes[1], '\0');
+  read(variable, all, letters.data());
+  for (size_t i = 0; i < sizes[0]; ++i) {
+    strings[i] = letters.substr(i * sizes[1], sizes[1]);
+    strings[i].resize(std::strlen(strings[i].c_str()));
+    strings[i].erase(strings[i].find_last_not_of(' ') + 1);
+  }
+  return strings;
 }
 
 }  // namespace offgrid::io

@@ -22,7 +22,7 @@ struct GlobalFields {
   at::Tensor longitudes;           ///< float64 degrees east, rising from the first at or after 0
   /// float64 [time], strictly rising. Undefined if the file has no time coordinate.
   at::Tensor times;
-  /// Such as "hours since 1900-01-01". Units of a fixed length become hours; others stay.
+  /// Such as "hours since 1900-01-01". Dates, and units of a fixed length, become hours.
   std::string time_units;
   /// int64 [time], rising from 0: each time's number on the file's regular clock, so that a gap
   /// shows as a jump. Monthly and yearly data count calendar months and years. Without a time
@@ -34,9 +34,9 @@ struct GlobalFields {
 bool has_netcdf();
 
 /// Reads the named variables, or all that have latitude and longitude. Axes may be in any order and
-/// direction, and longitudes may start anywhere. Steps keep the file's order, and a variable
-/// without time is repeated for each. A missing value, a regional grid or a truncated file throws
-/// `c10::Error` naming the file and the cause.
+/// direction, and longitudes may start anywhere. A variable without time is repeated for each step.
+/// Throws `c10::Error`, naming the file and the cause, for longitudes that do not circle the globe,
+/// an axis that could be time or levels, two time axes, a repeated time, or a truncated file.
 GlobalFields read_netcdf(const std::filesystem::path& path,
                          const std::vector<std::string>& variables = {});
 
