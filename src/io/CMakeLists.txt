@@ -10,6 +10,7 @@ offgrid_public_library(offgrid_io io
   ply.cpp
   point_cloud.cpp
   safetensors.cpp
+  safetensors_shards.cpp
   text.cpp
   text_file.cpp
   tu_dataset.cpp)

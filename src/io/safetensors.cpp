@@ -16,6 +16,7 @@
 #include <nlohmann/json.hpp>
 
 #include "io/files.h"
+#include "io/safetensors_file.h"
 
 namespace offgrid::io {
 namespace {
@@ -24,7 +25,6 @@ using nlohmann::json;
 
 static_assert(std::endian::native == std::endian::little, "the format is little-endian");
 
-constexpr uint64_t kMaxHeaderBytes = 100'000'000;
 constexpr std::string_view kMetadataKey = "__metadata__";
 
 struct NamedType {
@@ -44,7 +44,32 @@ constexpr auto kTypes = std::to_array<NamedType>({{"BOOL", at::kBool},
                                                   {"F16", at::kHalf},
                                                   {"BF16", at::kBFloat16},
                                                   {"F32", at::kFloat},
-                                                  {"F64", at::kDouble}});
+                                                  {"F64", at::kDouble},
+{"C64", at::kComplexFloat},
+{"F8_E4M3", at::kFloat8_e4m3fn},
+{"F8_E4M3FNUZ", at::kFloat8_e4m3fnuz},
+{"F8_E5M2", at::kFloat8_e5m2},
+{"F8_E5M2FNUZ", at::kFloat8_e5m2fnuz},
+{"F8_E8M0", at::kFloat8_e8m0fnu}});
+
+// The bits in an element of a type that is narrower than a byte, and 0 for any other.
+int packed_bits(std::string_view type_name) {
+  if (type_name == "F6_E2M3" || type_name == "F6_E3M2") {
+    return 6;
+  }
+  return type_name == "F4" ? 4 : 0;
+}
+
+// Why a file that starts so is not safetensors, or "" if its kind is unknown.
+std::string other_format(std::string_view start) {
+  if (start.starts_with("PK")) {
+    return c10::str("it is a zip archive, as torch.save (.pt, .pth, .bin, .ckpt) and numpy.savez write. ", kHowToExport);
+  }
+  if (start.starts_with('\x80') && start[1] >= 2 && start[1] <= 5) {
+    return c10::str("it is a Python pickle, as older versions of torch.save wrote. ", kHowToExport);
+  }
+  return start.starts_with("version ") ? "it is a Git LFS pointer. Fetch the weights with git lfs pull" : "";
+}
 
 struct Entry {
   std::string name;
@@ -68,21 +93,24 @@ Entry read_entry(const std::string& file, const std::string& name, const json& e
   const std::string where = file + ": tensor '" + name + "'";
   const auto type_name = entry.at("dtype").get<std::string>();
   const auto* type = std::ranges::find(kTypes, type_name, &NamedType::name);
-  TORCH_CHECK(type != kTypes.end(), where, " has the unsupported dtype ", type_name);
+  const bool is_packed = packed_bits(type_name) > 0;
+  TORCH_CHECK(type != kTypes.end() || is_packed, where, " has the unsupported dtype ", type_name);
   const std::vector<int64_t> shape = read_counts(where, entry, "shape");
   const std::vector<int64_t> offsets = read_counts(where, entry, "data_offsets");
   TORCH_CHECK(offsets.size() == 2 && offsets[0] <= offsets[1], where,
               ": its data_offsets must be [begin, end], but are ", at::IntArrayRef(offsets));
 
   uint64_t elements = 0;
-  uint64_t bytes = 0;
+  uint64_t bits = 0;
+  const uint64_t element_bits = is_packed ? packed_bits(type_name) : 8 * at::elementSize(type->dtype);
+  const int64_t bytes = offsets[1] - offsets[0];
   const bool overflows = c10::safe_multiplies_u64(shape, &elements) ||
-                         c10::mul_overflows(elements, at::elementSize(type->dtype), &bytes);
-  TORCH_CHECK(!overflows && std::cmp_equal(bytes, offsets[1] - offsets[0]), where, " is ",
+                         c10::mul_overflows(elements, element_bits, &bits);
+  TORCH_CHECK(!overflows && bits % 8 == 0 && std::cmp_equal(bits / 8, bytes), where, " is ",
               type_name, " of shape ", at::IntArrayRef(shape), ", but has ",
-              offsets[1] - offsets[0], " bytes");
+              bytes, " bytes");
   return {
-      .name = name, .dtype = type->dtype, .shape = shape, .begin = offsets[0], .end = offsets[1]};
+      .name = name, .dtype = is_packed ? at::kBits8 : type->dtype, .shape = is_packed ? std::vector{bytes} : shape, .begin = offsets[0], .end = offsets[1]};
 }
 
 // The entries in the order of their data.
@@ -120,7 +148,7 @@ void check_coverage(const std::string& file, const std::vector<Entry>& entries, 
 
 }  // namespace
 
-TensorFile read_safetensors(const std::filesystem::path& path) {
+TensorFile read_safetensors_file(const std::filesystem::path& path) {
   const std::string file = path.string();
   std::ifstream stream = open_for_reading(path, kMostArrayGiB);
   const auto read = [&](void* data, uint64_t bytes) { read_exactly(stream, path, data, bytes); };
@@ -128,6 +156,12 @@ TensorFile read_safetensors(const std::filesystem::path& path) {
   uint64_t header_bytes = 0;
   read(&header_bytes, sizeof header_bytes);
   const uint64_t remaining = std::filesystem::file_size(path) - sizeof header_bytes;
+  // A real header's length can begin with the same bytes as these formats.
+  if (header_bytes > kMaxHeaderBytes || (header_bytes > remaining && stream.peek() != '{')) {
+    const auto start = std::bit_cast<std::array<char, sizeof header_bytes>>(header_bytes);
+    const std::string kind = other_format({start.data(), start.size()});
+    TORCH_CHECK(kind.empty(), file, ": is not a safetensors file: ", kind);
+  }
   TORCH_CHECK(header_bytes <= kMaxHeaderBytes, file,
               ": is not a safetensors file: its header would take ", header_bytes,
               " bytes, and the limit is ", kMaxHeaderBytes);
@@ -188,7 +222,7 @@ void write_safetensors(const std::filesystem::path& path, const TensorFile& file
     write(&header_bytes, sizeof header_bytes);
     write(text.data(), header_bytes);
     for (const auto& [name, tensor] : tensors) {
-      const at::Tensor plain = tensor.detach().cpu().resolve_neg().contiguous();
+      const at::Tensor plain = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous();
       write(plain.const_data_ptr(), plain.nbytes());
     }
   });
