@@ -8,9 +8,12 @@ offgrid_public_library(offgrid_train train
   fused_adam.cpp
   loss_scaler.cpp
   optimizer_state.cpp
+  prefix_hint.cpp
   schedule.cpp
+  tied.cpp
   weights.cpp)
 target_link_libraries(offgrid_train PUBLIC offgrid::io)
+set_source_files_properties(prefix_hint.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 
 # libtorch holds the code of both backends, but its headers for them include ones that it lacks.
 set(definitions USE_DISTRIBUTED)

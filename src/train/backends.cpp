@@ -1,5 +1,10 @@
 #include "train/backends.h"
 
+#include <map>
+#include <mutex>
+#include <sstream>
+#include <string>
+
 #include <c10/util/env.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
@@ -15,6 +20,16 @@
 namespace offgrid::train {
 namespace {
 
+// A faster process may already be using rank 0's server for the next DataParallel when rank 0 ends
+// this one. So the server stays until the process exits.
+void keep_serving(const c10::intrusive_ptr<c10d::TCPStore>& store) {
+  static std::mutex mutex;
+  // Never destroyed, since a server's thread would outlive libtorch's own static objects.
+  static auto& servers = *new std::map<uint16_t, c10::intrusive_ptr<c10d::TCPStore>>();
+  const std::scoped_lock lock(mutex);
+  servers.emplace(store->getPort(), store);
+}
+
 // Under torchrun, its agent already serves the port, and keeps its keys from one restart to the
 // next.
 [[maybe_unused]] c10::intrusive_ptr<c10d::Store> meet(const Rendezvous& rendezvous,
@@ -25,9 +40,20 @@ namespace {
   options.isServer = rendezvous.rank == 0 && !has_agent;
   options.numWorkers = rendezvous.world_size;
   options.timeout = timeout;
-  return c10::make_intrusive<c10d::PrefixStore>(
-      "offgrid/" + c10::utils::get_env("TORCHELASTIC_RESTART_COUNT").value_or("0"),
-      c10::make_intrusive<c10d::TCPStore>(rendezvous.address, options));
+  options.multiTenant = true;
+  const auto store = c10::make_intrusive<c10d::TCPStore>(rendezvous.address, options);
+  // Each meeting has its own keys, or a process would read the addresses of the one before.
+  const std::string run = "offgrid/" + c10::utils::get_env("TORCHELASTIC_RESTART_COUNT").value_or("0");
+  const int64_t meeting = store->add(c10::str(run, "/meetings of ", rendezvous.rank), 1);
+  auto own = c10::make_intrusive<c10d::PrefixStore>(c10::str(run, "/", meeting), store);
+  if (own->add("arrived", 1) == rendezvous.world_size) {
+    own->set("complete", std::vector<uint8_t>{1});
+  }
+  own->wait({"complete"}, timeout);
+  if (options.isServer) {
+    keep_serving(store);
+  }
+  return own;
 }
 
 }  // namespace
@@ -48,9 +74,17 @@ c10::intrusive_ptr<c10d::Backend> connect([[maybe_unused]] const Rendezvous& ren
   if (device.is_cpu()) {
     using Gloo = c10d::ProcessGroupGloo;
     const auto options = Gloo::Options::create(timeout);
-    const std::optional<std::string> interface = c10::utils::get_env("GLOO_SOCKET_IFNAME");
-    options->devices.push_back(interface.has_value() ? Gloo::createDeviceForInterface(*interface)
-                                                     : Gloo::createDefaultDevice());
+    std::istringstream interfaces(c10::utils::get_env("GLOO_SOCKET_IFNAME").value_or(""));
+    for (std::string name; std::getline(interfaces >> std::ws, name, ',');) {
+      name.erase(name.find_last_not_of(' ') + 1);
+      if (!name.empty()) {
+        options->devices.push_back(Gloo::createDeviceForInterface(name));
+      }
+    }
+    if (options->devices.empty()) {
+      options->devices.push_back(Gloo::createDefaultDevice());
+    }
+    options->threads = 2 * static_cast<int>(options->devices.size());
     return c10::make_intrusive<Gloo>(meet(rendezvous, timeout), rendezvous.rank,
                                      rendezvous.world_size, options);
   }

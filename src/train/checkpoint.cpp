@@ -127,7 +127,7 @@ Progress load_checkpoint(const fs::path& path, const TrainingState& state) {
   TORCH_CHECK(state.model != nullptr, "load_checkpoint: there is no model");
   const CheckpointFile file(path);
   Progress progress = file.progress();
-  const PendingLoad weights(*state.model, file.part("model/"), {}, file.name());
+  const PendingLoad weights(*state.model, {.tensors = file.part("model/")}, {}, file.name());
   std::optional<PendingOptimizerLoad> moments;
   if (state.optimizer != nullptr) {
     TORCH_CHECK(file.text("optimizer") == kind_of(*state.optimizer), file.name(),

@@ -11,6 +11,7 @@
 #include "offgrid/train/weights.h"
 
 #include "train/backends.h"
+#include "train/tied.h"
 
 namespace offgrid::train {
 namespace {
@@ -71,7 +72,7 @@ auto reporting(int64_t rank, const char* action, const Body& body) {
   } catch (const std::exception& error) {
     cause = error.what();
   }
-  TORCH_CHECK(false, "DataParallel: rank ", rank, " ", action, ": ", cause);
+  C10_THROW_ERROR(Error, c10::str("DataParallel: rank ", rank, " ", action, ": ", cause));
 }
 
 constexpr const char* kLost = "lost contact with another process, which may have died";
@@ -143,7 +144,7 @@ void DataParallel::average_gradients(const Tensors& parameters,
     return;
   }
   const at::NoGradGuard no_gradient;
-  Tensors trained = parameters;
+  Tensors trained = without_repeats(parameters);
   std::erase_if(trained, [](const Tensor& parameter) { return !parameter.requires_grad(); });
   if (trained.empty()) {
     return;

@@ -2,15 +2,36 @@
 
 #include <map>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include <ATen/ops/_fused_adam.h>
 #include <ATen/ops/_fused_adamw.h>
+#include <c10/util/flat_hash_map.h>
 
 namespace offgrid::train {
 namespace {
 
 using at::Tensor;
+
+// The kernel walks through memory, so a parameter, its gradient and its state must all be dense
+// and laid out alike. `like` is dense.
+bool is_laid_out_like(const Tensor& tensor, const Tensor& like) {
+  TORCH_CHECK(!tensor.is_sparse() && tensor.sizes() == like.sizes(), "FusedAdam: a parameter of shape ", like.sizes(),
+              " has a gradient or a state that is sparse, or of shape ", tensor.sizes());
+  return tensor.strides() == like.strides() && tensor.dtype() == like.dtype() &&
+         tensor.device() == like.device();
+}
+
+// Creates the moment, or follows a parameter whose data was replaced.
+const Tensor& moment_for(Tensor& moment, const Tensor& parameter) {
+  if (!moment.defined()) {
+    moment = at::zeros_like(parameter);
+  } else if (!is_laid_out_like(moment, parameter)) {
+    moment = at::empty_like(parameter).copy_(moment);
+  }
+  return moment;
+}
 
 // Parameters that one call can update.
 struct Batch {
@@ -19,21 +40,46 @@ struct Batch {
   std::vector<Tensor> means;
   std::vector<Tensor> squares;
   std::vector<Tensor> highest_squares;
-};
+  std::vector<std::pair<size_t, Tensor>> sliced;  // those for which `parameters` has a dense copy
 
-template <class State>
-State& state_of(torch::optim::Optimizer& optimizer, const Tensor& parameter, bool amsgrad) {
-  auto& slot = optimizer.state()[parameter.unsafeGetTensorImpl()];
-  if (slot == nullptr) {
-    auto fresh = std::make_unique<State>();
-    fresh->exp_avg(at::zeros_like(parameter)).exp_avg_sq(at::zeros_like(parameter));
-    if (amsgrad) {
-      fresh->max_exp_avg_sq(at::zeros_like(parameter));
+  template <class State>
+  void add(const Tensor& parameter, State& state, bool amsgrad) {
+    if (parameter.is_non_overlapping_and_dense()) {
+      parameters.push_back(parameter);
+    } else {
+      sliced.emplace_back(parameters.size(), parameter);
+      parameters.push_back(at::empty_like(parameter));
     }
-    slot = std::move(fresh);
+    const Tensor& dense = parameters.back();
+    const Tensor& gradient = parameter.grad();
+    gradients.push_back(is_laid_out_like(gradient, dense) ? gradient
+                                                          : at::empty_like(dense).copy_(gradient));
+    means.push_back(moment_for(state.exp_avg(), dense));
+    squares.push_back(moment_for(state.exp_avg_sq(), dense));
+    if (amsgrad) {
+      highest_squares.push_back(moment_for(state.max_exp_avg_sq(), dense));
+    }
   }
-  return static_cast<State&>(*slot);
-}
+
+  template <class Options, class Kernel>
+  void update(int64_t step, const Options& options, const Kernel& kernel) const {
+    for (const auto& [i, parameter] : sliced) {
+      parameters[i].copy_(parameter);
+    }
+    const std::vector<Tensor> steps(parameters.size(),
+                                    at::full({}, step, parameters[0].options().dtype(at::kFloat)));
+    kernel(parameters, gradients, means, squares, highest_squares, steps, options.lr(),
+           std::get<0>(options.betas()), std::get<1>(options.betas()), options.weight_decay(),
+           options.eps(), options.amsgrad(), /*maximize=*/false);
+    // The kernel does not, and a backward pass that still needs the old values must throw.
+    for (const Tensor& parameter : parameters) {
+      parameter.unsafeGetTensorImpl()->bump_version();
+    }
+    for (const auto& [i, parameter] : sliced) {
+      parameter.copy_(parameters[i]);
+    }
+  }
+};
 
 template <class Options, class State, class Kernel>
 Tensor fused_step(torch::optim::Optimizer& optimizer,
@@ -44,35 +90,29 @@ Tensor fused_step(torch::optim::Optimizer& optimizer,
     loss = closure();
   }
   const at::NoGradGuard no_gradient;
+  ska::flat_hash_set<const void*> stepped;
+  // Parameters that set_data tied have a gradient each, and would race within one launch.
+  ska::flat_hash_map<const void*, int> updates_at;
   for (torch::optim::OptimizerParamGroup& group : optimizer.param_groups()) {
     const auto& options = static_cast<const Options&>(group.options());
-    std::map<std::tuple<int64_t, at::ScalarType, at::DeviceType, at::DeviceIndex>, Batch> batches;
+    stepped.reserve(stepped.size() + group.params().size());
+    updates_at.reserve(updates_at.size() + group.params().size());
+    std::map<std::tuple<int, int64_t, at::ScalarType, at::DeviceType, at::DeviceIndex>, Batch> batches;
     for (const Tensor& parameter : group.params()) {
-      const Tensor& gradient = parameter.grad();
-      if (!gradient.defined()) {
+      if (!parameter.grad().defined() || !stepped.insert(parameter.unsafeGetTensorImpl()).second) {
         continue;
       }
-      auto& state = state_of<State>(optimizer, parameter, options.amsgrad());
-      const int64_t step = ++state.step();
-      Batch& batch = batches[{step, parameter.scalar_type(), parameter.device().type(),
-                              parameter.device().index()}];
-      batch.parameters.push_back(parameter);
-      batch.gradients.push_back(gradient.strides() == parameter.strides()
-                                    ? gradient
-                                    : at::empty_like(parameter).copy_(gradient));
-      batch.means.push_back(state.exp_avg());
-      batch.squares.push_back(state.exp_avg_sq());
-      if (options.amsgrad()) {
-        batch.highest_squares.push_back(state.max_exp_avg_sq());
+      auto& slot = optimizer.state()[parameter.unsafeGetTensorImpl()];
+      if (slot == nullptr) {
+        slot = std::make_unique<State>();
       }
+      auto& state = static_cast<State&>(*slot);
+      batches[{updates_at[parameter.const_data_ptr()]++, ++state.step(), parameter.scalar_type(),
+               parameter.device().type(), parameter.device().index()}]
+          .add(parameter, state, options.amsgrad());
     }
     for (const auto& [key, batch] : batches) {
-      const std::vector<Tensor> steps(
-          batch.parameters.size(),
-          at::full({}, std::get<0>(key), batch.parameters[0].options().dtype(at::kFloat)));
-      kernel(batch.parameters, batch.gradients, batch.means, batch.squares, batch.highest_squares,
-             steps, options.lr(), std::get<0>(options.betas()), std::get<1>(options.betas()),
-             options.weight_decay(), options.eps(), options.amsgrad(), /*maximize=*/false);
+      batch.update(std::get<1>(key), options, kernel);
     }
   }
   return loss;

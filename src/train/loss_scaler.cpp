@@ -6,6 +6,8 @@
 
 #include <ATen/ATen.h>
 
+#include "train/tied.h"
+
 namespace offgrid::train {
 
 using at::Tensor;
@@ -21,11 +23,12 @@ LossScaler::LossScaler(at::Device device, const LossScalerOptions& options)
 }
 
 Tensor LossScaler::scale(const Tensor& loss) const {
+  applied_ = applied_.defined() ? applied_.copy_(scale_) : scale_.clone();
   return loss.to(at::promote_types(loss.scalar_type(), at::kFloat)) * scale_;
 }
 
 void LossScaler::unscale(torch::optim::Optimizer& optimizer) {
-  TORCH_CHECK(!overflowed_.defined(), "LossScaler: unscale was already called for this step");
+  TORCH_CHECK(!overflowed_.contains(&optimizer), "LossScaler: unscale was already called for this step");
   std::map<at::ScalarType, std::vector<Tensor>> gradients;
   for (const torch::optim::OptimizerParamGroup& group : optimizer.param_groups()) {
     for (const Tensor& parameter : group.params()) {
@@ -38,23 +41,28 @@ void LossScaler::unscale(torch::optim::Optimizer& optimizer) {
     }
   }
   const at::NoGradGuard no_gradient;
-  overflowed_ = at::zeros_like(scale_);
-  for (const auto& [dtype, list] : gradients) {
-    at::_amp_foreach_non_finite_check_and_unscale_(list, overflowed_, scale_.reciprocal());
+  Tensor overflowed = at::zeros_like(scale_);
+  const Tensor inverse = (applied_.defined() ? applied_ : scale_).reciprocal();
+  for (auto& [dtype, list] : gradients) {
+    at::_amp_foreach_non_finite_check_and_unscale_(without_repeats(std::move(list)), overflowed, inverse);
   }
+  overflowed_.emplace(&optimizer, overflowed);
 }
 
 bool LossScaler::step(torch::optim::Optimizer& optimizer) {
-  if (!overflowed_.defined()) {
+  if (!overflowed_.contains(&optimizer)) {
     unscale(optimizer);
   }
-  const Tensor overflowed = std::exchange(overflowed_, Tensor());
+  const Tensor overflowed = overflowed_.extract(&optimizer).mapped();
   at::_amp_update_scale_(scale_, good_steps_, overflowed, options_.growth, options_.backoff,
                          options_.growth_interval);
   const bool is_finite = overflowed.item<float>() == 0;
   if (is_finite) {
     optimizer.step();
   }
+  // Further down, the inverse would be infinite, and turn gradients to NaN after they are checked.
+  TORCH_CHECK(is_finite || scale_.item<float>() >= 0x1p-64,
+              "LossScaler: the gradients are inf or NaN at any scale, so the loss itself is not finite");
   return is_finite;
 }
 

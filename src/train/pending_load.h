@@ -2,8 +2,6 @@
 #pragma once
 
 #include <string>
-#include <utility>
-#include <vector>
 
 #include "offgrid/train/weights.h"
 
@@ -11,15 +9,16 @@ namespace offgrid::train {
 
 class PendingLoad {
  public:
-  // Throws as load_state_dict does. `source` begins the message.
-  PendingLoad(const torch::nn::Module& model, const NamedTensors& stored,
+  // Throws as load_weights does. `source` begins the message.
+  PendingLoad(const torch::nn::Module& model, const io::TensorFile& stored,
               const LoadOptions& options, const std::string& source);
 
   // NOLINTNEXTLINE(modernize-use-nodiscard): most callers need no report
   LoadReport apply() const;
 
  private:
-  std::vector<std::pair<at::Tensor, at::Tensor>> copies_;  // to, from
+  NamedTensors own_;
+  NamedTensors values_;  // by the model's names
   LoadReport report_;
 };
 

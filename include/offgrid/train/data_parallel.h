@@ -36,6 +36,8 @@ struct Rendezvous {
 class DataParallel {
  public:
   /// Waits for all processes. Without a rendezvous this one is alone, and no call has any effect.
+  /// A program may make several, if all processes do so in the same order. Rank 0 keeps serving
+  /// the port until it exits.
   DataParallel(const std::optional<Rendezvous>& rendezvous, at::Device device,
                std::chrono::milliseconds timeout = std::chrono::minutes(2));
   ~DataParallel();
@@ -53,7 +55,8 @@ class DataParallel {
 
   /// Replaces each gradient by the sum over the processes of `weight` times theirs. The default is
   /// 1 / size; for a loss that is a mean, pass this process's part of the batch. A gradient that is
-  /// undefined counts as 0, and stays undefined if it is so everywhere.
+  /// undefined counts as 0, and stays undefined if it is so everywhere. A parameter that is listed
+  /// twice counts once.
   void average_gradients(const std::vector<at::Tensor>& parameters,
                          std::optional<double> weight = std::nullopt) const;
 

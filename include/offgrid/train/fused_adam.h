@@ -7,7 +7,8 @@
 namespace offgrid::train {
 
 /// The same options, state and formula as the base class, in a few launches for all parameters
-/// together instead of about ten for each. Parameters and gradients must be dense.
+/// together instead of about ten for each. Parameters may have any strides, but gradients must not
+/// be sparse. A parameter that is listed twice takes one step, with the options of its first group.
 class FusedAdam : public torch::optim::Adam {
  public:
   using Adam::Adam;

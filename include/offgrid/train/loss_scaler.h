@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 
 #include <torch/optim/optimizer.h>
 
@@ -16,6 +17,8 @@ struct LossScalerOptions {
 
 ///     scaler.scale(loss).backward();
 ///     scaler.step(optimizer);
+///
+/// Several optimisers with different parameters may share a scaler, and a backward pass.
 class LossScaler {
  public:
   /// `device` holds the loss and all gradients.
@@ -28,7 +31,8 @@ class LossScaler {
   void unscale(torch::optim::Optimizer& optimizer);
 
   /// Unscales if that is still to do, steps unless a gradient is inf or NaN, and adjusts the scale.
-  /// Returns whether it stepped, for which it waits for the device.
+  /// Returns whether it stepped, for which it waits for the device. Throws once so many steps have
+  /// overflowed that the scale is below 2^-64.
   bool step(torch::optim::Optimizer& optimizer);
 
   /// The state, as 0-D tensors that change in place.
@@ -39,7 +43,8 @@ class LossScaler {
   LossScalerOptions options_;
   at::Tensor scale_;
   at::Tensor good_steps_;
-  at::Tensor overflowed_;  // defined from unscale to step
+  mutable at::Tensor applied_;  // to the last loss; one optimiser's step may change `scale_`
+  std::map<const torch::optim::Optimizer*, at::Tensor> overflowed_;  // from unscale to step
 };
 
 }  // namespace offgrid::train
