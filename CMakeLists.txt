@@ -16,6 +16,7 @@ option(OFFGRID_EXAMPLES "Build the trainers and the benchmark" ${PROJECT_IS_TOP_
 option(OFFGRID_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(OFFGRID_INSTALL "Provide install rules and a CPack archive" ${PROJECT_IS_TOP_LEVEL})
 option(OFFGRID_NETCDF "Read NetCDF files, if netcdf-c is installed" ON)
+option(OFFGRID_LZF "Read compressed PCD files, if liblzf is installed" ON)
 option(OFFGRID_SANITIZE "Build all C++ with AddressSanitizer and UBSan" OFF)
 option(OFFGRID_FUZZ "Build offgrid_fuzz, with those sanitisers; needs clang" OFF)
 option(OFFGRID_WERROR "Treat compiler warnings as errors" ${PROJECT_IS_TOP_LEVEL})

@@ -1,14 +1,19 @@
 offgrid_public_library(offgrid_io io
   cloud_precision.cpp
   edge_list.cpp
+  faces.cpp
   files.cpp
+  las.cpp
   linqs.cpp
   node_dataset.cpp
   npy.cpp
   number_table.cpp
   off.cpp
+  pcd.cpp
   ply.cpp
   point_cloud.cpp
+  point_list.cpp
+  python_dict.cpp
   safetensors.cpp
   safetensors_shards.cpp
   text.cpp
@@ -21,4 +26,9 @@ if(TARGET offgrid_netcdf)
   target_link_libraries(offgrid_io PRIVATE offgrid_netcdf)
 else()
   target_sources(offgrid_io PRIVATE netcdf_absent.cpp)
+endif()
+set_source_files_properties(pcd.cpp PROPERTIES
+  COMPILE_DEFINITIONS OFFGRID_LZF=$<TARGET_EXISTS:offgrid_lzf>)
+if(TARGET offgrid_lzf)
+  target_link_libraries(offgrid_io PRIVATE offgrid_lzf)
 endif()

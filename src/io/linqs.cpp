@@ -29,11 +29,22 @@ bool next_fields(Lines& lines, Fields& fields) {
     const std::string_view comment = trim(line.substr(mark));
     TORCH_CHECK(comment.empty() || is_comment(comment), lines.where(), ": ", excerpt(comment),
                 " is a spreadsheet's failed cell");
-    if (mark > 0) {
-      split_fields(trim(line.substr(0, mark)), fields);
+    split_fields(mark > 0 ? trim(line.substr(0, mark)) : line, fields);
+    if (mark == 0) {
+      TORCH_CHECK(
+          fields.size() < 3 || fields[0].size() == 1 || !is_number(fields[1]), lines.where(), ": ",
+          excerpt(line),
+          " may be a row or a comment; put the id in double quotes, or a space after the '#'");
+      fields.clear();
     }
   }
   return !fields.empty();
+}
+
+// A data frame numbers its columns, so features that look like numbers do not make a line data.
+bool is_header(const Fields& fields) {
+  const std::string last = lower_case(fields.back());
+  return !is_number(fields[0]) && (!is_number(fields[1]) || last == "class" || last == "label");
 }
 
 class Papers {
@@ -43,7 +54,7 @@ class Papers {
     for (bool is_first = true; next_fields(lines_, fields); is_first = false) {
       TORCH_CHECK(fields.size() >= 3, lines_.where(),
                   ": expected an id, features and a class, but found ", fields.size(), " fields");
-      if (!is_first || is_number(fields[1]) || is_number(fields[0])) {
+      if (!is_first || !is_header(fields)) {
         add(fields);
       }
     }

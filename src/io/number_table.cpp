@@ -17,50 +17,68 @@ bool has_digit_first(std::string_view field) {
   return !field.empty() && field.find_first_of("0123456789") <= field.find_first_not_of("+-.");
 }
 
-// "23,05" would otherwise read as the two columns 23 and 5.
-bool has_decimal_comma(std::string_view line) {
-  for (size_t at = line.find(",0"); at != kNowhere; at = line.find(",0", at + 1)) {
-    if (at + 2 < line.size() && line[at + 2] >= '0' && line[at + 2] <= '9') {
-      return true;
-    }
-  }
-  return false;
+bool is_number(std::string_view field) { return parse_number(field).has_value(); }
+
+// As in 0,5 and 1.234,5.
+bool is_number_with_comma(std::string_view field) {
+  return has_digit_first(field) && std::ranges::count(field, ',') == 1 &&
+         field.find_first_not_of("0123456789+-.,eE") == kNowhere;
+}
+
+bool has_leading_zero(std::string_view field) {
+  return field.size() > 1 && field[0] == '0' && field[1] >= '0' && field[1] <= '9';
 }
 
 std::string_view without_comment(std::string_view line) {
-  const size_t mark = std::min(line.find('#'), line.size());
+  if (line.find('#') == kNowhere) {
+    return line;
+  }
+  const size_t mark = std::min(find_unquoted(line, "#"), line.size());
   return is_comment(line.substr(mark)) ? line.substr(0, mark) : line;
 }
 
 }  // namespace
 
-NumberTable::NumberTable(const std::filesystem::path& path, FindColumns find_columns)
-    : file_(path.string()) {
+NumberTable::NumberTable(const std::filesystem::path& path, TableFormat format)
+    : file_(path.string()), format_(std::move(format)) {
   Lines lines(path);
-  if (find_columns != nullptr) {
-    find_header(lines, find_columns);
+  if (format_.find_columns != nullptr) {
+    find_header(lines);
   }
+  for (int64_t i = 0; header_.empty() && i < format_.id_columns; ++i) {
+    needed_columns_.push_back(i);
+  }
+  std::string first_hash_id;
+  int64_t hash_ids = 0;
   while (const std::optional<std::string_view> line = lines.next()) {
-    const std::string_view data = trim(without_comment(*line));
-    if (!data.empty()) {
-      add_line(data, lines);
-    } else if (lines_.empty() && !trim(*line).empty()) {
-      split_fields(trim(*line, "# \t"), fields_);
-      last_comment_.assign(fields_.begin(), fields_.end());
+    const std::string_view text = trim(*line);
+    if (is_row_with_hash_id(text)) {
+      first_hash_id = hash_ids++ > 0 ? first_hash_id : lines.where() + ": " + excerpt(text);
+      add_row(lines);
+    } else if (is_comment(text) || text.starts_with('%')) {
+      add_comment(text, lines);
+    } else if (!text.empty()) {
+      add_line(format_.cut_line ? format_.cut_line(*line, lines, rows()) : *line, lines);
     }
   }
+  // Among other rows, these may have been commented out.
+  TORCH_CHECK(hash_ids == 0 || hash_ids == rows(), first_hash_id,
+              " may be a row or a comment; put the id in double quotes, or a space after the '#'");
   fields_.clear();
+  format_ = {};
 }
 
 // Leaves `lines` after the header, or at the start if a row that may be data comes first.
-void NumberTable::find_header(Lines& lines, FindColumns find_columns) {
+void NumberTable::find_header(Lines& lines) {
   constexpr int64_t kMostTitleLines = 100;
-  const auto is_number = [](std::string_view field) { return parse_number(field).has_value(); };
   while (!lines.rest().empty() && lines.number() < kMostTitleLines) {
-    split_fields(trim(without_comment(lines.next().value_or(""))), fields_);
-    header_.assign(fields_.begin(), fields_.end());
-    needed_columns_ = find_columns(header_);
-    if (!needed_columns_.empty()) {
+    const std::string_view line = trim(without_comment(lines.next().value_or("")));
+    // ROS starts its header with "%time,".
+    if (line.starts_with('%') && (separators_of(line) == kBlank || line.find(' ') != kNowhere)) {
+      continue;
+    }
+    // Between tabs, a name may hold spaces.
+    if (try_header(line, "\t") || try_header(line, separators_of(line))) {
       return;
     }
     if (std::ranges::count_if(fields_, is_number) > std::ssize(fields_) / 2) {
@@ -71,35 +89,119 @@ void NumberTable::find_header(Lines& lines, FindColumns find_columns) {
   lines.rewind();
 }
 
+bool NumberTable::try_header(std::string_view line, std::string_view separators) {
+  split_at(line, separators, fields_);
+  while (!fields_.empty() && fields_.back().empty()) {
+    fields_.pop_back();
+  }
+  if (separators == "\t" && std::ranges::count(fields_, "") > 0) {  // they only align the names
+    return false;
+  }
+  header_.assign(fields_.begin(), fields_.end());
+  needed_columns_ = format_.find_columns(header_);
+  header_separators_ = needed_columns_.empty() ? "" : separators;
+  return !needed_columns_.empty();
+}
+
+// Whether the header's separators give a field for each name. Text may then hold the others.
+bool NumberTable::split_like_header(std::string_view line) {
+  if (header_separators_.empty()) {
+    return false;
+  }
+  split_at(line, header_separators_, fields_);
+  while (fields_.size() > header_.size() && fields_.back().empty()) {
+    fields_.pop_back();
+  }
+  return fields_.size() == header_.size() &&
+         std::ranges::all_of(needed_columns_, [&](int64_t i) { return is_number(fields_[i]); });
+}
+
+// As "#1,10,20,30" is under the header "id,x,y,z".
+bool NumberTable::is_row_with_hash_id(std::string_view line) {
+  return line.size() > 1 && is_comment(line) && kBlank.find(line[1]) == kNowhere &&
+         split_like_header(line);
+}
+
+void NumberTable::add_comment(std::string_view line, const Lines& lines) {
+  // Its line of sizes would pass for a row, and it counts from 1.
+  TORCH_CHECK(!line.starts_with("%%MatrixMarket"), lines.where(),
+              ": is a Matrix Market file; save it as a plain list that counts from 0");
+  if (!lines_.empty() || format_.find_columns == nullptr) {
+    return;
+  }
+  split_fields(trim(line.substr(line.find(':') + 1), "#% \t"), fields_);  // as in "Columns: x y z"
+  std::vector<std::string> names(fields_.begin(), fields_.end());
+  const bool is_named = !format_.find_columns(names).empty();
+  if (is_named || !has_named_comment_) {
+    comment_header_ = std::move(names);
+    has_named_comment_ = is_named;
+  }
+}
+
 void NumberTable::add_line(std::string_view line, const Lines& lines) {
-  split_fields(line, fields_);
+  // A '#' is text, as in the colour #ff0000, only if the row needs it to be whole.
+  const std::string_view data = without_comment(line);
+  if (split_like_header(data) || (data.size() < line.size() && split_like_header(line))) {
+    add_row(lines);
+    return;
+  }
+  split_fields(trim(data), fields_);
   if (fields_.empty()) {
     return;
   }
   const auto is_word = [](std::string_view field) {
-    return !has_digit_first(field) && !field.starts_with('#') && !parse_number(field).has_value();
+    return !has_digit_first(field) && !field.starts_with('#') && !is_number(field);
   };
   if (lines_.empty() && header_.empty() && std::ranges::all_of(fields_, is_word)) {
     header_.assign(fields_.begin(), fields_.end());
     return;
   }
-  TORCH_CHECK(!has_decimal_comma(line), lines.where(), ": ", excerpt(line),
-              " seems to have a comma inside a number; write numbers like 1234.5");
-  const auto separators = std::ranges::count_if(line, [](char c) { return c == ',' || c == ';'; });
-  if (!needed_columns_.empty() && separators + 1 >= std::ssize(header_)) {
+  check_decimal_commas(data, lines);
+  const auto separators = std::ranges::count_if(data, [](char c) { return c == ',' || c == ';'; });
+  if (!header_separators_.empty() && separators + 1 >= std::ssize(header_)) {
     fields_.resize(std::max(fields_.size(), header_.size()));  // the last cells may be empty
   }
-  for (int64_t i = 0; i < std::ssize(fields_); ++i) {
-    const bool is_needed = needed_columns_.empty() || std::ranges::count(needed_columns_, i) > 0;
-    values_.push_back(
-        is_needed ? lines.real(fields_[i])
-                  : parse_number(fields_[i]).value_or(std::numeric_limits<double>::quiet_NaN()));
+  add_row(lines);
+}
+
+// "23,05" would otherwise read as the two columns 23 and 5. A leading zero is innocent where a
+// header counts the columns, after an id, and in a longer row that has decimal points.
+void NumberTable::check_decimal_commas(std::string_view line, const Lines& lines) const {
+  if (fields_.size() == header_.size() || (fields_.size() > 2 && line.find('.') != kNowhere)) {
+    return;
   }
-  const auto count = static_cast<int64_t>(fields_.size());
+  for (size_t i = format_.id_columns + 1; i < fields_.size(); ++i) {
+    TORCH_CHECK(!has_leading_zero(fields_[i]) || line[fields_[i].data() - line.data() - 1] != ',',
+                lines.where(), ": ", excerpt(line),
+                " seems to have a comma inside a number; write numbers like 1234.5, or name the "
+                "columns in a header row");
+  }
+}
+
+void NumberTable::add_row(const Lines& lines) {
+  const int64_t count = std::ssize(fields_);
+  for (int64_t i = 0; i < count; ++i) {
+    const std::optional<double> number = parse_number(fields_[i]);
+    if (number.has_value()) {
+      values_.push_back(*number);
+    } else if (needed_columns_.empty() || std::ranges::count(needed_columns_, i) > 0 ||
+               is_number_with_comma(fields_[i])) {
+      values_.push_back(lines.real(fields_[i]));  // throws
+    } else {
+      values_.push_back(std::numeric_limits<double>::quiet_NaN());
+      if (!first_text_.contains(i)) {
+        first_text_[i] = lines.where() + ": " + excerpt(fields_[i]) + " is not a number";
+      }
+    }
+  }
   TORCH_CHECK(lines_.empty() || count == columns_, lines.where(), ": has ", count,
               " values, but line ", lines_.front(), " has ", columns_);
   columns_ = count;
   lines_.push_back(lines.number());
+}
+
+void NumberTable::expect_numbers(int64_t column, std::string_view cure) const {
+  TORCH_CHECK(!first_text_.contains(column), first_text_.at(column), cure);
 }
 
 std::string NumberTable::where(int64_t row) const {
@@ -121,6 +223,7 @@ void NumberTable::keep_columns(const std::vector<int64_t>& kept) {
     }
   }
   values_ = std::move(values);
+  first_text_.clear();
   columns_ = std::ssize(kept);
 }
 

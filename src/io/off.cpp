@@ -1,5 +1,7 @@
-// OFF: a keyword, the numbers of vertices, faces and edges, a line for each vertex and each face.
+// OFF: a keyword, the numbers of vertices, faces and edges, then each vertex and each face, which
+// start on a new line and may run over several.
 #include <algorithm>
+#include <span>
 
 #include <ATen/ops/tensor.h>
 
@@ -44,27 +46,32 @@ RawCloud read_off(const std::filesystem::path& path) {
   std::vector<double> values;
   size_t columns = 3;
   for (int64_t point = 0; point < points; ++point) {
-    const auto& words = next("vertices", point, points);
-    columns = point == 0 ? std::max(columns, words.size()) : columns;
-    TORCH_CHECK(words.size() == columns, lines.where(), ": vertex ", point + 1, " of ", points,
-                " has ", words.size(), " values, but should have ", columns);
-    for (const std::string_view word : words) {
-      values.push_back(lines.real(word));
+    const size_t start = values.size();
+    while (values.size() < start + 3) {
+      for (const std::string_view word : next("vertices", point, points)) {
+        values.push_back(lines.real(word));
+      }
     }
+    const size_t count = values.size() - start;
+    columns = point == 0 ? count : columns;
+    TORCH_CHECK(count == columns, lines.where(), ": vertex ", point + 1, " of ", points, " has ",
+                count, " values, but should have ", columns);
   }
 
   RawCloud cloud{.values =
                      at::tensor(values, at::kDouble).view({points, static_cast<int64_t>(columns)})};
   for (int64_t face = 0; face < faces; ++face) {
-    const auto& words = next("faces", face, faces);
+    std::span<const std::string_view> words = next("faces", face, faces);
     const int64_t corners = lines.count(words.front());
-    TORCH_CHECK(corners < std::ssize(words), lines.where(), ": a face of ", corners,
-                " corners lists only ", words.size() - 1);
-    values.clear();
-    for (int64_t i = 1; i <= corners; ++i) {  // a colour may follow
-      values.push_back(lines.real(words[i]));
+    words = words.subspan(1);
+    // A colour may follow the corners on their last line.
+    for (values.clear(); std::ssize(values) < corners; words = words.subspan(1)) {
+      words = words.empty() ? lines.next_words() : words;
+      TORCH_CHECK(!words.empty(), lines.where(), ": a face of ", corners, " corners lists only ",
+                  values.size());
+      values.push_back(lines.real(words.front()));
     }
-    const std::string problem = add_polygon(cloud.triangles, values, points);
+    const std::string problem = cloud.faces.add_polygon(values, points);
     TORCH_CHECK(problem.empty(), lines.where(), ": ", problem);
   }
   TORCH_CHECK(lines.next_words().empty(), lines.where(), ": goes on after its ", points,

@@ -2,13 +2,13 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <cstring>
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/tensor.h>
 
 #include "offgrid/io/point_cloud.h"
 
+#include "io/binary_number.h"
 #include "io/cloud_formats.h"
 #include "io/files.h"
 #include "io/text.h"
@@ -16,27 +16,24 @@
 namespace offgrid::io {
 namespace {
 
-struct Type {
+struct Type : NumberType {
   std::string_view name;
   std::string_view sized_name;
-  size_t bytes;
-  double (*decode)(const char*);
 };
 
-template <class T>
-constexpr Type type_of(std::string_view name, std::string_view sized_name) {
-  return {name, sized_name, sizeof(T), [](const char* bytes) {
-            T value{};
-            std::memcpy(&value, bytes, sizeof value);
-            return static_cast<double>(value);
-          }};
-}
-
-constexpr std::array kTypes{
-    type_of<int8_t>("char", "int8"),    type_of<uint8_t>("uchar", "uint8"),
-    type_of<int16_t>("short", "int16"), type_of<uint16_t>("ushort", "uint16"),
-    type_of<int32_t>("int", "int32"),   type_of<uint32_t>("uint", "uint32"),
-    type_of<float>("float", "float32"), type_of<double>("double", "float64")};
+// The last four are not in the specification, but trimesh and others write them.
+constexpr auto kTypes = std::to_array<Type>({{kNumberType<int8_t>, "char", "int8"},
+                                             {kNumberType<uint8_t>, "uchar", "uint8"},
+                                             {kNumberType<int16_t>, "short", "int16"},
+                                             {kNumberType<uint16_t>, "ushort", "uint16"},
+                                             {kNumberType<int32_t>, "int", "int32"},
+                                             {kNumberType<uint32_t>, "uint", "uint32"},
+                                             {kNumberType<float>, "float", "float32"},
+                                             {kNumberType<double>, "double", "float64"},
+                                             {kNumberType<int64_t>, "int64", "int64"},
+                                             {kNumberType<uint64_t>, "uint64", "uint64"},
+                                             {kNumberType<at::Half>, "half", "float16"},
+                                             {kNumberType<uint8_t>, "bool", "bool"}});
 
 struct Property {
   std::string name;
@@ -73,6 +70,7 @@ class Reader {
     data_ = lines_.rest();
     for (const Element& element : elements_) {
       element_ = &element;
+      corners_ = find_corners(element);
       for (record_ = 0; record_ < element.count && !element.properties.empty(); ++record_) {
         read_record();
       }
@@ -88,8 +86,9 @@ class Reader {
   [[nodiscard]] bool is_text() const { return encoding_ == Encoding::kText; }
 
   [[nodiscard]] const Type* find_type(std::string_view name) const {
+    const std::string lower = lower_case(name);
     const auto* type = std::ranges::find_if(
-        kTypes, [&](const Type& t) { return t.name == name || t.sized_name == name; });
+        kTypes, [&](const Type& t) { return t.name == lower || t.sized_name == lower; });
     TORCH_CHECK(type != kTypes.end(), lines_.where(), ": ", excerpt(name), " is not a PLY type");
     return type;
   }
@@ -98,28 +97,45 @@ class Reader {
     const auto& words = lines_.next_words();
     TORCH_CHECK(words.size() == 1 && lower_case(words[0]) == "ply", lines_.file(),
                 ": is not a PLY file: it must begin with the line 'ply'");
-    while (!lines_.next_words().empty() && words[0] != "end_header") {
-      if (words[0] == "format" && words.size() == 3) {
+    while (!lines_.next_words().empty() && lower_case(words[0]) != "end_header") {
+      const std::string keyword = lower_case(words[0]);
+      if (keyword == "format" && words.size() == 3) {
         constexpr std::array<std::string_view, 4> kNames{"", "ascii", "binary_little_endian",
                                                          "binary_big_endian"};
-        const auto* name = std::ranges::find(kNames, words[1]);
+        const auto* name = std::ranges::find(kNames, lower_case(words[1]));
         TORCH_CHECK(name != kNames.end(), lines_.where(), ": ", excerpt(words[1]),
                     " is not a PLY format");
         encoding_ = static_cast<Encoding>(name - kNames.begin());
-      } else if (words[0] == "element" && words.size() == 3) {
-        elements_.push_back({std::string(words[1]), lines_.count(words[2])});
-      } else if (words[0] == "property" && !elements_.empty() && words.size() > 1 &&
-                 words.size() == (words[1] == "list" ? 5 : 3)) {
+      } else if (keyword == "element" && words.size() == 3) {
+        elements_.push_back({lower_case(words[1]), lines_.count(words[2])});
+      } else if (keyword == "property" && !elements_.empty() && words.size() > 1 &&
+                 words.size() == (lower_case(words[1]) == "list" ? 5 : 3)) {
         elements_.back().properties.push_back({std::string(words.back()),
                                                find_type(words.end()[-2]),
                                                words.size() == 5 ? find_type(words[2]) : nullptr});
       } else {
-        TORCH_CHECK(words[0] == "comment" || words[0] == "obj_info", lines_.where(),
+        TORCH_CHECK(keyword == "comment" || keyword == "obj_info", lines_.where(),
                     ": the header line that starts with ", excerpt(words[0]), " is malformed");
       }
     }
     TORCH_CHECK(!words.empty(), lines_.file(), ": is truncated: its header has no end_header");
     TORCH_CHECK(encoding_ != Encoding::kUnknown, lines_.file(), ": its header has no format line");
+  }
+
+  // The list that holds the corners of an element's faces, if it has faces.
+  [[nodiscard]] const Property* find_corners(const Element& element) const {
+    if ((element.name != "face" && element.name != "tristrips") || element.count == 0) {
+      return nullptr;
+    }
+    const auto is_list = [](const Property& property) { return property.length != nullptr; };
+    const bool has_one_list = std::ranges::count_if(element.properties, is_list) == 1;
+    const auto found = std::ranges::find_if(element.properties, [&](const Property& property) {
+      return is_list(property) &&
+             (has_one_list || lower_case(property.name).starts_with("vertex_ind"));
+    });
+    TORCH_CHECK(found != element.properties.end(), lines_.file(), ": its element ",
+                excerpt(element.name), " has no list named vertex_indices");
+    return &*found;
   }
 
   // Lists may be empty.
@@ -146,7 +162,10 @@ class Reader {
   double take(const Type& type) {
     if (is_text()) {
       TORCH_CHECK(!words_.empty(), where(), " has too few values");
-      return lines_.real(std::exchange(words_, words_.subspan(1)).front());
+      const std::string_view word = std::exchange(words_, words_.subspan(1)).front();
+      const std::string truth = type.name == "bool" ? lower_case(word) : "";
+      return truth == "true" || truth == "false" ? static_cast<double>(truth == "true")
+                                                 : lines_.real(word);
     }
     TORCH_CHECK(data_.size() >= type.bytes, lines_.file(), ": is truncated: it ends in ", record());
     std::array<char, sizeof(double)> bytes{};
@@ -166,8 +185,10 @@ class Reader {
     while (list_.size() < static_cast<size_t>(length)) {
       list_.push_back(take(*property.type));
     }
-    if (element_->name == "face" && property.name.starts_with("vertex_ind")) {
-      const std::string problem = add_polygon(cloud_.triangles, list_, points_);
+    if (&property == corners_) {
+      const std::string problem = element_->name == "face"
+                                      ? cloud_.faces.add_polygon(list_, points_)
+                                      : cloud_.faces.add_strips(list_, points_);
       TORCH_CHECK(problem.empty(), where(), ": ", problem);
     }
   }
@@ -194,6 +215,7 @@ class Reader {
   int64_t points_ = 0;
 
   const Element* element_ = nullptr;
+  const Property* corners_ = nullptr;
   int64_t record_ = 0;
   std::span<const std::string_view> words_;  // what is left of a text record
   std::string_view data_;                    // and of a binary file
@@ -210,7 +232,7 @@ void write_ply(const std::filesystem::path& path, const at::Tensor& xyz,
                const std::optional<at::Tensor>& colors) {
   TORCH_CHECK(xyz.defined() && xyz.dim() == 2 && xyz.size(1) == 3, path.string(),
               ": xyz must be [N, 3], but has shape ", xyz.sizes());
-  const bool is_double = xyz.scalar_type() == at::kDouble;
+  const bool is_double = xyz.scalar_type() != at::kFloat && xyz.element_size() >= 4;
   const std::string type = is_double ? "double" : "float";
   std::string properties =
       c10::str("property ", type, " x\nproperty ", type, " y\nproperty ", type, " z\n");

@@ -1,4 +1,4 @@
-// The formats that are only a table, and the way from any format's columns to a PointCloud.
+// The formats that are only an array, and the way from any format's columns to a PointCloud.
 #include "offgrid/io/point_cloud.h"
 
 #include <algorithm>
@@ -12,57 +12,12 @@
 #include "io/cloud_formats.h"
 #include "io/cloud_precision.h"
 #include "io/files.h"
-#include "io/number_table.h"
 #include "io/text.h"
 
 namespace offgrid::io {
 namespace {
 
 using std::filesystem::path;
-
-// Also for "X (m)", and for CloudCompare's "//X".
-std::vector<int64_t> columns_named(const std::vector<std::string>& names, std::string_view axis) {
-  std::vector<int64_t> columns;
-  for (size_t i = 0; i < names.size(); ++i) {
-    const std::string_view name = trim(names[i], "/ ");
-    if (lower_case(name.substr(0, name.find_first_of(" (["))) == axis) {
-      columns.push_back(static_cast<int64_t>(i));
-    }
-  }
-  return columns;
-}
-
-// None unless each axis is named.
-std::vector<int64_t> axis_columns(const std::vector<std::string>& names) {
-  std::vector<int64_t> columns;
-  for (const char* axis : {"x", "y", "z"}) {
-    const std::vector<int64_t> named = columns_named(names, axis);
-    if (named.empty()) {
-      return {};
-    }
-    columns.push_back(named.front());
-  }
-  return columns;
-}
-
-RawCloud read_list(const path& file) {
-  const NumberTable table(file, axis_columns);
-  TORCH_CHECK(table.rows() > 0, table.file(), ": has no points");
-  TORCH_CHECK(table.columns() >= 3, table.where(0), ": expected x, y and z, but found ",
-              table.columns(), " values");
-  const auto fits = [&](const std::vector<std::string>& names) {
-    return std::ssize(names) == table.columns() && !axis_columns(names).empty();
-  };
-  // NumPy writes its header as a comment.
-  const std::vector<std::string>& names =
-      table.header().empty() ? table.last_comment() : table.header();
-  // Beside other columns, such as an id, a header of other names leaves the coordinates in doubt.
-  const bool is_plain =
-      table.header().empty() || (table.columns() == 3 && axis_columns(names).empty());
-  TORCH_CHECK(fits(names) || is_plain, table.file(), ": has ", table.columns(),
-              " columns, so its header must have a name for each, with x, y and z among them");
-  return {.values = table.doubles(), .names = fits(names) ? names : std::vector<std::string>()};
-}
 
 // KITTI's reflectances lie in [0, 1]. Read four at a time, other layouts put coordinates there.
 bool is_kitti(std::span<const float> values) {
@@ -109,6 +64,9 @@ RawCloud read_array(const path& file) {
   const at::Tensor values = read_npy(file);
   TORCH_CHECK(values.dim() == 2 && values.size(1) >= 3, file.string(),
               ": a point cloud must be [points, 3 or more], but this has shape ", values.sizes());
+  TORCH_CHECK(values.size(0) < 3 || values.size(0) > 9 || values.size(1) <= 32, file.string(),
+              ": has shape ", values.sizes(),
+              ", so it seems to be [columns, points]; transpose it");
   return {.values = values};
 }
 
@@ -118,11 +76,14 @@ RawCloud read_any(const path& file, std::optional<int64_t> columns) {
     return read_scan(file, columns);
   }
   const std::map<std::string, decltype(&read_ply)> readers{
-      {".ply", read_ply},  {".off", read_off},  {".npy", read_array}, {".xyz", read_list},
-      {".csv", read_list}, {".txt", read_list}, {".tsv", read_list}};
+      {".ply", read_ply},  {".pcd", read_pcd},   {".las", read_las},  {".pts", read_pts},
+      {".off", read_off},  {".npy", read_array}, {".xyz", read_list}, {".csv", read_list},
+      {".txt", read_list}, {".tsv", read_list}};
+  TORCH_CHECK(extension != ".laz", file.string(), kLazProblem);
   const auto reader = readers.find(extension);
-  TORCH_CHECK(reader != readers.end(), file.string(),
-              ": the name must end in .ply, .off, .bin, .npy, .xyz, .csv, .txt or .tsv");
+  TORCH_CHECK(
+      reader != readers.end(), file.string(),
+      ": the name must end in .ply, .pcd, .las, .off, .bin, .npy, .pts, .xyz, .csv, .txt or .tsv");
   TORCH_CHECK(!columns.has_value(), file.string(),
               ": the number of columns can be given only for a .bin file");
   return reader->second(file);
@@ -130,20 +91,15 @@ RawCloud read_any(const path& file, std::optional<int64_t> columns) {
 
 }  // namespace
 
-std::string add_polygon(std::vector<int64_t>& triangles, std::span<const double> corners,
-                        int64_t points) {
-  for (const double corner : corners) {
-    if (corner < 0 || corner >= static_cast<double>(points) || std::trunc(corner) != corner) {
-      return c10::str("a face names vertex ", corner, ", but the ", points,
-                      " vertices count from 0");
+std::vector<int64_t> columns_named(const std::vector<std::string>& names, std::string_view axis) {
+  std::vector<int64_t> columns;
+  for (size_t i = 0; i < names.size(); ++i) {
+    const std::string_view name = trim(names[i], "/ ");
+    if (lower_case(name.substr(0, name.find_first_of(" (["))) == axis) {
+      columns.push_back(static_cast<int64_t>(i));
     }
   }
-  for (size_t i = 2; i < corners.size(); ++i) {
-    for (const double corner : {corners[0], corners[i - 1], corners[i]}) {
-      triangles.push_back(static_cast<int64_t>(corner));
-    }
-  }
-  return "";
+  return columns;
 }
 
 PointCloud read_point_cloud(const path& path, std::optional<at::ScalarType> dtype,
@@ -164,7 +120,11 @@ PointCloud read_point_cloud(const path& path, std::optional<at::ScalarType> dtyp
                 " for each point, but has ", named.size());
     order.push_back(named.front());
   }
-  PointCloud cloud{.faces = at::tensor(raw.triangles, at::kLong).view({-1, 3})};
+  if (raw.faces.has_polygons()) {
+    const at::Tensor xyz = raw.values.index_select(1, at::tensor(order, at::kLong)).to(at::kDouble);
+    raw.faces.recut_concave(file, {xyz.const_data_ptr<double>(), static_cast<size_t>(xyz.numel())});
+  }
+  PointCloud cloud{.faces = at::tensor(raw.faces.triangles(), at::kLong).view({-1, 3})};
   for (int64_t column = 0; column < std::ssize(raw.names); ++column) {
     if (std::count(order.begin(), order.begin() + 3, column) == 0) {
       order.push_back(column);

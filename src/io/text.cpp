@@ -83,19 +83,50 @@ std::string_view trim(std::string_view text, std::string_view unwanted) {
              : text.substr(first, text.find_last_not_of(unwanted) - first + 1);
 }
 
-void split_fields(std::string_view line, std::vector<std::string_view>& fields) {
-  std::string_view separators = kBlank;
-  if (line.find(';') != std::string_view::npos) {
-    separators = ";";
-  } else if (line.find(',') != std::string_view::npos) {
-    separators = ",";
+size_t find_unquoted(std::string_view line, std::string_view wanted) {
+  constexpr std::string_view kBeforeField = " \t,;";
+  for (size_t i = 0; i < line.size(); ++i) {
+    if (std::ranges::find(wanted, line[i]) != wanted.end()) {
+      return i;
+    }
+    // A quote inside a field, as in 5" pipe, opens nothing; nor does one that is never closed.
+    if (line[i] == '"' && (i == 0 || kBeforeField.find(line[i - 1]) != std::string_view::npos)) {
+      size_t close = line.find('"', i + 1);
+      while (close != std::string_view::npos && line.substr(close).starts_with("\"\"")) {
+        close = line.find('"', close + 2);
+      }
+      i = close == std::string_view::npos ? i : close;
+    }
   }
+  return std::string_view::npos;
+}
+
+std::string_view separators_of(std::string_view line) {
+  for (const std::string_view separator : {";", ","}) {
+    if (line.find(separator) != std::string_view::npos &&
+        find_unquoted(line, separator) != std::string_view::npos) {
+      return separator;
+    }
+  }
+  return kBlank;
+}
+
+void split_at(std::string_view line, std::string_view separators,
+              std::vector<std::string_view>& fields) {
   fields.clear();
-  while (!line.empty()) {
-    const size_t end = std::min(line.find_first_of(separators), line.size());
+  while (true) {
+    line = separators == kBlank ? trim(line) : line;
+    const size_t end = find_unquoted(line, separators);
     fields.push_back(trim(line.substr(0, end), " \t\""));
-    line = trim(line.substr(std::min(end + 1, line.size())));
+    if (end == std::string_view::npos) {
+      return;
+    }
+    line.remove_prefix(end + 1);
   }
+}
+
+void split_fields(std::string_view line, std::vector<std::string_view>& fields) {
+  split_at(line, separators_of(line), fields);
   while (!fields.empty() && fields.back().empty()) {
     fields.pop_back();
   }

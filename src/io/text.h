@@ -53,8 +53,17 @@ class Lines {
 
 std::string_view trim(std::string_view text, std::string_view unwanted = kBlank);
 
-// At semicolons if there are any, else at commas, else at white space. Quotes are dropped, and so
-// are empty fields at the end, which are a spreadsheet's padding.
+// The first of `wanted` that is outside double quotes, or npos.
+size_t find_unquoted(std::string_view line, std::string_view wanted);
+
+// Semicolons if the line has any outside quotes, else commas, else white space.
+std::string_view separators_of(std::string_view line);
+
+// Quotes are dropped, and keep a field whole. Only under kBlank is a run of separators one.
+void split_at(std::string_view line, std::string_view separators,
+              std::vector<std::string_view>& fields);
+
+// At the line's own separators, and without empty fields at the end: a spreadsheet's padding.
 void split_fields(std::string_view line, std::vector<std::string_view>& fields);
 
 // It starts with '#', and not with a spreadsheet's failed cell, such as #N/A or #REF!.

@@ -18,7 +18,7 @@ struct PointCloud {
   at::Tensor xyz;         ///< [N, 3]
   at::Tensor attributes;  ///< [N, A]: the points' other values, in the file's order and xyz's dtype
   std::vector<std::string> attribute_names;  ///< one for each; empty where the file gives none
-  at::Tensor faces;                          ///< [F, 3] int64. A polygon becomes a fan of triangles
+  at::Tensor faces;                          ///< [F, 3] int64. Polygons are cut into triangles
 };
 
 /// The extension, in any case, chooses the format:
@@ -48,7 +48,8 @@ PointCloud read_point_cloud(const std::filesystem::path& path,
 at::Tensor sample_surface(const PointCloud& mesh, int64_t count,
                           const std::optional<at::Generator>& generator = std::nullopt);
 
-/// Writes binary PLY. `xyz` is [N, 3], and is written as float64 if it is that, else as float32.
+/// Writes binary PLY. `xyz` is [N, 3], and is written as float64 if it is that, int32 or int64, and
+/// else as float32.
 /// `colors` is [N, 3] uint8. A failure leaves an earlier file at `path` whole.
 void write_ply(const std::filesystem::path& path, const at::Tensor& xyz,
                const std::optional<at::Tensor>& colors = std::nullopt);
