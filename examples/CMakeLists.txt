@@ -19,11 +19,15 @@ endfunction()
 
 offgrid_example_library(offgrid_examples_common
   common/command_line.cpp
+  common/configuration.cpp
+  common/fingerprint.cpp
   common/history.cpp
   common/learning_curve.cpp
   common/loop.cpp
   common/progress.cpp
+  common/run_folder.cpp
   common/run_options.cpp
+  common/saved_run.cpp
   common/stop_signal.cpp
   common/trainer.cpp)
 target_link_libraries(offgrid_examples_common
@@ -56,6 +60,7 @@ offgrid_example(train_points
 offgrid_example(train_sphere
   train_sphere/forecaster.cpp
   train_sphere/main.cpp
+  train_sphere/problem.cpp
   train_sphere/weather.cpp)
 if(STB_INCLUDE_DIR)
   target_sources(train_sphere PRIVATE train_sphere/map.cpp)

@@ -7,7 +7,9 @@
 #include <optional>
 #include <vector>
 
+#include <fcntl.h>
 #include <torch/cuda.h>
+#include <unistd.h>
 
 #include "common/stop_signal.h"
 
@@ -37,10 +39,20 @@ cxxopts::ParseResult parse_words(cxxopts::Options& options, std::vector<std::str
   return options.parse(static_cast<int>(joined.size()), joined.data());
 }
 
+// The next file to be opened would take the number of a closed stream, and get its text.
+void hold_closed_streams() {
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (fcntl(stream, F_GETFD) < 0) {
+      open("/dev/null", O_RDONLY);
+    }
+  }
+}
+
 }  // namespace
 
 int run_program(cxxopts::Options (*declare_options)(), int argc, const char* const* argv,
                 const std::function<int(const cxxopts::ParseResult&)>& body) {
+  hold_closed_streams();
   cxxopts::Options options = declare_options();
   options.set_width(100);
   options.add_option("", {"device", "cpu, cuda or cuda:N (default: the GPU if there is one)",
@@ -48,13 +60,16 @@ int run_program(cxxopts::Options (*declare_options)(), int argc, const char* con
   options.add_option("", {"h,help", "Print this help"});
   try {
     const cxxopts::ParseResult arguments = parse_words(options, {argv, argv + argc});
+    int status = EXIT_SUCCESS;
     if (arguments.count("help") > 0) {
       std::cout << options.help();
-      return EXIT_SUCCESS;
+    } else {
+      TORCH_CHECK(arguments.unmatched().empty(), "unexpected argument '",
+                  arguments.unmatched().front(), "'; see --help");
+      status = body(arguments);
     }
-    TORCH_CHECK(arguments.unmatched().empty(), "unexpected argument '",
-                arguments.unmatched().front(), "'; see --help");
-    return body(arguments);
+    TORCH_CHECK(std::cout.flush().good(), "standard output cannot be written");
+    return status;
   } catch (const Stopped& stopped) {
     std::cerr << options.program() << ": " << stopped.what() << '\n';
     return stopped.status;

@@ -15,7 +15,7 @@
 namespace offgrid::examples {
 
 // Adds --device and --help, parses the arguments and returns what `body` does. An error becomes a
-// message on standard error and the exit status 1.
+// message on standard error and the exit status 1, and so does output that could not be written.
 int run_program(cxxopts::Options (*declare_options)(), int argc, const char* const* argv,
                 const std::function<int(const cxxopts::ParseResult&)>& body);
 

@@ -100,7 +100,7 @@ double History::median_step_ms() const {
 
 void History::write_csv(const std::filesystem::path& path) const {
   std::ofstream csv(path);
-  csv << "run,epoch,learning_rate,train_loss,val_loss,val_accuracy,step_ms\n";
+  csv << kCsvHeader << '\n';
   for (size_t run = 0; run < runs.size(); ++run) {
     for (size_t number = 0; number < runs[run].epochs.size(); ++number) {
       write_row(csv, run, number, runs[run].epochs[number]);

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include <nlohmann/json.hpp>
@@ -34,6 +35,9 @@ struct RunHistory {
 };
 
 struct History {
+  static constexpr std::string_view kCsvHeader =
+      "run,epoch,learning_rate,train_loss,val_loss,val_accuracy,step_ms";
+
   std::vector<RunHistory> runs;
   std::vector<nlohmann::json> results;  // of the runs that have ended
 

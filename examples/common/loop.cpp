@@ -31,35 +31,28 @@ Trainer::Loop::Loop(Trainer& trainer, const Task& task)
       options_(&trainer.options_),
       world_(&trainer.world_),
       run_(std::ssize(trainer.history_.results)),
-      order_(task.samples, task.batch_size, options_->seed + run_),
+      order_(task.samples, task.batch_size, trainer.seed() + run_),
       steps_(task.epochs * order_.steps_per_epoch()),
       parameters_(task.model->parameters()),
       epoch_loss_(at::zeros({}, at::device(options_->device).dtype(at::kDouble))) {
   const int64_t smallest = task.samples / order_.steps_per_epoch();
   TORCH_CHECK(smallest >= world_->size(), "a batch of ", smallest, " cannot be shared among ",
               world_->size(), " processes; raise --batch-size");
-  if (options_->amp_dtype == at::kHalf) {
+  if (trainer.amp_dtype_ == at::kHalf) {
     scaler_.emplace(options_->device);
   }
   if (options_->resume.has_value()) {
     resume(*options_->resume);
   } else {
     trainer.history_.runs.emplace_back();
-    if (options_->weights.has_value()) {
-      train::load_weights(*task.model, *options_->weights);
+    if (trainer.weights_.has_value()) {
+      trainer.weights_->load_into(*task.model);
     }
   }
   world_->broadcast(*task.model);
   const auto all_steps = world_->sum(at::scalar_tensor(step_, at::kLong)).item<int64_t>();
   TORCH_CHECK(all_steps == step_ * world_->size(),
               "the processes start from different steps; each must see the same checkpoint");
-}
-
-History Trainer::Loop::history_in(const fs::path& checkpoint) {
-  train::Progress progress = train::read_progress(checkpoint);
-  TORCH_CHECK(progress.extra.metadata.contains("history"), checkpoint.string(),
-              ": was not written by one of these trainers");
-  return History::parse(progress.extra.metadata["history"], checkpoint);
 }
 
 train::TrainingState Trainer::Loop::state() {
@@ -70,13 +63,7 @@ train::TrainingState Trainer::Loop::state() {
 }
 
 void Trainer::Loop::resume(const fs::path& path) {
-  const std::string model = train::read_progress(path).extra.metadata["model"];
-  TORCH_CHECK(model == task_->name, path.string(), ": is a checkpoint of '", model,
-              "', and not of '", task_->name, "'");
   const train::Progress progress = train::load_checkpoint(path, state());
-  TORCH_CHECK(order_.seed() == options_->seed + run_ && order_.batch_size() == task_->batch_size,
-              path.string(), ": was trained with --seed ", order_.seed() - run_, " and batches of ",
-              order_.batch_size());
   step_ = progress.step;
   for (const auto& [name, tensor] : progress.extra.tensors) {
     if (name.starts_with(kBest)) {
@@ -92,18 +79,18 @@ void Trainer::Loop::resume(const fs::path& path) {
 
 // All processes call this.
 void Trainer::Loop::save_checkpoint() {
-  train::Progress progress{
-      .step = step_,
-      .extra = {.tensors = {{"epoch_loss", world_->sum(epoch_loss_)}},
-                .metadata = {{"model", task_->name}, {"history", trainer_->history_.text()}}}};
+  train::Progress progress{.step = step_,
+                           .extra = {.tensors = {{"epoch_loss", world_->sum(epoch_loss_)}},
+                                     .metadata = trainer_->config_.record().metadata()}};
+  progress.extra.metadata["history"] = trainer_->history_.text();
   synchronize();
   check_finite(progress.extra.tensors["epoch_loss"].item<double>());
   for (const auto& [name, tensor] : best_) {
     progress.extra.tensors[std::string(kBest) + name] = tensor;
   }
-  if (trainer_->is_leader()) {
-    train::save_checkpoint(options_->checkpoint(), state(), progress);
-    trainer_->history_.draw(options_->out / "loss.svg");
+  if (trainer_->owns_folder_) {
+    train::save_checkpoint(trainer_->folder_ / RunFolder::kCheckpoint, state(), progress);
+    trainer_->history_.draw(trainer_->folder_ / RunFolder::kCurve);
   }
   saved_ = Clock::now();
 }
@@ -153,9 +140,7 @@ void Trainer::Loop::take_step() {
     // Each process needs its own random numbers, and the checkpoint holds only the first one's.
     at::manual_seed(c10::twang_mix64(c10::get_hash(order_.seed(), step_, world_->rank())));
   }
-  if (task_->learning_rate) {
-    train::set_learning_rate(optimizer, task_->learning_rate(step_, steps_));
-  }
+  train::set_learning_rate(optimizer, task_->learning_rate(step_, steps_));
   compute_gradients(members);
   world_->average_gradients(
       parameters_, static_cast<double>(members.numel()) / static_cast<double>(batch.numel()));
@@ -193,8 +178,8 @@ void Trainer::Loop::finish_epoch() {
       best_[name] = tensor.clone();
     }
   }
-  if (trainer_->is_leader()) {
-    trainer_->history_.append_last_epoch(options_->out / "metrics.csv");
+  if (trainer_->owns_folder_) {
+    trainer_->history_.append_last_epoch(trainer_->folder_ / RunFolder::kMetrics);
   }
   timed_from_step_ = step_;
   timed_from_ = Clock::now();
@@ -213,9 +198,10 @@ std::string Trainer::Loop::status() const {
 }
 
 void Trainer::Loop::run() {
-  catch_stop_signals();
-  if (trainer_->is_leader()) {
-    trainer_->history_.write_csv(options_->out / "metrics.csv");
+  if (has_ended()) {
+    trainer_->claim_folder(/*takes_steps=*/false);
+  } else {
+    catch_stop_signals();
   }
   ProgressBar bar(step_, steps_, (trainer_->run_count_ - run_ - 1) * steps_);
   task_->model->train();
@@ -223,6 +209,7 @@ void Trainer::Loop::run() {
   timed_from_ = saved_ = Clock::now();
   while (!has_ended()) {
     take_step();
+    trainer_->claim_folder(/*takes_steps=*/true);
     if (step_ % order_.steps_per_epoch() == 0) {
       finish_epoch();
     }
@@ -239,7 +226,7 @@ void Trainer::Loop::run() {
     }
     if (stops) {
       throw Stopped(c10::str("stopped after step ", step_, "; go on with --resume ",
-                             options_->checkpoint().string()),
+                             (trainer_->folder_ / RunFolder::kCheckpoint).string()),
                     stop_signal() != 0 ? stop_signal() : SIGTERM);
     }
   }

@@ -20,8 +20,6 @@ class Trainer::Loop {
   Loop(const Loop&) = delete;
   Loop& operator=(const Loop&) = delete;
 
-  static History history_in(const std::filesystem::path& checkpoint);
-
   void run();
 
  private:

@@ -17,23 +17,24 @@ namespace offgrid::examples {
 
 void add_run_options(cxxopts::Options& options, const std::string& default_out);
 
-struct RunOptions {
-  // `amp_on_gpu` is the default of --amp there.
-  explicit RunOptions(const cxxopts::ParseResult& arguments, const std::string& amp_on_gpu = "off");
+// Whether the command has --epochs 0.
+bool only_tests(const cxxopts::ParseResult& arguments);
 
-  [[nodiscard]] std::filesystem::path checkpoint() const { return out / "checkpoint.safetensors"; }
+// For a value of --amp.
+std::optional<c10::ScalarType> amp_dtype(const std::string& name);
+
+// Those that say where and how this process runs, and so are in no file. The others are the
+// Configuration's.
+struct RunOptions {
+  explicit RunOptions(const cxxopts::ParseResult& arguments);
 
   std::optional<train::Rendezvous> rendezvous;
   c10::Device device;
-  int64_t seed;
-  std::string amp;
-  std::optional<c10::ScalarType> amp_dtype;
   std::filesystem::path out;
-  std::optional<std::filesystem::path> resume;  // a checkpoint that exists
+  std::optional<std::filesystem::path> resume;  // empty for the checkpoint in `out`
   std::optional<std::filesystem::path> weights;
   std::chrono::duration<double> checkpoint_interval;
   std::chrono::milliseconds timeout;
-  bool deterministic;
   bool captures;
 };
 

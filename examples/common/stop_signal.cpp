@@ -19,6 +19,7 @@ void catch_stop_signals() {
   sigaction(SIGTERM, &action, nullptr);
   action.sa_flags |= SA_RESETHAND;  // a second Ctrl-C does not wait
   sigaction(SIGINT, &action, nullptr);
+  std::signal(SIGPIPE, SIG_IGN);  // a reader of the progress that leaves must not cost the run
 }
 
 int stop_signal() { return caught; }

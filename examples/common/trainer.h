@@ -13,7 +13,9 @@
 
 #include "offgrid/train/autocast.h"
 
+#include "common/configuration.h"
 #include "common/history.h"
+#include "common/run_folder.h"
 #include "common/run_options.h"
 
 namespace offgrid::examples {
@@ -24,13 +26,12 @@ using Schedule = std::function<double(int64_t step, int64_t steps)>;
 Schedule warm_cosine(double peak, double warm_share);
 
 struct Task {
-  std::string name;  // of the kind of model, which a checkpoint must share
   torch::nn::Module* model;
   torch::optim::Optimizer* optimizer;
   int64_t samples;
   int64_t batch_size;  // over all processes
   int64_t epochs;
-  Schedule learning_rate;  // or none, to leave it alone
+  Schedule learning_rate;
   // The mean over the samples with these numbers, which are on the CPU unless `steady_from` is
   // given.
   std::function<at::Tensor(const at::Tensor& members, int64_t step)> loss;
@@ -43,18 +44,25 @@ struct Task {
   int64_t patience = 0;
 };
 
+// A file that shows what a model does.
+struct Picture {
+  std::string name;
+  FileWriter draw;
+};
+
+// A trainer asks config() for its options, names its model and its data there, and then calls fit,
+// save and report. It writes no file of its own.
 class Trainer {
  public:
   // Joins the other processes, if there are any. Only the first writes files and output.
-  explicit Trainer(RunOptions options);
+  // `amp_on_gpu` is the default of --amp there.
+  explicit Trainer(const cxxopts::ParseResult& arguments, const std::string& amp_on_gpu = "off");
 
+  [[nodiscard]] Configuration& config() { return config_; }
   [[nodiscard]] at::Device device() const { return options_.device; }
-  [[nodiscard]] int64_t seed() const { return options_.seed; }
+  [[nodiscard]] int64_t seed() const { return seed_; }
   [[nodiscard]] bool is_leader() const { return world_.rank() == 0; }
-  [[nodiscard]] const std::filesystem::path& out() const { return options_.out; }
-  [[nodiscard]] train::AutocastGuard autocast() const {
-    return {device().type(), options_.amp_dtype};
-  }
+  [[nodiscard]] train::AutocastGuard autocast() const { return {device().type(), amp_dtype_}; }
 
   // The results of run(0) to run(count - 1), which each seed, build, fit and test a model. Runs
   // that had ended before a checkpoint are not done again.
@@ -64,9 +72,9 @@ class Trainer {
   // Leaves the model in eval mode. Throws Stopped, after a checkpoint, at Ctrl-C or SIGTERM.
   void fit(const Task& task);
 
-  // Writes model.safetensors. `config` is what it takes to build the model again and to use it.
-  void save(const torch::nn::Module& model, const std::string& name,
-            const nlohmann::ordered_json& config) const;
+  // Writes model.safetensors, with the configuration, and the picture. A test writes the picture
+  // alone, and only into a folder that holds no run.
+  void save(const torch::nn::Module& model, const std::optional<Picture>& picture = {}) const;
 
   // Prints these and the figures of the run, as one line.
   void report(nlohmann::ordered_json metrics) const;
@@ -74,15 +82,24 @@ class Trainer {
  private:
   class Loop;
 
-  void prepare_folder() const;
+  std::optional<SavedRun> read_start();
+  [[nodiscard]] bool resumes_in_place() const;
+  void claim_folder(bool takes_steps);
 
   std::chrono::steady_clock::time_point started_ = std::chrono::steady_clock::now();
   RunOptions options_;
+  bool only_tests_;
   c10::DeviceGuard on_device_;
   train::DataParallel world_;
+  RunFolder folder_;
+  Configuration config_;
+  int64_t seed_;
+  std::string amp_;
+  std::optional<c10::ScalarType> amp_dtype_;
+  std::optional<SavedRun> weights_;  // that each run starts from
   History history_;
   int64_t run_count_ = 1;
-  bool has_folder_ = false;
+  bool owns_folder_ = false;
 };
 
 }  // namespace offgrid::examples

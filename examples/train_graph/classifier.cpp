@@ -20,6 +20,12 @@ GraphClassifier::GraphClassifier(const ClassifierOptions& options, const GraphSe
     attributes(input_mean_).copy_(mean);
     attributes(input_scale_).copy_(at::where(deviation > 0, deviation.reciprocal(), 1));
   }
+  const bool regresses = set.targets > 0;
+  if (regresses) {
+    const auto [deviation, mean] = at::std_mean(labels_of(set, training), 0, /*unbiased=*/false);
+    target_mean_ = register_buffer("target_mean", mean);
+    target_deviation_ = register_buffer("target_deviation", at::where(deviation > 0, deviation, 1));
+  }
 
   const int64_t hidden = options.hidden;
   auto convs = register_module("convs", torch::nn::ModuleList());
@@ -36,9 +42,11 @@ GraphClassifier::GraphClassifier(const ClassifierOptions& options, const GraphSe
     }
   }
   pool_ = register_module("pool", nn::ScatterPool(options.pool));
+  // Dropout's noise would bias a regression.
   head_ = register_module(
-      "head", Sequential(Linear(options.layers * hidden, hidden), ReLU(), torch::nn::Dropout(0.5),
-                         Linear(hidden, std::ssize(set.class_labels))));
+      "head", Sequential(Linear(options.layers * hidden, hidden), ReLU(),
+                         torch::nn::Dropout(regresses ? 0 : 0.5),
+                         Linear(hidden, regresses ? set.targets : std::ssize(set.class_labels))));
 }
 
 at::Tensor GraphClassifier::forward(const Batch& batch) {
@@ -58,7 +66,14 @@ at::Tensor GraphClassifier::forward(const Batch& batch) {
     x = conv.forward(x, plan).relu();
     summaries.push_back(pool_(x, graphs));
   }
-  return head_->forward(at::cat(summaries, 1));
+  const at::Tensor output = head_->forward(at::cat(summaries, 1));
+  return target_mean_.defined() ? target_mean_ + target_deviation_ * output.to(at::kFloat) : output;
+}
+
+at::Tensor GraphClassifier::loss(const Batch& batch) {
+  const at::Tensor output = forward(batch).to(at::kFloat);
+  return target_mean_.defined() ? ((output - batch.labels).abs() / target_deviation_).mean()
+                                : at::cross_entropy_loss(output, batch.labels);
 }
 
 }  // namespace offgrid::examples

@@ -1,6 +1,8 @@
 // Every fold trains for the same fixed number of epochs and is tested once, at the end, so nothing
 // is chosen on the test graphs.
 #include <algorithm>
+#include <array>
+#include <iostream>
 
 #include <ATen/ATen.h>
 
@@ -15,18 +17,64 @@ namespace {
 
 using at::Tensor;
 
-double accuracy(const Trainer& trainer, GraphClassifier& model, const GraphSet& set,
-                std::span<const int64_t> members, size_t batch_size) {
+// The accuracy, or the mean absolute error of each target.
+Tensor scores(const Trainer& trainer, GraphClassifier& model, const GraphSet& set,
+              std::span<const int64_t> members, size_t batch_size) {
   const c10::InferenceMode inference;
   const train::AutocastGuard autocast = trainer.autocast();
-  double correct = 0;
+  std::vector<Tensor> rows;
   for (size_t first = 0; first < members.size(); first += batch_size) {
     const Batch batch =
         join(set, members.subspan(first, std::min(batch_size, members.size() - first)),
              trainer.device());
-    correct += (model.forward(batch).argmax(1) == batch.labels).sum().item<double>();
+    const Tensor output = model.forward(batch);
+    rows.push_back(set.targets > 0 ? (output - batch.labels).abs()
+                                   : output.argmax(1).eq(batch.labels).unsqueeze(1));
   }
-  return correct / static_cast<double>(members.size());
+  return at::cat(rows).cpu().to(at::kDouble).sum(0) / std::ssize(members);
+}
+
+// Gives the set the classes and the input channels that the weights were trained with.
+void match_model(Configuration& config, GraphSet& set) {
+  config.require("task", set.targets > 0 ? "graph regression" : "graphs");
+  config.require("attributes", set.attributes);
+  const auto node_labels = config.inherit("node_labels", set.node_labels);
+  TORCH_CHECK(node_labels.size() == set.node_labels.size(), config.file(), ": was trained with ",
+              node_labels.size(), " columns of node labels, but ", set.name, " has ",
+              set.node_labels.size());
+  if (const std::vector<int64_t> unknown = use_node_labels(set, node_labels); !unknown.empty()) {
+    std::cerr << set.name << ": " << config.file() << " has no channel for the node labels "
+              << c10::Join(", ", unknown) << ", so those nodes count as unlabelled\n";
+  }
+  if (set.targets > 0) {
+    config.require("targets", set.targets);
+    return;
+  }
+  const std::vector<int64_t> outputs = config.match_classes("class_labels", set.class_labels);
+  for (Graph& graph : set.graphs) {
+    graph.label = outputs[graph.label];
+  }
+  TORCH_CHECK(set.class_labels.size() > 1, set.name, " has only one class of graphs");
+}
+
+// Which graphs are tested: {the seed of the folds, their number as in --folds, the test fold}.
+using Split = std::array<int64_t, 3>;
+
+// On their own data, weights have been trained on all graphs but those that they held out.
+std::optional<Split> inherited_split(const Configuration& config, int64_t folds) {
+  const std::optional<Split> split = config.trained_with<Split>("split");
+  if (!split.has_value() || !config.has_seen_data() ||
+      (config.resumes() && config.trained_with<bool>("split_is_inherited") != true)) {
+    return std::nullopt;
+  }
+  const auto [seed, trained_folds, fold] = *split;
+  TORCH_CHECK(0 <= fold && fold < trained_folds, config.file(), ": its split is malformed");
+  if (folds > 1) {
+    config.check_option("folds", folds, trained_folds);
+    std::cerr << config.file() << " was trained on the other folds, so only fold " << fold + 1
+              << " is tested\n";
+  }
+  return split;
 }
 
 void fit(Trainer& trainer, GraphClassifier& model, const GraphSet& set, const Tensor& training,
@@ -43,11 +91,10 @@ void fit(Trainer& trainer, GraphClassifier& model, const GraphSet& set, const Te
                             ? padded->join(chosen)
                             : join(set, std::span(chosen.const_data_ptr<int64_t>(), chosen.numel()),
                                    trainer.device());
-    return at::cross_entropy_loss(model.forward(batch).to(at::kFloat), batch.labels);
+    return model.loss(batch);
   };
   train::FusedAdam optimizer(model.parameters());
-  trainer.fit({.name = settings.model,
-               .model = &model,
+  trainer.fit({.model = &model,
                .optimizer = &optimizer,
                .samples = training.numel(),
                .batch_size = batch_size,
@@ -59,17 +106,27 @@ void fit(Trainer& trainer, GraphClassifier& model, const GraphSet& set, const Te
 
 }  // namespace
 
-void classify_graphs(Trainer& trainer, const GraphSet& set, const GraphSettings& settings,
-                     const WholeGraphSettings& whole) {
+void learn_graphs(Trainer& trainer, GraphSet set, const GraphSettings& settings,
+                  const WholeGraphSettings& whole) {
+  Configuration& config = trainer.config();
+  match_model(config, set);
   const int64_t graphs = std::ssize(set.graphs);
-  TORCH_CHECK(set.class_labels.size() > 1, set.name, " has only one class of graphs");
+  TORCH_CHECK(graphs > 1, set.name, " has only one graph");
   TORCH_CHECK(whole.folds <= graphs, "--folds is ", whole.folds, ", but ", set.name, " has only ",
               graphs, " graphs");
-  const int64_t count = settings.runs * whole.folds;
+  const std::optional<Split> inherited = inherited_split(config, whole.folds);
+  config.set("split_is_inherited", inherited.has_value());
+  const int64_t tested_folds = inherited.has_value() ? 1 : whole.folds;
+  const int64_t count = settings.runs * tested_folds;
+  const std::string score = set.targets > 0 ? "mae" : "accuracy";
   const auto run = [&](int64_t number) -> nlohmann::json {
-    std::mt19937_64 random(trainer.seed() + number / whole.folds);
-    const auto folds = stratified_folds(set, whole.folds > 1 ? whole.folds : 10, random);
-    const std::vector<int64_t>& test = folds[number % whole.folds];
+    const Split split = inherited.value_or(
+        Split{trainer.seed() + number / whole.folds, whole.folds, number % whole.folds});
+    config.set("split", split);
+    const auto [seed, fold_count, fold] = split;
+    std::mt19937_64 random(seed);
+    const auto folds = stratified_folds(set, fold_count > 1 ? fold_count : 10, random);
+    const std::vector<int64_t>& test = folds[fold];
     std::vector<int64_t> training;
     for (const std::vector<int64_t>& other : folds) {
       if (&other != &test) {
@@ -82,22 +139,27 @@ void classify_graphs(Trainer& trainer, const GraphSet& set, const GraphSettings&
     model.to(trainer.device());
     fit(trainer, model, set, at::tensor(training), settings, whole.batch_size);
     if (number + 1 == count) {
-      trainer.save(model, settings.model,
-                   {{"task", "graphs"},
-                    {"layers", settings.layers},
-                    {"hidden", settings.hidden},
-                    {"pool", whole.pool},
-                    {"class_labels", set.class_labels},
-                    {"node_labels", set.node_labels},
-                    {"attributes", set.attributes}});
+      trainer.save(model);
     }
-    return {{"train_accuracy", accuracy(trainer, model, set, training, whole.batch_size)},
-            {"test_accuracy", accuracy(trainer, model, set, test, whole.batch_size)}};
+    const Tensor tested = scores(trainer, model, set, test, whole.batch_size);
+    return {{"train_" + score,
+             scores(trainer, model, set, training, whole.batch_size).mean().item<double>()},
+            {"test_" + score, tested.mean().item<double>()},
+            {"by_target", std::vector(tested.const_data_ptr<double>(),
+                                      tested.const_data_ptr<double>() + tested.numel())}};
   };
+  const std::vector<nlohmann::json> results = trainer.repeat(count, run);
   nlohmann::ordered_json metrics{{"data", set.name},        {"graphs", graphs},
-                                 {"model", settings.model}, {"folds", whole.folds},
+                                 {"model", settings.model}, {"folds", tested_folds},
                                  {"runs", settings.runs},   {"epochs", settings.epochs}};
-  metrics.update(summarise(trainer.repeat(count, run)));
+  metrics.update(summarise(results, score, set.targets > 0 ? "maes" : "accuracies"));
+  for (int64_t target = 0; target < set.targets; ++target) {
+    double sum = 0;
+    for (const nlohmann::json& result : results) {
+      sum += result.at("by_target").at(target).get<double>();
+    }
+    metrics["test_mae_by_target"].push_back(sum / static_cast<double>(count));
+  }
   trainer.report(metrics);
 }
 

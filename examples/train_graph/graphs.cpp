@@ -1,7 +1,9 @@
 #include "train_graph/graphs.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
+#include <tuple>
 #include <utility>
 
 #include <ATen/ATen.h>
@@ -85,8 +87,13 @@ GraphSet generate_graphs(std::mt19937_64& random) {
 GraphSet graphs_of(const io::TuDataset& data) {
   GraphSet set{.name = data.name};
   const Tensor features = node_features(data, set);
-  auto [class_labels, classes] = enumerate(data.graph_labels);
-  set.class_labels = std::move(class_labels);
+  Tensor classes;
+  if (data.graph_labels.defined()) {
+    std::tie(set.class_labels, classes) = enumerate(data.graph_labels);
+  } else {
+    set.targets = data.graph_attributes.size(1);
+    classes = at::zeros({data.graph_attributes.size(0)}, at::kLong);
+  }
 
   // A graph's nodes need not be listed together.
   const std::vector<int64_t> graph_of = to_vector(data.graph_of_node);
@@ -102,12 +109,46 @@ GraphSet graphs_of(const io::TuDataset& data) {
   }
 
   const std::vector<int64_t> labels = to_vector(classes);
-  for (size_t graph = 0; graph < nodes.size(); ++graph) {
+  for (int64_t graph = 0; graph < std::ssize(nodes); ++graph) {
     set.graphs.push_back({.features = features.index_select(0, at::tensor(nodes[graph], at::kLong)),
                           .edges = edge_tensor(ends[graph]),
-                          .label = labels[graph]});
+                          .label = labels[graph],
+                          .targets = set.targets > 0 ? data.graph_attributes[graph] : Tensor()});
   }
   return set;
+}
+
+std::vector<int64_t> use_node_labels(GraphSet& set, std::vector<std::vector<int64_t>> node_labels) {
+  if (node_labels == set.node_labels) {
+    return {};
+  }
+  // For each new channel, the old one; the one past the last is all zeros.
+  const int64_t channels = set.graphs.front().features.size(1);
+  std::vector<int64_t> sources;
+  std::vector<int64_t> unknown;
+  int64_t next = 0;
+  for (size_t column = 0; column < node_labels.size(); ++column) {
+    std::map<int64_t, int64_t> unused;
+    for (const int64_t label : set.node_labels[column]) {
+      unused[label] = next++;
+    }
+    for (const int64_t label : node_labels[column]) {
+      const auto entry = unused.extract(label);
+      sources.push_back(entry.empty() ? channels : entry.mapped());
+    }
+    for (const auto& [label, channel] : unused) {
+      unknown.push_back(label);
+    }
+  }
+  while (next < channels) {
+    sources.push_back(next++);
+  }
+  const Tensor index = at::tensor(sources, at::kLong);
+  for (Graph& graph : set.graphs) {
+    graph.features = at::constant_pad_nd(graph.features, {0, 1}).index_select(1, index);
+  }
+  set.node_labels = std::move(node_labels);
+  return unknown;
 }
 
 void add_self_loops(GraphSet& set) {
@@ -130,22 +171,29 @@ std::vector<std::vector<int64_t>> stratified_folds(const GraphSet& set, int64_t 
   return folds;
 }
 
+Tensor labels_of(const GraphSet& set, std::span<const int64_t> members) {
+  std::vector<int64_t> labels;
+  std::vector<Tensor> targets;
+  for (const int64_t member : members) {
+    labels.push_back(set.graphs[member].label);
+    targets.push_back(set.graphs[member].targets);
+  }
+  return set.targets > 0 ? at::stack(targets) : at::tensor(labels, at::kLong);
+}
+
 Batch join(const GraphSet& set, std::span<const int64_t> members, at::Device device) {
   std::vector<Tensor> features;
   std::vector<Tensor> edges;
-  std::vector<int64_t> labels;
   for (const int64_t member : members) {
     const Graph& graph = set.graphs[member];
     features.push_back(graph.features);
     edges.push_back(graph.edges);
-    labels.push_back(graph.label);
   }
   ops::GraphBatch graphs = ops::batch_graphs(features, edges);
   for (Tensor* part : {&graphs.x, &graphs.edge_index, &graphs.batch, &graphs.indptr}) {
     *part = part->to(device, /*non_blocking=*/true);
   }
-  return {.graphs = graphs,
-          .labels = at::tensor(labels, at::kLong).to(device, /*non_blocking=*/true)};
+  return {.graphs = graphs, .labels = labels_of(set, members).to(device, /*non_blocking=*/true)};
 }
 
 }  // namespace offgrid::examples

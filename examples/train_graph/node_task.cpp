@@ -1,5 +1,6 @@
 // Semi-supervised classification of one graph's nodes, with the recipes of the GCN and GAT papers.
 // The test nodes are scored once, with the weights of the best validation epoch.
+#include <iostream>
 #include <utility>
 
 #include <ATen/ATen.h>
@@ -57,15 +58,30 @@ struct Inputs {
   }
 };
 
-// Rows of 0 and 1 are scaled to add up to 1. Other features are standardised.
-Inputs inputs_of(const io::NodeDataset& data, const io::EdgeList& edges, const std::string& model,
-                 at::Device device) {
-  const Tensor raw = data.features.to(device);
-  const bool is_binary = ((raw == 0) | (raw == 1)).all().item<bool>();
+// With the statistics of the graph that the weights were trained on, if there are weights.
+Tensor standardised(Configuration& config, const Tensor& raw) {
+  const auto inherit = [&](const char* key, const Tensor& found) {
+    const Tensor own = found.cpu().contiguous();
+    const auto values = config.inherit(
+        key, std::vector(own.const_data_ptr<float>(), own.const_data_ptr<float>() + own.numel()));
+    return at::tensor(values).to(raw.device());
+  };
   const auto [deviation, mean] = at::std_mean(raw, 0, /*unbiased=*/false);
+  const Tensor centred = raw - inherit("feature_mean", mean);
+  return centred / inherit("feature_deviation", at::where(deviation > 0, deviation, 1));
+}
+
+// Rows of 0 and 1 are scaled to add up to 1. Other features are standardised.
+Inputs inputs_of(Configuration& config, const io::NodeDataset& data, const io::EdgeList& edges,
+                 const std::string& model, at::Device device) {
+  const Tensor raw = data.features.to(device);
+  const bool has_only_bits = ((raw == 0) | (raw == 1)).all().item<bool>();
+  const bool is_binary = config.inherit("binary_features", has_only_bits);
+  TORCH_CHECK(has_only_bits || !is_binary, config.file(),
+              ": was trained on features of 0 and 1, but ", data.name, " has other values");
   return {
-      .features = is_binary ? raw / raw.sum(1, /*keepdim=*/true).clamp_min(1)
-                            : (raw - mean) / at::where(deviation > 0, deviation, 1),
+      .features =
+          is_binary ? raw / raw.sum(1, /*keepdim=*/true).clamp_min(1) : standardised(config, raw),
       .words = is_binary ? raw.flatten().nonzero().flatten() : Tensor(),
       .plan = ops::GraphPlan(edges.edge_index.to(device), raw.size(0),
                              needs_self_loops(model) ? ops::Loops::kPlan : ops::Loops::kSkip),
@@ -136,18 +152,37 @@ struct Subset {
   }
 };
 
+// Gives the nodes the classes that the weights were trained with, and on the same data their split.
+void match_model(Configuration& config, io::NodeDataset& data, int64_t seed) {
+  config.require("task", "nodes");
+  config.require("channels", data.features.size(1));
+  std::vector<int64_t> outputs = config.match_classes("classes", data.classes);
+  TORCH_CHECK(data.classes.size() > 1, data.name, " has fewer than two classes of nodes");
+  outputs.push_back(-1);  // where the index -1, for no label, leads
+  data.labels = at::tensor(outputs).index({data.labels});
+  if (!data.train.defined()) {
+    if (config.has_seen_data()) {
+      seed = config.trained_with<int64_t>("split_seed").value_or(seed);
+    }
+    config.set("split_seed", seed);
+    split_at_random(data, seed);
+  }
+}
+
 }  // namespace
 
 void classify_nodes(Trainer& trainer, io::NodeDataset data, const GraphSettings& settings,
                     bool directed) {
   constexpr int64_t kGatPatience = 100;
   const int64_t nodes = data.features.size(0);
-  TORCH_CHECK(data.classes.size() > 1, data.name, " has fewer than two classes of nodes");
-  if (!data.train.defined()) {
-    split_at_random(data, trainer.seed());
+  if (data.dropped_edges > 0 && trainer.is_leader()) {
+    std::cerr << data.name << ": left out " << data.dropped_edges
+              << " citations that name an absent paper\n";
   }
-  const Inputs inputs = inputs_of(data, directed ? data.edges : undirected(data.edges, nodes),
-                                  settings.model, trainer.device());
+  match_model(trainer.config(), data, trainer.seed());
+  const Inputs inputs =
+      inputs_of(trainer.config(), data, directed ? data.edges : undirected(data.edges, nodes),
+                settings.model, trainer.device());
   const Subset training(data, data.train, trainer.device());
   const Subset validation(data, data.validation, trainer.device());
   const Subset test(data, data.test, trainer.device());
@@ -159,12 +194,12 @@ void classify_nodes(Trainer& trainer, io::NodeDataset data, const GraphSettings&
     train::FusedAdam optimizer(model.groups(settings));
     // Every process trains on the whole graph, with dropout of its own.
     trainer.fit(
-        {.name = settings.model,
-         .model = &model,
+        {.model = &model,
          .optimizer = &optimizer,
          .samples = training.nodes.numel(),
          .batch_size = training.nodes.numel(),
          .epochs = settings.epochs,
+         .learning_rate = [&](int64_t, int64_t) { return settings.learning_rate; },
          .loss = [&](const Tensor&, int64_t) { return training.loss(model.forward(inputs)); },
          .steady_from = 0,
          .validate =
@@ -175,13 +210,7 @@ void classify_nodes(Trainer& trainer, io::NodeDataset data, const GraphSettings&
              },
          .patience = settings.model == "gat" ? kGatPatience : settings.epochs});
     if (number + 1 == settings.runs) {
-      trainer.save(model, settings.model,
-                   {{"task", "nodes"},
-                    {"layers", settings.layers},
-                    {"hidden", settings.hidden},
-                    {"channels", data.features.size(1)},
-                    {"classes", data.classes},
-                    {"directed", directed}});
+      trainer.save(model);
     }
     const at::NoGradGuard no_gradient;
     const train::AutocastGuard autocast = trainer.autocast();
@@ -189,10 +218,14 @@ void classify_nodes(Trainer& trainer, io::NodeDataset data, const GraphSettings&
     return {{"train_accuracy", training.accuracy(logits)},
             {"test_accuracy", test.accuracy(logits)}};
   };
-  nlohmann::ordered_json metrics{
-      {"data", data.name},       {"nodes", nodes},        {"edges", inputs.plan.num_edges()},
-      {"model", settings.model}, {"runs", settings.runs}, {"epochs", settings.epochs}};
-  metrics.update(summarise(trainer.repeat(settings.runs, run)));
+  nlohmann::ordered_json metrics{{"data", data.name},
+                                 {"nodes", nodes},
+                                 {"edges", inputs.plan.num_edges()},
+                                 {"dropped_edges", data.dropped_edges},
+                                 {"model", settings.model},
+                                 {"runs", settings.runs},
+                                 {"epochs", settings.epochs}};
+  metrics.update(summarise(trainer.repeat(settings.runs, run), "accuracy", "accuracies"));
   trainer.report(metrics);
 }
 

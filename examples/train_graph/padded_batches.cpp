@@ -63,18 +63,18 @@ PaddedBatches::PaddedBatches(const GraphSet& set, int64_t batch_size, at::Device
   edges_ = Lists(sizes.edges, sizes.edge_room, device);
   std::vector<Tensor> features;
   std::vector<Tensor> ends;
-  std::vector<int64_t> labels;
+  std::vector<int64_t> all;
   for (const Graph& graph : set.graphs) {
     features.push_back(graph.features);
     ends.push_back(graph.edges);
-    labels.push_back(graph.label);
+    all.push_back(std::ssize(all));
   }
   features.push_back(at::zeros({sizes.node_room, features.front().size(1)}));
   ends.push_back(at::arange(sizes.edge_room).remainder(sizes.spare_nodes).expand({2, -1}));
   features_ = at::cat(features).to(device);
   ends_ = at::cat(ends, 1).to(device);
-  labels_ = at::tensor(labels, at::kLong).to(device);
-  padding_ = at::full({1}, std::ssize(set.graphs), labels_.options());
+  labels_ = labels_of(set, all).to(device);
+  padding_ = at::full({1}, std::ssize(set.graphs), ends_.options());
 }
 
 bool PaddedBatches::are_worthwhile(const GraphSet& set, int64_t batch_size, int64_t hidden) {

@@ -26,13 +26,15 @@ struct WholeGraphSettings {
   int64_t folds;
 };
 
-void classify_graphs(Trainer& trainer, const GraphSet& set, const GraphSettings& settings,
-                     const WholeGraphSettings& whole);
+// Classifies them, or regresses on their targets.
+void learn_graphs(Trainer& trainer, GraphSet set, const GraphSettings& settings,
+                  const WholeGraphSettings& whole);
 
 void classify_nodes(Trainer& trainer, io::NodeDataset data, const GraphSettings& settings,
                     bool directed);
 
-// The means of the results' "train_accuracy" and "test_accuracy", and the spread of the second.
-nlohmann::ordered_json summarise(const std::vector<nlohmann::json>& results);
+// The means of the results' "train_SCORE" and "test_SCORE", and the second's deviation and values.
+nlohmann::ordered_json summarise(const std::vector<nlohmann::json>& results,
+                                 const std::string& score, const std::string& plural);
 
 }  // namespace offgrid::examples

@@ -1,4 +1,4 @@
-// A network with all that it takes to save it, build it again and feed it.
+// A network with all that it takes to build it again and to feed it.
 #pragma once
 
 #include <cstdint>
@@ -7,8 +7,6 @@
 #include <vector>
 
 #include "offgrid/nn/pointnet2.h"
-
-#include "common/trainer.h"
 
 namespace offgrid::examples {
 
@@ -22,9 +20,6 @@ struct ModelConfig {
 class PointModel {
  public:
   PointModel(ModelConfig config, at::Device device);
-  static PointModel load(const std::filesystem::path& path, at::Device device);
-  void save(const Trainer& trainer) const;
-  [[nodiscard]] std::string name() const;
 
   // Logits for [shapes, points, 3] in the unit ball.
   at::Tensor classify(const at::Tensor& xyz);

@@ -1,4 +1,6 @@
 // Labels files with a trained model.
+#include <algorithm>
+#include <cctype>
 #include <iostream>
 
 #include <ATen/ATen.h>
@@ -24,13 +26,11 @@ Json label_shape(PointModel& model, const io::PointCloud& cloud, const std::stri
           {"confidence", confidence.item<double>()}};
 }
 
-// Never a file that exists, which could be an input or an earlier result.
-fs::path unused_name(const fs::path& folder, const fs::path& input) {
-  fs::path name = folder / (input.stem().string() + "_labelled.ply");
-  for (int copy = 2; fs::exists(name); ++copy) {
-    name = folder / c10::str(input.stem().string(), "_labelled_", copy, ".ply");
-  }
-  return name;
+io::PointCloud read_cloud(const fs::path& file, std::optional<int64_t> columns) {
+  std::string extension = file.extension();
+  std::ranges::transform(extension, extension.begin(),
+                         [](unsigned char c) { return std::tolower(c); });
+  return io::read_point_cloud(file, at::kDouble, extension == ".bin" ? columns : std::nullopt);
 }
 
 // A scene's label is that of most of its points.
@@ -47,29 +47,27 @@ Json label_scene(PointModel& model, const io::PointCloud& cloud, const std::stri
     result["counts"][classes[i]] = counts[i].item<int64_t>();
   }
   if (out.has_value()) {
-    fs::create_directories(*out);
-    const fs::path picture = unused_name(*out, file);
-    write_labelled_ply(picture, xyz, labels);
-    result["ply"] = picture.string();
+    result["ply"] =
+        write_new_file(*out / (fs::path(file).stem().string() + "_labelled.ply"),
+                       [&](const fs::path& path) { write_labelled_ply(path, xyz, labels); })
+            .string();
   }
   return result;
 }
 
 }  // namespace
 
-bool predict(const RunOptions& options, const std::vector<std::string>& files, bool writes_scenes) {
-  PointModel model = PointModel::load(options.weights.value_or(""), options.device);
-  const auto out = writes_scenes ? std::optional(options.out) : std::nullopt;
+bool predict(PointModel& model, const PredictSettings& settings) {
   model.network().eval();
   const c10::InferenceMode inference;
-  const train::AutocastGuard autocast(options.device.type(), options.amp_dtype);
+  const train::AutocastGuard autocast(model.device().type(), settings.amp_dtype);
   bool all_labelled = true;
-  for (const std::string& file : files) {
+  for (const std::string& file : settings.files) {
     try {
-      at::manual_seed(options.seed);  // so that a label does not depend on the other files
-      const io::PointCloud cloud = io::read_point_cloud(file, at::kDouble);
+      at::manual_seed(settings.seed);  // so that a label does not depend on the other files
+      const io::PointCloud cloud = read_cloud(file, settings.columns);
       Json line{{"file", file}, {"points", cloud.xyz.size(0)}};
-      line.update(model.config().segments ? label_scene(model, cloud, file, out)
+      line.update(model.config().segments ? label_scene(model, cloud, file, settings.out)
                                           : label_shape(model, cloud, file));
       synchronize();
       if (const auto skipped = cloud.xyz.isfinite().all(1).logical_not().sum().item<int64_t>();
@@ -79,7 +77,9 @@ bool predict(const RunOptions& options, const std::vector<std::string>& files, b
       }
       std::cout << to_text(line) << '\n' << std::flush;
     } catch (const c10::Error& error) {
-      std::cerr << "train_points: " << error.what_without_backtrace() << '\n';
+      const std::string cause = error.what_without_backtrace();
+      const bool asks = cause.find("the number of columns") != std::string::npos;
+      std::cerr << "train_points: " << cause << (asks ? " (--columns N)\n" : "\n");
       all_labelled = false;
     }
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <fstream>
+#include <iostream>
 
 #include <ATen/ATen.h>
 
@@ -15,6 +16,8 @@ namespace {
 
 namespace fs = std::filesystem;
 using at::Tensor;
+
+constexpr int64_t kUsualPoints = 1024;
 
 // [.., points, 3], centred on the mean. The arithmetic is float64 for the sake of map coordinates.
 Tensor in_unit_ball(const Tensor& xyz) {
@@ -35,7 +38,31 @@ Shapes generate(int64_t count, int64_t points) {
   return {at::stack(shapes), labels};
 }
 
-Shapes read_arrays(const fs::path& folder, const std::string& part) {
+// `count` of a cloud's points, which repeat if there are fewer. A ball takes its first points, so
+// they must not come in the order that a scanner met them.
+Tensor drawn_from(const Tensor& xyz, int64_t count) {
+  const Tensor order = at::randperm(xyz.size(0), at::kLong);
+  return xyz.index({order.index({at::arange(count, at::kLong) % xyz.size(0)})});
+}
+
+// [shapes, any, 3] -> [shapes, count, 3], all finite. A whole shape of that size stays as it is.
+Tensor without_holes(const Tensor& xyz, int64_t count, const std::string& file) {
+  const Tensor holes = xyz.isfinite().all(2).logical_not().sum(1);
+  const auto all_holes = holes.sum().item<int64_t>();
+  std::vector<Tensor> shapes = xyz.unbind();
+  for (int64_t i = 0; i < std::ssize(shapes); ++i) {
+    if (xyz.size(1) != count || holes.const_data_ptr<int64_t>()[i] > 0) {
+      shapes[i] = drawn_from(finite_points(shapes[i], c10::str(file, ", shape ", i)), count);
+    }
+  }
+  if (all_holes > 0) {
+    std::cerr << file << ": left out " << all_holes << " points that are not finite\n";
+  }
+  return at::stack(shapes);
+}
+
+Shapes read_arrays(const fs::path& folder, const std::string& part, int64_t count,
+                   Fingerprint& fingerprint) {
   const std::string points_file = folder / (part + "_points.npy");
   const std::string labels_file = folder / (part + "_labels.npy");
   const Tensor points = io::read_npy(points_file);
@@ -51,10 +78,8 @@ Shapes read_arrays(const fs::path& folder, const std::string& part) {
   TORCH_CHECK(wrong.numel() == 0, labels_file, ": label ", labels[wrong[0][0]].item<double>(),
               " in row ", wrong[0].item<int64_t>(), " is not a whole number from 0 up");
   const Tensor xyz = points.slice(2, 0, 3).to(at::kDouble);
-  const Tensor broken = xyz.isfinite().logical_not().nonzero();
-  TORCH_CHECK(broken.numel() == 0, points_file, ": shape ", broken[0][0].item<int64_t>(),
-              " has a coordinate that is not finite");
-  return {in_unit_ball(xyz), whole};
+  fingerprint.add(xyz).add(whole);
+  return {in_unit_ball(without_holes(xyz, count > 0 ? count : xyz.size(1), points_file)), whole};
 }
 
 // Line n names label n - 1, so only blank lines at the end are dropped.
@@ -78,9 +103,11 @@ std::vector<std::string> read_class_names(const fs::path& path) {
   return names;
 }
 
-ShapeSet read_array_folder(const fs::path& folder) {
+ShapeSet read_array_folder(const fs::path& folder, int64_t points) {
   constexpr int64_t kMostUnnamed = 100'000;
-  ShapeSet set{.train = read_arrays(folder, "train"), .test = read_arrays(folder, "test")};
+  ShapeSet set;
+  set.train = read_arrays(folder, "train", points, set.fingerprint);
+  set.test = read_arrays(folder, "test", set.train.xyz.size(1), set.fingerprint);
   const auto largest = at::cat({set.train.labels, set.test.labels}).max().item<int64_t>();
   const fs::path names = folder / "classes.txt";
   if (fs::exists(names)) {
@@ -111,7 +138,7 @@ std::vector<fs::path> list(const fs::path& folder) {
 }
 
 Shapes read_meshes(const fs::path& folder, const std::vector<std::string>& classes,
-                   const std::string& part, int64_t points) {
+                   const std::string& part, int64_t points, Fingerprint& fingerprint) {
   std::vector<fs::path> files;
   std::vector<int64_t> labels;
   for (int64_t label = 0; label < std::ssize(classes); ++label) {
@@ -129,6 +156,7 @@ Shapes read_meshes(const fs::path& folder, const std::vector<std::string>& class
   for (const fs::path& file : files) {
     const io::PointCloud mesh = io::read_point_cloud(file, at::kDouble);
     TORCH_CHECK(mesh.faces.numel() > 0, file.string(), ": has no faces");
+    fingerprint.add(mesh.xyz).add(mesh.faces).add(classes[labels[shapes.size()]]).add(part);
     shapes.push_back(shape_of(mesh, file, points));
     if (bar.is_due(std::ssize(shapes))) {
       bar.show(std::ssize(shapes), c10::str(part, " mesh ", shapes.size(), "/", files.size()));
@@ -146,21 +174,29 @@ ShapeSet read_mesh_folder(const fs::path& folder, int64_t points) {
   }
   TORCH_CHECK(!set.classes.empty(), folder.string(),
               ": has neither train_points.npy nor CLASS/train folders of OFF meshes");
-  set.train = read_meshes(folder, set.classes, "train", points);
-  set.test = read_meshes(folder, set.classes, "test", points);
+  set.train = read_meshes(folder, set.classes, "train", points, set.fingerprint);
+  set.test = read_meshes(folder, set.classes, "test", points, set.fingerprint);
   return set;
 }
 
 }  // namespace
 
+bool are_unnamed(const std::vector<std::string>& classes) {
+  return std::ranges::all_of(classes, [&](const std::string& name) {
+    return name == std::to_string(&name - classes.data());
+  });
+}
+
 ShapeSet generate_shapes(int64_t count, int64_t points) {
+  points = points > 0 ? points : kUsualPoints;
   return {"generated", solid_names(), generate(count, points), generate((count + 1) / 2, points)};
 }
 
 ShapeSet read_shapes(const fs::path& folder, int64_t points) {
   TORCH_CHECK(fs::is_directory(folder), folder.string(), ": is not a folder");
-  ShapeSet set = fs::exists(folder / "train_points.npy") ? read_array_folder(folder)
-                                                         : read_mesh_folder(folder, points);
+  ShapeSet set = fs::exists(folder / "train_points.npy")
+                     ? read_array_folder(folder, points)
+                     : read_mesh_folder(folder, points > 0 ? points : kUsualPoints);
   set.name = fs::canonical(folder).filename();
   TORCH_CHECK(set.train.labels.ne(set.train.labels[0]).any().item<bool>(), folder.string(),
               ": has only one class to train on");
@@ -177,8 +213,7 @@ Tensor finite_points(const Tensor& xyz, const std::string& file) {
 Tensor shape_of(const io::PointCloud& cloud, const std::string& file, int64_t points) {
   if (cloud.faces.numel() == 0) {
     const Tensor xyz = finite_points(cloud.xyz, file);
-    // A ball takes its first points, so they must not come in the order that a scanner met them.
-    return in_unit_ball(xyz.index({at::randperm(xyz.size(0), at::kLong).slice(0, 0, points)}));
+    return in_unit_ball(drawn_from(xyz, std::min(points, xyz.size(0))));
   }
   try {
     return in_unit_ball(io::sample_surface(cloud, points));

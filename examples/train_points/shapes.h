@@ -10,6 +10,8 @@
 
 #include "offgrid/io/point_cloud.h"
 
+#include "common/fingerprint.h"
+
 namespace offgrid::examples {
 
 struct Shapes {
@@ -22,13 +24,17 @@ struct ShapeSet {
   std::vector<std::string> classes;
   Shapes train;
   Shapes test;
+  Fingerprint fingerprint;  // of the files
 };
 
-// `count` shapes to train on, and half as many to test.
+// Whether these are "0", "1" and so on, as for arrays without classes.txt.
+bool are_unnamed(const std::vector<std::string>& classes);
+
+// `count` shapes to train on, and half as many to test. Here and below, 0 `points` mean the usual.
 ShapeSet generate_shapes(int64_t count, int64_t points);
 
-// A folder of {train,test}_{points,labels}.npy with an optional classes.txt, which keep their own
-// number of points; or of CLASS/{train,test}/*.off.
+// A folder of {train,test}_{points,labels}.npy with an optional classes.txt, whose usual number of
+// points is that of the training array; or of CLASS/{train,test}/*.off.
 ShapeSet read_shapes(const std::filesystem::path& folder, int64_t points);
 
 // The finite points, of which `file` must have some.

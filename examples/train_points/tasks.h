@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "common/trainer.h"
+#include "train_points/model.h"
 
 namespace offgrid::examples {
 
@@ -16,15 +17,22 @@ struct PointSettings {
   int64_t epochs;
   int64_t batch_size;
   int64_t samples;  // generated ones to train on
-  int64_t points;
   double learning_rate;
-  bool multi_scale;
 };
 
-void train_classifier(Trainer& trainer, const PointSettings& settings);
-void train_segmenter(Trainer& trainer, const PointSettings& settings);
+// The model's classes come from the data, and so do its points if they are 0.
+void train_classifier(Trainer& trainer, const PointSettings& settings, ModelConfig config);
+void train_segmenter(Trainer& trainer, const PointSettings& settings, ModelConfig config);
+
+struct PredictSettings {
+  std::vector<std::string> files;
+  std::optional<int64_t> columns;            // of a .bin scan
+  std::optional<std::filesystem::path> out;  // for labelled scenes
+  int64_t seed;
+  std::optional<c10::ScalarType> amp_dtype;
+};
 
 // Reports a file that cannot be labelled, and goes on. Returns whether all could be.
-bool predict(const RunOptions& options, const std::vector<std::string>& files, bool writes_scenes);
+bool predict(PointModel& model, const PredictSettings& settings);
 
 }  // namespace offgrid::examples

@@ -1,4 +1,6 @@
 // Both tasks train for a fixed number of epochs and are tested once, at the end.
+#include <utility>
+
 #include <ATen/ATen.h>
 
 #include "offgrid/train/fused_adam.h"
@@ -39,8 +41,7 @@ void fit(Trainer& trainer, const PointModel& model, int64_t samples, const Step&
   train::FusedAdamW optimizer(model.network().parameters(),
                               torch::optim::AdamWOptions().weight_decay(0.05));
   trainer.fit(
-      {.name = model.name(),
-       .model = &model.network(),
+      {.model = &model.network(),
        .optimizer = &optimizer,
        .samples = samples,
        .batch_size = settings.batch_size,
@@ -71,7 +72,6 @@ Tensor confusion(const Trainer& trainer, const PointModel& model, int64_t sample
 
 void report(const Trainer& trainer, const PointModel& model, const std::string& data,
             const Tensor& counts, const PointSettings& settings) {
-  model.save(trainer);
   const Tensor right = counts.diagonal();
   const bool segments = model.config().segments;
   const Tensor of_class =
@@ -92,16 +92,42 @@ Tensor varied(const Tensor& xyz) {
   return xyz * uniform(0.8, 1.2) + uniform(-0.1, 0.1) + 0.005 * at::randn_like(xyz);
 }
 
+// With labels that count the model's classes.
+ShapeSet chosen_shapes(Configuration& config, const PointSettings& settings, int64_t points) {
+  ShapeSet set = settings.data.has_value() ? read_shapes(*settings.data, points)
+                                           : generate_shapes(settings.samples, points);
+  if (settings.data.has_value()) {
+    config.use_data(set.name, set.fingerprint.text());
+  } else {
+    config.use_generated_data();
+  }
+  // Where either side has no names, a label is the number of an output.
+  const auto trained = config.trained_with<std::vector<std::string>>("classes");
+  if (trained.has_value() && trained->size() >= set.classes.size() &&
+      (are_unnamed(*trained) || are_unnamed(set.classes))) {
+    if (are_unnamed(set.classes)) {
+      set.classes.clear();
+    }
+    set.classes.insert(set.classes.end(), trained->begin() + std::ssize(set.classes),
+                       trained->end());
+    config.set("classes", set.classes);
+    return set;
+  }
+  const Tensor outputs = at::tensor(config.match_classes("classes", set.classes));
+  for (Shapes* part : {&set.train, &set.test}) {
+    part->labels = outputs.index_select(0, part->labels);
+  }
+  return set;
+}
+
 }  // namespace
 
-void train_classifier(Trainer& trainer, const PointSettings& settings) {
-  const ShapeSet set = settings.data.has_value()
-                           ? read_shapes(*settings.data, settings.points)
-                           : generate_shapes(settings.samples, settings.points);
-  PointModel model({.multi_scale = settings.multi_scale,
-                    .classes = set.classes,
-                    .points = set.train.xyz.size(1)},
-                   trainer.device());
+void train_classifier(Trainer& trainer, const PointSettings& settings, ModelConfig config) {
+  const ShapeSet set = chosen_shapes(trainer.config(), settings, config.points);
+  config.classes = set.classes;
+  config.points = set.train.xyz.size(1);
+  trainer.config().set("points", config.points);
+  PointModel model(std::move(config), trainer.device());
   const auto step_on = [&](const Shapes& shapes, bool trains) -> Step {
     return [&model, trains, xyz = shapes.xyz.to(trainer.device()),
             labels = shapes.labels.to(trainer.device())](const Tensor& members) {
@@ -116,18 +142,23 @@ void train_classifier(Trainer& trainer, const PointSettings& settings) {
   };
   fit(trainer, model, set.train.labels.numel(), step_on(set.train, true), settings);
   if (trainer.is_leader()) {
+    trainer.save(model.network());
     report(trainer, model, set.name,
            confusion(trainer, model, set.test.labels.numel(), step_on(set.test, false), settings),
            settings);
   }
 }
 
-void train_segmenter(Trainer& trainer, const PointSettings& settings) {
+void train_segmenter(Trainer& trainer, const PointSettings& settings, ModelConfig config) {
   std::vector<Room> train(settings.samples);
   std::vector<Room> test((settings.samples + 3) / 4);
   std::ranges::generate(train, generate_room);
   std::ranges::generate(test, generate_room);
-  PointModel model({.segments = true, .classes = room_class_names()}, trainer.device());
+  config.classes = room_class_names();
+  trainer.config().use_generated_data();
+  trainer.config().require("classes", config.classes);
+  trainer.config().set("points", 0);
+  PointModel model(std::move(config), trainer.device());
   const auto step_on = [&](const std::vector<Room>& rooms) -> Step {
     return [&](const Tensor& members) {
       std::vector<Tensor> scenes;
@@ -144,9 +175,12 @@ void train_segmenter(Trainer& trainer, const PointSettings& settings) {
   fit(trainer, model, std::ssize(train), step_on(train), settings);
   if (trainer.is_leader()) {
     const Tensor counts = confusion(trainer, model, std::ssize(test), step_on(test), settings);
-    const c10::InferenceMode inference;
-    write_labelled_ply(trainer.out() / "scene.ply", test.front().xyz,
-                       model.segment({test.front().xyz}).argmax(1));
+    trainer.save(model.network(), Picture{"scene.ply", [&](const std::filesystem::path& path) {
+                                            const c10::InferenceMode inference;
+                                            const Tensor& xyz = test.front().xyz;
+                                            write_labelled_ply(path, xyz,
+                                                               model.segment({xyz}).argmax(1));
+                                          }});
     report(trainer, model, "generated", counts, settings);
   }
 }

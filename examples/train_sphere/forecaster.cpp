@@ -33,9 +33,16 @@ nn::DiscreteContinuousConvS2Options link(int64_t inputs, int64_t outputs,
       .theta_cutoff(reach * std::numbers::pi / gaps);
 }
 
+// [channels, nlat, nlon] -> [channels], by area over the cells that are not NaN.
+Tensor mean_of(const Tensor& maps, const ops::SphereGrid& grid) {
+  const Tensor is_missing = maps.isnan();
+  return ops::quadrature_s2(maps.masked_fill(is_missing, 0), grid, /*normalize=*/true) /
+         (1 - ops::quadrature_s2(is_missing.to(maps.dtype()), grid, /*normalize=*/true));
+}
+
 // A field that never varies keeps its units.
 Tensor spread_of(const Tensor& departures, const ops::SphereGrid& grid) {
-  const Tensor spread = ops::quadrature_s2(departures.square(), grid, /*normalize=*/true).sqrt();
+  const Tensor spread = mean_of(departures.square(), grid).sqrt();
   return spread.masked_fill(spread == 0, 1).view({-1, 1, 1}).to(at::kFloat);
 }
 
@@ -43,14 +50,14 @@ Tensor spread_of(const Tensor& departures, const ops::SphereGrid& grid) {
 
 Forecaster::Forecaster(const ops::SphereGrid& grid, const Tensor& history, int64_t width) {
   const int64_t channels = history.size(1);
-  const Tensor climate = history.mean(0, /*keepdim=*/false, at::kDouble);
-  const Tensor relief =
-      climate - ops::quadrature_s2(climate, grid, /*normalize=*/true).view({-1, 1, 1});
+  const Tensor climate = history.nanmean(0, /*keepdim=*/false, at::kDouble);
+  const Tensor level = mean_of(climate, grid).view({-1, 1, 1});
+  const Tensor relief = climate - level;
   const Tensor colatitude = grid.colatitudes().view({1, -1, 1}).expand({1, -1, grid.nlon()});
-  climate_ = register_buffer("climate", climate.to(at::kFloat));
+  climate_ = register_buffer("climate", at::where(climate.isnan(), level, climate).to(at::kFloat));
   scale = register_buffer(
-      "scale", spread_of((history - climate_).to(at::kDouble).square().mean(0).sqrt(), grid));
-  landscape_ = register_buffer("landscape", at::cat({relief / spread_of(relief, grid),
+      "scale", spread_of((history - climate_).to(at::kDouble).square().nanmean(0).sqrt(), grid));
+  landscape_ = register_buffer("landscape", at::cat({relief.nan_to_num() / spread_of(relief, grid),
                                                      colatitude.cos(), (2 * colatitude).cos()})
                                                 .to(at::kFloat));
 
@@ -78,7 +85,8 @@ Forecaster::Forecaster(const ops::SphereGrid& grid, const Tensor& history, int64
   levels_.front().leave->weight.detach().zero_();
 }
 
-Tensor Forecaster::forward(const Tensor& now) {
+Tensor Forecaster::forward(const Tensor& fields) {
+  const Tensor now = at::where(fields.isnan(), climate_, fields);
   Tensor x = at::cat({(now - climate_) / scale, landscape_.expand({now.size(0), -1, -1, -1})}, 1);
   std::vector<Tensor> entered;
   entered.reserve(levels_.size());

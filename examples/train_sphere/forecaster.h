@@ -17,8 +17,9 @@ class Forecaster : public torch::nn::Module {
   // coarser one.
   Forecaster(const ops::SphereGrid& grid, const at::Tensor& history, int64_t width);
 
-  // [B, channels, nlat, nlon] -> the same, both in the fields' own units.
-  at::Tensor forward(const at::Tensor& now);
+  // [B, channels, nlat, nlon] -> the same, both in the fields' own units. A missing value,
+  // which is NaN here and in `history`, counts as the climate's.
+  at::Tensor forward(const at::Tensor& fields);
 
   at::Tensor scale;  // [channels, 1, 1]: the usual departure from the climate
 

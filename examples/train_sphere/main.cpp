@@ -9,14 +9,12 @@
 #include "common/trainer.h"
 #include "train_sphere/forecaster.h"
 #include "train_sphere/map.h"
-#include "train_sphere/weather.h"
+#include "train_sphere/problem.h"
 
 namespace offgrid::examples {
 namespace {
 
 using at::Tensor;
-
-constexpr const char* kModelName = "spherical_unet";
 
 cxxopts::Options declare_options() {
   cxxopts::Options options("train_sphere", "Forecasts global fields with a spherical U-Net.");
@@ -41,49 +39,72 @@ cxxopts::Options declare_options() {
 }
 
 struct Settings {
-  int64_t lead;
   int64_t epochs;
   int64_t batch_size;
   int64_t width;
   double learning_rate;
 };
 
-Settings read_settings(const cxxopts::ParseResult& arguments) {
-  return {.lead = integer_option(arguments, "lead", 1),
-          .epochs = integer_or(arguments, "epochs", 0, arguments.count("data") > 0 ? 20 : 6),
-          .batch_size = integer_option(arguments, "batch-size", 1),
-          .width = integer_option(arguments, "width", 1),
-          .learning_rate = positive_option(arguments, "lr")};
+Settings read_settings(Configuration& config, bool has_data) {
+  config.name_model("spherical_unet");
+  return {.epochs = config.integer(Part::kSchedule, "epochs", 0, has_data ? 20 : 6),
+          .batch_size = config.integer(Part::kBatching, "batch-size", 1, 4),
+          .width = config.integer(Part::kModel, "width", 1, 16),
+          .learning_rate = config.positive(Part::kSchedule, "lr", 0.003)};
 }
 
-Weather chosen_weather(const cxxopts::ParseResult& arguments) {
-  const bool has_variables = arguments.count("variable") > 0;
-  const bool has_grid = arguments.count("grid") > 0;
-  if (arguments.count("data") == 0) {
-    TORCH_CHECK(!has_variables && !has_grid, "--variable and --grid need --data");
-    return generate_weather();
+// The forecasts that a stretch of time offers. A cell counts if it has a value at both ends.
+struct Pairs {
+  Tensor starts;    // int64 [pairs]: times of the data
+  Tensor ends;      // the times that are `lead` steps later
+  Tensor coverage;  // float64 [channels]: the share of the area that counts, over all pairs
+};
+
+Pairs pairs_within(const Problem& problem, int64_t first, int64_t last, const char* stretch) {
+  const Weather& weather = problem.weather;
+  const Tensor steps = weather.steps.slice(0, first, last);
+  const Tensor later = steps + std::min(problem.lead, weather.steps[-1].item<int64_t>() + 1);
+  const Tensor starts = at::isin(later, steps).nonzero().flatten();
+  TORCH_CHECK(starts.numel() > 0, weather.name, ": has ", weather.steps.numel(),
+              " time steps, too few for --lead ", problem.lead, ": no two in the ", stretch,
+              " are that far apart",
+              weather.step_hours ? c10::str(", at ", *weather.step_hours, " hours a step") : "");
+  Pairs pairs{.starts = first + starts,
+              .ends = first + at::searchsorted(steps, later.index_select(0, starts))};
+  const Tensor is_missing = weather.fields.isnan();
+  const Tensor gaps =
+      (is_missing.index_select(0, pairs.starts) | is_missing.index_select(0, pairs.ends))
+          .sum(0, /*keepdim=*/false, at::kInt);
+  for (int64_t channel = 0; channel < gaps.size(0); ++channel) {
+    TORCH_CHECK(gaps[channel].min().item<int64_t>() < starts.numel(), weather.name, ": '",
+                weather.channels[channel], "' cannot be used: in the ", stretch,
+                ", none of its cells has two values that are --lead apart. Choose other fields "
+                "with --variable, or merge those that each cover a part of the time");
   }
-  return read_weather(arguments["data"].as<std::string>(),
-                      has_variables ? arguments["variable"].as<std::vector<std::string>>()
-                                    : std::vector<std::string>(),
-                      has_grid ? std::optional(arguments["grid"].as<std::string>()) : std::nullopt);
+  pairs.coverage = 1 - ops::quadrature_s2(gaps.to(at::kDouble) / starts.numel(), problem.grid,
+                                          /*normalize=*/true);
+  return pairs;
 }
 
 // The loss is the squared error by area, in units of each channel's scale.
-void fit(Trainer& trainer, Forecaster& model, const Tensor& history, const ops::SphereGrid& grid,
-         const Settings& settings) {
-  const auto loss = [&](const Tensor& starts, int64_t /*step*/) {
-    const Tensor error = model.forward(history.index_select(0, starts)) -
-                         history.index_select(0, starts + settings.lead);
-    return ops::quadrature_s2((error / model.scale).square(), grid, /*normalize=*/true).mean();
+void fit(Trainer& trainer, Forecaster& model, const Tensor& fields, const Pairs& pairs,
+         const ops::SphereGrid& grid, const Settings& settings) {
+  const Tensor starts = pairs.starts.to(fields.device());
+  const Tensor ends = pairs.ends.to(fields.device());
+  const Tensor coverage = pairs.coverage.to(fields.options());
+  const auto loss = [&](const Tensor& members, int64_t /*step*/) {
+    const Tensor now = fields.index_select(0, starts.index_select(0, members));
+    const Tensor truth = fields.index_select(0, ends.index_select(0, members));
+    const Tensor error = (model.forward(now) - truth).masked_fill((now + truth).isnan(), 0);
+    return (ops::quadrature_s2((error / model.scale).square(), grid, /*normalize=*/true) / coverage)
+        .mean();
   };
   // Odd filters on the latitude get only rounding errors as gradients, which a smaller eps follows.
   train::FusedAdamW optimizer(model.parameters(),
                               torch::optim::AdamWOptions().weight_decay(0.1).eps(1e-6));
-  trainer.fit({.name = kModelName,
-               .model = &model,
+  trainer.fit({.model = &model,
                .optimizer = &optimizer,
-               .samples = history.size(0) - settings.lead,
+               .samples = starts.numel(),
                .batch_size = settings.batch_size,
                .epochs = settings.epochs,
                .learning_rate = warm_cosine(settings.learning_rate, 0.05),
@@ -91,13 +112,12 @@ void fit(Trainer& trainer, Forecaster& model, const Tensor& history, const ops::
                .steady_from = 0});
 }
 
-// For each channel.
-std::vector<double> rmse_by_area(const Tensor& errors, const ops::SphereGrid& grid) {
+// For each channel, over the cells that count.
+std::vector<double> rmse_by_area(const Tensor& errors, const Tensor& is_missing, const Pairs& pairs,
+                                 const ops::SphereGrid& grid) {
+  const Tensor squares = errors.to(at::kDouble).square().masked_fill_(is_missing, 0);
   const Tensor values =
-      ops::quadrature_s2(errors.to(at::kDouble).square(), grid, /*normalize=*/true)
-          .mean(0)
-          .sqrt()
-          .cpu();
+      (ops::quadrature_s2(squares, grid, /*normalize=*/true).mean(0).cpu() / pairs.coverage).sqrt();
   return {values.const_data_ptr<double>(), values.const_data_ptr<double>() + values.numel()};
 }
 
@@ -111,49 +131,55 @@ Tensor forecast_all(const Trainer& trainer, Forecaster& model, const Tensor& now
   return at::cat(batches);
 }
 
-void write_results(const Trainer& trainer, const Forecaster& model, const Weather& weather,
-                   const Tensor& truth, const Tensor& forecast, const Settings& settings) {
-  trainer.save(model, kModelName,
-               {{"grid", weather.grid.kind()},
-                {"nlat", weather.grid.nlat()},
-                {"nlon", weather.grid.nlon()},
-                {"channels", weather.channels},
-                {"width", settings.width},
-                {"lead", settings.lead}});
-  if (!draw_forecast(trainer.out() / "forecast.png", truth, forecast, weather.grid,
-                     weather.channels.front())) {
-    std::cerr << "forecast.png needs a build with stb (Debian: libstb-dev)\n";
+void test(const Trainer& trainer, Forecaster& model, const Problem& problem, const Tensor& fields,
+          const Pairs& pairs, int64_t batch_size, nlohmann::ordered_json metrics) {
+  const at::NoGradGuard no_gradient;
+  const Tensor now = fields.index_select(0, pairs.starts.to(fields.device()));
+  const Tensor truth = fields.index_select(0, pairs.ends.to(fields.device()));
+  const Tensor is_missing = now.isnan() | truth.isnan();
+  const Tensor forecast = forecast_all(trainer, model, now, batch_size);
+  trainer.save(
+      model, Picture{"forecast.png", [&](const std::filesystem::path& path) {
+                       if (!draw_forecast(path, truth[-1][0], forecast[-1][0], problem.grid,
+                                          problem.weather.channels.front())) {
+                         std::cerr << "forecast.png needs a build with stb (Debian: libstb-dev)\n";
+                       }
+                     }});
+  metrics["test_rmse"] = rmse_by_area(forecast - truth, is_missing, pairs, problem.grid);
+  metrics["persistence_rmse"] = rmse_by_area(now - truth, is_missing, pairs, problem.grid);
+  for (const Tensor& share : pairs.coverage.unbind()) {
+    metrics["test_coverage"].push_back(share.item<double>());
   }
+  trainer.report(std::move(metrics));
 }
 
 int run(const cxxopts::ParseResult& arguments) {
-  Trainer trainer{RunOptions(arguments)};
-  const Settings settings = read_settings(arguments);
+  Trainer trainer(arguments);
+  const Settings settings = read_settings(trainer.config(), arguments.count("data") > 0);
   at::globalContext().setAllowTF32CuBLAS(true);
-  const Weather weather = chosen_weather(arguments);
+  const Problem problem = read_problem(trainer.config(), arguments);
+  const Weather& weather = problem.weather;
   const int64_t steps = weather.fields.size(0);
   const int64_t train_steps = steps * 4 / 5;
-  TORCH_CHECK(std::min(train_steps, steps - train_steps) > settings.lead, weather.name, ": has ",
-              steps, " time steps, too few for --lead ", settings.lead,
-              ": the last fifth must hold more steps than that");
+  const Pairs tested = pairs_within(problem, train_steps, steps, "last fifth");
+  const Pairs training = pairs_within(problem, 0, train_steps, "first four fifths");
 
-  Forecaster model(weather.grid, weather.fields.slice(0, 0, train_steps), settings.width);
+  Forecaster model(problem.grid, weather.fields.slice(0, 0, train_steps), settings.width);
   model.to(trainer.device());
   const Tensor fields = weather.fields.to(trainer.device());
-  fit(trainer, model, fields.slice(0, 0, train_steps), weather.grid, settings);
+  fit(trainer, model, fields, training, problem.grid, settings);
   if (trainer.is_leader()) {
-    const at::NoGradGuard no_gradient;
-    const Tensor now = fields.slice(0, train_steps, -settings.lead);
-    const Tensor truth = fields.slice(0, train_steps + settings.lead);
-    const Tensor forecast = forecast_all(trainer, model, now, settings.batch_size);
-    write_results(trainer, model, weather, truth[-1][0], forecast[-1][0], settings);
-    trainer.report({{"data", weather.name},
-                    {"lead", settings.lead},
-                    {"epochs", settings.epochs},
-                    {"train_steps", train_steps},
-                    {"channels", weather.channels},
-                    {"test_rmse", rmse_by_area(forecast - truth, weather.grid)},
-                    {"persistence_rmse", rmse_by_area(now - truth, weather.grid)}});
+    nlohmann::ordered_json metrics{{"data", weather.name},
+                                   {"lead", problem.lead},
+                                   {"epochs", settings.epochs},
+                                   {"train_steps", train_steps},
+                                   {"train_pairs", training.starts.numel()},
+                                   {"test_pairs", tested.starts.numel()},
+                                   {"channels", weather.channels}};
+    if (weather.step_hours.has_value()) {
+      metrics["lead_hours"] = static_cast<double>(problem.lead) * *weather.step_hours;
+    }
+    test(trainer, model, problem, fields, tested, settings.batch_size, std::move(metrics));
   }
   return EXIT_SUCCESS;
 }

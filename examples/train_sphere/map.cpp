@@ -57,17 +57,25 @@ Tensor caption(std::string text) {
 
 bool draw_forecast(const std::filesystem::path& path, const Tensor& truth, const Tensor& forecast,
                    const ops::SphereGrid& grid, const std::string& channel) {
-  const auto middle = ops::quadrature_s2(truth, grid, /*normalize=*/true).item<double>();
-  const double range = std::max((truth - middle).abs().max().item<double>() * 0.8, 1e-30);
+  constexpr float kGrey = 150;
+  const Tensor is_known = truth.isfinite().to(at::kFloat);
+  const auto middle =
+      (ops::quadrature_s2(truth.nan_to_num(), grid) / ops::quadrature_s2(is_known, grid))
+          .nan_to_num()
+          .item<double>();
+  const double range =
+      std::max((truth - middle).nan_to_num().abs().max().item<double>() * 0.8, 1e-30);
   const ops::ResamplePlan to_pixels(grid, {kMapHeight, kWidth});
   std::vector<Tensor> strips;
   const auto add = [&](const std::string& title, const Tensor& field, double white) {
     strips.push_back(
         caption(c10::str(title, ": ", std::setprecision(std::abs(white) < range ? 3 : 6),
                          white - range, " (blue) to ", white + range, " (red)")));
+    const Tensor values = ops::resample_s2(((field.cpu() - white) / range).nan_to_num(), to_pixels);
+    const Tensor is_missing = ops::resample_s2(1 - is_known.cpu(), to_pixels) > 0.5;
     // Longitude 0 is in the middle, as on most world maps.
     strips.push_back(
-        coloured(ops::resample_s2((field.cpu() - white) / range, to_pixels).roll(kWidth / 2, 1)));
+        coloured(values).masked_fill(is_missing.unsqueeze(2), kGrey).roll(kWidth / 2, 1));
   };
   add("truth, " + channel, truth, middle);
   add("forecast", forecast, middle);

@@ -6,6 +6,7 @@
 
 #include "offgrid/io/netcdf.h"
 #include "offgrid/io/npy.h"
+#include "offgrid/ops/sphere.h"
 
 namespace offgrid::examples {
 namespace {
@@ -21,18 +22,18 @@ Tensor directions(const Tensor& colatitude, const Tensor& longitude) {
                    -1);
 }
 
-Weather read_array(const std::filesystem::path& path, const std::string& grid) {
+Weather read_array(const std::filesystem::path& path) {
   const Tensor stored = io::read_npy(path);
   TORCH_CHECK((stored.dim() == 3 || stored.dim() == 4) && stored.numel() > 0, path.string(),
               ": must be [time, channel, latitude, longitude] or [time, latitude, longitude], but "
               "has shape ",
               stored.sizes());
   const Tensor fields = (stored.dim() == 3 ? stored.unsqueeze(1) : stored).to(at::kFloat);
-  if (const Tensor missing = fields.isfinite().logical_not_().nonzero(); missing.size(0) > 0) {
-    TORCH_CHECK(false, path.string(), ": has ", missing.size(0),
-                " missing values (NaN or infinity); the first is at "
+  if (const Tensor infinite = fields.isinf().nonzero(); infinite.size(0) > 0) {
+    TORCH_CHECK(false, path.string(), ": has ", infinite.size(0),
+                " values that are infinite in float32; the first is at "
                 "[time, channel, latitude, longitude] = ",
-                at::IntArrayRef(missing[0].contiguous().const_data_ptr<int64_t>(), 4));
+                at::IntArrayRef(infinite[0].contiguous().const_data_ptr<int64_t>(), 4));
   }
   std::vector<std::string> channels(fields.size(1));
   for (size_t i = 0; i < channels.size(); ++i) {
@@ -40,11 +41,13 @@ Weather read_array(const std::filesystem::path& path, const std::string& grid) {
   }
   return {.name = path.filename(),
           .fields = fields,
-          .channels = channels,
-          .grid = {fields.size(2), fields.size(3), grid}};
+          .steps = at::arange(fields.size(0), at::kLong),
+          .channels = channels};
 }
 
-std::string grid_with(const Tensor& latitudes, const std::filesystem::path& path) {
+}  // namespace
+
+std::optional<std::string> grid_with(const Tensor& latitudes) {
   const int64_t rows = latitudes.numel();
   for (const char* kind : {"equiangular", "legendre-gauss", "lobatto", "equiangular-trapezoidal"}) {
     const Tensor expected = 90 - ops::SphereGrid(rows, 1, kind).colatitudes().rad2deg();
@@ -53,13 +56,8 @@ std::string grid_with(const Tensor& latitudes, const std::filesystem::path& path
       return kind;
     }
   }
-  TORCH_CHECK(false, path.string(), ": its ", rows, " latitudes from ", latitudes[0].item<double>(),
-              " to ", latitudes[-1].item<double>(),
-              " are those of no global grid that offgrid has. To treat them as one, "
-              "pass --grid; legendre-gauss is the nearest to even steps without the poles");
+  return std::nullopt;
 }
-
-}  // namespace
 
 Weather generate_weather() {
   constexpr int64_t kSteps = 600;
@@ -93,22 +91,31 @@ Weather generate_weather() {
   }
   return {.name = "generated",
           .fields = at::stack(steps),
-          .channels = {"pressure", "vorticity"},
-          .grid = grid};
+          .steps = at::arange(kSteps, at::kLong),
+          .channels = {"pressure", "vorticity"}};
 }
 
-Weather read_weather(const std::filesystem::path& path, const std::vector<std::string>& variables,
-                     const std::optional<std::string>& grid) {
-  if (path.extension() == ".npy" || path.extension() == ".NPY") {
+bool is_array(const std::filesystem::path& path) {
+  return path.extension() == ".npy" || path.extension() == ".NPY";
+}
+
+Weather read_weather(const std::filesystem::path& path, const std::vector<std::string>& variables) {
+  if (is_array(path)) {
     TORCH_CHECK(variables.empty(), "--variable is for NetCDF files");
-    return read_array(path, grid.value_or("equiangular"));
+    return read_array(path);
   }
   const io::GlobalFields file = io::read_netcdf(path, variables);
-  return {.name = path.filename(),
-          .fields = file.values,
-          .channels = file.names,
-          .grid = {file.values.size(2), file.values.size(3),
-                   grid.has_value() ? *grid : grid_with(file.latitudes, path)}};
+  Weather weather{.name = path.filename(),
+                  .fields = file.values,
+                  .steps = file.steps,
+                  .channels = file.names,
+                  .units = file.units,
+                  .stored_levels = file.stored_levels,
+                  .latitudes = file.latitudes};
+  if (file.time_units.starts_with("hours") && file.steps.numel() > 1) {
+    weather.step_hours = ((file.times[-1] - file.times[0]) / file.steps[-1]).item<double>();
+  }
+  return weather;
 }
 
 }  // namespace offgrid::examples

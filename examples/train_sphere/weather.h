@@ -6,23 +6,31 @@
 #include <string>
 #include <vector>
 
-#include "offgrid/ops/sphere.h"
+#include <ATen/core/Tensor.h>
 
 namespace offgrid::examples {
 
 struct Weather {
   std::string name;
-  at::Tensor fields;  // float32 [steps, channels, nlat, nlon]
+  at::Tensor fields;  // float32 [times, channels, nlat, nlon], with NaN where missing
+  at::Tensor steps;   // int64 [times], rising; a gap in time is a jump
   std::vector<std::string> channels;
-  ops::SphereGrid grid;
+  // Those that only a NetCDF file has:
+  std::vector<std::string> units;
+  std::vector<int64_t> stored_levels;
+  at::Tensor latitudes;
+  std::optional<double> step_hours;
 };
 
-// Highs and lows that ride on jet streams, as they grow and fade.
+// Highs and lows that ride on jet streams, as they grow and fade, on an equiangular grid.
 Weather generate_weather();
 
-// From .npy, or else NetCDF. Without `grid`, a NetCDF file's latitudes name it, and an array's is
-// equiangular.
-Weather read_weather(const std::filesystem::path& path, const std::vector<std::string>& variables,
-                     const std::optional<std::string>& grid);
+// Whether `path` is a .npy array, whose channels have no names. Anything else is NetCDF.
+bool is_array(const std::filesystem::path& path);
+
+Weather read_weather(const std::filesystem::path& path, const std::vector<std::string>& variables);
+
+// The kind of global grid that has these latitudes, in degrees, if any does.
+std::optional<std::string> grid_with(const at::Tensor& latitudes);
 
 }  // namespace offgrid::examples

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <string_view>
+#include <utility>
 
 #include <ATen/ATen.h>
 
@@ -34,6 +35,21 @@ Corpus tokenised(const std::string& name, std::string_view text) {
 }
 
 }  // namespace
+
+int64_t Corpus::renumber(std::vector<std::string> vocabulary) {
+  std::map<std::string_view, int64_t> numbers;
+  for (int64_t token = 0; token < std::ssize(vocabulary); ++token) {
+    numbers.emplace(vocabulary[token], token);
+  }
+  std::vector<int64_t> table;
+  table.reserve(characters.size());
+  for (const std::string& character : characters) {
+    table.push_back(numbers.contains(character) ? numbers[character] : std::ssize(vocabulary));
+  }
+  tokens = at::tensor(table).index_select(0, tokens);
+  characters = std::move(vocabulary);
+  return tokens.eq(hidden_token()).sum().item<int64_t>();
+}
 
 std::string Corpus::spell(const at::Tensor& some_tokens) const {
   std::string text;

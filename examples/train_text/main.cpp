@@ -9,6 +9,7 @@
 
 #include "offgrid/train/fused_adam.h"
 
+#include "common/fingerprint.h"
 #include "common/trainer.h"
 #include "train_text/corpus.h"
 #include "train_text/model.h"
@@ -19,7 +20,6 @@ namespace {
 using at::Tensor;
 
 constexpr double kHiddenShare = 0.15;
-constexpr const char* kModelName = "character_encoder";
 
 cxxopts::Options declare_options() {
   cxxopts::Options options("train_text", "Learns to guess hidden characters of a long text.");
@@ -46,16 +46,43 @@ struct Settings {
   double learning_rate;
 };
 
-Settings read_settings(const cxxopts::ParseResult& arguments, bool on_gpu) {
-  const int64_t hidden = integer_or(arguments, "hidden", 1, on_gpu ? 256 : 64);
-  return {.model = {.attention = arguments["attention"].as<std::string>(),
-                    .length = integer_or(arguments, "length", 1, on_gpu ? 4096 : 256),
-                    .hidden = hidden,
-                    .layers = integer_or(arguments, "layers", 1, on_gpu ? 4 : 2),
-                    .blocks_per_row = integer_option(arguments, "blocks-per-row", 1)},
-          .epochs = integer_or(arguments, "epochs", 0, on_gpu ? 20 : 4),
-          .batch_size = integer_option(arguments, "batch-size", 1),
-          .learning_rate = positive_or(arguments, "lr", 0.25 / static_cast<double>(hidden))};
+Settings read_settings(Configuration& config, bool on_gpu) {
+  config.name_model("character_encoder");
+  const int64_t hidden = config.integer(Part::kModel, "hidden", 1, on_gpu ? 256 : 64);
+  return {
+      .model = {.attention = config.text(Part::kModel, "attention", "mra"),
+                .length = config.integer(Part::kModel, "length", 1, on_gpu ? 4096 : 256),
+                .hidden = hidden,
+                .layers = config.integer(Part::kModel, "layers", 1, on_gpu ? 4 : 2),
+                .blocks_per_row = config.integer(Part::kModel, "blocks-per-row", 1, 4)},
+      .epochs = config.integer(Part::kSchedule, "epochs", 0, on_gpu ? 20 : 4),
+      .batch_size = config.integer(Part::kBatching, "batch-size", 1, 2),
+      .learning_rate = config.positive(Part::kSchedule, "lr", 0.25 / static_cast<double>(hidden))};
+}
+
+Corpus chosen_corpus(Configuration& config, const std::optional<std::string>& path) {
+  Corpus corpus = path.has_value() ? read_corpus(*path) : generate_corpus();
+  TORCH_CHECK(corpus.tokens.numel() >= 10, corpus.name, ": has ", corpus.tokens.numel(),
+              " characters, too few to keep a tenth for the test");
+  if (path.has_value()) {
+    config.use_data(corpus.name,
+                    Fingerprint().add(corpus.tokens).add(c10::Join("", corpus.characters)).text());
+  } else {
+    config.use_generated_data();
+  }
+  return corpus;
+}
+
+// Gives the text the tokens that the weights know. Returns the count of characters that have none.
+int64_t use_trained_vocabulary(Configuration& config, Corpus& corpus) {
+  const int64_t unknown = corpus.renumber(config.inherit("characters", corpus.characters));
+  const std::string news = c10::str(corpus.name, ": ", unknown, " of its ", corpus.tokens.numel(),
+                                    " characters are not in the vocabulary of ", config.file());
+  TORCH_CHECK(2 * unknown <= corpus.tokens.numel(), news, "; train a new model");
+  if (unknown > 0) {
+    std::cerr << news << ". They stay hidden, are not learnt, and count as wrong guesses\n";
+  }
+  return unknown;
 }
 
 // Sequences start at random places.
@@ -67,7 +94,8 @@ void fit(Trainer& trainer, CharacterModel& model, const Tensor& text, const Sett
   const auto loss = [&](const Tensor& members, int64_t /*step*/) {
     const Tensor tokens =
         sequences.index_select(0, at::randint(sequences.size(0), members.sizes(), text.options()));
-    const Tensor is_hidden = at::rand(tokens.sizes(), text.device()) < kHiddenShare;
+    const Tensor is_hidden = (at::rand(tokens.sizes(), text.device()) < kHiddenShare) &
+                             (tokens != settings.model.characters);
     const Tensor logits = model.forward(tokens.masked_fill(is_hidden, settings.model.characters));
     return at::cross_entropy_loss(logits.flatten(0, 1).to(at::kFloat),
                                   at::where(is_hidden, tokens, kIgnored).flatten(), {},
@@ -75,8 +103,7 @@ void fit(Trainer& trainer, CharacterModel& model, const Tensor& text, const Sett
            is_hidden.sum().clamp_min(1);
   };
   train::FusedAdamW optimizer(model.parameters(), torch::optim::AdamWOptions().betas({0.9, 0.98}));
-  trainer.fit({.name = kModelName,
-               .model = &model,
+  trainer.fit({.model = &model,
                .optimizer = &optimizer,
                .samples = steps * settings.batch_size,
                .batch_size = settings.batch_size,
@@ -113,26 +140,17 @@ void write_results(const Trainer& trainer, CharacterModel& model, const Corpus& 
   std::cerr << "\nA test passage:\n"
             << corpus.spell(trial.shown.slice(0, 0, kPassage)) << "\n\nFilled in:\n"
             << corpus.spell(trial.filled.slice(0, 0, kPassage)) << "\n\n";
-  trainer.save(model, kModelName,
-               {{"attention", config.attention},
-                {"characters", corpus.characters},
-                {"length", config.length},
-                {"hidden", config.hidden},
-                {"layers", config.layers},
-                {"blocks_per_row", config.blocks_per_row}});
-  if (config.attention == "mra") {
-    model.draw_blocks(trainer.out() / "blocks.svg", trial.shown.slice(0, 0, config.length));
-  }
+  const Picture blocks{"blocks.svg", [&](const std::filesystem::path& path) {
+                         model.draw_blocks(path, trial.shown.slice(0, 0, config.length));
+                       }};
+  trainer.save(model, config.attention == "mra" ? std::optional(blocks) : std::nullopt);
 }
 
 int run(const cxxopts::ParseResult& arguments) {
-  Trainer trainer(RunOptions(arguments, "bf16"));
-  Settings settings = read_settings(arguments, trainer.device().is_cuda());
-  const Corpus corpus = arguments.count("data") > 0
-                            ? read_corpus(arguments["data"].as<std::string>())
-                            : generate_corpus();
-  TORCH_CHECK(corpus.tokens.numel() >= 10, corpus.name, ": has ", corpus.tokens.numel(),
-              " characters, too few to keep a tenth for the test");
+  Trainer trainer(arguments, "bf16");
+  Settings settings = read_settings(trainer.config(), trainer.device().is_cuda());
+  Corpus corpus = chosen_corpus(trainer.config(), text_option(arguments, "data"));
+  const int64_t unknown = use_trained_vocabulary(trainer.config(), corpus);
   settings.model.characters = corpus.hidden_token();
   CharacterModel model(settings.model);
   model.to(trainer.device());
@@ -149,6 +167,7 @@ int run(const cxxopts::ParseResult& arguments) {
                     {"attention", settings.model.attention},
                     {"length", settings.model.length},
                     {"characters", settings.model.characters},
+                    {"unknown_characters", unknown},
                     {"epochs", settings.epochs},
                     {"test_accuracy", trial.accuracy}});
   }

@@ -3,21 +3,18 @@
 #include <random>
 #include <thread>
 
-#include <nlohmann/json.hpp>
-
 #include "offgrid/io/npy.h"
-#include "offgrid/io/safetensors.h"
 
-#include "support/program_test.h"
+#include "examples/trainer_test.h"
 
 namespace offgrid::test {
 namespace {
 
 namespace fs = std::filesystem;
 
-class LoopTest : public ProgramTest {
+class LoopTest : public TrainerTest {
  protected:
-  using ProgramTest::ProgramTest;
+  using TrainerTest::TrainerTest;
 
   void expect_same_model(const char* actual, const char* expected, double tolerance) const {
     const io::TensorFile ours = io::read_safetensors(folder.path() / actual / "model.safetensors");
@@ -26,8 +23,6 @@ class LoopTest : public ProgramTest {
       EXPECT_TRUE(close(ours.tensors.at(name), tensor, 0, tolerance)) << name;
     }
   }
-
-  [[nodiscard]] bool has(const char* file) const { return fs::exists(folder.path() / file); }
 
   // Waits until the checkpoint in `out` is written once more.
   [[nodiscard]] bool saves(const char* out) const {
@@ -60,7 +55,7 @@ TEST_P(Resume, AfterEachSignalGivesTheSameBits) {
     EXPECT_NE(trainer.errors().find("go on with --resume"), std::string::npos);
     EXPECT_FALSE(has("parts/model.safetensors"));
   }
-  ASSERT_EQ(run(options + "--out rest --resume parts"), 0) << text_of("run.err");
+  ASSERT_EQ(run("--out rest --resume parts"), 0) << text_of("run.err");
   EXPECT_NE(text_of("run.err").find("resuming from"), std::string::npos);
   expect_same_model("rest", "whole", 0);
   const auto actual = nlohmann::json::parse(text_of("run.out"));
@@ -95,8 +90,14 @@ TEST_P(Resume, KeepsWhatItCannotUseAndSaysWhy) {
   expect_failure(brief + "--resume cut", "cut: is truncated");
   expect_failure(brief + "--resume gone", "gone does not exist");
   expect_failure(brief + "--resume --seed 4", "was trained with --seed 0");
-  expect_failure(brief + "--resume --model gcn", "is a checkpoint of 'gin'");
-  expect_failure(brief + "--weights first/model.safetensors --hidden 9", "misshapen");
+  expect_failure(brief + "--resume --model gcn", "was trained with --model gin");
+  expect_failure(brief + "--weights first/model.safetensors --hidden 9",
+                 "was trained with --hidden 8");
+  expect_failure(brief + "--resume --batch-size 100", "was trained with --batch-size 200");
+  expect_failure(brief + "--resume --folds 2", "was trained with --folds 1");
+  expect_failure(brief + "--weights first/checkpoint.safetensors", "pass it to --resume");
+  fs::copy(folder.path() / "first/model.safetensors", folder.path() / "copy");
+  expect_failure(brief + "--resume --weights copy", "did not start from --weights copy");
   expect_failure(brief + "--amp fp8", "--amp must be off, bf16 or fp16");
   EXPECT_EQ(text_of("first/checkpoint.safetensors"), checkpoint);
 
@@ -104,7 +105,7 @@ TEST_P(Resume, KeepsWhatItCannotUseAndSaysWhy) {
       << text_of("run.err");
   EXPECT_EQ(nlohmann::json::parse(text_of("run.out")).at("test_accuracy"),
             trained.at("test_accuracy"));
-  EXPECT_EQ(text_of("first/checkpoint.earlier.safetensors"), checkpoint);
+  EXPECT_EQ(text_of("first/checkpoint.safetensors"), checkpoint);
 }
 
 OFFGRID_ON_EACH_DEVICE(Resume);
@@ -163,6 +164,17 @@ TEST_P(Processes, MatchOneOnTheJoinedBatch) {
   EXPECT_NEAR(metrics.at("train_loss"), nlohmann::json::parse(text_of("run.out")).at("train_loss"),
               1e-5);
   EXPECT_EQ(second.output().find('{'), std::string::npos);
+}
+
+TEST_P(Processes, TuneWeightsThatAreInTheirFolder) {
+  succeed(options + "--out two");
+  const auto earlier = files_in("two");
+  Process first = start(0, "--weights two/model.safetensors");
+  Process second = start(1, "--weights two/model.safetensors");
+  ASSERT_EQ(first.wait(), 0) << first.errors();
+  ASSERT_EQ(second.wait(), 0) << second.errors();
+  EXPECT_EQ(files_in("two/earlier-1"), earlier);
+  EXPECT_FALSE(has("two/earlier-2"));
 }
 
 TEST_P(Processes, StopWhenOneDiesOrHangs) {

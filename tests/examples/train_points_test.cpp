@@ -1,18 +1,16 @@
 #include <sstream>
 
-#include <nlohmann/json.hpp>
-
 #include "offgrid/io/npy.h"
 #include "offgrid/io/point_cloud.h"
 
-#include "support/program_test.h"
+#include "examples/trainer_test.h"
 
 namespace offgrid::test {
 namespace {
 
-class TrainPoints : public ProgramTest {
+class TrainPoints : public TrainerTest {
  protected:
-  TrainPoints() : ProgramTest("train_points") {}
+  TrainPoints() : TrainerTest("train_points") {}
 
   [[nodiscard]] std::vector<nlohmann::json> results() const {
     std::vector<nlohmann::json> lines;
@@ -44,6 +42,17 @@ TEST_P(TrainPoints, LearnsGeneratedShapesAndLabelsFiles) {
   EXPECT_EQ(lines[0].at("label"), "ring");
   EXPECT_EQ(lines[0].at("points"), 3000);
   EXPECT_EQ(lines[1].at("not_finite"), 1);
+
+  // Four points of six values, which would also make six points of four.
+  const Tensor scan = at::arange(24, at::kFloat);
+  folder.write("scan.bin", {static_cast<const char*>(scan.const_data_ptr()), scan.nbytes()});
+  const std::string weights = "--weights result/model.safetensors ";
+  expect_failure(weights + "--predict scan.bin", "--columns");
+  ASSERT_EQ(run(weights + "--columns 6 --predict scan.bin gaps.csv"), 0) << text_of("run.err");
+  EXPECT_EQ(results().at(0).at("points"), 4);
+  expect_failure(weights + "--points 64 --predict gaps.csv", "was trained with --points 512");
+  expect_failure(weights + "--task segment", "was trained with --task classify");
+  expect_failure(weights + "--multi-scale", "was trained with no --multi-scale");
 }
 
 TEST_P(TrainPoints, SegmentsScenesIntoColouredFiles) {
@@ -88,6 +97,37 @@ TEST_P(TrainPoints, ReadsBothFolderLayouts) {
   expect_failure("--data arrays", "names 2 classes, which count from 0, but there is a label 2");
   io::write_npy(folder.path() / "arrays/test_labels.npy", at::tensor({0, 1}));
   expect_failure("--data arrays", "a label for each of the 3 shapes");
+}
+
+TEST_P(TrainPoints, MatchesClassesByNameOnFarArraysWithHoles) {
+  at::manual_seed(0);
+  const Tensor labels = at::arange(3, at::kLong).clamp_max(1);
+  const Tensor shapes = at::rand({3, 40, 3}, at::kDouble);
+  shapes[0][0] = kNan;
+  const auto write = [&](const std::string& name, const Tensor& xyz, const Tensor& numbers,
+                         const char* classes) {
+    folder.write(name + "/classes.txt", classes);
+    for (const std::string part : {"train", "test"}) {
+      io::write_npy(folder.path() / name / (part + "_points.npy"), xyz);
+      io::write_npy(folder.path() / name / (part + "_labels.npy"), numbers);
+    }
+  };
+  write("near", shapes, labels, "bed\ndesk");
+  write("far", shapes + 5e8, labels, "bed\ndesk");
+  write("swapped", shapes, 1 - labels, "desk\nbed");
+  write("new", shapes, labels, "desk\nsofa");
+  const nlohmann::json trained = result_of("--data near --epochs 1 --out first");
+  EXPECT_TRUE(said("left out 1 points"));
+  EXPECT_NEAR(result_of("--data far --epochs 1").at("train_loss"), trained.at("train_loss"), 1e-2);
+
+  // With three shapes, swapped labels could not give the same accuracy.
+  const std::string weights = " --weights first/model.safetensors --out second";
+  EXPECT_EQ(result_of("--data swapped --epochs 0" + weights).at("test_accuracy"),
+            trained.at("test_accuracy"));
+  expect_failure("--data new --epochs 0" + weights, "also has the class 'sofa'");
+  succeed("--data new --epochs 1" + weights);
+  EXPECT_EQ(config_in("second").at("classes"), nlohmann::json::array({"sofa", "desk"}));
+  expect_failure("--data far --resume first", "was trained on other data");
 }
 
 TEST_P(TrainPoints, ExplainsBadOptions) {

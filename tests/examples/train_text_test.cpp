@@ -1,15 +1,13 @@
-#include <nlohmann/json.hpp>
-
 #include "offgrid/io/text_file.h"
 
-#include "support/program_test.h"
+#include "examples/trainer_test.h"
 
 namespace offgrid::test {
 namespace {
 
-class TrainText : public ProgramTest {
+class TrainText : public TrainerTest {
  protected:
-  TrainText() : ProgramTest("train_text") {}
+  TrainText() : TrainerTest("train_text") {}
 
   [[nodiscard]] nlohmann::json result() const { return nlohmann::json::parse(text_of("run.out")); }
 };
@@ -31,6 +29,37 @@ TEST_P(TrainText, ReadsCharactersOfAnyLengthWithEachAttention) {
         << text_of("run.err");
     EXPECT_EQ(result().at("characters"), 8);
   }
+}
+
+TEST_P(TrainText, KeepsItsVocabularyOnOtherText) {
+  const auto write = [&](const char* name, const std::string& line) {
+    std::string text;
+    for (int i = 0; i < 200; ++i) {
+      text += line;
+    }
+    folder.write(name, text);
+  };
+  write("first.txt", "zzzzzzzzzzzzzzzzzzab");
+  succeed("--data first.txt --length 32 --hidden 16 --layers 1 --epochs 1 --out first");
+  const std::string weights = " --weights first/model.safetensors --out second";
+
+  // Here z would be the second token, and not the fourth.
+  write("fewer.txt", "zzzzzzzzzz");
+  const nlohmann::json tested = result_of("--data fewer.txt --epochs 0" + weights);
+  EXPECT_GT(tested.at("test_accuracy"), 0.95);
+  EXPECT_EQ(tested.at("length"), 32);
+
+  write("more.txt", "zzzzzzzzz!");
+  EXPECT_EQ(result_of("--data more.txt --epochs 1" + weights).at("unknown_characters"), 200);
+  EXPECT_EQ(config_in("second").at("characters"), config_in("first").at("characters"));
+  write("other.txt", "0123");
+  expect_failure("--data other.txt" + weights, "are not in the vocabulary");
+
+  // The same length and characters, under the same name.
+  std::filesystem::rename(folder.path() / "first.txt", folder.path() / "moved.txt");
+  write("first.txt", "zzzzzzzzzzzzzzzzzzba");
+  expect_failure("--data first.txt --resume first", "was trained on other data");
+  EXPECT_EQ(result_of("--data moved.txt --resume first --epochs 2").at("epochs"), 2);
 }
 
 TEST_P(TrainText, ExplainsBadInput) {
