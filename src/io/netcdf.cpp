@@ -124,9 +124,10 @@ GridAxis read_longitudes(const NetcdfFile& file, const Variable& coordinate) {
   const Order order = sort(degrees);
   const double spacing = 360 / static_cast<double>(degrees.size());
   for (size_t i = 0; i < degrees.size(); ++i) {
-    TORCH_CHECK(std::abs(degrees[i] - degrees[0] - static_cast<double>(i) * spacing) < slack,
-                file.name(), ": its ", degrees.size(),
-                " longitudes do not go round the globe in even steps; only global grids can be read");
+    TORCH_CHECK(
+        std::abs(degrees[i] - degrees[0] - static_cast<double>(i) * spacing) < slack, file.name(),
+        ": its ", degrees.size(),
+        " longitudes do not go round the globe in even steps; only global grids can be read");
   }
   return {.degrees = degrees, .order = order};
 }
@@ -182,8 +183,8 @@ void add_channels(const NetcdfFile& file, const AxisRoles& roles, const Variable
     stored_strides[*axis] = std::exchange(count, count * static_cast<int64_t>(shape[*axis]));
   }
   // By name, so that the order of several level axes in the file does not matter.
-  std::ranges::stable_sort(axes, {},
-                           [&](size_t axis) { return file.dimension(field.dimensions[axis]).name; });
+  std::ranges::stable_sort(
+      axes, {}, [&](size_t axis) { return file.dimension(field.dimensions[axis]).name; });
   std::vector<Channel> channels(1);
   for (const size_t axis : axes) {
     const Variable* coordinate = roles.coordinate(field.dimensions[axis]);
@@ -197,7 +198,8 @@ void add_channels(const NetcdfFile& file, const AxisRoles& roles, const Variable
       for (size_t i = 0; i < shape[axis]; ++i) {
         channels.push_back(
             {.levels = outer.levels + (outer.levels.empty() ? "[" : ",") + levels.labels[i],
-             .stored = outer.stored + static_cast<int64_t>(levels.order[i]) * stored_strides[axis]});
+             .stored =
+                 outer.stored + static_cast<int64_t>(levels.order[i]) * stored_strides[axis]});
       }
     }
   }
@@ -218,7 +220,8 @@ Order read_steps(const NetcdfFile& file, const AxisRoles& roles, std::optional<i
     result.steps = at::tensor(times.steps, at::kLong);
     return times.stored;
   }
-  result.steps = at::arange(dimension.has_value() ? file.dimension(*dimension).length : 1, at::kLong);
+  result.steps =
+      at::arange(dimension.has_value() ? file.dimension(*dimension).length : 1, at::kLong);
   return as_stored(result.steps.numel());
 }
 
@@ -266,7 +269,9 @@ GlobalFields read_netcdf(const std::filesystem::path& path,
   const int64_t steps = time.has_value() ? file.dimension(*time).length : 1;
   check_fits_memory(file, values_in_time + constant_values * static_cast<double>(steps));
 
-  const auto first_coordinate = [&](size_t axis) { return *roles.coordinate(fields[0].dimensions[axis]); };
+  const auto first_coordinate = [&](size_t axis) {
+    return *roles.coordinate(fields[0].dimensions[axis]);
+  };
   const GridAxis rows = read_latitudes(file, first_coordinate(axes[0].latitude));
   const GridAxis columns = read_longitudes(file, first_coordinate(axes[0].longitude));
   const int64_t nlat = std::ssize(rows.order);
@@ -279,7 +284,8 @@ GlobalFields read_netcdf(const std::filesystem::path& path,
   std::vector<int64_t> first_channels{0};
   for (size_t i = 0; i < fields.size(); ++i) {
     // Axes of length 1 stay at offset 0.
-    Placement& placement = placements.emplace_back(fields[i].dimensions.size(), std::vector<int64_t>{0});
+    Placement& placement =
+        placements.emplace_back(fields[i].dimensions.size(), std::vector<int64_t>{0});
     add_channels(file, roles, fields[i], axes[i].levels, nlat * nlon, placement, result);
     first_channels.push_back(std::ssize(result.names));
   }
@@ -295,7 +301,8 @@ GlobalFields read_netcdf(const std::filesystem::path& path,
       lay_out(*time_axis, step_order, std::ssize(result.names) * nlat * nlon);
     }
     const at::Tensor channels = result.values.slice(1, first_channels[i], first_channels[i + 1]);
-    read_field(file, fields[i], std::exchange(placements[i], {}), channels.mutable_data_ptr<float>());
+    read_field(file, fields[i], std::exchange(placements[i], {}),
+               channels.mutable_data_ptr<float>());
     if (!time_axis.has_value()) {
       channels.slice(0, 1).copy_(channels[0]);
     }

@@ -17,16 +17,15 @@ using Words = std::initializer_list<std::string_view>;
 bool is_among(std::string_view word, Words words) { return std::ranges::count(words, word) > 0; }
 
 bool contains_any(std::string_view text, Words parts) {
-  return std::ranges::any_of(parts, [&](std::string_view part) {
-    return text.find(part) != std::string_view::npos;
-  });
+  return std::ranges::any_of(
+      parts, [&](std::string_view part) { return text.find(part) != std::string_view::npos; });
 }
 
 // degrees_north, degree_N, degreesN and so on.
 bool points(std::string units, std::string_view direction) {
   std::erase_if(units, [](char letter) { return letter == '_' || letter == ' '; });
-  const std::string_view rest =
-      std::string_view(units).substr(std::min(units.size(), units.starts_with("degrees") ? 7UL : 6UL));
+  const std::string_view rest = std::string_view(units).substr(
+      std::min(units.size(), units.starts_with("degrees") ? 7UL : 6UL));
   return units.starts_with("degree") && (rest == direction || rest == direction.substr(0, 1));
 }
 
@@ -44,9 +43,9 @@ Role role_by_attributes(const NetcdfFile& file, const Variable& variable) {
       is_among(standard_name, {"time", "forecast_reference_time", "forecast_period"})) {
     return Role::kTime;
   }
-  const bool is_level = text("axis") == "z" || !text("positive").empty() ||
-                        standard_name == "realization" ||
-                        is_among(units, {"pa", "hpa", "kpa", "mb", "mbar", "millibar", "millibars"});
+  const bool is_level =
+      text("axis") == "z" || !text("positive").empty() || standard_name == "realization" ||
+      is_among(units, {"pa", "hpa", "kpa", "mb", "mbar", "millibar", "millibars"});
   return is_level ? Role::kLevel : Role::kUnknown;
 }
 
@@ -140,7 +139,8 @@ AxisRoles::AxisRoles(const NetcdfFile& file) {
   // Where the fields have a time axis, a nameless one is not another.
   int64_t longest_time = 0;
   for (const Variable& variable : file.variables()) {
-    for (const size_t axis : is_field(variable) ? axes(variable, Role::kTime) : std::vector<size_t>()) {
+    for (const size_t axis :
+         is_field(variable) ? axes(variable, Role::kTime) : std::vector<size_t>()) {
       longest_time = std::max(longest_time, file.dimension(variable.dimensions[axis]).length);
     }
   }

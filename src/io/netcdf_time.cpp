@@ -94,7 +94,8 @@ Values hours_of_labels(const NetcdfFile& file, const NetcdfFile::Variable& coord
   return values;
 }
 
-// Each of the rising intervals in ticks, if all are whole numbers of them but for `rounding` and 1% of a tick.
+// Each of the rising intervals in ticks, if all are whole numbers of them but for `rounding` and 1%
+// of a tick.
 std::optional<Counts> in_ticks(const Values& intervals, double tick, double rounding) {
   Counts counts;
   double length = 0;
@@ -161,7 +162,8 @@ Counts steps_of(const Values& times, double rounding, double unit_days, double y
   std::ranges::sort(rising);
   const Counts ticks = count_ticks(rising, rounding, unit_days, year_days);
   for (size_t i = 1; i < times.size(); ++i) {
-    steps[i] = steps[i - 1] + ticks[std::ranges::lower_bound(rising, intervals[i]) - rising.begin()];
+    steps[i] =
+        steps[i - 1] + ticks[std::ranges::lower_bound(rising, intervals[i]) - rising.begin()];
   }
   return steps;
 }
@@ -208,12 +210,23 @@ Reading read_in_hours(const NetcdfFile& file, const NetcdfFile::Variable& coordi
 }  // namespace
 
 std::optional<double> seconds_in(std::string_view unit) {
-  static const std::map<std::string_view, double> lengths{
-      {"nanosecond", 1e-9}, {"ns", 1e-9},  {"microsecond", 1e-6}, {"us", 1e-6},
-      {"millisecond", 1e-3}, {"ms", 1e-3}, {"second", 1},         {"sec", 1},
-      {"s", 1},             {"minute", 60}, {"min", 60},          {"hour", 3600},
-      {"hr", 3600},         {"h", 3600},   {"day", 86400},        {"d", 86400},
-      {"week", 604800}};
+  static const std::map<std::string_view, double> lengths{{"nanosecond", 1e-9},
+                                                          {"ns", 1e-9},
+                                                          {"microsecond", 1e-6},
+                                                          {"us", 1e-6},
+                                                          {"millisecond", 1e-3},
+                                                          {"ms", 1e-3},
+                                                          {"second", 1},
+                                                          {"sec", 1},
+                                                          {"s", 1},
+                                                          {"minute", 60},
+                                                          {"min", 60},
+                                                          {"hour", 3600},
+                                                          {"hr", 3600},
+                                                          {"h", 3600},
+                                                          {"day", 86400},
+                                                          {"d", 86400},
+                                                          {"week", 604800}};
   if (unit.size() > 2 && unit.ends_with('s')) {
     unit.remove_suffix(1);
   }
@@ -226,10 +239,11 @@ Times read_times(const NetcdfFile& file, const NetcdfFile::Variable& coordinate)
   const double year_days = days_in_year(lower_case(file.text(coordinate, "calendar")));
   const Reading reading = read_in_hours(file, coordinate, year_days);
   // Sorting would put the January that follows a December before it.
-  TORCH_CHECK(reading.unit_days > 0 || lower_case(reading.units).find(" since ") != std::string::npos ||
-                  std::ranges::is_sorted(reading.values) ||
-                  std::ranges::is_sorted(reading.values, std::greater()),
-              where, " rises and falls, and has no units such as 'days since 1979-01-01' to order it by");
+  TORCH_CHECK(
+      reading.unit_days > 0 || lower_case(reading.units).find(" since ") != std::string::npos ||
+          std::ranges::is_sorted(reading.values) ||
+          std::ranges::is_sorted(reading.values, std::greater()),
+      where, " rises and falls, and has no units such as 'days since 1979-01-01' to order it by");
 
   Times times{.units = reading.units, .stored = std::vector<size_t>(reading.values.size())};
   std::iota(times.stored.begin(), times.stored.end(), 0);

@@ -141,7 +141,8 @@ Sizes slab_shape(Sizes unit, const Sizes& shape) {
   std::ranges::transform(unit, shape, unit.begin(),
                          [](size_t a, size_t b) { return std::min(a, b); });
   for (size_t axis = unit.size(); axis-- > 0;) {
-    unit[axis] = std::min(shape[axis], unit[axis] * std::max<size_t>(kSlabValues / product(unit), 1));
+    unit[axis] =
+        std::min(shape[axis], unit[axis] * std::max<size_t>(kSlabValues / product(unit), 1));
   }
   return unit;
 }

@@ -45,12 +45,12 @@ constexpr auto kTypes = std::to_array<NamedType>({{"BOOL", at::kBool},
                                                   {"BF16", at::kBFloat16},
                                                   {"F32", at::kFloat},
                                                   {"F64", at::kDouble},
-{"C64", at::kComplexFloat},
-{"F8_E4M3", at::kFloat8_e4m3fn},
-{"F8_E4M3FNUZ", at::kFloat8_e4m3fnuz},
-{"F8_E5M2", at::kFloat8_e5m2},
-{"F8_E5M2FNUZ", at::kFloat8_e5m2fnuz},
-{"F8_E8M0", at::kFloat8_e8m0fnu}});
+                                                  {"C64", at::kComplexFloat},
+                                                  {"F8_E4M3", at::kFloat8_e4m3fn},
+                                                  {"F8_E4M3FNUZ", at::kFloat8_e4m3fnuz},
+                                                  {"F8_E5M2", at::kFloat8_e5m2},
+                                                  {"F8_E5M2FNUZ", at::kFloat8_e5m2fnuz},
+                                                  {"F8_E8M0", at::kFloat8_e8m0fnu}});
 
 // The bits in an element of a type that is narrower than a byte, and 0 for any other.
 int packed_bits(std::string_view type_name) {
@@ -63,12 +63,16 @@ int packed_bits(std::string_view type_name) {
 // Why a file that starts so is not safetensors, or "" if its kind is unknown.
 std::string other_format(std::string_view start) {
   if (start.starts_with("PK")) {
-    return c10::str("it is a zip archive, as torch.save (.pt, .pth, .bin, .ckpt) and numpy.savez write. ", kHowToExport);
+    return c10::str(
+        "it is a zip archive, as torch.save (.pt, .pth, .bin, .ckpt) and numpy.savez write. ",
+        kHowToExport);
   }
   if (start.starts_with('\x80') && start[1] >= 2 && start[1] <= 5) {
     return c10::str("it is a Python pickle, as older versions of torch.save wrote. ", kHowToExport);
   }
-  return start.starts_with("version ") ? "it is a Git LFS pointer. Fetch the weights with git lfs pull" : "";
+  return start.starts_with("version ")
+             ? "it is a Git LFS pointer. Fetch the weights with git lfs pull"
+             : "";
 }
 
 struct Entry {
@@ -102,15 +106,18 @@ Entry read_entry(const std::string& file, const std::string& name, const json& e
 
   uint64_t elements = 0;
   uint64_t bits = 0;
-  const uint64_t element_bits = is_packed ? packed_bits(type_name) : 8 * at::elementSize(type->dtype);
+  const uint64_t element_bits =
+      is_packed ? packed_bits(type_name) : 8 * at::elementSize(type->dtype);
   const int64_t bytes = offsets[1] - offsets[0];
   const bool overflows = c10::safe_multiplies_u64(shape, &elements) ||
                          c10::mul_overflows(elements, element_bits, &bits);
   TORCH_CHECK(!overflows && bits % 8 == 0 && std::cmp_equal(bits / 8, bytes), where, " is ",
-              type_name, " of shape ", at::IntArrayRef(shape), ", but has ",
-              bytes, " bytes");
-  return {
-      .name = name, .dtype = is_packed ? at::kBits8 : type->dtype, .shape = is_packed ? std::vector{bytes} : shape, .begin = offsets[0], .end = offsets[1]};
+              type_name, " of shape ", at::IntArrayRef(shape), ", but has ", bytes, " bytes");
+  return {.name = name,
+          .dtype = is_packed ? at::kBits8 : type->dtype,
+          .shape = is_packed ? std::vector{bytes} : shape,
+          .begin = offsets[0],
+          .end = offsets[1]};
 }
 
 // The entries in the order of their data.

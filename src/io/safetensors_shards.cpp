@@ -60,7 +60,8 @@ std::map<std::string, fs::path> read_index(const fs::path& index) {
     const fs::path shard = fs::path(name).lexically_normal();
     TORCH_CHECK(!shard.empty() && shard.is_relative() && *shard.begin() != ".." &&
                     name.find('\0') == std::string::npos,
-                index.string(), ": names the shard ", excerpt(name), ", which is outside its folder");
+                index.string(), ": names the shard ", excerpt(name),
+                ", which is outside its folder");
     shards.emplace(tensor, shard);
   }
   return shards;

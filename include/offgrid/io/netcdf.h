@@ -18,8 +18,8 @@ struct GlobalFields {
   std::vector<std::string> units;  ///< empty where the file names none
   /// For each channel, where its level stands among its variable's in the file.
   std::vector<int64_t> stored_levels;
-  at::Tensor latitudes;            ///< float64 degrees north, falling
-  at::Tensor longitudes;           ///< float64 degrees east, rising from the first at or after 0
+  at::Tensor latitudes;   ///< float64 degrees north, falling
+  at::Tensor longitudes;  ///< float64 degrees east, rising from the first at or after 0
   /// float64 [time], strictly rising. Undefined if the file has no time coordinate.
   at::Tensor times;
   /// Such as "hours since 1900-01-01". Dates, and units of a fixed length, become hours.
