@@ -30,7 +30,7 @@ Role role_of(std::string_view name) {
   if (is_among({"source", "src", "from"})) {
     return Role::kSource;
   }
-  if (is_among({"target", "dst", "destination", "to"})) {
+  if (is_among({"target", "dst", "tgt", "destination", "to"})) {
     return Role::kTarget;
   }
   if (is_among({"weight", "weights", "edge_weight", "w"})) {

@@ -44,7 +44,8 @@ bool next_fields(Lines& lines, Fields& fields) {
 // A data frame numbers its columns, so features that look like numbers do not make a line data.
 bool is_header(const Fields& fields) {
   const std::string last = lower_case(fields.back());
-  return !is_number(fields[0]) && (!is_number(fields[1]) || last == "class" || last == "label");
+  return !is_number(fields[0]) &&
+         (std::ranges::none_of(fields, is_number) || last == "class" || last == "label");
 }
 
 class Papers {
@@ -133,14 +134,16 @@ void read_citations(const std::filesystem::path& path, const Papers& papers, Nod
   Lines lines(path);
   Fields fields;
   std::vector<int64_t> ends;
+  size_t citing = 1;
   for (bool is_first = true; next_fields(lines, fields); is_first = false) {
     if (is_first && std::ranges::all_of(fields, is_heading)) {
+      citing = lower_case(fields[0]).starts_with("citing") ? 0 : 1;
       continue;
     }
     TORCH_CHECK(fields.size() == 2, lines.where(),
                 ": expected the cited and the citing id, but found ", fields.size(), " fields");
     if (papers.has(fields[0]) && papers.has(fields[1])) {
-      ends.insert(ends.end(), {papers.node(fields[1]), papers.node(fields[0])});
+      ends.insert(ends.end(), {papers.node(fields[citing]), papers.node(fields[1 - citing])});
       continue;
     }
     for (const std::string_view id : fields) {

@@ -1,6 +1,7 @@
 #include "io/number_table.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <iomanip>
 #include <limits>
@@ -23,6 +24,12 @@ bool is_number(std::string_view field) { return parse_number(field).has_value();
 bool is_number_with_comma(std::string_view field) {
   return has_digit_first(field) && std::ranges::count(field, ',') == 1 &&
          field.find_first_not_of("0123456789+-.,eE") == kNowhere;
+}
+
+bool names_total(std::string_view field) {
+  constexpr std::array<std::string_view, 6> kNames{"total", "totals", "grand total",
+                                                   "sum",   "mean",   "average"};
+  return std::ranges::count(kNames, lower_case(trim(field, ":"))) > 0;
 }
 
 bool has_leading_zero(std::string_view field) {
@@ -64,6 +71,8 @@ NumberTable::NumberTable(const std::filesystem::path& path, TableFormat format)
   // Among other rows, these may have been commented out.
   TORCH_CHECK(hash_ids == 0 || hash_ids == rows(), first_hash_id,
               " may be a row or a comment; put the id in double quotes, or a space after the '#'");
+  TORCH_CHECK(rows() < 2 || total_row_ != rows() - 1, where(total_row_),
+              ": seems to be a spreadsheet's row of totals; remove it");
   fields_.clear();
   format_ = {};
 }
@@ -118,8 +127,8 @@ bool NumberTable::split_like_header(std::string_view line) {
 
 // As "#1,10,20,30" is under the header "id,x,y,z".
 bool NumberTable::is_row_with_hash_id(std::string_view line) {
-  return line.size() > 1 && is_comment(line) && kBlank.find(line[1]) == kNowhere &&
-         split_like_header(line);
+  const bool has_hash = line.size() > 1 && is_comment(line) && kBlank.find(line[1]) == kNowhere;
+  return (has_hash || line.starts_with('%')) && split_like_header(line);
 }
 
 void NumberTable::add_comment(std::string_view line, const Lines& lines) {
@@ -145,6 +154,8 @@ void NumberTable::add_line(std::string_view line, const Lines& lines) {
     add_row(lines);
     return;
   }
+  TORCH_CHECK(header_separators_.empty() || std::ranges::count(data, '"') % 2 == 0, lines.where(),
+              ": has a quote without its partner; a quoted value must stay on one line");
   split_fields(trim(data), fields_);
   if (fields_.empty()) {
     return;
@@ -189,6 +200,9 @@ void NumberTable::add_row(const Lines& lines) {
       values_.push_back(lines.real(fields_[i]));  // throws
     } else {
       values_.push_back(std::numeric_limits<double>::quiet_NaN());
+      if (i == 0 && names_total(fields_[i])) {
+        total_row_ = rows();
+      }
       if (!first_text_.contains(i)) {
         first_text_[i] = lines.where() + ": " + excerpt(fields_[i]) + " is not a number";
       }

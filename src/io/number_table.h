@@ -82,6 +82,7 @@ class NumberTable {
   std::vector<std::string> comment_header_;
   bool has_named_comment_ = false;
   std::map<int64_t, std::string> first_text_;  // of a column, as a message
+  int64_t total_row_ = -1;                     // the last that starts with a word such as "Total"
   std::vector<double> values_;
   std::vector<int64_t> lines_;
   std::vector<std::string_view> fields_;  // of the line being read

@@ -216,7 +216,8 @@ class Reader {
   }
 
   // Plain data lie point by point, and decompressed data field by field.
-  void decode(const char* data, bool is_by_field) {
+  void decode(std::string_view bytes, bool is_by_field) {
+    const char* data = std::to_address(bytes.begin());
     double* const values = allocate();
     const int64_t columns = std::ssize(cloud_.names);
     int64_t column = 0;
@@ -246,7 +247,7 @@ class Reader {
     const std::string_view padding("\0\r\n", 3);
     TORCH_CHECK(trim(data.substr(points_ * point_bytes_), padding).empty(), lines_.file(),
                 ": goes on after its ", points_, " points");
-    decode(data.data(), /*is_by_field=*/false);
+    decode(data, /*is_by_field=*/false);
   }
 
   void read_compressed() {
@@ -258,8 +259,8 @@ class Reader {
     }
     lines_.expect_bytes(kSizesBytes);
     const std::string_view data = lines_.rest();
-    const auto packed_bytes = load<uint32_t>(data.data());
-    const auto plain_bytes = load<uint32_t>(data.data() + 4);
+    const auto packed_bytes = load<uint32_t>(&data.front());
+    const auto plain_bytes = load<uint32_t>(&data[4]);
     lines_.expect_bytes(static_cast<double>(kSizesBytes + packed_bytes));
     TORCH_CHECK(plain_bytes == for_all_points(point_bytes_), lines_.file(), ": its header gives ",
                 points_, " points of ", point_bytes_, " bytes, but its data expand to ",
@@ -270,7 +271,7 @@ class Reader {
     TORCH_CHECK(
         decompress(lines_.file(), data.substr(kSizesBytes, packed_bytes), plain) == plain_bytes,
         lines_.file(), ": is corrupt: its data cannot be decompressed");
-    decode(plain.data(), /*is_by_field=*/true);
+    decode(plain, /*is_by_field=*/true);
   }
 
   Lines lines_;  // owns the text of the header's words

@@ -33,6 +33,7 @@ bool all_below(const at::Tensor& index, int64_t count) {
 void read_cloud(const path& file) {
   const io::PointCloud cloud = io::read_point_cloud(file);
   require(cloud.attributes.size(0) == cloud.xyz.size(0), "each point has its attributes");
+  require(cloud.attributes.size(1) == std::ssize(cloud.attribute_names), "attributes have names");
   require(all_below(cloud.faces, cloud.xyz.size(0)), "faces name points");
 }
 
@@ -50,7 +51,12 @@ void read_nodes(const path& file) {
 }
 
 void read_edges(const path& file) {
-  require(all_below(io::read_edge_list(file, 100).edge_index, 100), "edges name nodes");
+  // The input's length picks the mode, so that an input always takes the same path.
+  const auto weights = static_cast<io::EdgeWeights>(std::filesystem::file_size(file) % 3);
+  const io::EdgeList edges = io::read_edge_list(file, 100, weights);
+  require(all_below(edges.edge_index, 100), "edges name nodes");
+  require(!edges.weight.defined() || edges.weight.numel() == edges.edge_index.size(1),
+          "each edge has its weight");
 }
 
 struct Reader {
@@ -61,11 +67,17 @@ struct Reader {
 Reader chosen_reader() {
   const std::map<std::string, Reader> readers{
       {"safetensors", {{"a.safetensors"}, [](const path& file) { io::read_safetensors(file); }}},
+      {"shards",
+       {{"model.safetensors.index.json", "a.safetensors", "b.safetensors"},
+        [](const path& file) { io::read_safetensors(file); }}},
       {"npy", {{"a.npy"}, [](const path& file) { io::read_npy(file); }}},
       {"text", {{"a.txt"}, [](const path& file) { io::read_text(file); }}},
       {"ply", {{"a.ply"}, read_cloud}},
       {"off", {{"a.off"}, read_cloud}},
       {"xyz", {{"a.xyz"}, read_cloud}},
+      {"pcd", {{"a.pcd"}, read_cloud}},
+      {"pts", {{"a.pts"}, read_cloud}},
+      {"las", {{"a.las"}, read_cloud}},
       {"kitti", {{"a.bin"}, read_cloud}},
       {"tu",
        {{"a_A.txt", "a_graph_indicator.txt", "a_graph_labels.txt", "a_node_attributes.txt"},

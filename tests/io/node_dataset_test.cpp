@@ -25,6 +25,12 @@ class NodeFiles : public testing::Test {
     return io::read_node_dataset(folder.path());
   }
 
+  [[nodiscard]] io::EdgeList edge_list(
+      const std::string& text, io::EdgeWeights weights = io::EdgeWeights::kIfPresent) const {
+    folder.write("list.txt", text);
+    return io::read_edge_list(folder.path() / "list.txt", 5, weights);
+  }
+
   ScratchFolder folder;
 };
 
@@ -40,6 +46,53 @@ TEST_F(NodeFiles, EdgeColumnsAreFoundByName) {
   const io::EdgeList unweighted = arrays("to,from,kind\n1,0,road\n").edges;
   EXPECT_TRUE(holds(unweighted.edge_index, {0, 1}));
   EXPECT_FALSE(unweighted.weight.defined());
+}
+
+TEST_F(NodeFiles, ReadsTheEdgeListsOfOtherTools) {
+  for (const char* text :
+       {"% sym weighted\n% 2 4 4\n1 2 2 1082040961\n3 4 1 1082155839\n",
+        "1,2,2,2004-04-15\n3,4,1,2004-04-16\n", "u v time weight\n1 2 7 2\n3 4 8 1\n",
+        "# weight target source\n2 2 1\n1 4 3\n", "01,02,2\n03,04,1\n",
+        "1 2 {'weight': 2.0}\n3 4 {}\n", "1,2,\"{\"\"weight\"\": 2}\"\n3,4,{}\n",
+        "1 2 {'note': \"a, 'weight': 9\", 'at': (1, 2), 'weight': 2}\n3 4 {'c': '#f00'}\n",
+        "1 2 {'weight': np.float64(2.0)}\n3 4 {'weight': 1} # last\n"}) {
+    EXPECT_TRUE(holds(edge_list(text).edge_index, {1, 3, 2, 4})) << text;
+    EXPECT_TRUE(holds(edge_list(text).weight, {2, 1})) << text;
+    EXPECT_FALSE(edge_list(text, io::EdgeWeights::kNone).weight.defined()) << text;
+  }
+  for (const char* text :
+       {"1 2 {}\n3 4 {'colour': 'red'}\n", "source,target,time\n1,2,7\n3,4,8\n",
+        "u v Timestamp\n1 2 7\n3 4 8\n", "# SRC TGT UNIXTS\n1 2 1082040961\n3 4 1082155839\n",
+        "Source,Target,Type,Id\n1,2,Directed,0\n3,4,Directed,1\n"}) {
+    EXPECT_TRUE(holds(edge_list(text).edge_index, {1, 3, 2, 4})) << text;
+    EXPECT_FALSE(edge_list(text).weight.defined()) << text;
+  }
+}
+
+TEST_F(NodeFiles, AColumnInDoubtIsLeftToTheCaller) {
+  for (const char* text :
+       {"1 2 1082040961\n3 4 1082155839\n", "from,cost,to\n1,1082040961,2\n3,1082155839,4\n"}) {
+    EXPECT_TRUE(fails_with([&] { std::ignore = edge_list(text); }, {"list.txt", "kNone"}));
+    EXPECT_TRUE(holds(edge_list(text, io::EdgeWeights::kNone).edge_index, {1, 3, 2, 4}));
+    EXPECT_FALSE(edge_list(text, io::EdgeWeights::kNone).weight.defined());
+    EXPECT_TRUE(holds(edge_list(text, io::EdgeWeights::kPresent).weight, {1082040961, 1082155839}));
+  }
+  EXPECT_TRUE(fails_with([&] { std::ignore = edge_list("1 2 friend\n"); }, {"'friend'", "kNone"}));
+  EXPECT_TRUE(holds(edge_list("1 2 friend\n", io::EdgeWeights::kNone).edge_index, {1, 2}));
+  EXPECT_TRUE(fails_with([&] { std::ignore = edge_list("1 2\n", io::EdgeWeights::kPresent); },
+                         {"has no weights"}));
+  EXPECT_TRUE(arrays("0 1 5\n").edges.weight.defined());
+  EXPECT_FALSE(io::read_node_dataset(folder.path(), io::EdgeWeights::kNone).edges.weight.defined());
+}
+
+TEST_F(NodeFiles, CitationsOfAbsentPapersAreDroppedAndCounted) {
+  for (const char* cites : {"a\tb\nghost\ta\n", "citing,cited\nb,a\na,ghost\n"}) {
+    const io::NodeDataset data = linqs("a\t1\t0\tX\nb\t0\t1\tY\n", cites);
+    EXPECT_EQ(data.features.size(0), 2);
+    EXPECT_TRUE(holds(data.edges.edge_index, {1, 0}));
+    EXPECT_EQ(data.dropped_edges, 1);
+  }
+  EXPECT_EQ(linqs("id,0,1,label\n\"#a\",1,0,\"X, Z\"\n", "\"#a\" \"#a\"\n").classes, Names{"X, Z"});
 }
 
 TEST_F(NodeFiles, LinqsReadsAlikeHoweverItIsSaved) {
@@ -59,6 +112,7 @@ TEST_F(NodeFiles, LinqsReadsAlikeHoweverItIsSaved) {
     EXPECT_TRUE(holds(data.labels, {1, 0, 1}));
     EXPECT_TRUE(holds(data.edges.edge_index, {1, 0, 0, 2}));
     EXPECT_FALSE(data.train.defined());
+    EXPECT_EQ(data.dropped_edges, 0);
   }
 }
 
@@ -66,9 +120,11 @@ TEST_F(NodeFiles, LinqsErrorsNameTheLine) {
   const auto expect_error = [&](const char* content, const char* cites, const Names& message) {
     EXPECT_TRUE(fails_with([&] { std::ignore = linqs(content, cites); }, message));
   };
-  expect_error("1 0 a\n2 1 b\n", "1 2\n\n2 99\n",
-               {"papers.cites, line 3", "node '99' does not exist"});
-  expect_error("1 0 a\n2 1 b\n", "8 9\n", {"papers.cites, line 1", "does not exist"});
+  expect_error("1 0 a\n2 1 b\n", "1,2\n\n2,#N/A\n",
+               {"papers.cites, line 3", "'#N/A' is not an id"});
+  expect_error("#1 0 a\n2 1 b\n", "2 2\n", {"line 1", "may be a row or a comment"});
+  expect_error("p n/a 0 a\n2 1 0 b\n", "2 2\n", {"line 1", "'n/a' is not a number"});
+  expect_error("1 0 a\n2 1 b\n", "8 9\n", {"papers.cites", "no edges between the ids"});
   expect_error("1 0 a\n2 1 b\n", "1 2 1\n", {"line 1", "found 3 fields"});
   expect_error("1 0 a\n1 1 b\n", "1 1\n", {"papers.content, line 2", "already on line 1"});
   expect_error("1 0 0 a\n2 1 b\n", "1 2\n", {"line 2", "has 1 features, but line 1 has 2"});
@@ -107,9 +163,16 @@ TEST_F(NodeFiles, ArrayErrorsNameTheCause) {
                {"edges.csv, line 3", "node 1234567 does not exist", "4 nodes"});
   expect_error("0,1.5\n", good, {"line 1", "node 1.5"});
   expect_error(",a,b\n0,1,2\n", good, {"row numbers"});
-  expect_error("source,target,time\n0,1,2\n", good, {"'time' may hold weights"});
+  expect_error("source,target,cost\n0,1,2\n", good, {"'cost' may hold weights"});
   expect_error("source target weight\n0 1\n", good, {"line 2", "for each name"});
-  expect_error("0,1,2,3\n", good, {"found 4 values"});
+  expect_error("id,a,b\n0,1,2\n", good, {"must name the 'source'"});
+  expect_error("n,a,b,c\n0,1,2,3\n", good, {"must name the 'source'"});
+  expect_error("0\n", good, {"line 1", "found 1 value"});
+  expect_error("0,1,2,05\n", good, {"a comma inside a number"});
+  expect_error("0 1 2\n1 2 n/a\n", good, {"line 2", "'n/a' is not a number"});
+  expect_error("0 1 {'weight': 'high'}\n", good, {"line 1", "'high' is not a number"});
+  expect_error("0 1 {'weight': 2,5}\n", good, {"line 1", "'2,5' is not a number"});
+  expect_error("%%MatrixMarket matrix coordinate\n3 3 1\n1 2 1\n", good, {"Matrix Market"});
   expect_error("0,1\n", at::arange(5), {"labels.npy", "each of the 4 nodes"});
   expect_error("0,1\n", good * 0.5, {"labels.npy", "whole numbers"});
 }

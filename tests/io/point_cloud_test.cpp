@@ -4,40 +4,39 @@
 
 #include "offgrid/io/npy.h"
 
-#include "support/testing.h"
+#include "io/point_files.h"
 
 namespace offgrid::test {
 namespace {
 
 using namespace std::string_literals;
-using Names = std::vector<std::string>;
-
-class PointFiles : public testing::Test {
- protected:
-  [[nodiscard]] io::PointCloud read(const std::string& name, const std::string& content,
-                                    at::ScalarType dtype = at::kFloat) const {
-    folder.write(name, content);
-    return io::read_point_cloud(folder.path() / name, dtype);
-  }
-
-  void expect_errors(const std::string& name,
-                     const std::vector<std::pair<std::string, std::string>>& cases) const {
-    for (const auto& [content, cause] : cases) {
-      EXPECT_TRUE(fails_with([&] { std::ignore = read(name, content); }, {name, cause}));
-    }
-  }
-
-  ScratchFolder folder;
-};
 
 TEST_F(PointFiles, ListsReadAlikeHoweverTheyWereSaved) {
-  for (const char* text :
-       {"1 2 3\n4 5.5 -6\n", "\xEF\xBB\xBFX;Y;Z\r\n1;2;3\r\n\r\n4;5.5;-6",
-        "# a scan\r1\t2\t3 # first\r+4\t55e-1\t-6\r", "east,north,up\n\"1\", 2 ,3,\n4,5.5,-6,\n",
-        ",x,y,z\n0,1,2,3\n1,4,5.5,-6\n", "id,Z (m),Y (m),X (m)\n7,3,2,1\n8,-6,5.5,4\n",
-        "//X Y Z I\n1 2 3 9\n4 5.5 -6 9\n", "# id x y z\n7 1 2 3\n8 4 5.5 -6\n",
-        "Scan 7 of the east wing\nsep=;\n\nkind;x;y;z\nwall;1;2;3\n;4;5.5;-6\n",
-        "x,y,z,note\n1,2,3,\n4,5.5,-6,loose\n", "1,2,3,0,0,1\n4,5.5,-6,0,1,0\n"}) {
+  for (const char* text : {"1 2 3\n4 5.5 -6\n",
+                           "\xEF\xBB\xBFX;Y;Z\r\n1;2;3\r\n\r\n4;5.5;-6",
+                           "# a scan\r1\t2\t3 # first\r+4\t55e-1\t-6\r",
+                           "east,north,up\n\"1\", 2 ,3,\n4,5.5,-6,\n",
+                           ",x,y,z\n0,1,2,3\n1,4,5.5,-6\n",
+                           "id,Z (m),Y (m),X (m)\n7,3,2,1\n8,-6,5.5,4\n",
+                           "//X Y Z I\n1 2 3 9\n4 5.5 -6 9\n",
+                           "# id x y z\n7 1 2 3\n8 4 5.5 -6\n",
+                           "Scan 7 of the east wing\nsep=;\n\nkind;x;y;z\nwall;1;2;3\n;4;5.5;-6\n",
+                           "x,y,z,note\n1,2,3,\n4,5.5,-6,loose\n",
+                           "1,2,3,0,0,1\n4,5.5,-6,0,1,0\n",
+                           "x,y,z,label\n1,2,3,tree\n4,5.5,-6,\"car, parked\"\n",
+                           "label,x,y,z\n\"a \"\"b\"\", c; #d\",1,2,3\n5\" pipe;old,4,5.5,-6\n",
+                           "label x y z\n\"low wall\" 1 2 3\n\"a, b\" 4 5.5 -6\n",
+                           "Kind\tX (m)\tY (m)\tZ (m)\nlow wall, old\t1\t2\t3\n\t4\t5.5\t-6\n",
+                           "x,y,z,id\n1,2,3,007\n04,05.5,-6,010\n",
+                           "1.0,2.0,3.0,007\n4,5.5,-6,010\n",
+                           "id,x,y,z\n#1,1,2,3\n# 9,9,9,9\n#2,4,5.5,-6\n",
+                           "id,x,y,z\n\"#1\",1,2,3\nP#2,4,5.5,-6\n",
+                           "colour,x,y,z\n%1,1,2,3\n%2,4,5.5,-6\n",
+                           "x,y,colour,z\n1,2,#ff0000,3\n4,5.5,#00ff00,-6\n",
+                           "x,y,z\n1,2,3\n#9,9,9\n4,5.5,-6\n",
+                           "% id x y z\n7 1 2 3\n8 4 5.5 -6\n",
+                           "# Columns: id x y z\n# in metres\n7 1 2 3\n8 4 5.5 -6\n",
+                           "%time,x,y,z,frame\n7,1,2,3,map\n8,4,5.5,-6,map\n"}) {
     EXPECT_TRUE(holds(read("a.CSV", text).xyz, {1, 2, 3, 4, 5.5, -6})) << text;
   }
   const io::PointCloud cloud = read("a.txt", "t x y z i\n9 5400000.125 0 nan 8\n", at::kDouble);
@@ -45,6 +44,7 @@ TEST_F(PointFiles, ListsReadAlikeHoweverTheyWereSaved) {
   EXPECT_TRUE(holds(cloud.attributes, {9, 8}));
   EXPECT_EQ(cloud.attribute_names, (Names{"t", "i"}));
   EXPECT_EQ(cloud.faces.sizes(), at::IntArrayRef({0, 3}));
+  EXPECT_TRUE(holds(read("a.csv", "x,y,z,id\n1,2,3,007\n").attributes, {7}));
 }
 
 TEST_F(PointFiles, ExplainsBadLists) {
@@ -57,24 +57,106 @@ TEST_F(PointFiles, ExplainsBadLists) {
                           {"1,2,3\nx,y,z\n4,5,6\n", "line 2: 'x' is not a number"},
                           {"id,x,y,z\n1,2,3\n", "a name for each"},
                           {"x,y,z,x\n1,2,3,4\n", "one value named x"},
-                          {"1 2 1e60\n", "too large for float32"},
+                          {"x,y,z,i\n1,2,3,\"0,5\"\n", "write numbers like 1234.5"},
+                          {"x;y;z;i\n1;2;3;0,5\n", "write numbers like 1234.5"},
+                          {"1,05,2,5,3,25\n", "a comma inside a number"},
+                          {"x,y,z,note\n1,2,3,\"two\nlines\"\n", "must stay on one line"},
+                          {"id,x,y,z\n1,1,2,3\nTotal,1,2,3\n", "line 3: seems to be a spread"},
+                          {"id,x,y,z\n#1,10,20,30\n#2,10,20,30\nP3,40,50,60\n",
+                           "line 2: '#1,10,20,30' may be a row or a comment"},
                           {"1\0 \0"s, "save it as UTF-8"}});
-  expect_errors("a.las", {{"", "must end in .ply"}});
+  expect_errors("a.obj", {{"", "must end in .ply"}});
 }
 
-TEST_F(PointFiles, ReadsKittiScansAndArrays) {
-  const Tensor values = at::arange(8, at::kFloat).view({2, 4});
-  const std::string bytes(static_cast<const char*>(values.const_data_ptr()), values.nbytes());
-  const io::PointCloud scan = read("a.bin", bytes);
-  EXPECT_TRUE(holds(scan.xyz, {0, 1, 2, 4, 5, 6}));
-  EXPECT_EQ(scan.attribute_names, Names{"reflectance"});
-  expect_errors("a.bin", {{bytes.substr(0, 28), "is truncated"}, {"", "has no points"}});
+TEST_F(PointFiles, ReadsPtsScans) {
+  const std::string first = "1 2 3 -1613 52 70 64\n";
+  const std::string second = "4 5 6 -1998 58 76 67\n";
+  const Names texts{"2\n" + first + second, "1\n" + first + "0\n1\r\n" + second, first + second};
+  for (const std::string& text : texts) {
+    const io::PointCloud cloud = read("a.pts", text);
+    EXPECT_TRUE(holds(cloud.xyz, {1, 2, 3, 4, 5, 6})) << text;
+    EXPECT_TRUE(holds(cloud.attributes, {-1613, 52, 70, 64, -1998, 58, 76, 67}));
+    EXPECT_EQ(cloud.attribute_names, (Names{"intensity", "red", "green", "blue"}));
+  }
+  expect_errors("a.pts", {{"3\n" + first + second, "line 1: counts 3 points, but 2 follow"},
+                          {"1\n" + first + second, "counts 1 points, but 2 follow"},
+                          {"2\n" + first + "1\n" + second, "counts 2 points, but 1 follow"},
+                          {first + "0\n", "line 2: expected x, y and z"},
+                          {"999999999999\n" + first, "counts in its header need at least"}});
+}
 
+TEST_F(PointFiles, DoesNotGuessTheColumnsOfAScan) {
+  const auto bytes_of = [](const Tensor& values) {
+    return std::string(static_cast<const char*>(values.const_data_ptr()), values.nbytes());
+  };
+  const std::string kitti = bytes<float>({0, 1, 2, 0.25, 4, 5, 6, 1, NAN, NAN, NAN, NAN});
+  EXPECT_TRUE(holds(read("a.bin", kitti).xyz, {0, 1, 2, 4, 5, 6, kNan, kNan, kNan}));
+  EXPECT_EQ(read("a.bin", kitti).attribute_names, Names{"reflectance"});
+  expect_errors("a.bin", {{kitti.substr(0, 28), "is truncated"}, {"", "has no points"}});
+
+  const io::PointCloud nuscenes = read(
+      "a.PCD.bin",
+      bytes<float>({0, 10, 20, 100, 7, 1, 11, 21, 100, 7, 2, 12, 22, 100, 7, 3, 13, 23, 100, 7}));
+  EXPECT_TRUE(holds(nuscenes.xyz, {0, 10, 20, 1, 11, 21, 2, 12, 22, 3, 13, 23}));
+  EXPECT_EQ(nuscenes.attribute_names, (Names{"intensity", "ring"}));
+
+  for (const int64_t columns : {3, 4, 5, 6}) {
+    const Tensor values = at::arange(4 * columns, at::kFloat).view({4, columns});
+    expect_errors("a.bin", {{bytes_of(values), "give the number of columns"}});
+    const io::PointCloud scan = io::read_point_cloud(folder.path() / "a.bin", {}, columns);
+    EXPECT_TRUE(same(at::cat({scan.xyz, scan.attributes}, 1), values));
+  }
+  EXPECT_TRUE(
+      fails_with([&] { io::read_point_cloud(folder.path() / "a.bin", {}, 0); }, {"at least 3"}));
+  EXPECT_TRUE(fails_with([&] { io::read_point_cloud(folder.path() / "a.ply", {}, 4); },
+                         {"only for a .bin"}));
+}
+
+TEST_F(PointFiles, TakesFloat64WhereFloat32WouldLoseDetail) {
+  for (const char* text :
+       {"0.1 0.2 0.3\n", "0.1 0.2 1.1\n0.3 0.1 1.1\n", "76.835 -26.42 2.866\n2.889 10.278 -3.607\n",
+        "12000.1 3.3 nan\n10.1 9000.7 inf\n", "5400000.5 1 2\n5400001 2 3\n",
+        "x y z id time\n1 2 3 16777216 0.01\n2 3 4 1 0.09\n"}) {
+    EXPECT_EQ(read("a.xyz", text).xyz.scalar_type(), at::kFloat) << text;
+    EXPECT_EQ(read("a.xyz", text, at::kFloat).attributes.scalar_type(), at::kFloat);
+  }
+  for (const auto& [text, value] : std::vector<std::pair<std::string, double>>{
+           {"1 6277567.31 21\n", 6277567.31},
+           {"0 0 0\n770500.02 6277567.31 21\n", 6277567.31},  // a stray point makes it wide
+           {"0.1 0.2 3\n100000.003 100000.2 3\n", 100000.003},
+           {"2.3522219 48.856614 35\n2.3522319 48.856714 90\n0 0 0\n", 48.856614},  // degrees
+           {"1 2 1e60\n", 1e60},
+           {"x y z id\n1 2 3 16777217\n", 16777217},
+           {"x y z gps_time\n1 2 3 9000.00001\n1 2 4 9000.1\n", 9000.00001}}) {
+    const io::PointCloud cloud = read("a.xyz", text);
+    ASSERT_EQ(cloud.xyz.scalar_type(), at::kDouble) << text;
+    EXPECT_TRUE(at::cat({cloud.xyz, cloud.attributes}, 1).eq(value).any().item<bool>()) << text;
+    EXPECT_TRUE(fails_with([&] { std::ignore = read("a.xyz", text, at::kFloat); },
+                           {"a.xyz", "read it as float64"}));
+  }
+  for (const Tensor& far : {at::tensor({770500.02, 6277567.31, 21.0}, at::kDouble).view({1, 3}),
+                            at::tensor({16777217, 2, 3}, at::kInt).view({1, 3})}) {
+    io::write_npy(folder.path() / "a.npy", far);
+    io::write_ply(folder.path() / "a.ply", far);
+    for (const char* name : {"a.npy", "a.ply"}) {
+      EXPECT_TRUE(io::read_point_cloud(folder.path() / name).xyz.equal(far.to(at::kDouble)))
+          << name;
+    }
+  }
+  expect_errors("a.xyz", {{"x y z id\n1 2 3 9007199254740993\n", "'id' holds integers of 2^53"}});
+  EXPECT_EQ(read("a.xyz", "x y z timestamp\n1 2 3 1700000000000000001\n").attributes.item<double>(),
+            1.7e18);
+}
+
+TEST_F(PointFiles, ReadsArrays) {
+  const Tensor values = at::arange(8, at::kFloat).view({2, 4});
   io::write_npy(folder.path() / "a.npy", values);
   EXPECT_TRUE(holds(io::read_point_cloud(folder.path() / "a.npy").attributes, {3, 7}));
   io::write_npy(folder.path() / "a.npy", values.t());
   EXPECT_TRUE(fails_with([&] { io::read_point_cloud(folder.path() / "a.npy"); },
                          {"[points, 3 or more]", "[4, 2]"}));
+  io::write_npy(folder.path() / "a.npy", at::zeros({3, 1024}));
+  EXPECT_TRUE(fails_with([&] { io::read_point_cloud(folder.path() / "a.npy"); }, {"transpose it"}));
 }
 
 TEST_F(PointFiles, ReadsOffMeshes) {
@@ -85,7 +167,12 @@ TEST_F(PointFiles, ReadsOffMeshes) {
     EXPECT_TRUE(holds(mesh.xyz[2], {1, 1, 0}));
     EXPECT_TRUE(holds(mesh.faces, {0, 1, 2, 0, 2, 3}));
   }
+  const io::PointCloud wrapped =
+      read("a.off", "OFF\n4 1 0\n0 0 0\n1 0\n0\n0 1 0\n1 1 0\n4 0\n1\n3\n2\n");
+  EXPECT_TRUE(holds(wrapped.xyz, {0, 0, 0, 1, 0, 0, 0, 1, 0, 1, 1, 0}));
+  EXPECT_TRUE(holds(wrapped.faces, {0, 1, 3, 0, 3, 2}));
   expect_errors("a.off", {{"", "is empty"},
+                          {"OFF\n1 2 0\n0 0 0\n3 0 0\n3 0 0 0\n", "a face names vertex 3"},
                           {"4OFF\n4 1 0\n", "expected OFF"},
                           {"OFF\n4\n", "numbers of vertices, faces"},
                           {"OFF\n4 2 0\n" + body, "is truncated: it has 1 of its 2 faces"},
@@ -94,6 +181,53 @@ TEST_F(PointFiles, ReadsOffMeshes) {
                           {"OFF\n5 1 0\n" + body, "line 7: vertex 5 of"},
                           {"OFF\n1 1 0\n0 0 0\n3 0 0 1\n", "line 4: a face names vertex 1"},
                           {"OFF\n1 1 0\n0 0 0\n3 0 0\n", "lists only 2"}});
+}
+
+TEST_F(PointFiles, KeepsTheTrianglesOfAConcaveFaceInsideIt) {
+  // A U of area 7 in the plane y = 0, from each corner and in both directions.
+  const std::string corners = "OFF 8 1\n0 0 0\n3 0 0\n3 0 3\n2 0 3\n2 0 1\n1 0 1\n1 0 3\n0 0 3\n8";
+  for (int start = 0; start < 16; ++start) {
+    std::string face;
+    for (int i = 0; i < 8; ++i) {
+      face += " " + std::to_string((start < 8 ? start + i : start - i) % 8);
+    }
+    const io::PointCloud mesh = read("a.off", corners + face);
+    const Tensors points = mesh.xyz.index({mesh.faces}).unbind(1);
+    const Tensor areas =
+        at::linalg_cross(points[1] - points[0], points[2] - points[0]).select(1, 1) / 2;
+    EXPECT_EQ(areas.abs().sum().item<double>(), 7) << face;
+    EXPECT_EQ(areas.sum().item<double>(), start < 8 ? -7 : 7) << face;
+  }
+  std::string huge = corners + "000";
+  for (int i = 0; i < 8000; ++i) {
+    huge += " " + std::to_string(i % 8);
+  }
+  expect_errors("a.off", {{huge, "concave face of 8000 corners"}});
+}
+
+TEST_F(PointFiles, ReadsPlyBeyondItsSpecification) {
+  const std::string xyz = "property float x\nproperty float y\nproperty float z\n";
+  const io::PointCloud labelled =
+      read("a.ply", "ply\nformat binary_little_endian 1.0\nelement vertex 1\n" + xyz +
+                        "property int64 label\nproperty uint64 id\nproperty bool kept\nproperty "
+                        "float16 w\nend_header\n" +
+                        bytes<float>({1, 2, 3}) + bytes<int64_t>({-3, 5'000'000'001}) + "\1" +
+                        bytes<uint16_t>({0x3800}));
+  EXPECT_TRUE(labelled.attributes.equal(
+      at::tensor({-3.0, 5'000'000'001.0, 1.0, 0.5}, at::kDouble).view({1, 4})));
+
+  const auto mesh = [&](const std::string& faces, const std::string& record) {
+    return read("a.ply", "ply\nformat ASCII 1.0\nElement Vertex 4\n" + xyz +
+                             "property bool kept\n" + faces +
+                             "\nend_header\n0 0 0 1\n1 0 0 0\n0 1 0 True\n1 1 0 false\n" + record);
+  };
+  const std::string strips = "element tristrips 1\nproperty list int int vertex_indices";
+  EXPECT_TRUE(holds(mesh(strips, "4 0 1 2 3").attributes, {1, 0, 1, 0}));
+  EXPECT_TRUE(holds(mesh(strips, "4 0 1 2 3").faces, {0, 1, 2, 2, 1, 3}));
+  EXPECT_TRUE(holds(mesh(strips, "9 0 1 2 -1 3 3 1 2 -1").faces, {0, 1, 2, 1, 3, 2}));
+  EXPECT_TRUE(
+      holds(mesh("element Face 1\nproperty list uchar int corners", "3 2 1 0").faces, {2, 1, 0}));
+  EXPECT_TRUE(fails_with([&] { mesh(strips, "3 0 1 -2"); }, {"a face names vertex -2"}));
 }
 
 // Faces come first, z before x, and there is an element that means nothing to us.
@@ -145,8 +279,14 @@ TEST_F(PointFiles, ReadsPlyInEachEncoding) {
 }
 
 TEST_F(PointFiles, RefusesAFileAboveItsLimitWithoutReadingIt) {
-  for (const auto& [name, gib] :
-       {std::pair("a.ply", 16), {"a.off", 16}, {"a.csv", 16}, {"a.bin", 16}, {"a.npy", 1024}}) {
+  for (const auto& [name, gib] : {std::pair("a.ply", 16),
+                                  {"a.off", 16},
+                                  {"a.csv", 16},
+                                  {"a.bin", 16},
+                                  {"a.pcd", 16},
+                                  {"a.pts", 16},
+                                  {"a.las", 16},
+                                  {"a.npy", 1024}}) {
     folder.write(name, "");
     std::filesystem::resize_file(folder.path() / name, (uintmax_t{1} << 30U) * gib + 16);  // a hole
     EXPECT_TRUE(fails_with([&] { io::read_point_cloud(folder.path() / name); },
@@ -202,6 +342,13 @@ TEST_F(PointFiles, ReadsPublishedSamples) {
   EXPECT_EQ(sample("chair_0495.off").faces.size(0), 280);
   EXPECT_EQ(sample("table_0159_fused_header.off").xyz.size(0), 104);
   EXPECT_TRUE(same(sample("chair_0495.xyz").xyz, sample("chair_0495_normals.txt").xyz));
+  EXPECT_EQ(sample("autzen.pts").xyz[0][0].item<double>(), 636110.300003);
+  EXPECT_EQ(sample("bun0.pcd").attributes.sizes(), at::IntArrayRef({397, 4}));
+  EXPECT_TRUE(close(sample("simple.las").xyz[0],
+                    at::tensor({637012.24, 849028.31, 431.66}, at::kDouble), 0, 1e-8));
+  EXPECT_EQ(attribute(sample("simple.las"), "classification").eq(2).sum().item<int64_t>(), 276);
+  EXPECT_TRUE(close(sample("tile_1_4.las").xyz[0],
+                    at::tensor({770500.02, 6277567.30, 21.03}, at::kDouble), 0, 1e-8));
   EXPECT_EQ(io::read_point_cloud(data + "/kitti/000008.bin").xyz.size(0), 17'238);
 }
 

@@ -44,6 +44,20 @@ TEST_F(TuFolder, ReadsEveryPart) {
   EXPECT_FALSE(data.node_labels.defined());
 }
 
+TEST_F(TuFolder, ReadsRegressionTargetsWithOrWithoutLabels) {
+  EXPECT_FALSE(read().graph_attributes.defined());
+  expect_refused("graph_attributes", "1\n", {"has 1 rows", "has 2"});
+  write("graph_attributes", "0.25, 3\n-1.5, 4\n");
+  EXPECT_TRUE(holds(read().graph_labels, {-1, 1}));
+  EXPECT_TRUE(holds(read().graph_attributes.select(1, 1), {3, 4}));
+
+  std::filesystem::remove(folder.path() / "TOY_graph_labels.txt");
+  write("graph_attributes", "0.25\n-1.5\n");
+  EXPECT_FALSE(read().graph_labels.defined());
+  EXPECT_TRUE(same(read().graph_attributes, at::tensor({0.25F, -1.5F}).view({2, 1})));
+  expect_refused("graph_attributes", "1\n2\n3\n", {"graph 3 has attributes, but no node"});
+}
+
 TEST_F(TuFolder, ReadsFilesAsPeopleSaveThem) {
   folder.write("._TOY_A.txt", "resource fork");
   for (const char* text :
