@@ -11,6 +11,8 @@ offgrid_example(offgrid_tests
   core/faults_test.cpp
   core/layering_test.cpp
   examples/loop_test.cpp
+  examples/released_test.cpp
+  examples/run_folder_test.cpp
   examples/train_graph_test.cpp
   examples/train_points_test.cpp
   examples/train_sphere_test.cpp
@@ -21,6 +23,7 @@ offgrid_example(offgrid_tests
   io/netcdf_test.cpp
   io/node_dataset_test.cpp
   io/npy_test.cpp
+  io/pcd_las_test.cpp
   io/point_cloud_test.cpp
   io/safetensors_test.cpp
   io/tu_dataset_test.cpp
@@ -54,6 +57,7 @@ offgrid_example(offgrid_tests
   support/testing.cpp
   train/checkpoint_test.cpp
   train/data_parallel_test.cpp
+  train/recipes_test.cpp
   train/step_test.cpp
   train/weights_test.cpp)
 
@@ -68,6 +72,8 @@ target_include_directories(offgrid_tests PRIVATE .)
 target_link_libraries(offgrid_tests PRIVATE offgrid_graph_parts GTest::gtest GTest::gtest_main)
 target_compile_definitions(offgrid_tests PRIVATE OFFGRID_GLOO=$<BOOL:${GLOO_INCLUDE_DIR}>
   OFFGRID_SOURCE_DIR="${PROJECT_SOURCE_DIR}" OFFGRID_PROGRAM_DIR="$<TARGET_FILE_DIR:train_graph>")
+set_source_files_properties(io/pcd_las_test.cpp PROPERTIES
+  COMPILE_DEFINITIONS OFFGRID_LZF=$<TARGET_EXISTS:offgrid_lzf>)
 add_dependencies(offgrid_tests train_graph train_points train_sphere train_text)
 
 add_test(NAME offgrid_tests COMMAND offgrid_tests --gtest_brief=1)

@@ -205,10 +205,12 @@ bool Configuration::is_tuning() const {
   return !record_.run.value("started_from", Json()).is_null();
 }
 
-void Configuration::check_started_from(const SavedRun& weights) const {
-  TORCH_CHECK(saved_value(Part::kData, "fingerprint") == nullptr ||
-                  record_.run.at("started_from") == weights.fingerprint(),
-              file(), ": is of a run that did not start from --weights ", weights.file,
+void Configuration::check_started_from(const SavedRun& weights) {
+  if (saved_value(Part::kData, "fingerprint") == nullptr) {
+    record_.run["started_from"] = weights.fingerprint();  // A checkpoint of offgrid 0.1 cannot say.
+  }
+  TORCH_CHECK(record_.run.at("started_from") == weights.fingerprint(), file(),
+              ": is of a run that did not start from --weights ", weights.file,
               ". Leave out --weights to go on with that run, or --resume to start a new one");
 }
 

@@ -86,7 +86,7 @@ class Configuration {
   // Whether this run, or the one that it resumes, started from --weights.
   [[nodiscard]] bool is_tuning() const;
   // For a command that has both --weights and a checkpoint to resume.
-  void check_started_from(const SavedRun& weights) const;
+  void check_started_from(const SavedRun& weights);
 
  private:
   template <class Value>

@@ -78,7 +78,7 @@ io::NodeDataset read_nodes(Configuration& config, const std::string& folder, boo
                                  data.edges.weight, data.train, data.validation, data.test}) {
     fingerprint.add(part);
   }
-  config.use_data(data.name, fingerprint.text());
+  config.use_data(data.name, fingerprint.add(c10::Join("\n", data.classes)).text());
   return data;
 }
 

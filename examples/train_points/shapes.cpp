@@ -112,6 +112,7 @@ ShapeSet read_array_folder(const fs::path& folder, int64_t points) {
   const fs::path names = folder / "classes.txt";
   if (fs::exists(names)) {
     set.classes = read_class_names(names);
+    set.fingerprint.add(c10::Join("\n", set.classes));
     TORCH_CHECK(largest < std::ssize(set.classes), names.string(), ": names ", set.classes.size(),
                 " classes, which count from 0, but there is a label ", largest);
     return set;

@@ -43,7 +43,8 @@ void keep_serving(const c10::intrusive_ptr<c10d::TCPStore>& store) {
   options.multiTenant = true;
   const auto store = c10::make_intrusive<c10d::TCPStore>(rendezvous.address, options);
   // Each meeting has its own keys, or a process would read the addresses of the one before.
-  const std::string run = "offgrid/" + c10::utils::get_env("TORCHELASTIC_RESTART_COUNT").value_or("0");
+  const std::string run =
+      "offgrid/" + c10::utils::get_env("TORCHELASTIC_RESTART_COUNT").value_or("0");
   const int64_t meeting = store->add(c10::str(run, "/meetings of ", rendezvous.rank), 1);
   auto own = c10::make_intrusive<c10d::PrefixStore>(c10::str(run, "/", meeting), store);
   if (own->add("arrived", 1) == rendezvous.world_size) {

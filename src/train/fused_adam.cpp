@@ -17,7 +17,8 @@ using at::Tensor;
 // The kernel walks through memory, so a parameter, its gradient and its state must all be dense
 // and laid out alike. `like` is dense.
 bool is_laid_out_like(const Tensor& tensor, const Tensor& like) {
-  TORCH_CHECK(!tensor.is_sparse() && tensor.sizes() == like.sizes(), "FusedAdam: a parameter of shape ", like.sizes(),
+  TORCH_CHECK(!tensor.is_sparse() && tensor.sizes() == like.sizes(),
+              "FusedAdam: a parameter of shape ", like.sizes(),
               " has a gradient or a state that is sparse, or of shape ", tensor.sizes());
   return tensor.strides() == like.strides() && tensor.dtype() == like.dtype() &&
          tensor.device() == like.device();
@@ -97,7 +98,8 @@ Tensor fused_step(torch::optim::Optimizer& optimizer,
     const auto& options = static_cast<const Options&>(group.options());
     stepped.reserve(stepped.size() + group.params().size());
     updates_at.reserve(updates_at.size() + group.params().size());
-    std::map<std::tuple<int, int64_t, at::ScalarType, at::DeviceType, at::DeviceIndex>, Batch> batches;
+    std::map<std::tuple<int, int64_t, at::ScalarType, at::DeviceType, at::DeviceIndex>, Batch>
+        batches;
     for (const Tensor& parameter : group.params()) {
       if (!parameter.grad().defined() || !stepped.insert(parameter.unsafeGetTensorImpl()).second) {
         continue;

@@ -28,7 +28,8 @@ Tensor LossScaler::scale(const Tensor& loss) const {
 }
 
 void LossScaler::unscale(torch::optim::Optimizer& optimizer) {
-  TORCH_CHECK(!overflowed_.contains(&optimizer), "LossScaler: unscale was already called for this step");
+  TORCH_CHECK(!overflowed_.contains(&optimizer),
+              "LossScaler: unscale was already called for this step");
   std::map<at::ScalarType, std::vector<Tensor>> gradients;
   for (const torch::optim::OptimizerParamGroup& group : optimizer.param_groups()) {
     for (const Tensor& parameter : group.params()) {
@@ -44,7 +45,8 @@ void LossScaler::unscale(torch::optim::Optimizer& optimizer) {
   Tensor overflowed = at::zeros_like(scale_);
   const Tensor inverse = (applied_.defined() ? applied_ : scale_).reciprocal();
   for (auto& [dtype, list] : gradients) {
-    at::_amp_foreach_non_finite_check_and_unscale_(without_repeats(std::move(list)), overflowed, inverse);
+    at::_amp_foreach_non_finite_check_and_unscale_(without_repeats(std::move(list)), overflowed,
+                                                   inverse);
   }
   overflowed_.emplace(&optimizer, overflowed);
 }
@@ -61,8 +63,9 @@ bool LossScaler::step(torch::optim::Optimizer& optimizer) {
     optimizer.step();
   }
   // Further down, the inverse would be infinite, and turn gradients to NaN after they are checked.
-  TORCH_CHECK(is_finite || scale_.item<float>() >= 0x1p-64,
-              "LossScaler: the gradients are inf or NaN at any scale, so the loss itself is not finite");
+  TORCH_CHECK(
+      is_finite || scale_.item<float>() >= 0x1p-64,
+      "LossScaler: the gradients are inf or NaN at any scale, so the loss itself is not finite");
   return is_finite;
 }
 

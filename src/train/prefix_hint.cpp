@@ -26,7 +26,8 @@ Renaming difference(const std::string& stored, const std::string& own) {
 }
 
 // Those that explain one of the model's names and keep the most of it.
-std::vector<Renaming> candidates_for(const NamedShapes::value_type& own, const NamedShapes& stored) {
+std::vector<Renaming> candidates_for(const NamedShapes::value_type& own,
+                                     const NamedShapes& stored) {
   constexpr size_t kMostCandidates = 16;
   std::vector<Renaming> found;
   for (const auto& [name, shape] : stored) {

@@ -16,7 +16,8 @@ struct TiedLoad {
   std::vector<std::string> conflicts;  // each is "A and B", whose values differ where they overlap
 };
 
-// What copying `values` into the tensors of `own` that have their names would do. Shapes must agree.
+// What copying `values` into the tensors of `own` that have their names would do. Shapes must
+// agree.
 TiedLoad try_tied_load(const NamedTensors& own, const NamedTensors& values);
 
 }  // namespace offgrid::train

@@ -65,11 +65,13 @@ Tensor convertible(const std::string& name, const Tensor& stored, const Tensor& 
   }
   // Module::to(dtype) casts integer buffers too. BatchNorm's count is none the worse for rounding.
   if (is_buffer && name.ends_with("num_batches_tracked")) {
-    return dtype == at::kHalf ? stored.clamp_max(static_cast<float>(std::numeric_limits<at::Half>::max())) : stored;
+    return dtype == at::kHalf
+               ? stored.clamp_max(static_cast<float>(std::numeric_limits<at::Half>::max()))
+               : stored;
   }
   const bool was_integer = is_integer(own) || (is_buffer && dtype != at::kFloat);
-  const bool fits =
-      is_integer(stored) && was_integer && stored.to(dtype).to(at::kDouble).equal(stored.to(at::kDouble));
+  const bool fits = is_integer(stored) && was_integer &&
+                    stored.to(dtype).to(at::kDouble).equal(stored.to(at::kDouble));
   return fits ? stored : Tensor();
 }
 
@@ -132,8 +134,8 @@ PendingLoad::PendingLoad(const torch::nn::Module& model, const io::TensorFile& s
   const size_t named = values_.size();
   for (const auto& [alias, kept] : stored.metadata) {
     const std::optional<std::string> name = model_name(alias, options);
-    if (name.has_value() && stored.tensors.contains(kept) && std::ranges::count(tied.filled, *name) == 0 &&
-        unfilled.erase(*name) > 0) {
+    if (name.has_value() && stored.tensors.contains(kept) &&
+        std::ranges::count(tied.filled, *name) == 0 && unfilled.erase(*name) > 0) {
       take(*name, stored.tensors.at(kept));
       unused.erase(model_name(kept, options).value_or(*name));
     }
@@ -150,7 +152,8 @@ PendingLoad::PendingLoad(const torch::nn::Module& model, const io::TensorFile& s
   const bool names_agree = report_.missing.empty() && report_.unexpected.empty();
   const bool loads_nothing = values_.empty() && !own_.empty() && !stored.tensors.empty();
   // A prefix that finds as many tensors as a renaming did is still better, as it drops the rest.
-  const bool has_only_extras = unfilled.empty() && !unused.empty() && !own_.empty() && options.prefix.empty() && !options.rename.empty();
+  const bool has_only_extras = unfilled.empty() && !unused.empty() && !own_.empty() &&
+                               options.prefix.empty() && !options.rename.empty();
   const size_t to_beat = own_.size() - (has_only_extras ? 1 : unfilled.size());
   TORCH_CHECK(misshapen.empty() && mistyped.empty() && tied.conflicts.empty() &&
                   (options.strict ? names_agree : !loads_nothing),

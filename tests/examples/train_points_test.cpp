@@ -127,7 +127,8 @@ TEST_P(TrainPoints, MatchesClassesByNameOnFarArraysWithHoles) {
   expect_failure("--data new --epochs 0" + weights, "also has the class 'sofa'");
   succeed("--data new --epochs 1" + weights);
   EXPECT_EQ(config_in("second").at("classes"), nlohmann::json::array({"sofa", "desk"}));
-  expect_failure("--data far --resume first", "was trained on other data");
+  folder.write("near/classes.txt", "desk\nbed");
+  expect_failure("--data near --resume first", "was trained on other data");
 }
 
 TEST_P(TrainPoints, ExplainsBadOptions) {

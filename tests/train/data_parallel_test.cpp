@@ -1,8 +1,13 @@
 // Threads stand in for processes here. tests/examples/loop_test.cpp runs real ones.
 #include "offgrid/train/data_parallel.h"
 
+#include <cstdlib>
 #include <future>
+#include <thread>
 
+#include <c10/util/ScopeExit.h>
+#include <c10/util/env.h>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
 #include <torch/nn/modules.h>
 
 #include "support/process.h"
@@ -66,6 +71,56 @@ void average_mixed_gradients(const train::DataParallel& world, at::Device device
 TEST_F(Gloo, AveragesGradientsThatSomeRanksLack) {
   on_ranks(2, at::kCPU,
            [](const train::DataParallel& world) { average_mixed_gradients(world, at::kCPU); });
+}
+
+TEST_F(Gloo, AddsATiedGradientOnce) {
+  on_ranks(2, at::kCPU, [](const train::DataParallel& world) {
+    // It fills a bucket, so a second listing would be summed again.
+    const Tensor weight = at::zeros({7'000'000}).requires_grad_();
+    weight.mutable_grad() = at::full_like(weight, world.rank() + 1);
+    world.average_gradients({weight, weight}, 1);
+    EXPECT_TRUE(weight.grad().eq(3).all().item<bool>());
+  });
+}
+
+TEST_F(Gloo, TakesAListOfInterfaces) {
+  const auto restore = c10::make_scope_exit(require_gloo);
+  for (const char* interfaces : {"lo,lo", "lo, lo,"}) {
+    c10::utils::set_env("GLOO_SOCKET_IFNAME", interfaces);
+    on_ranks(2, at::kCPU, [](const train::DataParallel& world) {
+      for (int turn = 0; turn < 3; ++turn) {
+        EXPECT_TRUE(holds(world.sum(at::full({1}, world.rank() + 1)), {3}));
+      }
+    });
+  }
+}
+
+// Rank 0 is late both to leave the first meeting and to join the second.
+void meet_twice(int port) {
+  const auto run = [&](int64_t rank) {
+    const auto dawdle = [&] {
+      std::this_thread::sleep_for(std::chrono::milliseconds(rank == 0 ? 100 : 0));
+    };
+    for (int meeting = 0; meeting < 2; ++meeting) {
+      dawdle();
+      const train::DataParallel world(train::Rendezvous{rank, 2, 0, "127.0.0.1", port}, at::kCPU,
+                                      std::chrono::seconds(30));
+      EXPECT_TRUE(holds(world.sum(at::full({1}, rank + meeting)), {1.0 + 2 * meeting}));
+      dawdle();
+    }
+  };
+  std::future<void> other = std::async(std::launch::async, run, 1);
+  run(0);
+  other.get();
+}
+
+TEST_F(Gloo, MeetsAgainOnRankZerosServer) { meet_twice(free_port()); }
+
+TEST_F(Gloo, MeetsAgainOnTheServerOfTorchrun) {
+  const c10d::TCPStore agent("127.0.0.1", {.port = 0, .isServer = true, .waitWorkers = false});
+  c10::utils::set_env("TORCHELASTIC_USE_AGENT_STORE", "True");
+  const auto restore = c10::make_scope_exit([] { unsetenv("TORCHELASTIC_USE_AGENT_STORE"); });
+  meet_twice(agent.getPort());
 }
 
 class CudaNccl : public testing::Test {

@@ -58,6 +58,40 @@ TEST_P(Step, TheScalerSavesTinyGradientsAndSkipsOverflows) {
   EXPECT_TRUE(fails_with([&] { scaler.unscale(optimizer); }, {"already"}));
 }
 
+TEST_P(Step, TheScalerUnscalesEachGradientOnceByTheScaleThatItHas) {
+  const Tensor tied = leaf({0});
+  const Tensor other = leaf({0});
+  torch::optim::SGD first(Tensors{tied, tied}, 0);
+  torch::optim::SGD second(Tensors{other}, 0);
+  train::LossScaler scaler(device(), {.growth_interval = 1});
+  for (const bool unscales_first : {false, true}) {
+    first.zero_grad();
+    second.zero_grad();
+    scaler.scale(3 * tied + 5 * other).backward();
+    if (unscales_first) {
+      scaler.unscale(second);
+    }
+    EXPECT_TRUE(scaler.step(first) && scaler.step(second));
+    EXPECT_TRUE(holds(tied.grad(), {3}));
+    EXPECT_TRUE(holds(other.grad(), {5}));
+  }
+}
+
+TEST_P(Step, TheScalerGivesUpOnALossThatStaysNan) {
+  const Tensor weight = leaf({1});
+  torch::optim::SGD optimizer(Tensors{weight}, 1);
+  train::LossScaler scaler(device());
+  EXPECT_TRUE(fails_with(
+      [&] {
+        for (int step = 0; step < 100; ++step) {
+          scaler.scale(weight * kNan).backward();
+          scaler.step(optimizer);
+        }
+      },
+      {"at any scale"}));
+  EXPECT_TRUE(holds(weight, {1}));
+}
+
 TEST_P(Step, CapturedStepsFollowInputsAndWeightsAndDrawAnew) {
   const Tensor weight = leaf({1, 2});
   const Tensor x = floats({0, 0});
@@ -104,6 +138,73 @@ TEST_P(Step, FusedOptimisersMatchTheirBases) {
   expect_same_steps<train::FusedAdam, Adam>(AdamOptions(0.1).weight_decay(0.3).amsgrad(true),
                                             device());
   expect_same_steps<train::FusedAdamW, AdamW>(AdamWOptions(0.1).weight_decay(0.3), device());
+}
+
+TEST_P(Step, FusedAdamFailsABackwardPassThatNeedsTheOldWeights) {
+  for (const Tensor& weight :
+       {leaf({1, 2}), floats({1, 2, 3}).slice(0, 0, 3, 2).detach().requires_grad_()}) {
+    train::FusedAdam optimizer(Tensors{weight});
+    weight.mutable_grad() = at::ones_like(weight);
+    const Tensor loss = weight.square().sum();
+    optimizer.step();
+    EXPECT_TRUE(fails_with([&] { loss.backward(); }, {"modified by an inplace operation"}));
+  }
+}
+
+// Takes four steps on `ours`, and on a plain copy with libtorch's AdamW. `between` follows each.
+void expect_plain_steps(
+    train::FusedAdamW fused, const Tensor& ours, const std::function<void()>& between = [] {}) {
+  const Tensor theirs = ours.detach().clone(at::MemoryFormat::Contiguous).requires_grad_();
+  torch::optim::AdamW plain(Tensors{theirs},
+                            static_cast<torch::optim::AdamWOptions&>(fused.defaults()));
+  for (int step = 0; step < 4; ++step) {
+    theirs.mutable_grad() = at::randn_like(theirs);
+    ours.mutable_grad() = theirs.grad().to(ours.dtype(), /*non_blocking=*/false, /*copy=*/true);
+    fused.step();
+    plain.step();
+    between();
+  }
+  EXPECT_TRUE(close(ours, theirs, 1e-5, 1e-5));
+}
+
+TEST_P(Step, FusedAdamStepsASliceAndNothingAroundIt) {
+  const Tensor all = at::randn({4, 6}, device());
+  const Tensor before = all.clone();
+  const Tensor slice = all.slice(1, 0, 3).detach().requires_grad_();
+  expect_plain_steps(train::FusedAdamW(Tensors{slice}, 0.1), slice);
+  EXPECT_TRUE(same(all.slice(1, 3), before.slice(1, 3)));
+}
+
+TEST_P(Step, FusedAdamFollowsAParameterWhoseDataIsReplaced) {
+  const Tensor weight = at::randn({2, 3, 4, 5}, device()).requires_grad_();
+  const auto options = torch::optim::AdamWOptions(0.1).amsgrad(true);
+  expect_plain_steps(train::FusedAdamW(Tensors{weight}, options), weight, [&] {
+    weight.set_data(weight.is_contiguous()
+                        ? weight.detach().contiguous(at::MemoryFormat::ChannelsLast)
+                        : weight.detach().contiguous().to(at::kDouble));
+  });
+  train::FusedAdamW optimizer(Tensors{weight});
+  optimizer.step();
+  weight.set_data(at::ones({200}, device()));
+  weight.mutable_grad() = at::ones_like(weight);
+  EXPECT_TRUE(fails_with([&] { optimizer.step(); }, {"FusedAdam", "[200]", "[2, 3, 4, 5]"}));
+}
+
+TEST_P(Step, FusedAdamStepsATiedWeightOnce) {
+  const Tensor weight = at::randn({5}, device()).requires_grad_();
+  expect_plain_steps(train::FusedAdamW(Tensors{weight, weight}, 0.1), weight);
+  const std::vector<torch::optim::OptimizerParamGroup> groups{Tensors{weight}, Tensors{weight}};
+  expect_plain_steps(train::FusedAdamW(groups, 0.1), weight);
+}
+
+TEST_P(Step, FusedAdamAppliesBothGradientsOfSharedMemory) {
+  const Tensor memory = at::zeros({100'000}, device());
+  const Tensors aliases{memory.detach().requires_grad_(), memory.detach().requires_grad_()};
+  for (const Tensor& alias : aliases) {
+    alias.mutable_grad() = at::ones_like(memory);
+  }
+  train::FusedAdam(aliases, 0.1).step();
+  EXPECT_TRUE(close(memory, at::full_like(memory, -0.2), 1e-4, 0));
 }
 
 OFFGRID_ON_EACH_DEVICE(Step);
