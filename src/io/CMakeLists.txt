@@ -1,5 +1,6 @@
 offgrid_public_library(offgrid_io io
   cloud_precision.cpp
+  device_faults.cpp
   edge_list.cpp
   faces.cpp
   files.cpp

@@ -11,6 +11,8 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include "io/device_faults.h"
+
 namespace offgrid::io {
 namespace {
 
@@ -79,6 +81,8 @@ void replace_file(const std::filesystem::path& path,
   stream.close();
   TORCH_CHECK(stream.good() && reaches_disk(temporary), path.string(),
               ": cannot be written: ", system_reason());
+  // The tensors have now been copied to the host, so the kernels that made them have finished.
+  raise_device_fault();
   std::error_code error;
   std::filesystem::rename(temporary, path, error);
   TORCH_CHECK(!error, path.string(), ": cannot be written: ", error.message());

@@ -7,7 +7,10 @@
 
 #include <ATen/ops/_fused_adam.h>
 #include <ATen/ops/_fused_adamw.h>
+#include <ATen/record_function.h>
 #include <c10/util/flat_hash_map.h>
+
+#include "io/device_faults.h"
 
 namespace offgrid::train {
 namespace {
@@ -90,6 +93,7 @@ Tensor fused_step(torch::optim::Optimizer& optimizer,
     const at::AutoGradMode with_gradient(true);
     loss = closure();
   }
+  io::raise_device_fault(at::RecordFunction::currentThreadId());
   const at::NoGradGuard no_gradient;
   ska::flat_hash_set<const void*> stepped;
   // Parameters that set_data tied have a gradient each, and would race within one launch.
