@@ -1,5 +1,7 @@
 # Settings that all of this project's targets share.
 
+include(${CMAKE_CURRENT_LIST_DIR}/Unity.cmake)
+
 function(offgrid_configure target)
   set_target_properties(${target} PROPERTIES
     CXX_STANDARD 20 CXX_STANDARD_REQUIRED ON CXX_EXTENSIONS OFF
@@ -32,6 +34,9 @@ function(offgrid_configure_host target)
   set_target_properties(${target} PROPERTIES DEFINE_SYMBOL "")
   if(NOT target STREQUAL "offgrid_header")
     target_precompile_headers(${target} REUSE_FROM offgrid_header)
+  endif()
+  if(OFFGRID_UNITY)
+    offgrid_use_unity_build(${target})
   endif()
 endfunction()
 

@@ -10,11 +10,22 @@ files=("${@:4}")
 
 "clang-format-$version" --dry-run --Werror "${files[@]}"
 
-# Runs clang-tidy with the given options on each of the files that matches a pattern.
+# Runs clang-tidy with the given options on each file that standard input names.
 tidy() {
-  printf '%s\n' "${files[@]}" | { grep -E "$1" || true; } |
-    xargs -r -P "$jobs" -I{} "clang-tidy-$version" --quiet {} "${@:2}" \
-      2> >(grep -v -E '^[0-9]+ warnings? generated' >&2)
+  xargs -r -d '\n' -P "$jobs" -I{} "clang-tidy-$version" --quiet --config-file=.clang-tidy {} "$@" \
+    2> >(grep -v -E '^[0-9]+ warnings? generated' >&2)
+}
+
+matching() { printf '%s\n' "${files[@]}" | { grep -E "$1" || true; }; }
+
+# Replaces each source by the unity file that includes it, if any, so that libtorch's headers are
+# analysed once for all of that file's sources.
+units() {
+  local source unity
+  mapfile -t unity < <(grep -o -P '"file": "\K.*/Unity/[^"]*' "$build/compile_commands.json")
+  while read -r source; do
+    grep -l -F "#include \"$(realpath "$source")\"" /dev/null "${unity[@]}" || echo "$source"
+  done | sort -u
 }
 
 # clang precompiles libtorch's headers in g++'s place, which saves a third of the time or more.
@@ -26,11 +37,12 @@ status=0
 if grep -q '^OFFGRID_CUDA:BOOL=ON' "$build/CMakeCache.txt"; then
   # clang does not take nvcc's options, and the kernels need only these.
   toolkit=$(dirname "$(dirname "$(command -v nvcc)")")
-  tidy '\.cu$' -- -x cuda --cuda-host-only "--cuda-path=$toolkit" -Wno-unknown-cuda-version \
-    -isystem "$toolkit/include/cccl" -include cmake/lint_cuda.h -std=c++17 -Isrc || status=1
+  matching '\.cu$' | tidy -- -x cuda --cuda-host-only "--cuda-path=$toolkit" \
+    -Wno-unknown-cuda-version -isystem "$toolkit/include/cccl" -include cmake/lint_cuda.h \
+    -std=c++17 -Isrc || status=1
 else
   mapfile -t files < <(printf '%s\n' "${files[@]}" | grep -v '/cuda_')
 fi
-tidy '\.cpp$' -p "$build" || status=1
+matching '\.cpp$' | units | tidy -p "$build" --checks=-bugprone-suspicious-include || status=1
 ((status != 0)) || echo "lint: ${#files[@]} files are clean"
 exit $status

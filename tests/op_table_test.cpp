@@ -370,16 +370,17 @@ auto rows_on(const std::vector<at::DeviceType>& devices, bool differentiable_onl
   return testing::Combine(testing::ValuesIn(rows), testing::ValuesIn(devices));
 }
 
-std::string name_of(const testing::TestParamInfo<OpTable::ParamType>& test) {
+std::string name_of_row(const testing::TestParamInfo<OpTable::ParamType>& test) {
   const auto [row, device] = test.param;
   return table()[row].name + "_" + c10::DeviceTypeName(device, true);
 }
 
-INSTANTIATE_TEST_SUITE_P(, OpTable, rows_on({at::kCPU, at::kCUDA}), name_of);
-INSTANTIATE_TEST_SUITE_P(, DifferentiableOpTable, rows_on({at::kCPU, at::kCUDA}, true), name_of);
-INSTANTIATE_TEST_SUITE_P(, HostOpTable, rows_on({at::kCPU}), name_of);
+INSTANTIATE_TEST_SUITE_P(, OpTable, rows_on({at::kCPU, at::kCUDA}), name_of_row);
+INSTANTIATE_TEST_SUITE_P(, DifferentiableOpTable, rows_on({at::kCPU, at::kCUDA}, true),
+                         name_of_row);
+INSTANTIATE_TEST_SUITE_P(, HostOpTable, rows_on({at::kCPU}), name_of_row);
 #if OFFGRID_CUDA
-INSTANTIATE_TEST_SUITE_P(, CudaOpTable, rows_on({at::kCUDA}), name_of);
+INSTANTIATE_TEST_SUITE_P(, CudaOpTable, rows_on({at::kCUDA}), name_of_row);
 #endif
 
 std::set<std::string>& dispatched_ops() {

@@ -20,7 +20,7 @@ using Inputs = std::vector<Tensor>;
 
 constexpr int64_t kBlock = 32;
 
-struct Workload {
+struct AttentionWorkload {
   std::string name;
   int64_t batch;
   int64_t heads;
@@ -35,12 +35,12 @@ struct Workload {
   [[nodiscard]] double scale() const { return 1 / std::sqrt(static_cast<double>(depth)); }
 };
 
-Workload workload_named(const std::string& name, const Setting& setting) {
-  const std::vector<Workload> all{
+AttentionWorkload workload_named(const std::string& name, const Setting& setting) {
+  const std::vector<AttentionWorkload> all{
       {"short512_4", 32, 12, 512, 64, 4},    {"doc4k_4", 4, 12, 4096, 64, 4},
       {"doc4k_16", 4, 12, 4096, 64, 16},     {"doc4k_16_priors", 4, 12, 4096, 64, 16, 5, 3},
       {"long32k_32", 1, 16, 32768, 128, 32}, {"long256k_32", 1, 8, 262144, 64, 32}};
-  Workload workload = *std::ranges::find(all, name, &Workload::name);
+  AttentionWorkload workload = *std::ranges::find(all, name, &AttentionWorkload::name);
   if (setting.device.is_cpu()) {
     workload.batch = 1;
     workload.heads = workload.length > 4096 ? 2 : workload.heads;
@@ -54,7 +54,7 @@ Workload workload_named(const std::string& name, const Setting& setting) {
   return workload;
 }
 
-Inputs operands(const Workload& w, at::ScalarType dtype, at::Device device) {
+Inputs operands(const AttentionWorkload& w, at::ScalarType dtype, at::Device device) {
   Inputs tensors(3);
   for (Tensor& tensor : tensors) {
     const Tensor themes = at::randn({w.batch, w.heads, w.length / kBlock, 1, w.depth}, device);
@@ -66,7 +66,7 @@ Inputs operands(const Workload& w, at::ScalarType dtype, at::Device device) {
   return tensors;
 }
 
-Tensor coarse_logits(const Workload& w, const Inputs& in, int64_t block) {
+Tensor coarse_logits(const AttentionWorkload& w, const Inputs& in, int64_t block) {
   const auto means = [&](const Tensor& x) {
     return x.to(at::kFloat).unflatten(2, {-1, block}).mean(3);
   };
@@ -74,7 +74,7 @@ Tensor coarse_logits(const Workload& w, const Inputs& in, int64_t block) {
 }
 
 // [B, H, P]: MRA-2's choice among blocks of any size, at the workload's density.
-Tensor chosen_pairs(const Workload& w, const Inputs& in, int64_t block) {
+Tensor chosen_pairs(const AttentionWorkload& w, const Inputs& in, int64_t block) {
   const Tensor logits = coarse_logits(w, in, block);
   const Tensor columns = at::arange(logits.size(3), logits.options());
   const Tensor rows = columns.unsqueeze(1);
@@ -86,7 +86,7 @@ Tensor chosen_pairs(const Workload& w, const Inputs& in, int64_t block) {
 }
 
 // Pairs outside the layout have the score of their blocks' means, or none.
-Tensor dense_formula(const Workload& w, const Inputs& in, const ops::BlockLayout& layout,
+Tensor dense_formula(const AttentionWorkload& w, const Inputs& in, const ops::BlockLayout& layout,
                      bool has_coarse) {
   const int64_t block = layout.block_size();
   const auto by_token = [](const Tensor& table) { return table.unsqueeze(3).unsqueeze(5); };
@@ -101,7 +101,8 @@ Tensor dense_formula(const Workload& w, const Inputs& in, const ops::BlockLayout
 }
 
 // `block` is 0 for MRA-2.
-Contest attention(const Workload& w, int64_t block, at::ScalarType dtype, at::Device device) {
+Contest attention(const AttentionWorkload& w, int64_t block, at::ScalarType dtype,
+                  at::Device device) {
   Inputs inputs = operands(w, dtype, device);
   const ops::BlockLayout layout =
       block == 0 ? ops::mra2_layout(inputs[0], inputs[1], {}, w.budget(), w.first_blocks,
@@ -146,7 +147,7 @@ Row attention_row(const std::string& name, int64_t block, const std::string& dty
           [=](const Setting& setting) {
             const at::Device device = setting.device;
             const at::ScalarType type = dtype == "bf16" ? at::kBFloat16 : at::kFloat;
-            Workload w = workload_named(name, setting);
+            AttentionWorkload w = workload_named(name, setting);
             Contest contest = attention(w, block, type, device);
             w.batch = w.heads = 1;
             w.is_ragged = false;
@@ -158,7 +159,7 @@ Row attention_row(const std::string& name, int64_t block, const std::string& dty
 
 Contest primitive(const std::string& op, const Setting& setting) {
   const at::Device device = setting.device;
-  const Workload w = workload_named("doc4k_16", setting);
+  const AttentionWorkload w = workload_named("doc4k_16", setting);
   const Inputs tokens = operands(w, at::kFloat, device);
   const int64_t n = w.length / kBlock;
   const Tensor indices = chosen_pairs(w, tokens, kBlock).flatten(0, 1).to(at::kInt);

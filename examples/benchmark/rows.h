@@ -25,7 +25,7 @@ inline double bytes_of(const std::vector<at::Tensor>& tensors) {
 }
 
 template <class T>
-std::span<T> span_of(const Tensor& tensor) {
+std::span<T> span_of(const at::Tensor& tensor) {
   return {tensor.data_ptr<std::remove_const_t<T>>(), static_cast<size_t>(tensor.numel())};
 }
 

@@ -15,7 +15,7 @@ namespace {
 using at::Tensor;
 using Inputs = std::vector<Tensor>;
 
-struct Workload {
+struct ScatterWorkload {
   const char* name;
   int64_t rows;
   int64_t width;  // 1 means a 1-D src
@@ -23,14 +23,14 @@ struct Workload {
   double skew;  // the exponent of sorted Zipf lengths; 0 means a uniform random index
 };
 
-constexpr Workload kUniform{"uniform", 10'000'000, 64, 500'000, 0};
-constexpr Workload kHubs{"hubs", 10'000'000, 64, 500'000, 1};
-constexpr Workload kPooling{"pooling", 2'000'000, 256, 4096, 0.25};
-constexpr Workload kNarrow{"narrow", 50'000'000, 1, 1'000'000, 0};
-constexpr Workload kNarrowSorted{"narrow_sorted", 50'000'000, 1, 1'000'000, 0.5};
-constexpr Workload kExpand{"expand", 200'000'000, 1, 10'000'000, 1};
+constexpr ScatterWorkload kUniform{"uniform", 10'000'000, 64, 500'000, 0};
+constexpr ScatterWorkload kHubs{"hubs", 10'000'000, 64, 500'000, 1};
+constexpr ScatterWorkload kPooling{"pooling", 2'000'000, 256, 4096, 0.25};
+constexpr ScatterWorkload kNarrow{"narrow", 50'000'000, 1, 1'000'000, 0};
+constexpr ScatterWorkload kNarrowSorted{"narrow_sorted", 50'000'000, 1, 1'000'000, 0.5};
+constexpr ScatterWorkload kExpand{"expand", 200'000'000, 1, 10'000'000, 1};
 
-Workload sized_for(Workload workload, const Setting& setting) {
+ScatterWorkload sized_for(ScatterWorkload workload, const Setting& setting) {
   const int64_t share = setting.device.is_cpu() ? 10 : 1;
   workload.rows = setting.off(setting.scaled(workload.rows / share));
   workload.groups = setting.off(setting.scaled(workload.groups / share));
@@ -38,7 +38,7 @@ Workload sized_for(Workload workload, const Setting& setting) {
   return workload;
 }
 
-Tensor lengths_of(const Workload& workload, at::Device device) {
+Tensor lengths_of(const ScatterWorkload& workload, at::Device device) {
   return zipf_lengths(workload.groups, workload.rows, workload.skew).to(device);
 }
 
@@ -48,7 +48,7 @@ struct Data {
   Tensor indptr;  // undefined for a random index
   int64_t groups;
 
-  Data(const Workload& workload, at::ScalarType dtype, at::Device device)
+  Data(const ScatterWorkload& workload, at::ScalarType dtype, at::Device device)
       : groups(workload.groups) {
     src = at::randn({workload.rows, workload.width}, at::device(device).dtype(dtype)).squeeze(1);
     if (workload.skew == 0) {
@@ -104,13 +104,15 @@ std::vector<Rival> rivals_of(const std::string& op, const Data& data) {
 // `groups` is the index, or a plan of it for ops whose names end in _planned.
 using Op = Tensor (*)(const Tensor& x, const ops::Groups& groups, const Data& data);
 
-Row reduction(const Workload& workload, const std::string& name, at::ScalarType dtype, Op op) {
+Row reduction(const ScatterWorkload& workload, const std::string& name, at::ScalarType dtype,
+              Op op) {
   const auto prepare = [=](const Setting& setting) {
-    const Workload sized = sized_for(workload, setting);
+    const ScatterWorkload sized = sized_for(workload, setting);
     const Data data(sized, dtype, setting.device);
     const bool is_planned = name.ends_with("_planned");
-    const ops::Groups groups =
-        is_planned ? ops::Groups(ops::IndexPlan(data.index, data.groups)) : data.index;
+    const auto groups = is_planned
+                            ? std::make_shared<ops::Groups>(ops::IndexPlan(data.index, data.groups))
+                            : std::make_shared<ops::Groups>(data.index);
 
     const bool is_softmax = name.find("softmax") != std::string::npos;
     const bool has_arg = !is_softmax && name.find("max") != std::string::npos;
@@ -121,7 +123,7 @@ Row reduction(const Workload& workload, const std::string& name, at::ScalarType 
     const auto keys = static_cast<double>(8 * (reads_index ? sized.rows : sized.groups));
     const double forward = keys + (is_softmax ? 2 * values : values + results);
     return Contest{.inputs = {data.src},
-                   .ours = [=](const Inputs& x) { return op(x[0], groups, data); },
+                   .ours = [=](const Inputs& x) { return op(x[0], *groups, data); },
                    .rivals = rivals_of(name, data),
                    .forward_bytes = forward,
                    .train_bytes = 2 * forward + (is_softmax ? values : 0),
@@ -132,7 +134,7 @@ Row reduction(const Workload& workload, const std::string& name, at::ScalarType 
 
 Row expansion(at::ScalarType dtype) {
   const auto prepare = [=](const Setting& setting) {
-    const Workload sized = sized_for(kExpand, setting);
+    const ScatterWorkload sized = sized_for(kExpand, setting);
     const Tensor lengths = lengths_of(sized, setting.device);
     const Tensor indptr = offsets_of(lengths);
     const Tensor repeats = lengths.to(dtype);

@@ -19,7 +19,7 @@ using at::Tensor;
 using Inputs = std::vector<Tensor>;
 using Options = nn::DiscreteContinuousConvS2Options;
 
-struct Workload {
+struct SphereWorkload {
   const char* name;
   Options options;
   int64_t batch = 1;
@@ -28,7 +28,7 @@ struct Workload {
   int64_t cpu_scale = 4;
 };
 
-std::vector<Workload> workloads() {
+std::vector<SphereWorkload> workloads() {
   constexpr double kPi = std::numbers::pi;
   const auto layer = [](int64_t in, int64_t out, nn::GridShape from, nn::GridShape to,
                         const char* basis, double cutoff) {
@@ -60,7 +60,7 @@ std::vector<Workload> workloads() {
 }
 
 // The cap keeps its size in cells, and the grids the ratio of their longitudes.
-Workload sized_for(Workload workload, const Setting& setting) {
+SphereWorkload sized_for(SphereWorkload workload, const Setting& setting) {
   Options& options = workload.options;
   const double zoom = std::sqrt(setting.scale) /
                       static_cast<double>(setting.device.is_cpu() ? workload.cpu_scale : 1);
@@ -98,7 +98,8 @@ Tensor whole_matrix(const ops::DiscoPlan& plan, bool transposes) {
   return (transposes ? matrix.t() : matrix).coalesce().to_sparse_csr();
 }
 
-Rival unfused_layer(const Workload& workload, const ops::DiscoPlan& plan, at::Device device) {
+Rival unfused_convolution(const SphereWorkload& workload, const ops::DiscoPlan& plan,
+                          at::Device device) {
   const bool transposes = workload.transposes;
   const nn::GridShape out = workload.options.out_shape();
   std::function<Tensor(const Tensor&)> contract;
@@ -136,7 +137,7 @@ Rival unfused_layer(const Workload& workload, const ops::DiscoPlan& plan, at::De
 }
 
 template <class Module>
-Contest layer_contest(const Workload& workload, bool autocasts, at::Device device) {
+Contest layer_contest(const SphereWorkload& workload, bool autocasts, at::Device device) {
   const Module layer(workload.options);
   const ops::DiscoPlan plan = layer->plan();
   const nn::GridShape in = workload.options.in_shape();
@@ -159,7 +160,7 @@ Contest layer_contest(const Workload& workload, bool autocasts, at::Device devic
   const double forward_bytes = bytes_of(inputs) + bytes_of({ours(inputs)});
   return {.inputs = inputs,
           .ours = ours,
-          .rivals = {unfused_layer(workload, plan, device)},
+          .rivals = {unfused_convolution(workload, plan, device)},
           .forward_bytes = forward_bytes,
           .train_bytes = 2 * forward_bytes + bytes_of(inputs),
           .forward_flops = sparse + mix,
@@ -167,7 +168,7 @@ Contest layer_contest(const Workload& workload, bool autocasts, at::Device devic
 }
 
 // At full size on either device. The first call lays psi out for the device.
-Contest construction(const Workload& workload, bool calls, at::Device device) {
+Contest construction(const SphereWorkload& workload, bool calls, at::Device device) {
   const nn::GridShape in = workload.options.in_shape();
   const Tensor x = at::randn({1, workload.options.in_channels(), in[0], in[1]}, device);
   return {.ours = [=](const Inputs&) {
@@ -182,7 +183,7 @@ Contest construction(const Workload& workload, bool calls, at::Device device) {
 std::vector<Row> sphere_rows() {
   std::vector<Row> rows;
   for (const bool autocasts : {true, false}) {
-    for (const Workload& workload : workloads()) {
+    for (const SphereWorkload& workload : workloads()) {
       rows.push_back({"sphere", workload.name, "disco_layer", autocasts ? "bf16" : "fp32",
                       [=](const Setting& setting) {
                         const auto contest =
@@ -193,7 +194,7 @@ std::vector<Row> sphere_rows() {
                       }});
     }
   }
-  const Workload local = workloads()[1];
+  const SphereWorkload local = workloads()[1];
   rows.push_back({"sphere", local.name, "channels_last", "bf16", [=](const Setting& setting) {
                     Contest contest = layer_contest<nn::DiscreteContinuousConvS2>(
                         sized_for(local, setting), true, setting.device);
@@ -201,7 +202,7 @@ std::vector<Row> sphere_rows() {
                         contest.inputs[0].contiguous(at::MemoryFormat::ChannelsLast);
                     return contest;
                   }});
-  const Workload encoder = workloads()[2];
+  const SphereWorkload encoder = workloads()[2];
   for (const bool calls : {false, true}) {
     rows.push_back(
         {"sphere", encoder.name, calls ? "construct_and_call" : "construct", "fp32",

@@ -12,7 +12,7 @@ namespace {
 
 using at::Tensor;
 
-constexpr std::string_view kLayer = "GATConv";
+constexpr std::string_view kGat = "GATConv";
 
 }  // namespace
 
@@ -33,12 +33,12 @@ GATConvImpl::GATConvImpl(int64_t in_channels, int64_t out_channels, int64_t head
 
 void GATConvImpl::reset() {
   const int64_t target_channels = options.dst_channels().value_or(options.in_channels());
-  detail::check_positive(kLayer, "in_channels", options.in_channels());
-  detail::check_positive(kLayer, "dst_channels", target_channels);
-  detail::check_positive(kLayer, "out_channels", options.out_channels());
-  detail::check_positive(kLayer, "heads", options.heads());
-  detail::check_positive(kLayer, "edge_dim", options.edge_dim().value_or(1));
-  TORCH_CHECK(options.dropout() >= 0 && options.dropout() <= 1, kLayer,
+  detail::check_positive(kGat, "in_channels", options.in_channels());
+  detail::check_positive(kGat, "dst_channels", target_channels);
+  detail::check_positive(kGat, "out_channels", options.out_channels());
+  detail::check_positive(kGat, "heads", options.heads());
+  detail::check_positive(kGat, "edge_dim", options.edge_dim().value_or(1));
+  TORCH_CHECK(options.dropout() >= 0 && options.dropout() <= 1, kGat,
               ": dropout must be from 0 to 1, but is ", options.dropout());
   if (const auto* reduce = std::get_if<std::string>(&options.fill_value())) {
     ops::check_reduce("GATConv: fill_value", *reduce);
@@ -88,24 +88,24 @@ Tensor GATConvImpl::with_loop_features(const Tensor& edge_attr, const ops::SelfL
 GATConvImpl::Terms GATConvImpl::terms_of(const Tensor& x, const ops::Edges& edges,
                                          const Tensor& edge_attr, const Tensor& x_dst) {
   const Tensor& targets = x_dst.defined() ? x_dst : x;
-  detail::check_nodes(kLayer, "x", x, lin_src->options.in_features());
-  detail::check_nodes(kLayer, "x_dst", targets, lin_dst->options.in_features());
-  TORCH_CHECK(x.dim() == 2 && targets.dim() == 2, kLayer,
+  detail::check_nodes(kGat, "x", x, lin_src->options.in_features());
+  detail::check_nodes(kGat, "x_dst", targets, lin_dst->options.in_features());
+  TORCH_CHECK(x.dim() == 2 && targets.dim() == 2, kGat,
               ": features must be 2-D; join several graphs with ops::batch_graphs");
   Tensor features =
       edge_attr.defined() && edge_attr.dim() == 1 ? edge_attr.unsqueeze(1) : edge_attr;
   if (features.defined()) {
-    TORCH_CHECK(options.edge_dim().has_value(), kLayer, ": edge_attr needs the option edge_dim");
+    TORCH_CHECK(options.edge_dim().has_value(), kGat, ": edge_attr needs the option edge_dim");
     const std::vector<int64_t> sizes{edges.size(), lin_edge->options.in_features()};
-    TORCH_CHECK(features.sizes() == sizes, kLayer, ": edge_attr must have shape ",
+    TORCH_CHECK(features.sizes() == sizes, kGat, ": edge_attr must have shape ",
                 at::IntArrayRef(sizes), ", but has shape ", edge_attr.sizes());
   }
 
   const auto planned = [&] {
     if (!options.add_self_loops()) {
-      return edges.plan(kLayer, x.size(0), targets.size(0));
+      return edges.plan(kGat, x.size(0), targets.size(0));
     }
-    const ops::SelfLoops loops = edges.with_self_loops(kLayer, x.size(0), targets.size(0));
+    const ops::SelfLoops loops = edges.with_self_loops(kGat, x.size(0), targets.size(0));
     features = features.defined() ? with_loop_features(features, loops) : features;
     return loops.plan;
   };

@@ -7,7 +7,7 @@ namespace {
 
 using at::Tensor;
 
-constexpr std::string_view kLayer = "GCNConv";
+constexpr std::string_view kGcn = "GCNConv";
 
 // Degrees soon outgrow 16 bits.
 at::ScalarType weight_dtype(const Tensor& x) {
@@ -24,9 +24,9 @@ GCNConvImpl::GCNConvImpl(int64_t in_channels, int64_t out_channels)
     : GCNConvImpl(GCNConvOptions(in_channels, out_channels)) {}
 
 void GCNConvImpl::reset() {
-  detail::check_positive(kLayer, "in_channels", options.in_channels());
-  detail::check_positive(kLayer, "out_channels", options.out_channels());
-  TORCH_CHECK(options.normalize() || options.add_self_loops() != true, kLayer,
+  detail::check_positive(kGcn, "in_channels", options.in_channels());
+  detail::check_positive(kGcn, "out_channels", options.out_channels());
+  TORCH_CHECK(options.normalize() || options.add_self_loops() != true, kGcn,
               ": add_self_loops needs normalize");
   lin =
       register_module("lin", detail::glorot_linear(options.in_channels(), options.out_channels()));
@@ -40,17 +40,17 @@ std::pair<ops::GraphPlan, Tensor> GCNConvImpl::normalized(const Tensor& x, const
                                                           const Tensor& edge_weight) const {
   const int64_t nodes = x.size(-2);
   if (!options.normalize()) {
-    return {edges.plan(kLayer, nodes, nodes), edge_weight};
+    return {edges.plan(kGcn, nodes, nodes), edge_weight};
   }
   const Tensor weight = edge_weight.defined()
                             ? edge_weight.to(weight_dtype(x))
                             : at::ones({edges.size()}, x.options().dtype(weight_dtype(x)));
   if (options.add_self_loops() == false) {
-    const ops::GraphPlan plan = edges.plan(kLayer, nodes, nodes);
+    const ops::GraphPlan plan = edges.plan(kGcn, nodes, nodes);
     return {plan, ops::normalize_edges(weight, plan, nodes)};
   }
-  const auto [plan, origins] = edges.with_self_loops(kLayer, nodes, nodes);
-  TORCH_CHECK(origins.device() == x.device(), kLayer, ": the edges are on ", origins.device(),
+  const auto [plan, origins] = edges.with_self_loops(kGcn, nodes, nodes);
+  TORCH_CHECK(origins.device() == x.device(), kGcn, ": the edges are on ", origins.device(),
               " and x is on ", x.device(), ", but they must be on the same device");
   const Tensor looped =
       at::constant_pad_nd(weight, {0, 1}, options.improved() ? 2 : 1).index_select(0, origins);
@@ -59,11 +59,11 @@ std::pair<ops::GraphPlan, Tensor> GCNConvImpl::normalized(const Tensor& x, const
 
 ops::WeightedGraph GCNConvImpl::cached(const Tensor& x, const ops::Edges& edges,
                                        const Tensor& edge_weight) {
-  TORCH_CHECK(!edge_weight.defined() || !edge_weight.requires_grad(), kLayer,
+  TORCH_CHECK(!edge_weight.defined() || !edge_weight.requires_grad(), kGcn,
               ": a cached graph cannot give edge_weight its gradient");
   if (cache_.has_value()) {
     const int64_t nodes = cache_->graph.plan().num_sources();
-    TORCH_CHECK(edges.size() == cache_->edges && x.size(-2) == nodes, kLayer,
+    TORCH_CHECK(edges.size() == cache_->edges && x.size(-2) == nodes, kGcn,
                 ": the cached graph has ", nodes, " nodes and ", cache_->edges,
                 " edges, but this one has ", x.size(-2), " and ", edges.size(),
                 ". Call clear_cache() between graphs, or do not set cached");
@@ -77,9 +77,9 @@ ops::WeightedGraph GCNConvImpl::cached(const Tensor& x, const ops::Edges& edges,
 }
 
 Tensor GCNConvImpl::forward(const Tensor& x, const ops::Edges& edges, const Tensor& edge_weight) {
-  detail::check_nodes(kLayer, "x", x, options.in_channels());
-  TORCH_CHECK(!edge_weight.defined() || edge_weight.sizes() == at::IntArrayRef(edges.size()),
-              kLayer, ": edge_weight must have shape [", edges.size(), "], but has shape ",
+  detail::check_nodes(kGcn, "x", x, options.in_channels());
+  TORCH_CHECK(!edge_weight.defined() || edge_weight.sizes() == at::IntArrayRef(edges.size()), kGcn,
+              ": edge_weight must have shape [", edges.size(), "], but has shape ",
               edge_weight.sizes());
   if (options.cached() && options.normalize()) {
     const ops::WeightedGraph graph = cached(x, edges, edge_weight);

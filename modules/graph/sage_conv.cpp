@@ -11,7 +11,7 @@ using at::Tensor;
 using torch::nn::Linear;
 using torch::nn::LinearOptions;
 
-constexpr std::string_view kLayer = "SAGEConv";
+constexpr std::string_view kSage = "SAGEConv";
 
 bool is_linear(const std::string& aggr) { return aggr == "sum" || aggr == "add" || aggr == "mean"; }
 
@@ -27,10 +27,10 @@ SAGEConvImpl::SAGEConvImpl(int64_t in_channels, int64_t out_channels)
 void SAGEConvImpl::reset() {
   const auto [sources, targets] = *options.in_channels();
   const int64_t out = options.out_channels();
-  detail::check_positive(kLayer, "in_channels", std::min(sources, targets));
-  detail::check_positive(kLayer, "out_channels", out);
+  detail::check_positive(kSage, "in_channels", std::min(sources, targets));
+  detail::check_positive(kSage, "out_channels", out);
   TORCH_CHECK(is_linear(options.aggr()) || options.aggr() == "min" || options.aggr() == "max",
-              kLayer, ": aggr must be sum, mean, min or max, but is '", options.aggr(), "'");
+              kSage, ": aggr must be sum, mean, min or max, but is '", options.aggr(), "'");
   if (options.project()) {
     lin = register_module("lin", Linear(sources, sources));
   }
@@ -42,9 +42,9 @@ void SAGEConvImpl::reset() {
 
 Tensor SAGEConvImpl::forward(const Tensor& x, const ops::Edges& edges, const Tensor& x_dst) {
   const Tensor& targets = x_dst.defined() ? x_dst : x;
-  detail::check_nodes(kLayer, "x", x, options.in_channels()->front());
-  detail::check_nodes(kLayer, "x_dst", targets, options.in_channels()->back());
-  const ops::GraphPlan plan = edges.plan(kLayer, x.size(-2), targets.size(-2));
+  detail::check_nodes(kSage, "x", x, options.in_channels()->front());
+  detail::check_nodes(kSage, "x_dst", targets, options.in_channels()->back());
+  const ops::GraphPlan plan = edges.plan(kSage, x.size(-2), targets.size(-2));
   const Tensor sources = options.project() ? lin(x).relu() : x;
   const auto gather = [&](const Tensor& rows) {
     return ops::gather_reduce(rows, plan, {}, options.aggr());

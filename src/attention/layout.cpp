@@ -16,7 +16,7 @@ namespace {
 
 using at::Tensor;
 
-constexpr std::string_view kOp = "BlockLayout";
+constexpr std::string_view kLayoutOp = "BlockLayout";
 
 int64_t checked_block_size(std::string_view op, int64_t size) {
   TORCH_CHECK(size == 16 || size == 32 || size == 64 || size == 128, op,
@@ -25,8 +25,8 @@ int64_t checked_block_size(std::string_view op, int64_t size) {
 }
 
 int64_t blocks_of(int64_t length, int64_t block_size) {
-  core::check_not_negative(kOp, "a length", length);
-  return kernel::ceil_div(length, checked_block_size(kOp, block_size));
+  core::check_not_negative(kLayoutOp, "a length", length);
+  return kernel::ceil_div(length, checked_block_size(kLayoutOp, block_size));
 }
 
 // For as many samples and heads as `like` has.
@@ -40,9 +40,9 @@ BitShape shape_of(const Tensor& bits, int64_t columns) {
 }
 
 ops::BlockLayout marked(const Tensor& lists, int64_t rows, int64_t columns, int64_t block_size) {
-  core::check_not_negative(kOp, "query_blocks", rows);
-  core::check_not_negative(kOp, "key_blocks", columns);
-  core::Launch launch(kOp, lists.device());
+  core::check_not_negative(kLayoutOp, "query_blocks", rows);
+  core::check_not_negative(kLayoutOp, "key_blocks", columns);
+  core::Launch launch(kLayoutOp, lists.device());
   const Tensor bits = new_bits(lists, rows, columns).zero_();
   const Tensor entries = lists.contiguous();
   launch(MarkParams{.shape = shape_of(bits, columns),
@@ -50,7 +50,7 @@ ops::BlockLayout marked(const Tensor& lists, int64_t rows, int64_t columns, int6
                     .list_length = lists.size(-1),
                     .lists = core::index_view(entries),
                     .bits = core::output_as<uint32_t>(bits)});
-  return {kOp, bits, columns, block_size};
+  return {kLayoutOp, bits, columns, block_size};
 }
 
 // The first token of each block: queries as a column, and keys as a row.
@@ -66,7 +66,7 @@ struct Starts {
 };
 
 ops::BlockLayout shared_layout(const ops::BlockGrid& grid, const Tensor& mask) {
-  return layout_of_mask(kOp, mask.unsqueeze(0).unsqueeze(0), grid.block_size);
+  return layout_of_mask(kLayoutOp, mask.unsqueeze(0).unsqueeze(0), grid.block_size);
 }
 
 }  // namespace
@@ -101,7 +101,7 @@ ops::BlockLayout layout_of_mask(std::string_view op, const Tensor& block_mask, i
 namespace offgrid::ops {
 
 using at::Tensor;
-using attention::kOp;
+using attention::kLayoutOp;
 
 int64_t BlockGrid::query_blocks() const { return attention::blocks_of(query_length, block_size); }
 
@@ -114,24 +114,24 @@ BlockLayout::BlockLayout(std::string_view op, Tensor by_query, int64_t key_block
       block_size_(attention::checked_block_size(op, block_size)) {}
 
 BlockLayout BlockLayout::from_mask(const Tensor& block_mask, int64_t block_size) {
-  return attention::layout_of_mask(kOp, block_mask, block_size);
+  return attention::layout_of_mask(kLayoutOp, block_mask, block_size);
 }
 
 BlockLayout BlockLayout::from_indices(const Tensor& indices, int64_t query_blocks,
                                       int64_t key_blocks, int64_t block_size) {
-  core::check_index(kOp, "indices", indices);
-  core::check_shape(kOp, "indices", indices, {-1, -1, -1}, "[B, H, P]");
+  core::check_index(kLayoutOp, "indices", indices);
+  core::check_shape(kLayoutOp, "indices", indices, {-1, -1, -1}, "[B, H, P]");
   return attention::marked(indices, query_blocks, key_blocks, block_size);
 }
 
 BlockLayout BlockLayout::from_lists(const Tensor& lists, int64_t key_blocks, int64_t block_size) {
-  core::check_index(kOp, "lists", lists);
-  core::check_shape(kOp, "lists", lists, {-1, -1, -1, -1}, "[B, H, query blocks, M]");
+  core::check_index(kLayoutOp, "lists", lists);
+  core::check_shape(kLayoutOp, "lists", lists, {-1, -1, -1, -1}, "[B, H, query blocks, M]");
   return attention::marked(lists, lists.size(2), key_blocks, block_size);
 }
 
 BlockLayout BlockLayout::sliding_window(const BlockGrid& grid, int64_t window) {
-  core::check_not_negative(kOp, "window", window);
+  core::check_not_negative(kLayoutOp, "window", window);
   const attention::Starts starts(grid);
   const int64_t lead = grid.key_length - grid.query_length;
   const int64_t reach = std::min(window, grid.query_length + grid.key_length);
@@ -142,14 +142,14 @@ BlockLayout BlockLayout::sliding_window(const BlockGrid& grid, int64_t window) {
 }
 
 BlockLayout BlockLayout::global_tokens(const BlockGrid& grid, int64_t count) {
-  core::check_not_negative(kOp, "count", count);
+  core::check_not_negative(kLayoutOp, "count", count);
   const attention::Starts starts(grid);
   return attention::shared_layout(grid, (starts.queries < count) | (starts.keys < count));
 }
 
 BlockLayout BlockLayout::dilated(const BlockGrid& grid, int64_t reach, int64_t dilation) {
-  core::check_not_negative(kOp, "reach", reach);
-  TORCH_CHECK(dilation >= 1, kOp, ": dilation must be at least 1, but is ", dilation);
+  core::check_not_negative(kLayoutOp, "reach", reach);
+  TORCH_CHECK(dilation >= 1, kLayoutOp, ": dilation must be at least 1, but is ", dilation);
   const attention::Starts starts(grid);
   const Tensor distance = ((starts.queries - starts.keys).floor_divide(grid.block_size) +
                            grid.key_blocks() - grid.query_blocks())
@@ -159,8 +159,8 @@ BlockLayout BlockLayout::dilated(const BlockGrid& grid, int64_t reach, int64_t d
 }
 
 BlockLayout BlockLayout::random(const BlockGrid& grid, int64_t blocks_per_row, int64_t heads) {
-  core::check_not_negative(kOp, "blocks_per_row", blocks_per_row);
-  core::check_not_negative(kOp, "heads", heads);
+  core::check_not_negative(kLayoutOp, "blocks_per_row", blocks_per_row);
+  core::check_not_negative(kLayoutOp, "heads", heads);
   const Tensor draws = at::rand({1, heads, grid.query_blocks(), grid.key_blocks()},
                                 at::device(grid.device).dtype(at::kFloat));
   return from_lists(std::get<1>(draws.topk(std::min(blocks_per_row, grid.key_blocks()))),
@@ -179,14 +179,14 @@ BlockLayout BlockLayout::operator|(const BlockLayout& other) const {
   };
   TORCH_CHECK(block_size_ == other.block_size_ && query_blocks() == other.query_blocks() &&
                   key_blocks() == other.key_blocks() && broadcasts(0) && broadcasts(1),
-              kOp, ": a union needs layouts of one shape, but they are ", sizes_of(*this), " and ",
-              sizes_of(other));
-  core::check_same_device(kOp, "the second layout", other.by_query_, "the first", by_query_);
-  return {kOp, (by_query_ | other.by_query_).contiguous(), key_blocks(), block_size_};
+              kLayoutOp, ": a union needs layouts of one shape, but they are ", sizes_of(*this),
+              " and ", sizes_of(other));
+  core::check_same_device(kLayoutOp, "the second layout", other.by_query_, "the first", by_query_);
+  return {kLayoutOp, (by_query_ | other.by_query_).contiguous(), key_blocks(), block_size_};
 }
 
 BlockLayout BlockLayout::to(at::Device device) const {
-  return {kOp, by_query_.to(device), key_blocks(), block_size_};
+  return {kLayoutOp, by_query_.to(device), key_blocks(), block_size_};
 }
 
 Tensor BlockLayout::block_mask() const {

@@ -138,9 +138,9 @@ void add_extra(const std::string& file, std::string_view entry, PointLayout& lay
   }
 }
 
-class Reader {
+class LasReader {
  public:
-  explicit Reader(const std::filesystem::path& path)
+  explicit LasReader(const std::filesystem::path& path)
       : file_(path.string()), content_(read_file(path)) {
     TORCH_CHECK(content_.starts_with("LASF"), file_,
                 ": is not a LAS file: it must begin with 'LASF'");
@@ -268,6 +268,6 @@ class Reader {
 
 }  // namespace
 
-RawCloud read_las(const std::filesystem::path& path) { return Reader(path).read(); }
+RawCloud read_las(const std::filesystem::path& path) { return LasReader(path).read(); }
 
 }  // namespace offgrid::io

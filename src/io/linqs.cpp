@@ -16,8 +16,6 @@ namespace {
 
 using Fields = std::vector<std::string_view>;
 
-bool is_number(std::string_view field) { return parse_number(field).has_value(); }
-
 // Of the next line that has any. Ids and classes are text, so only a '#' that starts a word starts
 // a comment.
 bool next_fields(Lines& lines, Fields& fields) {

@@ -34,7 +34,7 @@ Tensor read_features(const fs::path& path) {
   return features;
 }
 
-void read_labels(const fs::path& path, NodeDataset& data) {
+void read_node_labels(const fs::path& path, NodeDataset& data) {
   const Tensor stored = read_npy(path);
   const int64_t nodes = data.features.size(0);
   TORCH_CHECK(stored.numel() == nodes && stored.dim() > 0 && stored.size(0) == nodes, path.string(),
@@ -57,7 +57,7 @@ NodeDataset read_arrays(const fs::path& folder, EdgeWeights weights) {
               ": must hold NAME.content, or exactly one of edges.txt, edges.csv and edges.tsv");
   NodeDataset data{.name = fs::canonical(folder).filename().string(),
                    .features = read_features(folder / "features.npy")};
-  read_labels(folder / "labels.npy", data);
+  read_node_labels(folder / "labels.npy", data);
   data.edges = read_edge_list(lists.front(), data.features.size(0), weights);
   return data;
 }

@@ -19,23 +19,23 @@ namespace {
 constexpr std::string_view kMagic = "\x93NUMPY";
 constexpr uint32_t kMaxHeaderBytes = 1U << 20U;
 
-struct NamedType {
+struct NpyType {
   std::string_view name;
   at::ScalarType dtype;
 };
 
-constexpr auto kTypes = std::to_array<NamedType>({{"b1", at::kBool},
-                                                  {"u1", at::kByte},
-                                                  {"u2", at::kUInt16},
-                                                  {"u4", at::kUInt32},
-                                                  {"u8", at::kUInt64},
-                                                  {"i1", at::kChar},
-                                                  {"i2", at::kShort},
-                                                  {"i4", at::kInt},
-                                                  {"i8", at::kLong},
-                                                  {"f2", at::kHalf},
-                                                  {"f4", at::kFloat},
-                                                  {"f8", at::kDouble}});
+constexpr auto kNpyTypes = std::to_array<NpyType>({{"b1", at::kBool},
+                                                   {"u1", at::kByte},
+                                                   {"u2", at::kUInt16},
+                                                   {"u4", at::kUInt32},
+                                                   {"u8", at::kUInt64},
+                                                   {"i1", at::kChar},
+                                                   {"i2", at::kShort},
+                                                   {"i4", at::kInt},
+                                                   {"i8", at::kLong},
+                                                   {"f2", at::kHalf},
+                                                   {"f4", at::kFloat},
+                                                   {"f8", at::kDouble}});
 
 // The text of a key's value, from `open` to `close`.
 std::string_view value_of(const std::string& file, std::string_view header, const std::string& key,
@@ -62,8 +62,8 @@ struct Header {
 Header parse_header(const std::string& file, std::string text) {
   std::ranges::replace(text, '"', '\'');
   const std::string_view descr = value_of(file, text, "descr", '\'', '\'');
-  const auto* type = std::ranges::find(kTypes, trim(descr, "<>|="), &NamedType::name);
-  TORCH_CHECK(type != kTypes.end(), file, ": has the unsupported dtype ", excerpt(descr),
+  const auto* type = std::ranges::find(kNpyTypes, trim(descr, "<>|="), &NpyType::name);
+  TORCH_CHECK(type != kNpyTypes.end(), file, ": has the unsupported dtype ", excerpt(descr),
               descr.ends_with('O') ? ", which holds Python objects" : "");
   std::erase(text, ' ');
   Header header{type->dtype, text.find("'descr':'>") != std::string::npos,
@@ -131,8 +131,8 @@ void write_npy(const std::filesystem::path& path, const at::Tensor& tensor) {
   constexpr size_t kAlignment = 64;
   TORCH_CHECK(tensor.defined() && tensor.layout() == at::kStrided && !tensor.is_meta(),
               path.string(), ": the tensor is undefined, sparse or on the Meta device");
-  const auto* type = std::ranges::find(kTypes, tensor.scalar_type(), &NamedType::dtype);
-  TORCH_CHECK(type != kTypes.end(), path.string(), ": NumPy has no dtype for ",
+  const auto* type = std::ranges::find(kNpyTypes, tensor.scalar_type(), &NpyType::dtype);
+  TORCH_CHECK(type != kNpyTypes.end(), path.string(), ": NumPy has no dtype for ",
               tensor.scalar_type());
   std::string header = c10::str("{'descr': '", tensor.element_size() == 1 ? '|' : '<', type->name,
                                 "', 'fortran_order': False, 'shape': (");

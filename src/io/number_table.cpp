@@ -12,13 +12,9 @@
 namespace offgrid::io {
 namespace {
 
-constexpr size_t kNowhere = std::string_view::npos;
-
 bool has_digit_first(std::string_view field) {
   return !field.empty() && field.find_first_of("0123456789") <= field.find_first_not_of("+-.");
 }
-
-bool is_number(std::string_view field) { return parse_number(field).has_value(); }
 
 // As in 0,5 and 1.234,5.
 bool is_number_with_comma(std::string_view field) {

@@ -12,7 +12,7 @@ namespace offgrid::io {
 namespace {
 
 // The counts may share the keyword's line, and in some ModelNet files its very word.
-std::vector<std::string_view> read_counts(Lines& lines) {
+std::vector<std::string_view> read_off_counts(Lines& lines) {
   std::vector<std::string_view> words = lines.next_words();
   TORCH_CHECK(!words.empty(), lines.file(), ": is empty");
   const size_t keyword = lower_case(words.front()).find("off");
@@ -32,7 +32,7 @@ std::vector<std::string_view> read_counts(Lines& lines) {
 
 RawCloud read_off(const std::filesystem::path& path) {
   Lines lines(path);
-  const std::vector<std::string_view> counts = read_counts(lines);
+  const std::vector<std::string_view> counts = read_off_counts(lines);
   const int64_t points = lines.count(counts[0]);
   const int64_t faces = lines.count(counts[1]);
   lines.expect_bytes(fewest_text_bytes(static_cast<double>(3 * points + faces)));

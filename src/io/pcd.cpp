@@ -56,9 +56,9 @@ uint32_t decompress([[maybe_unused]] const std::string& file,
 #endif
 }
 
-class Reader {
+class PcdReader {
  public:
-  explicit Reader(const std::filesystem::path& path) : lines_(path, /*may_turn_binary=*/true) {
+  explicit PcdReader(const std::filesystem::path& path) : lines_(path, /*may_turn_binary=*/true) {
     read_header();
     find_fields();
     find_points();
@@ -285,6 +285,6 @@ class Reader {
 
 }  // namespace
 
-RawCloud read_pcd(const std::filesystem::path& path) { return Reader(path).read(); }
+RawCloud read_pcd(const std::filesystem::path& path) { return PcdReader(path).read(); }
 
 }  // namespace offgrid::io

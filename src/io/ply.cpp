@@ -22,18 +22,18 @@ struct Type : NumberType {
 };
 
 // The last four are not in the specification, but trimesh and others write them.
-constexpr auto kTypes = std::to_array<Type>({{kNumberType<int8_t>, "char", "int8"},
-                                             {kNumberType<uint8_t>, "uchar", "uint8"},
-                                             {kNumberType<int16_t>, "short", "int16"},
-                                             {kNumberType<uint16_t>, "ushort", "uint16"},
-                                             {kNumberType<int32_t>, "int", "int32"},
-                                             {kNumberType<uint32_t>, "uint", "uint32"},
-                                             {kNumberType<float>, "float", "float32"},
-                                             {kNumberType<double>, "double", "float64"},
-                                             {kNumberType<int64_t>, "int64", "int64"},
-                                             {kNumberType<uint64_t>, "uint64", "uint64"},
-                                             {kNumberType<at::Half>, "half", "float16"},
-                                             {kNumberType<uint8_t>, "bool", "bool"}});
+constexpr auto kPlyTypes = std::to_array<Type>({{kNumberType<int8_t>, "char", "int8"},
+                                                {kNumberType<uint8_t>, "uchar", "uint8"},
+                                                {kNumberType<int16_t>, "short", "int16"},
+                                                {kNumberType<uint16_t>, "ushort", "uint16"},
+                                                {kNumberType<int32_t>, "int", "int32"},
+                                                {kNumberType<uint32_t>, "uint", "uint32"},
+                                                {kNumberType<float>, "float", "float32"},
+                                                {kNumberType<double>, "double", "float64"},
+                                                {kNumberType<int64_t>, "int64", "int64"},
+                                                {kNumberType<uint64_t>, "uint64", "uint64"},
+                                                {kNumberType<at::Half>, "half", "float16"},
+                                                {kNumberType<uint8_t>, "bool", "bool"}});
 
 struct Property {
   std::string name;
@@ -49,9 +49,9 @@ struct Element {
 
 enum class Encoding : uint8_t { kUnknown, kText, kLittleEndian, kBigEndian };
 
-class Reader {
+class PlyReader {
  public:
-  explicit Reader(const std::filesystem::path& path) : lines_(path, /*may_turn_binary=*/true) {
+  explicit PlyReader(const std::filesystem::path& path) : lines_(path, /*may_turn_binary=*/true) {
     read_header();
   }
 
@@ -88,8 +88,8 @@ class Reader {
   [[nodiscard]] const Type* find_type(std::string_view name) const {
     const std::string lower = lower_case(name);
     const auto* type = std::ranges::find_if(
-        kTypes, [&](const Type& t) { return t.name == lower || t.sized_name == lower; });
-    TORCH_CHECK(type != kTypes.end(), lines_.where(), ": ", excerpt(name), " is not a PLY type");
+        kPlyTypes, [&](const Type& t) { return t.name == lower || t.sized_name == lower; });
+    TORCH_CHECK(type != kPlyTypes.end(), lines_.where(), ": ", excerpt(name), " is not a PLY type");
     return type;
   }
 
@@ -226,7 +226,7 @@ class Reader {
 
 }  // namespace
 
-RawCloud read_ply(const std::filesystem::path& path) { return Reader(path).read(); }
+RawCloud read_ply(const std::filesystem::path& path) { return PlyReader(path).read(); }
 
 void write_ply(const std::filesystem::path& path, const at::Tensor& xyz,
                const std::optional<at::Tensor>& colors) {

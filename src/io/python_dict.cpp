@@ -7,7 +7,6 @@
 namespace offgrid::io {
 namespace {
 
-constexpr size_t kNowhere = std::string_view::npos;
 constexpr std::string_view kBlankOrQuote = " \t'\"";
 
 // Up to the first comma outside quotes and brackets.

@@ -11,6 +11,7 @@
 namespace offgrid::io {
 
 constexpr std::string_view kBlank = " \t";
+constexpr size_t kNowhere = std::string_view::npos;
 
 // A digit for each value, and a separator between two.
 constexpr double fewest_text_bytes(double values) { return 2 * values - 1; }
@@ -70,6 +71,7 @@ void split_fields(std::string_view line, std::vector<std::string_view>& fields);
 bool is_comment(std::string_view text);
 
 std::optional<double> parse_number(std::string_view field);
+inline bool is_number(std::string_view field) { return parse_number(field).has_value(); }
 std::string lower_case(std::string_view text);
 
 // Whether a column's name says that it holds times, as "t", "GPS time" and "timestamp" do.

@@ -183,9 +183,13 @@ TORCH_LIBRARY_FRAGMENT(offgrid, library) {
 
 Tensor statistic(const Tensor& src, const Grouping& grouping, std::string_view name,
                  const Tensor& start, const std::optional<at::Scalar>& fill) {
-  return core::call<segment_statistic>(src, core::if_defined(start),
-                                       segment::with_indptr(grouping).pack(), grouping.dim,
-                                       grouping.groups, grouping.op, name, fill);
+  const Tensor out = core::call<segment_statistic>(
+      src, core::if_defined(start), segment::with_indptr(grouping).pack(), grouping.dim,
+      grouping.groups, grouping.op, name, fill);
+  // The backward pass of a quotient reads its result, which the caller may change in place.
+  const bool is_saved =
+      out.requires_grad() && parse_statistic(grouping.op, name) == Statistic::kQuotient;
+  return is_saved ? out.clone() : out;
 }
 
 }  // namespace offgrid::scatter

@@ -12,7 +12,7 @@
 namespace offgrid::ops {
 namespace {
 
-constexpr double kPi = std::numbers::pi;
+using std::numbers::pi;
 
 // A cell on the edge is inside, so that rounding never decides a support.
 std::optional<double> hat(double distance, double half_width) {
@@ -44,17 +44,17 @@ class PiecewiseLinear final : public FilterBasis {
     if (sectors_ == 1) {
       return hat(r - centre, step);
     }
-    const double width = 2 * kPi / sectors_;
-    const double offset = phi - (sector * width - kPi);
+    const double width = 2 * pi / sectors_;
+    const double offset = phi - (sector * width - pi);
     const auto patch = [&](double signed_r, double angle) -> std::optional<double> {
       const auto radial = hat(signed_r - centre, step);
-      const auto angular = hat(std::remainder(angle, 2 * kPi), width);
+      const auto angular = hat(std::remainder(angle, 2 * pi), width);
       return radial.has_value() && angular.has_value() ? std::optional(*radial * *angular)
                                                        : std::nullopt;
     };
     // Without a central hat, the innermost ones reach through the centre.
     const auto near = patch(r, offset);
-    const auto far = centres_ == 1 ? std::nullopt : patch(-r, offset + kPi);
+    const auto far = centres_ == 1 ? std::nullopt : patch(-r, offset + pi);
     return far.has_value() ? std::optional(near.value_or(0) + *far) : near;
   }
 
@@ -77,10 +77,10 @@ class Harmonic final : public FilterBasis {
       for (int i = 0; i < kRadii; ++i) {
         const double u = (i + 0.5) / kRadii;
         for (int j = 0; j < kAngles; ++j) {
-          sum += std::pow(windowed(k, u, 2 * kPi * j / kAngles), 2) * u;
+          sum += std::pow(windowed(k, u, 2 * pi * j / kAngles), 2) * u;
         }
       }
-      norms_[k] = std::sqrt(sum * 2 * kPi / (kRadii * kAngles));
+      norms_[k] = std::sqrt(sum * 2 * pi / (kRadii * kAngles));
     }
   }
 
@@ -96,11 +96,11 @@ class Harmonic final : public FilterBasis {
  private:
   static double wave(int order, double z) {
     const int periods = (order + 1) / 2;
-    return order % 2 == 1 ? std::sin(periods * kPi * z) : std::cos(periods * kPi * z);
+    return order % 2 == 1 ? std::sin(periods * pi * z) : std::cos(periods * pi * z);
   }
 
   [[nodiscard]] double windowed(int k, double u, double phi) const {
-    return std::pow(std::cos(kPi * u / 2), 2) * wave(k % eastward_, u * std::sin(phi)) *
+    return std::pow(std::cos(pi * u / 2), 2) * wave(k % eastward_, u * std::sin(phi)) *
            wave(k / eastward_, u * std::cos(phi));
   }
 
@@ -137,7 +137,7 @@ class Zernike final : public FilterBasis {
       coefficient *= -1.0 * (up - t) * (down - t) / ((t + 1) * std::max(n - t, 1));
     }
     return radial * (m >= 0 ? std::cos(m * phi) : std::sin(m * phi)) /
-           std::sqrt(kPi * (m == 0 ? 2 : 1) / (2 * n + 2));
+           std::sqrt(pi * (m == 0 ? 2 : 1) / (2 * n + 2));
   }
 
  private:
@@ -153,11 +153,11 @@ class FourierBessel final : public FilterBasis {
  public:
   FourierBessel(int radial, int angular) {
     // Zero n of J_0 lies just above (n - 1/4) pi, and the next more than 3 further on.
-    const double highest = zeros(0, radial * kPi).back();
+    const double highest = zeros(0, radial * pi).back();
     for (int m = 0; m <= angular && m < highest; ++m) {
       for (const double zero : zeros(m, highest)) {
         const double norm =
-            std::abs(std::cyl_bessel_j(m + 1, zero)) * std::sqrt(kPi * (m == 0 ? 1 : 0.5));
+            std::abs(std::cyl_bessel_j(m + 1, zero)) * std::sqrt(pi * (m == 0 ? 1 : 0.5));
         for (int copy = 0; copy < (m == 0 ? 1 : 2); ++copy) {
           modes_.push_back({.m = m, .zero = zero, .norm = norm, .is_sine = copy == 1});
         }

@@ -17,7 +17,7 @@
 namespace offgrid::sphere {
 namespace {
 
-constexpr double kPi = std::numbers::pi;
+using std::numbers::pi;
 
 // Each rule gives row i of n, for the northern half.
 struct Node {
@@ -27,7 +27,7 @@ struct Node {
 
 Node clenshaw_curtis(int i, int n) {
   const int gaps = n - 1;
-  const double theta = kPi * i / gaps;
+  const double theta = pi * i / gaps;
   double series = 0;
   for (int m = gaps / 2; m >= 1; --m) {
     series += (2 * m == gaps ? 1 : 2) * std::cos(2 * m * theta) / (4.0 * m * m - 1);
@@ -54,7 +54,7 @@ struct Legendre {
 constexpr int kNewtonSteps = 6;
 
 Node legendre_gauss(int i, int n) {
-  double theta = kPi * (i + 0.75) / (n + 0.5);
+  double theta = pi * (i + 0.75) / (n + 0.5);
   for (int step = 0; step < kNewtonSteps; ++step) {
     const Legendre p(n, theta);
     theta -= p.value / p.slope;
@@ -68,7 +68,7 @@ Node lobatto(int i, int n) {
   if (i == 0) {
     return {.colatitude = 0, .weight = 2 / eigenvalue};
   }
-  double theta = kPi * (i + 0.25) / (degree + 0.5);
+  double theta = pi * (i + 0.25) / (degree + 0.5);
   for (int step = 0; step < kNewtonSteps; ++step) {
     // Legendre's equation gives the second derivative.
     const Legendre p(degree, theta);
@@ -115,7 +115,7 @@ std::shared_ptr<const Grid> make_grid(int64_t nlat, int64_t nlon, std::string_vi
     const Node node = rule(i, static_cast<int>(nlat));
     const int64_t mirror = nlat - 1 - i;
     grid->colatitudes[i] = node.colatitude;
-    grid->colatitudes[mirror] = mirror == i ? kPi / 2 : kPi - node.colatitude;
+    grid->colatitudes[mirror] = mirror == i ? pi / 2 : pi - node.colatitude;
     grid->weights[i] = grid->weights[mirror] = node.weight;
   }
   return grid;

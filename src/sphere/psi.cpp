@@ -13,8 +13,8 @@
 namespace offgrid::sphere {
 namespace {
 
-constexpr std::string_view kOp = "disco_psi";
-constexpr double kPi = std::numbers::pi;
+constexpr std::string_view kPsiOp = "disco_psi";
+using std::numbers::pi;
 constexpr double kTiny = 1e-9;
 
 enum class Norm : uint8_t { kNone, kNodal, kMean, kSupport, kModal, kGeometric };
@@ -30,18 +30,18 @@ Norm norm_named(std::string_view name) {
        {"geometric", Norm::kGeometric},
        {"area ratio", Norm::kGeometric}}};
   const auto* found = std::ranges::find(kNames, name, [](const auto& pair) { return pair.first; });
-  TORCH_CHECK(found != kNames.end(), kOp, ": unknown basis_norm_mode '", name,
+  TORCH_CHECK(found != kNames.end(), kPsiOp, ": unknown basis_norm_mode '", name,
               "'; the modes are none, nodal, mean, support, modal and geometric");
   return found->second;
 }
 
 double cutoff_for(const Grid& coarse, std::optional<double> given) {
   if (given.has_value()) {
-    TORCH_CHECK(*given > 0 && std::isfinite(*given), kOp,
+    TORCH_CHECK(*given > 0 && std::isfinite(*given), kPsiOp,
                 ": theta_cutoff must be positive, but is ", *given);
     return *given;
   }
-  TORCH_CHECK(coarse.shape.rows > 1, kOp, ": a coarse grid of one row needs a theta_cutoff");
+  TORCH_CHECK(coarse.shape.rows > 1, kPsiOp, ": a coarse grid of one row needs a theta_cutoff");
   std::vector<double> gaps(coarse.shape.rows);
   std::adjacent_difference(coarse.colatitudes.begin(), coarse.colatitudes.end(), gaps.begin());
   return *std::max_element(gaps.begin() + 1, gaps.end());
@@ -61,7 +61,7 @@ std::vector<Cell> cells_in_cap(double centre, double radius, const Grid& fine) {
   for (int32_t row = 0; row < fine.shape.rows; ++row) {
     const double theta = fine.colatitudes[row];
     const auto add = [&](int32_t longitude) {
-      const double lambda = 2 * kPi * longitude / columns;
+      const double lambda = 2 * pi * longitude / columns;
       const double x = std::cos(centre) * std::sin(theta) * std::cos(lambda) -
                        std::sin(centre) * std::cos(theta);
       const double y = std::sin(theta) * std::sin(lambda);
@@ -96,7 +96,7 @@ std::vector<Cell> cells_in_cap(double centre, double radius, const Grid& fine) {
 Entries raw_entries(const Grid& fine, const Grid& coarse, const ops::FilterBasis& basis,
                     double radius) {
   Entries all{.geometry = {.kernels = basis.size(), .fine = fine.shape, .coarse = coarse.shape}};
-  check_geometry(kOp, all.geometry);
+  check_geometry(kPsiOp, all.geometry);
   std::vector<Entries> runs(basis.size() * coarse.shape.rows);
   kernel::cpu::balanced_for(coarse.shape.rows, 1, [&](int64_t begin, int64_t end) {
     for (auto row = static_cast<int32_t>(begin); row < end; ++row) {
@@ -106,8 +106,8 @@ Entries raw_entries(const Grid& fine, const Grid& coarse, const ops::FilterBasis
         for (const Cell& cell : cells) {
           if (const std::optional<double> value = basis.value(k, cell.r, cell.phi, radius);
               value.has_value()) {
-            TORCH_CHECK(std::isfinite(*value), kOp, ": function ", k, " of the basis is ", *value,
-                        " at r = ", cell.r, ", phi = ", cell.phi);
+            TORCH_CHECK(std::isfinite(*value), kPsiOp, ": function ", k, " of the basis is ",
+                        *value, " at r = ", cell.r, ", phi = ", cell.phi);
             run.places.push_back({.kernel = k,
                                   .coarse_row = row,
                                   .fine_row = cell.row,
@@ -170,7 +170,7 @@ void warn_of_empty_rows(const std::vector<double>& areas, int64_t rows, double c
     is_reached[group % rows] = is_reached[group % rows] || areas[group] > 0;
   }
   if (const auto empty = std::count(is_reached.begin(), is_reached.end(), false); empty > 0) {
-    TORCH_WARN(kOp, ": theta_cutoff ", cutoff, " leaves ", empty, " of the ", rows,
+    TORCH_WARN(kPsiOp, ": theta_cutoff ", cutoff, " leaves ", empty, " of the ", rows,
                " output rows without input; a layer gives only its bias there");
   }
 }

@@ -17,9 +17,9 @@ namespace {
 using at::Tensor;
 
 template <bool kTransposes>
-Tensor contract(const Tensor& inp, const Tensor& roff_idx, const Tensor& ker_idx,
-                const Tensor& row_idx, const Tensor& col_idx, const Tensor& val, int64_t kernels,
-                int64_t rows, int64_t columns) {
+Tensor raw_contract(const Tensor& inp, const Tensor& roff_idx, const Tensor& ker_idx,
+                    const Tensor& row_idx, const Tensor& col_idx, const Tensor& val,
+                    int64_t kernels, int64_t rows, int64_t columns) {
   const std::string_view op = kTransposes ? "disco_contract_transpose" : "disco_contract";
   core::check_floating(op, "inp", inp);
   if (kTransposes) {
@@ -70,12 +70,12 @@ Tensor contract(const Tensor& inp, const Tensor& roff_idx, const Tensor& ker_idx
 }
 
 template <bool kTransposes>
-struct Contract : core::Function<Contract<kTransposes>> {
+struct RawContract : core::Function<RawContract<kTransposes>> {
   static Tensor forward(core::AutogradContext* context, const Tensor& inp, const Tensor& roff_idx,
                         const Tensor& ker_idx, const Tensor& row_idx, const Tensor& col_idx,
                         const Tensor& val, int64_t kernels, int64_t rows, int64_t columns) {
-    Tensor result = core::below<contract<kTransposes>>(inp, roff_idx, ker_idx, row_idx, col_idx,
-                                                       val, kernels, rows, columns);
+    Tensor result = core::below<raw_contract<kTransposes>>(inp, roff_idx, ker_idx, row_idx, col_idx,
+                                                           val, kernels, rows, columns);
     context->save_for_backward({roff_idx, ker_idx, row_idx, col_idx, val});
     context->saved_data["sizes"] = std::vector{kernels, inp.size(-2), inp.size(-1)};
     return result;
@@ -86,9 +86,9 @@ struct Contract : core::Function<Contract<kTransposes>> {
     const core::variable_list psi = context->get_saved_variables();
     const std::vector<int64_t> sizes = context->saved_data["sizes"].toIntVector();
     return core::leading_gradients(
-        contract<kTransposes>,
-        {core::call<contract<!kTransposes>>(grads[0], psi[0], psi[1], psi[2], psi[3], psi[4],
-                                            sizes[0], sizes[1], sizes[2])});
+        raw_contract<kTransposes>,
+        {core::call<raw_contract<!kTransposes>>(grads[0], psi[0], psi[1], psi[2], psi[3], psi[4],
+                                                sizes[0], sizes[1], sizes[2])});
   }
 };
 
@@ -97,9 +97,10 @@ TORCH_LIBRARY_FRAGMENT(offgrid, library) {
       "(Tensor inp, Tensor roff_idx, Tensor ker_idx, Tensor row_idx, Tensor col_idx, Tensor val, "
       "int K, "
       "int Ho, int Wo) -> Tensor";
-  core::define<contract<false>, Contract<false>>(library, ("disco_contract" + signature).c_str());
-  core::define<contract<true>, Contract<true>>(library,
-                                               ("disco_contract_transpose" + signature).c_str());
+  core::define<raw_contract<false>, RawContract<false>>(library,
+                                                        ("disco_contract" + signature).c_str());
+  core::define<raw_contract<true>, RawContract<true>>(
+      library, ("disco_contract_transpose" + signature).c_str());
 }
 
 }  // namespace
@@ -111,16 +112,16 @@ at::Tensor disco_contract(const at::Tensor& inp, const at::Tensor& roff_idx,
                           const at::Tensor& ker_idx, const at::Tensor& row_idx,
                           const at::Tensor& col_idx, const at::Tensor& val, int64_t K, int64_t Ho,
                           int64_t Wo) {
-  return core::call<sphere::contract<false>>(inp, roff_idx, ker_idx, row_idx, col_idx, val, K, Ho,
-                                             Wo);
+  return core::call<sphere::raw_contract<false>>(inp, roff_idx, ker_idx, row_idx, col_idx, val, K,
+                                                 Ho, Wo);
 }
 
 at::Tensor disco_contract_transpose(const at::Tensor& inp, const at::Tensor& roff_idx,
                                     const at::Tensor& ker_idx, const at::Tensor& row_idx,
                                     const at::Tensor& col_idx, const at::Tensor& val, int64_t K,
                                     int64_t Ho, int64_t Wo) {
-  return core::call<sphere::contract<true>>(inp, roff_idx, ker_idx, row_idx, col_idx, val, K, Ho,
-                                            Wo);
+  return core::call<sphere::raw_contract<true>>(inp, roff_idx, ker_idx, row_idx, col_idx, val, K,
+                                                Ho, Wo);
 }
 
 }  // namespace offgrid::ops

@@ -40,8 +40,8 @@ using at::Tensor;
 using Between = Resampling::Between;
 using Plan = std::shared_ptr<const Resampling>;
 
-constexpr std::string_view kOp = "resample_s2";
-constexpr double kPi = std::numbers::pi;
+constexpr std::string_view kResampleOp = "resample_s2";
+using std::numbers::pi;
 
 enum TableKind : uint8_t { kTaps, kTransposedTaps, kNeighbours };
 
@@ -52,7 +52,7 @@ Plan make_plan(const Grid& from, const Grid& to) {
   plan->adds_poles = known.front() > 0;
   if (plan->adds_poles) {
     known.insert(known.begin(), 0);
-    known.push_back(kPi);
+    known.push_back(pi);
   }
   plan->source = {.rows = std::ssize(known), .columns = from.shape.columns};
   plan->target = to.shape;
@@ -112,7 +112,7 @@ struct Interpolate : core::Function<Interpolate> {
     at::DimVector sizes(x.sizes());
     sizes.end()[-2] = target.rows;
     sizes.back() = target.columns;
-    core::Launch launch(kOp, x.device());
+    core::Launch launch(kResampleOp, x.device());
     const Tensor result = core::allocate(sizes, x.scalar_type(), x.device());
     const auto& tables = plan.tables.on(x.device(), how.transposes ? kTransposedTaps : kTaps, [&] {
       std::vector<Tensor> made;
@@ -176,7 +176,7 @@ Tensor resample_angles(const Tensor& angles, const Resampling& plan) {
     sizes.end()[dim] = tables[first].numel();
     const Tensor low = x.gather(dim, along_dim(tables[first]).expand(sizes));
     const Tensor high = x.gather(dim, along_dim(tables[first + 1]).expand(sizes));
-    const Tensor step = kPi - (kPi - (high - low)).remainder(2 * kPi);
+    const Tensor step = pi - (pi - (high - low)).remainder(2 * pi);
     return low + along_dim(tables[first + 2]).to(x.scalar_type()) * step;
   };
   const Tensor whole =
@@ -196,9 +196,9 @@ ResamplePlan::ResamplePlan(const SphereGrid& from, const SphereGrid& to)
 
 at::Tensor resample_s2(const at::Tensor& x, const ResamplePlan& plan, std::string_view mode) {
   const sphere::Resampling& resampling = *plan.resampling();
-  TORCH_CHECK(mode == "bilinear" || mode == "bilinear-spherical", sphere::kOp, ": unknown mode '",
-              mode, "'; the modes are bilinear and bilinear-spherical");
-  sphere::check_field(sphere::kOp, x,
+  TORCH_CHECK(mode == "bilinear" || mode == "bilinear-spherical", sphere::kResampleOp,
+              ": unknown mode '", mode, "'; the modes are bilinear and bilinear-spherical");
+  sphere::check_field(sphere::kResampleOp, x,
                       {.rows = resampling.source.rows - (resampling.adds_poles ? 2 : 0),
                        .columns = resampling.source.columns});
   if (resampling.is_identity) {

@@ -11,7 +11,7 @@
 namespace offgrid::test {
 namespace {
 
-struct Case {
+struct FusedCase {
   int64_t queries = 150;
   int64_t keys = 170;
   int64_t depth = 40;
@@ -68,7 +68,7 @@ class FusedAttention : public DeviceTest {
     }
   }
 
-  static void check(const Case& c) {
+  static void check(const FusedCase& c) {
     SCOPED_TRACE(c10::str(c.queries, " x ", c.keys, " tokens of ", c.depth, " in blocks of ",
                           c.block, c.causal ? ", causal" : ""));
     const ops::BlockGrid grid{

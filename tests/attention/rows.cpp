@@ -182,23 +182,24 @@ std::vector<BadInput> bad_fusions() {
                        const ops::AttentionOptions& options = {}) {
     return [=](at::Device device) {
       ops::AttentionOptions placed = options;
-      placed.key_mask = options.key_mask.value_or(at::ones({1, 40})).to(device);
+      placed.key_mask = options.key_mask.value_or(at::ones({1, 40}, at::kBool)).to(device);
       ops::block_sparse_attention(
           at::ones({1, 4, 40, 8}, device), key.to(device), value.to(device),
           ops::BlockLayout::from_mask(at::ones({1, 1, 2, blocks}, at::kBool).to(device)), placed);
     };
   };
   const Tensor good = at::ones({1, 2, 40, 8});
-  return {{{"the layout is [1, 1, 2, 3]", "need [1 or 1, 4 or 1, 2, 2]"}, with(good, good, 3)},
-          {{"head size of value is 257", "1 to 256"}, with(good, at::ones({1, 2, 40, 257}))},
-          {{"key must be [B, Hkv, Lk, D]"}, with(at::ones({1, 2, 40, 9}), good)},
-          {{"value must be [B, Hkv, Lk, Dv]"}, with(good, at::ones({1, 2, 41, 8}))},
-          {{"4 heads of query must be a multiple of the 3"},
-           with(at::ones({1, 3, 40, 8}), at::ones({1, 3, 40, 8}))},
-          {{"key is Double, but query is Float"}, with(good.to(at::kDouble), good)},
-          {{"key_mask must be [B, L]"}, with(good, good, 2, {.key_mask = at::ones({40})})},
-          {{"scale must be finite"}, with(good, good, 2, {.scale = kInf})},
-          {{"dropout_p must lie in [0, 1)"}, with(good, good, 2, {.dropout_p = 1})}};
+  return {
+      {{"the layout is [1, 1, 2, 3]", "need [1 or 1, 4 or 1, 2, 2]"}, with(good, good, 3)},
+      {{"head size of value is 257", "1 to 256"}, with(good, at::ones({1, 2, 40, 257}))},
+      {{"key must be [B, Hkv, Lk, D]"}, with(at::ones({1, 2, 40, 9}), good)},
+      {{"value must be [B, Hkv, Lk, Dv]"}, with(good, at::ones({1, 2, 41, 8}))},
+      {{"4 heads of query must be a multiple of the 3"},
+       with(at::ones({1, 3, 40, 8}), at::ones({1, 3, 40, 8}))},
+      {{"key is Double, but query is Float"}, with(good.to(at::kDouble), good)},
+      {{"key_mask must be [B, L]"}, with(good, good, 2, {.key_mask = at::ones({40}, at::kBool)})},
+      {{"scale must be finite"}, with(good, good, 2, {.scale = kInf})},
+      {{"dropout_p must lie in [0, 1)"}, with(good, good, 2, {.dropout_p = 1})}};
 }
 
 std::vector<Sample> mra_samples() {

@@ -299,12 +299,17 @@ TEST_F(Netcdf, ReadsMoreThanASlabInAnyChunks) {
   for (int64_t i = 1; i < 8 * kSteps; ++i) {
     values += "," + std::to_string(i % 1009);
   }
-  const auto path = on_grid("short v(time, lat, lon);", "v = " + values + ";");
+  const auto stored = [&](const std::string& storage, const std::string& format) {
+    return make(c10::str("dimensions: time = ", kSteps, "; lat = 2; lon = 4; variables: ",
+                         "float lat(lat), lon(lon); short v(time, lat, lon); ", storage,
+                         " data: lat = 90, -90; lon = 0, 90, 180, 270; v = ", values, ";"),
+                format);
+  };
   const Tensor expected = at::arange(8 * kSteps).remainder(1009).to(at::kFloat).view({-1, 1, 2, 4});
-  EXPECT_TRUE(io::read_netcdf(path).values.equal(expected));
+  EXPECT_TRUE(io::read_netcdf(stored("", "classic")).values.equal(expected));
   for (const std::string chunks : {"140000,2,4", "139999,1,3"}) {
-    run("nccopy -k nc4 -d 1 -c v:" + chunks + " fields.nc chunks.nc");
-    EXPECT_TRUE(io::read_netcdf(folder.path() / "chunks.nc").values.equal(expected)) << chunks;
+    const auto path = stored("v:_DeflateLevel = 1; v:_ChunkSizes = " + chunks + ";", "nc4");
+    EXPECT_TRUE(io::read_netcdf(path).values.equal(expected)) << chunks;
   }
 }
 

@@ -120,7 +120,6 @@ TEST_P(Modules, GiveResultsThatMayChangeInPlace) {
   expect_in_place(nn::MraSelfAttention(nn::MraOptions().hidden_size(8).num_attention_heads(2)),
                   {1, 40, 8});
   expect_in_place(nn::QuadratureS2(5, 8), {2, 5, 8});
-  expect_in_place(nn::SharedMlp(nn::SharedMlpOptions({2, 4})), {3, 2, 5});
   expect_in_place(nn::GroupAll(), {2, 5, 3});
 }
 

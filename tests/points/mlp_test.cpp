@@ -97,7 +97,7 @@ class Trial {
       const Tensor weight = weight_.to(idx.device());
       const auto op = s_.is_stack ? ops::stack_interpolated_mlp : ops::interpolated_mlp;
       return is_plain ? plain::interpolated_mlp(in[0], idx, weight, in[1], layers)
-                      : op(in[0], idx, weight, in[1], layers);
+                      : op(in[0], idx, weight, in[1], layers, {});
     }
     const Tensor xyz_cnt = s_.is_stack ? counts_[0].to(idx.device()) : Tensor();
     const Tensor new_cnt = s_.is_stack ? counts_[1].to(idx.device()) : Tensor();

@@ -15,7 +15,7 @@ using Dtype = std::optional<at::ScalarType>;
 Tensor indptr_of(const Tensor& lengths) { return at::constant_pad_nd(lengths.cumsum(0), {1, 0}); }
 
 // Short groups around a hub and a run of empty groups, each longer than any tile.
-Tensor skewed_lengths() {
+Tensor few_skewed_lengths() {
   return at::cat({at::randint(4, {3000}, at::kLong), at::tensor({int64_t{40'000}}),
                   at::zeros({30'000}, at::kLong), at::randint(40, {700}, at::kLong),
                   at::zeros({2500}, at::kLong)});
@@ -49,7 +49,7 @@ Sample expansion(const std::string& label, Expansion op, const Tensors& inputs, 
 
 std::vector<Sample> expansions(Expansion op) {
   const Tensor small = indptr_of(at::randint(5, {12}, at::kLong));
-  const Tensor skewed = indptr_of(skewed_lengths());
+  const Tensor skewed = indptr_of(few_skewed_lengths());
   const Tensor ids = at::randint(-50, 50, {12}, at::kLong);
   return {expansion("small", op, {small}, {}, true),
           expansion("size from data", op, {small}, at::kInt, false),
@@ -100,8 +100,8 @@ Sample inversion(const std::string& label, const Tensor& lengths, at::ScalarType
 std::vector<Sample> inversions() {
   return {inversion("small", at::randint(5, {12}, at::kLong), at::kLong, {}),
           inversion("16 bits", at::randint(5, {12}, at::kLong), at::kShort, {}),
-          inversion("skewed", skewed_lengths(), at::kInt, at::kLong),
-          inversion("skewed, mirrored", skewed_lengths().flip(0), at::kLong, at::kInt),
+          inversion("skewed", few_skewed_lengths(), at::kInt, at::kLong),
+          inversion("skewed, mirrored", few_skewed_lengths().flip(0), at::kLong, at::kInt),
           inversion("gaps near a page", (at::rand({60'000}) < 0.001).to(at::kLong), at::kLong, {}),
           inversion("no rows", at::zeros({5000}, at::kLong), at::kInt, {}),
           inversion("no groups", at::zeros({0}, at::kLong), at::kLong, {})};

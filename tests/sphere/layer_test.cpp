@@ -31,7 +31,7 @@ constexpr std::array kPrecisions{Precision{at::kDouble, false, false, 1e-14},
                                  Precision{at::kBFloat16, false, false, 6e-3},
                                  kAutocast};
 
-struct Case {
+struct LayerCase {
   int64_t batch = 2;
   int64_t inputs = 3;
   int64_t outputs = 3;
@@ -45,7 +45,7 @@ struct Case {
 
 class SphereLayer : public DeviceTest {
  protected:
-  static void check(const Case& c, at::ArrayRef<Precision> precisions = kPrecisions) {
+  static void check(const LayerCase& c, at::ArrayRef<Precision> precisions = kPrecisions) {
     for (const bool transposes : {false, true}) {
       SCOPED_TRACE(c10::str(transposes ? "transposed, " : "", c.inputs, " -> ", c.outputs,
                             " channels, ", at::IntArrayRef(c.fine), " and ",
@@ -60,7 +60,7 @@ class SphereLayer : public DeviceTest {
     }
   }
 
-  static void check(const Case& c, const ops::DiscoPlan& plan, bool transposes,
+  static void check(const LayerCase& c, const ops::DiscoPlan& plan, bool transposes,
                     at::ArrayRef<Precision> precisions) {
     const Shape from = transposes ? plan.coarse() : plan.fine();
     const Shape to = transposes ? plan.fine() : plan.coarse();
@@ -218,13 +218,13 @@ TEST_P(SphereLayer, TakesAScatteredPsi) {
 // channel.
 TEST_P(SphereLayer, WorksInSlabs) {
   const Shape grid = device().is_cpu() ? Shape{45, 92} : Shape{180, 368};
-  const Case base{.fine = grid,
-                  .coarse = grid,
-                  .kernel_shape = 5,
-                  .cutoff = 3.2 / static_cast<double>(grid[0])};
+  const LayerCase base{.fine = grid,
+                       .coarse = grid,
+                       .kernel_shape = 5,
+                       .cutoff = 3.2 / static_cast<double>(grid[0])};
   for (const auto& [batch, inputs, outputs, groups] :
        {std::array{7, 7, 9, 1}, {2, 45, 54, 9}, {1, 43, 70, 1}, {2, 180, 43, 1}}) {
-    Case c = base;
+    LayerCase c = base;
     c.batch = batch;
     c.inputs = inputs;
     c.outputs = outputs;
