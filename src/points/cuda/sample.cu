@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "points/cuda/sample_holes.cuh"
 #include "points/cuda/sample_in_rounds.cuh"
 
 namespace offgrid::points {
@@ -24,35 +25,23 @@ __global__ void __launch_bounds__(kRegisterThreads)
   if (job.points.size() > threads * kPerThread) {
     return;
   }
-  const auto* __restrict__ xyz = static_cast<const Xyz<T>*>(params.xyz);
-  start_at_finite_point(job, xyz);
-  job.write_spare_slots(thread_in_block(), threads);
   const int warps = kernel::ceil_div(job.points.size(), kWarpSize * kPerThread);
-  if (job.picks == 0 || warp_in_block() >= warps) {
+  if (job.picks == 0) {
+    job.write_spare_slots(thread_in_block(), threads);
     return;
   }
-  const int first_row = job.points.begin + thread_in_block() * kPerThread;
-  Xyz<T> at[kPerThread];
-  Rank<T> ranks[kPerThread];
-#pragma unroll
-  for (int i = 0; i < kPerThread; ++i) {
-    at[i] = xyz[kernel::lesser(first_row + i, job.points.end - 1)];
-    ranks[i] = first_row + i < job.points.end ? first_rank(at[i]) : kTaken;
+  if (warp_in_block() >= warps) {
+    return;
   }
-
+  const auto* __restrict__ xyz = static_cast<const Xyz<T>*>(params.xyz);
+  const int first_row = job.points.begin + thread_in_block() * kPerThread;
   const int warp_to_read = kernel::lesser(thread_in_warp(), warps - 1);
-  int pick = job.start;
-  for (int slot = 0; slot < job.picks; ++slot) {
-    const Xyz<T> picked = xyz[pick];
-    if (thread_in_block() == 0) {
-      job.write(slot, pick);
-    }
+  // The row with the highest rank in the cloud. Calls in a row must differ in `parity`.
+  const auto highest = [&](const Rank<T>(&of_row)[kPerThread], int parity) {
     Ranked<T> best[kPerThread];
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i) {
-      ranks[i] = pick - first_row == i ? kTaken : ranks[i];
-      ranks[i] = kernel::lesser(ranks[i], rank_of(squared_distance(at[i], picked)));
-      best[i] = {ranks[i], first_row + i};
+      best[i] = {of_row[i], first_row + i};
     }
 #pragma unroll
     for (int step = 1; step < kPerThread; step *= 2) {
@@ -64,11 +53,39 @@ __global__ void __launch_bounds__(kRegisterThreads)
     // Rows rise with the lane, so the first leader has the lowest.
     const unsigned leaders = lanes_with(best[0].rank == warp_max(best[0].rank));
     if ((leaders & -leaders) == 1U << thread_in_warp()) {
-      best_of_warp[slot % 2][warp_in_block()] = best[0];
+      best_of_warp[parity][warp_in_block()] = best[0];
     }
     asm volatile("bar.sync 1, %0;" ::"r"(warps * kWarpSize) : "memory");
-    pick = best_of_warp[slot % 2][warp_to_read].farthest_in_warp().row;
+    return best_of_warp[parity][warp_to_read].farthest_in_warp().row;
+  };
+
+  Xyz<T> at[kPerThread];
+  Rank<T> ranks[kPerThread];
+  // For the first pick, finite points from the start on rank above those before it.
+  Rank<T> as_start[kPerThread];
+#pragma unroll
+  for (int i = 0; i < kPerThread; ++i) {
+    const int row = first_row + i;
+    at[i] = xyz[kernel::lesser(row, job.points.end - 1)];
+    ranks[i] = row < job.points.end ? first_rank(at[i]) : kTaken;
+    as_start[i] = (ranks[i] >= 0 ? 2 : 0) + (row >= job.start ? 1 : 0);
   }
+  job.start = highest(as_start, 1);
+
+  int pick = job.start;
+  for (int slot = 0; slot < job.picks; ++slot) {
+    const Xyz<T> picked = xyz[pick];
+    if (thread_in_block() == 0) {
+      job.write(slot, pick);
+    }
+#pragma unroll
+    for (int i = 0; i < kPerThread; ++i) {
+      ranks[i] = pick - first_row == i ? kTaken : ranks[i];
+      ranks[i] = kernel::lesser(ranks[i], rank_of(squared_distance(at[i], picked)));
+    }
+    pick = highest(ranks, slot % 2);
+  }
+  job.write_spare_slots(thread_in_block(), warps * kWarpSize);
   if (thread_in_block() == 0) {
     job.drop_holes(xyz);
   }
@@ -109,9 +126,18 @@ void sample(const SampleParams& params, const kernel::CudaContext& context) {
   if (clouds.size_bound() > capacity) {
     const Tree<T> tree = build_tree(static_cast<const Xyz<T>*>(params.xyz), clouds, context);
     const int cluster = cluster_size(sample_in_rounds<T>, clouds.count);
+    auto* ranks = context.scratch->take<Rank<T>>(clouds.rows);
+    int* filled = context.scratch->take<int>(clouds.count);
+    auto* starts = context.scratch->take<int64_t>(clouds.count);
+    launch(start_sampling<T>, clouds.count, kBuckets, context, params, starts, filled,
+           context.faults);
+    SampleParams started = params;
+    started.start = {.data = starts, .is_int64 = true};
     launch(sample_in_rounds<T>, int64_t{clouds.count} * cluster,
            {std::max(kBuckets / cluster, kFewestThreads), sizeof(Board<T>), cluster}, context,
-           params, tree, context.scratch->take<Rank<T>>(clouds.rows), capacity, context.faults);
+           started, tree, ranks, capacity, filled, context.faults);
+    launch(finish_sampling<T>, clouds.count, kBuckets, context, started, ranks, capacity, filled,
+           context.faults);
   }
 }
 

@@ -28,23 +28,6 @@ __device__ __forceinline__ Rank<T> first_rank(const Xyz<T>& p) {
   return p.is_finite() ? infinite_rank<T>() : kNotFinite;
 }
 
-// The whole block calls this, to move the first pick off a hole.
-template <class T>
-__device__ __forceinline__ void start_at_finite_point(SampleJob& job, const Xyz<T>* xyz) {
-  __shared__ int fewest_steps;
-  if (job.picks == 0 || xyz[job.start].is_finite()) {
-    return;
-  }
-  if (thread_in_block() == 0) {
-    fewest_steps = job.points.size();
-  }
-  __syncthreads();
-  atomicMin(&fewest_steps,
-            job.steps_to_finite(xyz, thread_in_block(), static_cast<int>(blockDim.x)));
-  __syncthreads();
-  job.start = job.row_after(fewest_steps);
-}
-
 constexpr int kBuckets = kWarpSize * kWarpSize;
 constexpr int kPointsPerLane = 4;
 constexpr int kStride = kPointsPerLane * kWarpSize;
@@ -283,59 +266,19 @@ __device__ __forceinline__ int elect(Board<T>& board, const Ballot<T>& ballot, i
   return __syncthreads_count(static_cast<int>(is_picked));
 }
 
-// Once only duplicates of picks and holes are left, all of each kind tie, and a round would pick
-// just one. Instead one block fills the slots from `done` on, with a thread for each row in turn.
-template <class T>
-__device__ __noinline__ void finish_in_row_order(const SampleJob job, const Xyz<T>* xyz,
-                                                 Rank<T>* is_taken, int done) {
-  __shared__ int of_warp[kWarpSize];
-  const int thread = thread_in_block();
-  const auto threads = static_cast<int>(blockDim.x);
-  for (int row = job.points.begin + thread; row < job.points.end; row += threads) {
-    is_taken[row] = 0;
-  }
-  __syncthreads();
-  for (int slot = thread; slot < done; slot += threads) {
-    is_taken[job.origin + job.out[slot]] = 1;
-  }
-  for (const bool is_finite : {true, false}) {
-    for (int first = job.points.begin; first < job.points.end && done < job.picks;
-         first += threads) {
-      __syncthreads();
-      const int row = first + thread;
-      const bool is_next =
-          row < job.points.end && is_taken[row] == 0 && xyz[row].is_finite() == is_finite;
-      const unsigned votes = lanes_with(is_next);
-      if (thread_in_warp() == 0) {
-        of_warp[warp_in_block()] = __popc(votes);
-      }
-      const int count = __syncthreads_count(static_cast<int>(is_next));
-      const int slot =
-          done + __popc(votes & ((1U << thread_in_warp()) - 1)) +
-          __reduce_add_sync(kWholeWarp,
-                            thread_in_warp() < warp_in_block() ? of_warp[thread_in_warp()] : 0);
-      if (is_next && slot < job.picks) {
-        job.write(slot, row);
-      }
-      done += count;
-    }
-  }
-}
-
 // Leaves clouds of up to `done_size` points alone. `stored` holds the rank at each position.
+// It stops once only duplicates and holes are left, and then lowers the cloud's `filled`.
 template <class T>
 __global__ void __launch_bounds__(kBuckets)
     sample_in_rounds(const SampleParams params, const Tree<T> tree, Rank<T>* stored, int done_size,
-                     const kernel::FaultSink faults) {
+                     int* filled, const kernel::FaultSink faults) {
   Board<T>& board = *kernel::cuda::dynamic_shared<Board<T>>();
   const Cluster cluster;
-  const auto* xyz = static_cast<const Xyz<T>*>(params.xyz);
-  SampleJob job(params, static_cast<int>(blockIdx.x) / cluster.size, faults);
+  const SampleJob job(params, static_cast<int>(blockIdx.x) / cluster.size, faults);
   const int thread = thread_in_block();
   if (job.points.size() <= done_size) {
     return;
   }
-  start_at_finite_point(job, xyz);
   if (cluster.rank == 0) {
     job.write_spare_slots(thread, static_cast<int>(blockDim.x));
   }
@@ -353,19 +296,18 @@ __global__ void __launch_bounds__(kBuckets)
   Ranked<T> farthest{kTaken, own.size() > 0 ? job.start : kHighest<int>};
   board.buckets[thread] = {{{}, farthest.row}, kTaken, kTaken, kTaken};
   if (thread == 0) {
-    board.picks[0] = {xyz[job.start], job.start};
+    board.picks[0] = {static_cast<const Xyz<T>*>(params.xyz)[job.start], job.start};
     board.visit_count = 0;
   }
   cluster.synchronize();
 
-  int done = 0;
-  for (int round = 0, count = 1;; ++round) {
+  for (int round = 0, done = 0, count = 1;; ++round) {
     if (thread < count && cluster.rank == 0) {
       job.write(done + thread, board.picks[thread].row);
     }
     done += count;
     if (done == job.picks) {
-      break;
+      return;
     }
 
     if (own.size() > 0) {
@@ -399,16 +341,10 @@ __global__ void __launch_bounds__(kBuckets)
     cluster.synchronize();
     count = elect(board, ballot, kernel::lesser(kPicksPerRound, job.picks - done));
     if (count == 1 && warp_max(ballot.nominees[thread_in_warp()].rank) <= 0) {
-      break;
-    }
-  }
-  if (cluster.rank == 0) {
-    if (done < job.picks) {
-      finish_in_row_order(job, xyz, stored, done);
-    }
-    __syncthreads();
-    if (thread == 0) {
-      job.drop_holes(xyz);
+      if (thread == 0 && cluster.rank == 0) {
+        filled[blockIdx.x / cluster.size] = done;
+      }
+      return;
     }
   }
 }

@@ -53,6 +53,18 @@ struct HubCopies {
     return hubs != nullptr && row >= 0 && __ldg(hubs + slot) == row ? slot : -1;
   }
 
+  // Whether any of `count` rows from `first` on is a hub. A whole warp calls this.
+  [[nodiscard]] __device__ __forceinline__ bool has_any(int first, int count) const {
+    static_assert(kHubSlots == 4 * kernel::cuda::kWarpSize);
+    if (hubs == nullptr) {
+      return false;
+    }
+    const int4 own = __ldg(reinterpret_cast<const int4*>(hubs) + kernel::cuda::thread_in_warp());
+    const auto is_among = [&](int row) { return row >= first && row - first < count; };
+    return __any_sync(kernel::cuda::kWholeWarp, is_among(own.x) || is_among(own.y) ||
+                                                    is_among(own.z) || is_among(own.w)) != 0;
+  }
+
   // The calling warp's copy.
   [[nodiscard]] __device__ __forceinline__ Cell* copy(int slot) const {
     const auto warp =
@@ -61,7 +73,7 @@ struct HubCopies {
   }
 
   // The sum of a column's copies, which it clears.
-  [[nodiscard]] __device__ __noinline__ Cell take(int slot, int column) const {
+  [[nodiscard]] __device__ __forceinline__ Cell take(int slot, int column) const {
     Cell* first = cells + slot * kHubCopies * pitch + column;
     Cell sum = 0;
 #pragma unroll 16
