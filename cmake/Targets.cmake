@@ -45,7 +45,9 @@ function(offgrid_public_library target name)
   add_library(${target} SHARED ${ARGN})
   add_library(offgrid::${name} ALIAS ${target})
   offgrid_configure_host(${target})
-  set_target_properties(${target} PROPERTIES EXPORT_NAME ${name} SOVERSION ${PROJECT_VERSION_MAJOR})
+  # A minor version may change the layout of structs, so an older program must not load it.
+  set_target_properties(${target} PROPERTIES
+    EXPORT_NAME ${name} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
   target_include_directories(${target}
     PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_compile_features(${target} PUBLIC cxx_std_17)

@@ -142,6 +142,9 @@ void Configuration::use_data(const std::string& name, const std::string& fingerp
 }
 
 void Configuration::use_generated_data() {
+  const Json* trained = saved_value(Part::kData, "data");
+  TORCH_CHECK(resumes() || trained == nullptr || *trained == "generated", file(),
+              ": was trained on ", brief(*trained), ", and not on generated data. Pass --data");
   use_data("generated", "seed " + to_text(record_.run.at("seed")));
 }
 

@@ -42,6 +42,13 @@ struct PackParams {
   uint32_t* bits;
 };
 
+// Turns an integer mask into a bool one. A negative value means an additive mask, and is a fault.
+struct TokenMaskParams {
+  int64_t count;
+  kernel::IndexView values;
+  bool* mask;
+};
+
 // Sets bits in zeroed words. With `is_flat`, each matrix lists row * columns + column. Without,
 // each row lists its columns, or -1.
 struct MarkParams {
@@ -227,6 +234,7 @@ struct PrimitiveParams {
 };
 
 void run(const PackParams& params, const kernel::CpuContext& context);
+void run(const TokenMaskParams& params, const kernel::CpuContext& context);
 void run(const MarkParams& params, const kernel::CpuContext& context);
 void run(const TransposeParams& params, const kernel::CpuContext& context);
 void run(const AttentionParams& params, const kernel::CpuContext& context);
@@ -239,6 +247,7 @@ void run(const EntryRowsParams& params, const kernel::CpuContext& context);
 void run(const PrimitiveParams& params, const kernel::CpuContext& context);
 
 void run(const PackParams& params, const kernel::CudaContext& context);
+void run(const TokenMaskParams& params, const kernel::CudaContext& context);
 void run(const MarkParams& params, const kernel::CudaContext& context);
 void run(const TransposeParams& params, const kernel::CudaContext& context);
 void run(const AttentionParams& params, const kernel::CudaContext& context);

@@ -52,7 +52,16 @@ Tensor token_mask(std::string_view op, std::string_view name, const std::optiona
   TORCH_CHECK(at::isIntegralType(mask->scalar_type(), /*includeBool=*/true), op, ": ", name,
               " must be bool or integer, but is ", mask->scalar_type(),
               ". Pass mask == 0 for an additive mask, and mask != 0 for one of ones and zeros");
-  return mask->to(at::kBool).contiguous();
+  if (!at::isSignedType(mask->scalar_type())) {
+    return mask->to(at::kBool).contiguous();
+  }
+  core::Launch launch(op, mask->device());
+  const Tensor values = mask->to(mask->element_size() == 8 ? at::kLong : at::kInt).contiguous();
+  const Tensor flags = core::allocate(values.sizes(), at::kBool, values.device());
+  launch(TokenMaskParams{.count = values.numel(),
+                         .values = core::index_view(values),
+                         .mask = core::output_as<bool>(flags)});
+  return flags;
 }
 
 Tensor allocate_like(const Tensor& tokens, int64_t features) {

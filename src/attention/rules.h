@@ -29,6 +29,15 @@ OFFGRID_KERNEL_FN uint32_t* marked_word(const MarkParams& p, int64_t i,
   return p.bits + (row * tiles_in(p.shape.columns) + column / kTile);
 }
 
+OFFGRID_KERNEL_FN void convert_mask_value(const TokenMaskParams& p, int64_t i,
+                                          const kernel::FaultSink& faults) {
+  const int64_t value = p.values[i];
+  if (value < 0) {
+    faults.report({kernel::FaultKind::kNegativeMask, i, value, 0});
+  }
+  p.mask[i] = value != 0;
+}
+
 struct BlockPair {
   int64_t row;
   int64_t column;

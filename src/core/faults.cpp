@@ -58,6 +58,9 @@ std::string cause(const kernel::Fault& fault) {
     case FaultKind::kNegativeDegree:
       return c10::str("the weights of the edges into node ", position,
                       " add up to a negative degree, which has no square root");
+    case FaultKind::kNegativeMask:
+      return c10::str("the mask has the negative value ", value, " at position ", position,
+                      ". Pass mask == 0 for an additive mask");
   }
   return "unknown fault";
 }
@@ -66,7 +69,8 @@ std::string cause(const kernel::Fault& fault) {
 
 const char* lasting_name(std::string_view op) {
   static std::mutex mutex;
-  static std::set<std::string, std::less<>> names;
+  // Never destroyed, since a fault may be described as the program exits.
+  static auto& names = *new std::set<std::string, std::less<>>;
   const std::scoped_lock lock(mutex);
   const auto known = names.find(op);
   return (known != names.end() ? known : names.emplace(op).first)->c_str();

@@ -115,7 +115,7 @@ int64_t weight_among_others(const NumberTable& table, const Names& names, EdgeWe
 
 // Where the source and the target come first.
 int64_t weight_in_order(const NumberTable& table, const Names& names, EdgeWeights wanted) {
-  // Dates such as 20040415 and Unix times are above this, and the lightest edge seldom is.
+  // Dates such as 20040415 and Unix times are above this, and the median weight seldom is.
   constexpr double kEarliestTime = 1e7;
   if (table.columns() == 2) {
     return kNoColumn;
@@ -128,18 +128,42 @@ int64_t weight_in_order(const NumberTable& table, const Names& names, EdgeWeight
   }
   const at::Tensor third = table.doubles().select(1, 2);
   table.expect_numbers(2, third.isnan().all().item<bool>() ? kCure : "");
-  TORCH_CHECK(!third.ge(kEarliestTime).all().item<bool>(), table.file(),
+  TORCH_CHECK(2 * third.ge(kEarliestTime).sum().item<int64_t>() <= table.rows(), table.file(),
               ": the third column looks like times, not weights", kCure);
   return 2;
 }
 
-// In "id,a,b" and "n,a,b,c" the first two columns need not be the ends.
+// Whether two columns have names that usually go to the ends of an edge, such as node1 and node2.
+bool is_pair_of_ends(const std::string& first, const std::string& second) {
+  const std::string one = lower_case(first);
+  const std::string other = lower_case(second);
+  const auto pairs = {"u v",     "v w",       "s t", "i j", "h t", "head tail", "subject object",
+                      "row col", "row column"};
+  return std::ranges::count(pairs, one + " " + other) > 0 ||
+         (one.ends_with('1') && other == one.substr(0, one.size() - 1) + '2');
+}
+
+// In "id,a,b", "head,relation,tail" and "n,a,b,c" the first two columns need not be the ends.
+bool may_have_ends_elsewhere(const Names& names, EdgeWeights wanted) {
+  if (role_of(names[2]) == Role::kUnknown && names.size() > 3 &&
+      wanted == EdgeWeights::kIfPresent) {
+    return true;
+  }
+  if (is_pair_of_ends(names[0], names[1])) {
+    return false;
+  }
+  const auto is_no_end = [&](size_t column) {
+    const Role role = role_of(names[column]);
+    return role == Role::kWeight || (role == Role::kOther && role_of(names[2]) == Role::kUnknown);
+  };
+  return is_no_end(0) || is_no_end(1) || is_pair_of_ends(names[0], names[2]) ||
+         is_pair_of_ends(names[1], names[2]);
+}
+
 void check_ends_come_first(const NumberTable& table, const Names& names, EdgeWeights wanted) {
   TORCH_CHECK(table.columns() >= 2, table.where(0), ": expected a source and a target, but found ",
               table.columns(), " value");
-  const bool is_in_doubt = names.size() > 2 && role_of(names[2]) == Role::kUnknown &&
-                           (role_of(names[0]) == Role::kOther ||
-                            (names.size() > 3 && wanted == EdgeWeights::kIfPresent));
+  const bool is_in_doubt = names.size() > 2 && may_have_ends_elsewhere(names, wanted);
   TORCH_CHECK(!is_in_doubt, table.file(), ": has ", names.size(),
               " columns, so its header must name the 'source' and the 'target'");
 }

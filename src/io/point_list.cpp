@@ -51,7 +51,6 @@ class ScanCounts {
     where_ = lines.where();
     first_row_ = rows;
     promised_ = lines.count(fields_[0]);
-    lines.expect_bytes(fewest_text_bytes(3 * static_cast<double>(promised_)));
     return true;
   }
 

@@ -201,6 +201,12 @@ TEST_P(Attention, RefusesAMaskThatMightBeAdditive) {
            [&] { adaptive(x, additive); }}) {
     EXPECT_TRUE(fails_with(call, {"must be bool or integer", "mask == 0"}));
   }
+  for (const at::ScalarType dtype : {at::kChar, at::kInt, at::kLong}) {
+    const Tensor negative = longs({0, 0, -100}).view({1, 3}).to(dtype);
+    EXPECT_TRUE(holds(attend(negative.div(100, "floor") + 1), {2, 2, 2}));
+    EXPECT_TRUE(fails_with([&] { attend(negative); }, {"-100 at position 2", "mask == 0"}));
+    EXPECT_TRUE(fails_with([&] { adaptive(x, negative); }, {"-100 at position 2"}));
+  }
 }
 
 TEST_P(Attention, ExplainsBadLayouts) {

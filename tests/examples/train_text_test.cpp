@@ -43,6 +43,8 @@ TEST_P(TrainText, KeepsItsVocabularyOnOtherText) {
   succeed("--data first.txt --length 32 --hidden 16 --layers 1 --epochs 1 --out first");
   const std::string weights = " --weights first/model.safetensors --out second";
 
+  expect_failure("--epochs 1" + weights, "not on generated data. Pass --data");
+
   // Here z would be the second token, and not the fourth.
   write("fewer.txt", "zzzzzzzzzz");
   const nlohmann::json tested = result_of("--data fewer.txt --epochs 0" + weights);

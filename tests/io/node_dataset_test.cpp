@@ -155,7 +155,8 @@ TEST_F(NodeFiles, ArraysComeWithAnEdgeListAndASplit) {
 }
 
 TEST_F(NodeFiles, ArrayErrorsNameTheCause) {
-  const auto expect_error = [&](const char* edges, const Tensor& labels, const Names& message) {
+  const auto expect_error = [&](const std::string& edges, const Tensor& labels,
+                                const Names& message) {
     EXPECT_TRUE(fails_with([&] { std::ignore = arrays(edges, labels); }, message));
   };
   const Tensor good = at::arange(4);
@@ -165,7 +166,11 @@ TEST_F(NodeFiles, ArrayErrorsNameTheCause) {
   expect_error(",a,b\n0,1,2\n", good, {"row numbers"});
   expect_error("source,target,cost\n0,1,2\n", good, {"'cost' may hold weights"});
   expect_error("source target weight\n0 1\n", good, {"line 2", "for each name"});
-  expect_error("id,a,b\n0,1,2\n", good, {"must name the 'source'"});
+  for (const std::string header :
+       {"id,a,b", "head,relation,tail", "h,r,t", "weight,u,v", "row,u,v", "frame,node1,node2"}) {
+    expect_error(header + "\n0,1,2\n", good, {"must name the 'source'"});
+  }
+  expect_error("0 1 0\n1 2 1082040961\n2 3 1082040999\n", good, {"looks like times"});
   expect_error("n,a,b,c\n0,1,2,3\n", good, {"must name the 'source'"});
   expect_error("0\n", good, {"line 1", "found 1 value"});
   expect_error("0,1,2,05\n", good, {"a comma inside a number"});

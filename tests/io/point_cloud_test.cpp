@@ -82,7 +82,7 @@ TEST_F(PointFiles, ReadsPtsScans) {
                           {"1\n" + first + second, "counts 1 points, but 2 follow"},
                           {"2\n" + first + "1\n" + second, "counts 2 points, but 1 follow"},
                           {first + "0\n", "line 2: expected x, y and z"},
-                          {"999999999999\n" + first, "counts in its header need at least"}});
+                          {"999999999999\n" + first, "counts 999999999999 points, but 1 follow"}});
 }
 
 TEST_F(PointFiles, DoesNotGuessTheColumnsOfAScan) {

@@ -75,8 +75,8 @@ class BlockLayout {
 };
 
 struct AttentionOptions {
-  /// Bool or integer [B, Lk], nonzero for a real key. A floating mask might be an additive one, and
-  /// is refused. Masked keys and values may hold anything, even NaN.
+  /// Bool or integer [B, Lk], nonzero for a real key. A floating mask or a negative value might be
+  /// additive, and is refused. Masked keys and values may hold anything, even NaN.
   std::optional<at::Tensor> key_mask = std::nullopt;
   /// Query i sees key j only if j <= i + Lk - Lq.
   bool causal = false;

@@ -22,6 +22,12 @@ void run(const PackParams& params, const kernel::CpuContext& /*context*/) {
   });
 }
 
+void run(const TokenMaskParams& params, const kernel::CpuContext& context) {
+  for (int64_t i = 0; i < params.count; ++i) {
+    convert_mask_value(params, i, context.faults);
+  }
+}
+
 void run(const MarkParams& params, const kernel::CpuContext& context) {
   const int64_t count =
       params.shape.matrices * (params.is_flat ? 1 : params.shape.rows) * params.list_length;

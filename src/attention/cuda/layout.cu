@@ -25,6 +25,12 @@ __global__ void pack(PackParams p) {
   }
 }
 
+__global__ void convert_mask(TokenMaskParams p, kernel::FaultSink faults) {
+  if (thread_in_grid() < p.count) {
+    convert_mask_value(p, thread_in_grid(), faults);
+  }
+}
+
 __global__ void mark(MarkParams p, int64_t count, kernel::FaultSink faults) {
   uint32_t bit = 0;
   if (uint32_t* word =
@@ -61,6 +67,10 @@ __global__ void transpose(TransposeParams p) {
 
 void run(const PackParams& params, const kernel::CudaContext& context) {
   launch(pack, blocks_for(params.shape.words() * kWarpSize), kThreads, context, params);
+}
+
+void run(const TokenMaskParams& params, const kernel::CudaContext& context) {
+  launch(convert_mask, blocks_for(params.count), kThreads, context, params, context.faults);
 }
 
 void run(const MarkParams& params, const kernel::CudaContext& context) {

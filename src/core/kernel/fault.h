@@ -26,6 +26,7 @@ enum class FaultKind : uint8_t {
   kPsiNotSorted,       // the entry at position belongs before the one that it follows
   kPsiRun,             // the run offset at position, value, does not fit the limit entries
   kNegativeDegree,     // of the node at position
+  kNegativeMask,       // value, at position in a mask of tokens
 };
 
 struct Fault {

@@ -129,15 +129,15 @@ void sample(const SampleParams& params, const kernel::CudaContext& context) {
     auto* ranks = context.scratch->take<Rank<T>>(clouds.rows);
     int* filled = context.scratch->take<int>(clouds.count);
     auto* starts = context.scratch->take<int64_t>(clouds.count);
-    launch(start_sampling<T>, clouds.count, kBuckets, context, params, starts, filled,
+    launch(start_sampling<T>, clouds.count, kHoleThreads, context, params, starts, filled,
            context.faults);
     SampleParams started = params;
     started.start = {.data = starts, .is_int64 = true};
     launch(sample_in_rounds<T>, int64_t{clouds.count} * cluster,
            {std::max(kBuckets / cluster, kFewestThreads), sizeof(Board<T>), cluster}, context,
            started, tree, ranks, capacity, filled, context.faults);
-    launch(finish_sampling<T>, clouds.count, kBuckets, context, started, ranks, capacity, filled,
-           context.faults);
+    launch(finish_sampling<T>, clouds.count, kHoleThreads, context, started, ranks, capacity,
+           filled, context.faults);
   }
 }
 

@@ -12,10 +12,13 @@ using kernel::cuda::thread_in_block;
 using kernel::cuda::thread_in_warp;
 using kernel::cuda::warp_in_block;
 
+constexpr int kHoleThreads = 1024;
+
 // A block owns a cloud. It finds the first pick, and takes it that the rounds will fill every slot.
 template <class T>
-__global__ void start_sampling(const SampleParams params, int64_t* starts, int* filled,
-                               const kernel::FaultSink faults) {
+__global__ void __launch_bounds__(kHoleThreads)
+    start_sampling(const SampleParams params, int64_t* starts, int* filled,
+                   const kernel::FaultSink faults) {
   __shared__ int fewest_steps;
   const auto* xyz = static_cast<const Xyz<T>*>(params.xyz);
   const SampleJob job(params, static_cast<int>(blockIdx.x), faults);
@@ -77,8 +80,9 @@ __device__ __forceinline__ void finish_in_row_order(const SampleJob& job, const 
 
 // A block owns a cloud of over `done_size` points, of which `filled` slots are written.
 template <class T>
-__global__ void finish_sampling(const SampleParams params, Rank<T>* is_taken, int done_size,
-                                const int* filled, const kernel::FaultSink faults) {
+__global__ void __launch_bounds__(kHoleThreads)
+    finish_sampling(const SampleParams params, Rank<T>* is_taken, int done_size, const int* filled,
+                    const kernel::FaultSink faults) {
   const auto* xyz = static_cast<const Xyz<T>*>(params.xyz);
   const SampleJob job(params, static_cast<int>(blockIdx.x), faults);
   if (job.points.size() <= done_size || job.picks == 0) {
