@@ -17,7 +17,7 @@ struct Xyz {
   T z;
 
   [[nodiscard]] OFFGRID_KERNEL_FN bool is_finite() const {
-    return std::isfinite(x) && std::isfinite(y) && std::isfinite(z);
+    return x * 0 + y * 0 + z * 0 == 0;  // with no branch, so that the three loads overlap
   }
 };
 

@@ -29,23 +29,28 @@ Tensor clear_holes(std::string_view op, Tensor rows, const Tensor& xyz) {
 // copy. Only the weight's gradient sums over the points, and needs the copy.
 struct LinearWithoutHoles : core::Function<LinearWithoutHoles> {
   static Tensor forward(AutogradContext* context, const Tensor& rows, const Tensor& weight,
-                        const Tensor& xyz, std::string_view op) {
+                        const Tensor& xyz, std::string_view op, bool are_holes_read) {
     context->save_for_backward({rows, weight, xyz});
     context->saved_data["op"] = op;
-    return clear_holes(op, at::mm(rows, weight.t()), xyz);
+    context->saved_data["are_holes_read"] = are_holes_read;
+    const Tensor products = at::mm(rows, weight.t());
+    return are_holes_read ? clear_holes(op, products, xyz) : products;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     const variable_list saved = context->get_saved_variables();
     const std::string_view op = context->saved_data["op"].toStringView();
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    variable_list gradients(4);
+    variable_list gradients(5);
     if (context->needs_input_grad(1)) {
       gradients[1] = at::mm(
           grads[0].t(), clear_holes(op, saved[0].clone(at::MemoryFormat::Contiguous), saved[2]));
     }
     if (context->needs_input_grad(0)) {
-      gradients[0] = clear_holes(op, at::mm(grads[0], saved[1]), saved[2]);
+      const Tensor of_rows = at::mm(grads[0], saved[1]);
+      gradients[0] = context->saved_data["are_holes_read"].toBool()
+                         ? clear_holes(op, of_rows, saved[2])
+                         : of_rows;
     }
     return gradients;
   }
@@ -59,9 +64,10 @@ Holes holes_of(const Tensor& xyz) {
 }
 
 Tensor linear_without_holes(std::string_view op, const Tensor& rows, const Tensor& weight,
-                            const Tensor& xyz) {
+                            const Tensor& xyz, bool are_holes_read) {
   const at::ScalarType dtype = core::autocast_dtype(weight);
-  return LinearWithoutHoles::apply(rows.to(dtype), weight.to(dtype), widened(xyz.detach()), op);
+  return LinearWithoutHoles::apply(rows.to(dtype), weight.to(dtype), widened(xyz.detach()), op,
+                                   are_holes_read);
 }
 
 }  // namespace offgrid::points

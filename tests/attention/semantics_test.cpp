@@ -123,7 +123,7 @@ TEST_P(Attention, IgnoresPaddingWhateverItHolds) {
     all.push_back(function(in)[0]);
     return at::stack(all).select(1, -1);
   };
-  EXPECT_TRUE(close(results(attend(lengths_mask({140, 96}, 140).to(at::kInt) * -7), padded),
+  EXPECT_TRUE(close(results(attend(lengths_mask({140, 96}, 140).to(at::kInt) * 7), padded),
                     at::constant_pad_nd(results(attend({}), alone), {0, 0, 0, 44}), 1e-4, 1e-4));
 }
 

@@ -12,14 +12,29 @@ namespace {
 
 constexpr int kRegisterThreads = 512;
 constexpr int kMostPerThread = 8;
+constexpr int kFewWarps = 4;
 constexpr int kRegisterCapacity = kRegisterThreads * kMostPerThread;
 
+// The first of those with the highest rank. It overwrites `points`.
+template <class T, int kCount>
+__device__ __forceinline__ Ranked<T> first_highest(Ranked<T> (&points)[kCount]) {
+#pragma unroll
+  for (int step = 1; step < kCount; step *= 2) {
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2 * step) {
+      points[i] = points[i + step].rank > points[i].rank ? points[i + step] : points[i];
+    }
+  }
+  return points[0];
+}
+
 // A block owns a cloud. A thread keeps a few points in registers, and a pick costs one barrier.
-// Clouds that do not fit are left alone.
-template <class T, int kPerThread>
+// With kFewWarps or fewer, each thread compares the warps' best itself, which is sooner than two
+// more reductions. Clouds that do not fit are left alone.
+template <class T, int kPerThread, bool kHasFewWarps>
 __global__ void __launch_bounds__(kRegisterThreads)
     sample_in_registers(const SampleParams params, const kernel::FaultSink faults) {
-  __shared__ Ranked<T> best_of_warp[2][kRegisterThreads / kWarpSize];
+  alignas(16) __shared__ Ranked<T> best_of_warp[2][kRegisterThreads / kWarpSize];
   SampleJob job(params, static_cast<int>(blockIdx.x), faults);
   const auto threads = static_cast<int>(blockDim.x);
   if (job.points.size() > threads * kPerThread) {
@@ -36,6 +51,9 @@ __global__ void __launch_bounds__(kRegisterThreads)
   const auto* __restrict__ xyz = static_cast<const Xyz<T>*>(params.xyz);
   const int first_row = job.points.begin + thread_in_block() * kPerThread;
   const int warp_to_read = kernel::lesser(thread_in_warp(), warps - 1);
+  if (const int absent = warps + thread_in_block(); kHasFewWarps && absent < kFewWarps) {
+    best_of_warp[0][absent] = best_of_warp[1][absent] = {kTaken, 0};
+  }
   // The row with the highest rank in the cloud. Calls in a row must differ in `parity`.
   const auto highest = [&](const Rank<T>(&of_row)[kPerThread], int parity) {
     Ranked<T> best[kPerThread];
@@ -43,20 +61,23 @@ __global__ void __launch_bounds__(kRegisterThreads)
     for (int i = 0; i < kPerThread; ++i) {
       best[i] = {of_row[i], first_row + i};
     }
-#pragma unroll
-    for (int step = 1; step < kPerThread; step *= 2) {
-#pragma unroll
-      for (int i = 0; i < kPerThread; i += 2 * step) {
-        best[i] = best[i + step].rank > best[i].rank ? best[i + step] : best[i];
-      }
-    }
+    const Ranked<T> own = first_highest(best);
     // Rows rise with the lane, so the first leader has the lowest.
-    const unsigned leaders = lanes_with(best[0].rank == warp_max(best[0].rank));
+    const unsigned leaders = lanes_with(own.rank == warp_max(own.rank));
     if ((leaders & -leaders) == 1U << thread_in_warp()) {
-      best_of_warp[parity][warp_in_block()] = best[0];
+      best_of_warp[parity][warp_in_block()] = own;
     }
     asm volatile("bar.sync 1, %0;" ::"r"(warps * kWarpSize) : "memory");
-    return best_of_warp[parity][warp_to_read].farthest_in_warp().row;
+    if constexpr (kHasFewWarps) {
+      Ranked<T> of_warps[kFewWarps];
+#pragma unroll
+      for (int i = 0; i < kFewWarps; ++i) {
+        of_warps[i] = best_of_warp[parity][i];
+      }
+      return first_highest(of_warps).row;
+    } else {
+      return best_of_warp[parity][warp_to_read].farthest_in_warp().row;
+    }
   };
 
   Xyz<T> at[kPerThread];
@@ -73,6 +94,7 @@ __global__ void __launch_bounds__(kRegisterThreads)
   job.start = highest(as_start, 1);
 
   int pick = job.start;
+#pragma unroll 2
   for (int slot = 0; slot < job.picks; ++slot) {
     const Xyz<T> picked = xyz[pick];
     if (thread_in_block() == 0) {
@@ -116,12 +138,14 @@ void sample(const SampleParams& params, const kernel::CudaContext& context) {
   if (clouds.mean_size() <= kRegisterCapacity) {
     const int wanted =
         std::min({clouds.size_bound(), 3 * clouds.mean_size() + 1, kRegisterCapacity});
-    const int per_thread = wanted > 512 ? kMostPerThread : kMostPerThread / 2;
+    const int per_thread =
+        wanted > kFewWarps * kWarpSize * kMostPerThread / 2 ? kMostPerThread : kMostPerThread / 2;
     const int warps = std::max(1, kernel::ceil_div(wanted, per_thread * kWarpSize));
     capacity = warps * kWarpSize * per_thread;
-    launch(per_thread == kMostPerThread ? sample_in_registers<T, kMostPerThread>
-                                        : sample_in_registers<T, kMostPerThread / 2>,
-           clouds.count, warps * kWarpSize, context, params, context.faults);
+    auto* entry = warps <= kFewWarps ? sample_in_registers<T, kMostPerThread, true>
+                                     : sample_in_registers<T, kMostPerThread, false>;
+    entry = per_thread < kMostPerThread ? sample_in_registers<T, kMostPerThread / 2, true> : entry;
+    launch(entry, clouds.count, warps * kWarpSize, context, params, context.faults);
   }
   if (clouds.size_bound() > capacity) {
     const Tree<T> tree = build_tree(static_cast<const Xyz<T>*>(params.xyz), clouds, context);
@@ -129,8 +153,7 @@ void sample(const SampleParams& params, const kernel::CudaContext& context) {
     auto* ranks = context.scratch->take<Rank<T>>(clouds.rows);
     int* filled = context.scratch->take<int>(clouds.count);
     auto* starts = context.scratch->take<int64_t>(clouds.count);
-    launch(start_sampling<T>, clouds.count, kHoleThreads, context, params, starts, filled,
-           context.faults);
+    launch(start_sampling<T>, clouds.count, kHoleThreads, context, params, starts, context.faults);
     SampleParams started = params;
     started.start = {.data = starts, .is_int64 = true};
     launch(sample_in_rounds<T>, int64_t{clouds.count} * cluster,

@@ -14,11 +14,10 @@ using kernel::cuda::warp_in_block;
 
 constexpr int kHoleThreads = 1024;
 
-// A block owns a cloud. It finds the first pick, and takes it that the rounds will fill every slot.
+// A block owns a cloud. A thread searches every kHoleThreads-th point for the first pick.
 template <class T>
 __global__ void __launch_bounds__(kHoleThreads)
-    start_sampling(const SampleParams params, int64_t* starts, int* filled,
-                   const kernel::FaultSink faults) {
+    start_sampling(const SampleParams params, int64_t* starts, const kernel::FaultSink faults) {
   __shared__ int fewest_steps;
   const auto* xyz = static_cast<const Xyz<T>*>(params.xyz);
   const SampleJob job(params, static_cast<int>(blockIdx.x), faults);
@@ -35,7 +34,6 @@ __global__ void __launch_bounds__(kHoleThreads)
   }
   if (thread_in_block() == 0) {
     starts[blockIdx.x] = start - job.points.begin;
-    filled[blockIdx.x] = job.picks;
   }
 }
 

@@ -14,6 +14,7 @@
 
 namespace offgrid::points::cuda {
 
+using kernel::cuda::AllGather;
 using kernel::cuda::Cluster;
 using kernel::cuda::thread_in_block;
 using kernel::cuda::thread_in_warp;
@@ -61,7 +62,7 @@ template <class T>
 struct Board {
   Summary<T> buckets[kBuckets];
   Visit visits[kBuckets];
-  Ballot<T> ballots[2];  // other blocks may be a round ahead
+  AllGather<Ballot<T>> ballots[2];  // other blocks may be a round ahead
   Rank<T> bounds[kNominees];
   bool is_lowered[kNominees];
   Point<T> picks[kPicksPerRound];
@@ -178,28 +179,29 @@ __device__ __forceinline__ void update_bucket(Board<T>& board, const Tree<T>& tr
 
 // `own` is the farthest point of the thread's bucket. A lane writes to the block of its number.
 template <class T>
-__device__ __forceinline__ void nominate(const Board<T>& board, Ballot<T>& ballot,
+__device__ __forceinline__ void nominate(const Board<T>& board, AllGather<Ballot<T>>& ballot,
                                          const Cluster& cluster, int warp, Ranked<T> own) {
   const bool writes = thread_in_warp() < cluster.size;
-  Ballot<T>& target = *cluster.in_block(&ballot, writes ? thread_in_warp() : 0);
 #pragma unroll
   for (int i = 0; i < kNomineesPerWarp; ++i) {
     const Ranked<T> best = own.farthest_in_warp();
     const int lane = first_lane_with(own.row == best.row && own.rank == best.rank);
     if (writes) {
-      target.nominees[i * kWarpSize + warp] = board.buckets[warp_in_block() * kWarpSize + lane];
+      ballot.send(cluster, thread_in_warp(), ballot.value.nominees[i * kWarpSize + warp],
+                  board.buckets[warp_in_block() * kWarpSize + lane]);
     }
     own = lane == thread_in_warp() ? Ranked<T>{kTaken - 1, kHighest<int>} : own;
   }
   const Rank<T> left_out = warp_max(own.rank);
   if (writes) {
-    target.best_left_out[warp] = left_out;
+    ballot.send(cluster, thread_in_warp(), ballot.value.best_left_out[warp], left_out);
   }
 }
 
 // Picking one at a time would take the nominees from the farthest down, skip those that an earlier
 // pick has lowered, and stop where some bucket's other points might come first. All of that can be
-// read off the pairs of nominees at once. A team of lanes owns a nominee. Returns how many.
+// read off the pairs of nominees at once. A team of lanes owns a nominee. Returns how many it
+// picks, which is 0 once only duplicates of picks and holes are left.
 template <class T>
 __device__ __forceinline__ int elect(Board<T>& board, const Ballot<T>& ballot, int most) {
   constexpr int kPairs = kNominees / kLanesPerNominee;
@@ -258,8 +260,8 @@ __device__ __forceinline__ int elect(Board<T>& board, const Ballot<T>& ballot, i
     bound = kernel::greater(bound, board.bounds[i * kWarpSize + thread_in_warp()]);
   }
   bound = warp_max(bound);
-  const bool is_picked =
-      has_nominee && lane == 0 && !is_lowered && place < most && (place == 0 || own.rank > bound);
+  const bool is_picked = has_nominee && lane == 0 && !is_lowered && place < most && own.rank > 0 &&
+                         (place == 0 || own.rank > bound);
   if (is_picked) {
     board.picks[place] = own.farthest;
   }
@@ -267,7 +269,7 @@ __device__ __forceinline__ int elect(Board<T>& board, const Ballot<T>& ballot, i
 }
 
 // Leaves clouds of up to `done_size` points alone. `stored` holds the rank at each position.
-// It stops once only duplicates and holes are left, and then lowers the cloud's `filled`.
+// `filled` gets the number of each cloud's slots that were written.
 template <class T>
 __global__ void __launch_bounds__(kBuckets)
     sample_in_rounds(const SampleParams params, const Tree<T> tree, Rank<T>* stored, int done_size,
@@ -298,6 +300,8 @@ __global__ void __launch_bounds__(kBuckets)
   if (thread == 0) {
     board.picks[0] = {static_cast<const Xyz<T>*>(params.xyz)[job.start], job.start};
     board.visit_count = 0;
+    board.ballots[0].prepare(cluster);
+    board.ballots[1].prepare(cluster);
   }
   cluster.synchronize();
 
@@ -306,7 +310,10 @@ __global__ void __launch_bounds__(kBuckets)
       job.write(done + thread, board.picks[thread].row);
     }
     done += count;
-    if (done == job.picks) {
+    if (count == 0 || done == job.picks) {
+      if (thread == 0 && cluster.rank == 0) {
+        filled[blockIdx.x / cluster.size] = done;
+      }
       return;
     }
 
@@ -330,7 +337,7 @@ __global__ void __launch_bounds__(kBuckets)
     }
     __syncthreads();
 
-    Ballot<T>& ballot = board.ballots[round % 2];
+    AllGather<Ballot<T>>& ballot = board.ballots[round % 2];
     if (is_owner) {
       farthest = {board.buckets[thread].rank, board.buckets[thread].farthest.row};
       nominate(board, ballot, cluster, buckets.warp_of(thread), farthest);
@@ -338,14 +345,8 @@ __global__ void __launch_bounds__(kBuckets)
     if (thread == 0) {
       board.visit_count = 0;
     }
-    cluster.synchronize();
-    count = elect(board, ballot, kernel::lesser(kPicksPerRound, job.picks - done));
-    if (count == 1 && warp_max(ballot.nominees[thread_in_warp()].rank) <= 0) {
-      if (thread == 0 && cluster.rank == 0) {
-        filled[blockIdx.x / cluster.size] = done;
-      }
-      return;
-    }
+    ballot.wait(cluster, round / 2);
+    count = elect(board, ballot.value, kernel::lesser(kPicksPerRound, job.picks - done));
   }
 }
 

@@ -30,16 +30,18 @@ class Shortlist {
   // Each lane brings one point. The best goes in first, which shuts most of the others out.
   __device__ __forceinline__ void offer(Ranked<T> point, bool is_valid) {
     is_valid = is_valid && precedes(floor_, point) && precedes(point, last_);
-    while (lanes_with(is_valid) != 0) {
-      const Ranked<T> entry = is_valid ? point : nothing();
-      const Ranked<T> best =
-          kByDistance ? entry.nearest_in_warp() : Ranked<T>{0, warp_min(entry.row)};
-      const Ranked<T> above = from_lane(thread_in_warp() - 1);
-      if (precedes(best, own_)) {
-        own_ = thread_in_warp() > 0 && precedes(best, above) ? above : best;
+    if constexpr (kByDistance) {
+      while (lanes_with(is_valid) != 0) {
+        const Ranked<T> best = (is_valid ? point : nothing()).nearest_in_warp();
+        const Ranked<T> above = from_lane(thread_in_warp() - 1);
+        if (precedes(best, own_)) {
+          own_ = thread_in_warp() > 0 && precedes(best, above) ? above : best;
+        }
+        last_ = from_lane(length_ - 1);
+        is_valid = is_valid && point.row != best.row && precedes(point, last_);
       }
-      last_ = from_lane(length_ - 1);
-      is_valid = is_valid && point.row != best.row && precedes(point, last_);
+    } else {
+      insert_rows(is_valid ? point.row : kHighest<int>);
     }
   }
 
@@ -50,6 +52,16 @@ class Shortlist {
   }
 
  private:
+  // Plain integers need no vote and no comparison to find their place.
+  __device__ __forceinline__ void insert_rows(int row) {
+    for (int best = warp_min(row); best < last_.row; best = warp_min(row)) {
+      const int above = __shfl_up_sync(kWholeWarp, own_.row, 1);
+      own_.row = lesser(own_.row, thread_in_warp() > 0 ? kernel::greater(best, above) : best);
+      last_.row = __shfl_sync(kWholeWarp, own_.row, length_ - 1);
+      row = row == best ? kHighest<int> : row;
+    }
+  }
+
   // It follows every point at a finite distance, and no other.
   static __device__ Ranked<T> nothing() {
     return {kByDistance ? infinite_rank<T>() - 1 : 0, kHighest<int>};
@@ -58,8 +70,7 @@ class Shortlist {
     return kByDistance ? a.is_nearer_than(b) : a.row < b.row;
   }
   [[nodiscard]] __device__ __forceinline__ Ranked<T> from_lane(int lane) const {
-    return {kByDistance ? __shfl_sync(kWholeWarp, own_.rank, lane) : 0,
-            __shfl_sync(kWholeWarp, own_.row, lane)};
+    return {__shfl_sync(kWholeWarp, own_.rank, lane), __shfl_sync(kWholeWarp, own_.row, lane)};
   }
 
   Ranked<T> floor_;

@@ -125,16 +125,6 @@ __global__ void __launch_bounds__(kPatchThreads)
 
   constexpr int kRowsAtOnce = kPatchThreads / kTileChannels;
   const int own_channel = thread % kTileChannels;
-  if (sums.hubs.has_any(first_row, kTilePoints) && own_channel < channels) {
-#pragma unroll 1
-    for (int row = first_row + thread / kTileChannels; row - first_row < kTilePoints;
-         row += kRowsAtOnce) {
-      if (const int slot = sums.hubs.slot_of(row); slot >= 0) {
-        const int column = first_channel + own_channel;
-        sums.data[int64_t{row} * sums.pitch + column] += sums.hubs.take(slot, column);
-      }
-    }
-  }
   A loaded[kTilePoints / kRowsAtOnce];
   const auto for_each_row = [&](const auto& body) {
 #pragma unroll
@@ -145,7 +135,20 @@ __global__ void __launch_bounds__(kPatchThreads)
       }
     }
   };
-  for_each_row([](A& value, const A& sum, int /*place*/) { value = sum; });
+  const auto load = [](A& value, const A& sum, int /*place*/) { value = sum; };
+  for_each_row(load);
+  // Hubs are rare, so the loads above do not wait for this test.
+  if (sums.hubs.has_any(first_row, kTilePoints) && own_channel < channels) {
+#pragma unroll 1
+    for (int row = first_row + thread / kTileChannels; row - first_row < kTilePoints;
+         row += kRowsAtOnce) {
+      if (const int slot = sums.hubs.slot_of(row); slot >= 0) {
+        const int column = first_channel + own_channel;
+        sums.data[int64_t{row} * sums.pitch + column] += sums.hubs.take(slot, column);
+      }
+    }
+    for_each_row(load);
+  }
   for_each_row([&](A value, A& sum, int place) {
     sum = 0;
     if (taps.channels_first) {

@@ -97,8 +97,10 @@ class Builder {
     const Tensor rows = channels_last(cast(features, dtype));
     const Tensor matrix = missing > 0 ? at::constant_pad_nd(weight.flatten(1), {0, 0, 0, missing})
                                       : weight.flatten(1);
-    return cast(xyz.defined() ? linear_without_holes(problem.op, rows.flatten(0, -2), matrix, xyz)
-                              : at::linear(rows, matrix).flatten(0, -2),
+    return cast(xyz.defined()
+                    ? linear_without_holes(problem.op, rows.flatten(0, -2), matrix, xyz,
+                                           /*are_holes_read=*/problem.tap_weight.defined())
+                    : at::linear(rows, matrix).flatten(0, -2),
                 dtype);
   }
 

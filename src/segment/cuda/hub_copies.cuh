@@ -22,6 +22,8 @@ __device__ __forceinline__ uint32_t hash_of(uint32_t value, int bits) {
 
 template <class Cell>
 struct HubCopies {
+  static_assert(sizeof(Cell) >= sizeof(int), "the hubs follow the cells in one allocation");
+
   int* hubs = nullptr;    // [kHubSlots]: the row in each slot, or -1. Null if none were sought
   Cell* cells = nullptr;  // [kHubSlots, kHubCopies, pitch]
   int pitch = 0;
@@ -32,15 +34,23 @@ struct HubCopies {
     if (entries < 1 << 18 || rows > INT32_MAX || columns > 256) {
       return {};
     }
-    return sharing(context.scratch->take<int>(kHubSlots), columns, context);
+    HubCopies copies{nullptr, nullptr, pitch_for(columns)};
+    copies.cells = context.scratch->take<Cell>(copies.size() + kHubSlots);
+    copies.hubs = reinterpret_cast<int*>(copies.cells + copies.size());
+    return copies;
+  }
+
+  // Other copies of the same hubs.
+  static HubCopies sharing(int* hubs, int64_t columns, const kernel::CudaContext& context) {
+    HubCopies copies{hubs, nullptr, pitch_for(columns)};
+    copies.cells = context.scratch->take<Cell>(copies.size());
+    return copies;
   }
 
   // Each copy has cache lines of its own.
-  static HubCopies sharing(int* hubs, int64_t columns, const kernel::CudaContext& context) {
+  static int pitch_for(int64_t columns) {
     constexpr int64_t kLine = 128 / sizeof(Cell);
-    HubCopies copies{hubs, nullptr, static_cast<int>(kernel::ceil_div(columns, kLine) * kLine)};
-    copies.cells = context.scratch->take<Cell>(copies.size());
-    return copies;
+    return static_cast<int>(kernel::ceil_div(columns, kLine) * kLine);
   }
 
   [[nodiscard]] OFFGRID_SHARED_FN int64_t size() const {
