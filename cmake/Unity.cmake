@@ -4,13 +4,15 @@
 # More would make an edit to one file slow to rebuild.
 set(offgrid_files_per_unit 8)
 
-# Puts a target's sources into units by folder. A file with flags of its own stays alone.
+# Puts a target's sources into units by folder. A file with flags of its own stays alone, and so
+# does a generated one, which the linter must not need.
 function(offgrid_group_sources target)
   get_target_property(sources ${target} SOURCES)
   list(FILTER sources INCLUDE REGEX "^[^$/].*\\.cpp$")
   foreach(source IN LISTS sources)
     get_source_file_property(is_alone ${source} SKIP_PRECOMPILE_HEADERS)
-    if(is_alone)
+    get_source_file_property(is_generated ${source} GENERATED)
+    if(is_alone OR is_generated)
       continue()
     endif()
     cmake_path(GET source PARENT_PATH folder)

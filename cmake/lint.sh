@@ -29,9 +29,11 @@ units() {
 }
 
 # clang precompiles libtorch's headers in g++'s place, which saves a third of the time or more.
+lenient=-Wno-unknown-warning-option
 header=CMakeFiles/offgrid_header.dir/cmake_pch.hxx.gch
 command=$(ninja -C "$build" -t commands $header | tail -1)
-(cd "$build" && rm -f $header && eval "clang++-$version ${command#* } -fpch-instantiate-templates")
+(cd "$build" && rm -f $header &&
+  eval "clang++-$version ${command#* } -fpch-instantiate-templates $lenient")
 
 status=0
 if grep -q '^OFFGRID_CUDA:BOOL=ON' "$build/CMakeCache.txt"; then
@@ -43,6 +45,7 @@ if grep -q '^OFFGRID_CUDA:BOOL=ON' "$build/CMakeCache.txt"; then
 else
   mapfile -t files < <(printf '%s\n' "${files[@]}" | grep -v '/cuda_')
 fi
-matching '\.cpp$' | units | tidy -p "$build" --checks=-bugprone-suspicious-include || status=1
+matching '\.cpp$' | units | tidy -p "$build" --extra-arg=$lenient \
+  --checks=-bugprone-suspicious-include || status=1
 ((status != 0)) || echo "lint: ${#files[@]} files are clean"
 exit $status

@@ -28,8 +28,7 @@ Tensor join_channels(const QueryAndGroupOptions& options, const Tensor& xyz, con
               features.sizes());
   Tensor offsets = group(widened(xyz), idx) - widened(centres).unsqueeze(-1);
   const Tensor is_void = (idx < 0).logical_or_(offsets.isfinite().all(1).logical_not_());
-  const Tensor grouped =
-      features.defined() ? group(features, idx.masked_fill(is_void, -1)) : Tensor();
+  Tensor grouped = features.defined() ? group(features, idx.masked_fill(is_void, -1)) : Tensor();
   if (!options.use_xyz()) {
     return grouped;
   }

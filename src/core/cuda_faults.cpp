@@ -49,7 +49,7 @@ std::atomic<DeviceFaults*>& faults_of(c10::DeviceIndex device) {
 template <class Visit>
 void for_each_used_device(const Visit& visit) {
   for (c10::DeviceIndex device = 0; device < kMaxDevices; ++device) {
-    if (DeviceFaults* faults = faults_of(device); faults != nullptr) {
+    if (auto* faults = faults_of(device).load(); faults != nullptr) {
       visit(device, *faults);
     }
   }

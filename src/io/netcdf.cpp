@@ -7,6 +7,7 @@
 #include <cmath>
 #include <numeric>
 #include <optional>
+#include <ranges>
 #include <utility>
 
 #include <ATen/ops/arange.h>
@@ -179,8 +180,8 @@ void add_channels(const NetcdfFile& file, const AxisRoles& roles, const Variable
   const std::vector<size_t> shape = file.shape(field);
   std::vector<int64_t> stored_strides(shape.size());
   int64_t count = 1;
-  for (auto axis = axes.rbegin(); axis != axes.rend(); ++axis) {
-    stored_strides[*axis] = std::exchange(count, count * static_cast<int64_t>(shape[*axis]));
+  for (const size_t axis : std::views::reverse(axes)) {
+    stored_strides[axis] = std::exchange(count, count * static_cast<int64_t>(shape[axis]));
   }
   // By name, so that the order of several level axes in the file does not matter.
   std::ranges::stable_sort(

@@ -16,14 +16,14 @@ namespace {
 
 using segment::Grouping;
 
-constexpr std::string_view kOp = "IndexPlan";
+constexpr std::string_view kPlanOp = "IndexPlan";
 
 Grouping checked_grouping(const at::Tensor& index, std::optional<int64_t> dim_size) {
-  core::check_index(kOp, "index", index);
-  core::check_one_dimensional(kOp, "index", index);
-  return {.op = kOp,
+  core::check_index(kPlanOp, "index", index);
+  core::check_one_dimensional(kPlanOp, "index", index);
+  return {.op = kPlanOp,
           .rows = index.numel(),
-          .groups = segment::count_groups(kOp, index, dim_size),
+          .groups = segment::count_groups(kPlanOp, index, dim_size),
           .index = index};
 }
 
@@ -44,7 +44,7 @@ IndexPlan::IndexPlan(const at::Tensor& index, std::optional<int64_t> dim_size) {
   const c10::InferenceMode normal_tensors(false);
   Grouping grouping = checked_grouping(index, dim_size);
   if (segment::is_sorted(index)) {
-    grouping.indptr = segment::indptr_of_sorted(kOp, index, grouping.groups, at::kLong);
+    grouping.indptr = segment::indptr_of_sorted(kPlanOp, index, grouping.groups, at::kLong);
     grouping.index = at::Tensor();
   } else {
     grouping = sort_and_detach(grouping);

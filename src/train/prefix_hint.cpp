@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <ranges>
 #include <utility>
 
 namespace offgrid::train {
@@ -17,7 +18,8 @@ bool starts_part(const std::string& name, size_t at) {
 // What is left of both without the parts that they end in.
 Renaming difference(const std::string& stored, const std::string& own) {
   auto common = static_cast<size_t>(
-      std::mismatch(own.rbegin(), own.rend(), stored.rbegin(), stored.rend()).first - own.rbegin());
+      std::ranges::mismatch(std::views::reverse(own), std::views::reverse(stored)).in1 -
+      own.rbegin());
   while (common > 0 &&
          !(starts_part(own, own.size() - common) && starts_part(stored, stored.size() - common))) {
     --common;
@@ -36,7 +38,8 @@ std::vector<Renaming> candidates_for(const NamedShapes::value_type& own,
       found.push_back(std::move(renaming));
     }
   }
-  std::ranges::stable_sort(found, {}, [](const Renaming& one) { return one.second.size(); });
+  std::ranges::sort(found, {},
+                    [](const Renaming& one) { return std::pair(one.second.size(), one); });
   found.resize(std::min(found.size(), kMostCandidates));
   return found;
 }

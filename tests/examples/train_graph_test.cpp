@@ -211,7 +211,8 @@ TEST_P(TrainGraph, RegressesOnGraphAttributes) {
   EXPECT_LT(errors.at(0), 40);
   EXPECT_LT(errors.at(1), 0.04);
   EXPECT_NEAR(result.at("test_mae"), (errors[0] + errors[1]) / 2, 1e-9);
-  expect_failure("--weights paths/model.safetensors", "task = graph regression");
+  folder.write("two/R_graph_labels.txt", "0\n1\n");
+  expect_failure("--data two --weights paths/model.safetensors", "task = graph regression");
 }
 
 TEST_P(TrainGraph, ExplainsBadOptions) {

@@ -10,8 +10,6 @@
 namespace offgrid::test {
 namespace {
 
-using Names = std::vector<std::string>;
-
 class Netcdf : public testing::Test {
  protected:
   void SetUp() override {

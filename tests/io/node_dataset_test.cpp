@@ -7,8 +7,6 @@
 namespace offgrid::test {
 namespace {
 
-using Names = std::vector<std::string>;
-
 class NodeFiles : public testing::Test {
  protected:
   [[nodiscard]] io::NodeDataset linqs(const std::string& content, const std::string& cites) const {

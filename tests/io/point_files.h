@@ -13,8 +13,6 @@
 
 namespace offgrid::test {
 
-using Names = std::vector<std::string>;
-
 class PointFiles : public testing::Test {
  protected:
   [[nodiscard]] io::PointCloud read(const std::string& name, const std::string& content,

@@ -10,7 +10,6 @@ namespace {
 
 using torch::nn::Linear;
 using torch::nn::Sequential;
-using Names = std::vector<std::string>;
 
 class Modules : public DeviceTest {
  protected:

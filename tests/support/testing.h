@@ -13,6 +13,7 @@
 namespace offgrid::test {
 
 using at::Tensor;
+using Names = std::vector<std::string>;
 using Tensors = std::vector<Tensor>;
 
 constexpr double kInf = std::numeric_limits<double>::infinity();

@@ -12,7 +12,6 @@ namespace {
 
 using torch::nn::Linear;
 using torch::nn::Sequential;
-using Names = std::vector<std::string>;
 
 class Weights : public DeviceTest {
  protected:

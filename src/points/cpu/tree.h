@@ -102,7 +102,7 @@ class OrderedDescent {
   // gives those of a node's boxes.
   template <class Distances, class Visit>
   void run(const Rank& bound, const Distances& distances, const Visit& visit) {
-    Branch* top = stack_.data();
+    auto* top = stack_.data();
     *top++ = {{0, 0}, tree_.levels() - 1, 0};
     while (top != stack_.data()) {
       const Branch branch = *--top;

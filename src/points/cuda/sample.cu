@@ -151,7 +151,7 @@ void sample(const SampleParams& params, const kernel::CudaContext& context) {
     const Tree<T> tree = build_tree(static_cast<const Xyz<T>*>(params.xyz), clouds, context);
     const int cluster = cluster_size(sample_in_rounds<T>, clouds.count);
     auto* ranks = context.scratch->take<Rank<T>>(clouds.rows);
-    int* filled = context.scratch->take<int>(clouds.count);
+    auto* filled = context.scratch->take<int>(clouds.count);
     auto* starts = context.scratch->take<int64_t>(clouds.count);
     launch(start_sampling<T>, clouds.count, kHoleThreads, context, params, starts, context.faults);
     SampleParams started = params;

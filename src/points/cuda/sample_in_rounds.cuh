@@ -118,6 +118,20 @@ struct Stride {
   }
 };
 
+// Which of the last `count` picks can change the calling thread's bucket.
+template <class T>
+__device__ __forceinline__ Visit plan_visit(const Board<T>& board, int count, const Box<T>& box,
+                                            Ranked<T> farthest, bool is_new) {
+  Visit visit{is_new ? 1U : 0, static_cast<int16_t>(thread_in_block()), false};
+#pragma unroll 4
+  for (int i = 0; i < count; ++i) {
+    const Point<T> pick = board.picks[i];
+    visit.picks |= box.rank_from(pick.at) < farthest.rank ? 1U << i : 0;
+    visit.loses_farthest |= pick.row == farthest.row;
+  }
+  return visit;
+}
+
 // A whole warp applies a visit's picks to its bucket, and writes the bucket's summary.
 template <class T>
 __device__ __forceinline__ void update_bucket(Board<T>& board, const Tree<T>& tree, Rank<T>* stored,
@@ -318,13 +332,7 @@ __global__ void __launch_bounds__(kBuckets)
     }
 
     if (own.size() > 0) {
-      Visit visit{round == 0 ? 1U : 0, static_cast<int16_t>(thread), false};
-#pragma unroll 4
-      for (int i = 0; i < count; ++i) {
-        const Point<T> pick = board.picks[i];
-        visit.picks |= box.rank_from(pick.at) < farthest.rank ? 1U << i : 0;
-        visit.loses_farthest |= pick.row == farthest.row;
-      }
+      const Visit visit = plan_visit(board, count, box, farthest, round == 0);
       if (visit.picks != 0 || visit.loses_farthest) {
         board.visits[atomicAdd(&board.visit_count, 1)] = visit;
       }

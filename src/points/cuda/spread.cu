@@ -27,6 +27,16 @@ struct Sums {
   int channels;
   int pitch;
   HubCopies<A> hubs;
+
+  // A hub's row becomes a number below -1 that names its slot.
+  [[nodiscard]] __device__ __forceinline__ int encode(int row) const {
+    const int slot = hubs.slot_of(row);
+    return slot < 0 ? row : -2 - slot;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ A* target(int encoded) const {
+    return encoded >= 0 ? data + int64_t{encoded} * pitch : hubs.copy(-2 - encoded);
+  }
 };
 
 struct RowOfEntry {
@@ -53,12 +63,10 @@ __global__ void __launch_bounds__(kPatchThreads)
   if (!patch.find(taps, grid, faults)) {
     return;
   }
-  // A hub's row becomes a number below -1 that names its slot.
 #pragma unroll
   for (int i = 0; i < kSlots * kTaps; ++i) {
     int& row = patch.rows[i / kTaps][i % kTaps];
-    const int slot = sums.hubs.slot_of(row);
-    row = slot < 0 ? row : -2 - slot;
+    row = sums.encode(row);
   }
   const auto* __restrict__ values = static_cast<const T*>(params.values);
   for (int channel = patch.first_patch * kChannels; channel < sums.channels;
@@ -97,8 +105,8 @@ __global__ void __launch_bounds__(kPatchThreads)
       for (int t = 0; t < kTaps; ++t) {
         if (const int row = patch.rows[s][t];
             row != -1 && (!kRagged || kTaps == 1 || s < patch.slots_left(taps))) {
-          A* target = row >= 0 ? sums.data + int64_t{row} * sums.pitch : sums.hubs.copy(-2 - row);
-          kernel::cuda::add_to(target + channel, parts[s] * Row::splat(patch.weights[s][t]));
+          kernel::cuda::add_to(sums.target(row) + channel,
+                               parts[s] * Row::splat(patch.weights[s][t]));
         }
       }
     }

@@ -22,7 +22,6 @@ using core::AutogradContext;
 using core::input_data;
 using core::output_data;
 using core::variable_list;
-using Statistics = ops::MlpLayer::Statistics;
 
 // The tensors that may have gradients, in a fixed order.
 std::vector<Tensor*> operands_of(Problem& problem) {

@@ -7,7 +7,6 @@
 namespace offgrid::points::mlp {
 
 using at::Tensor;
-using Statistics = ops::MlpLayer::Statistics;
 
 Layer describe_layer(const ops::MlpLayer& layer) {
   const bool has_weight = layer.weight.defined();

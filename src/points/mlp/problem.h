@@ -11,6 +11,8 @@
 
 namespace offgrid::points::mlp {
 
+using Statistics = ops::MlpLayer::Statistics;
+
 // Rows in kernels.h says how the tensors make the first product; any but `source` may be undefined.
 // They and the layers' tensors share one dtype, float32 or float64.
 struct Problem {

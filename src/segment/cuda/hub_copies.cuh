@@ -41,8 +41,10 @@ struct HubCopies {
   }
 
   // Other copies of the same hubs.
-  static HubCopies sharing(int* hubs, int64_t columns, const kernel::CudaContext& context) {
-    HubCopies copies{hubs, nullptr, pitch_for(columns)};
+  template <class Other>
+  static HubCopies sharing(const HubCopies<Other>& other, int64_t columns,
+                           const kernel::CudaContext& context) {
+    HubCopies copies{other.hubs, nullptr, pitch_for(columns)};
     copies.cells = context.scratch->take<Cell>(copies.size());
     return copies;
   }

@@ -202,7 +202,7 @@ void sum_with_hub_copies(const Accumulation& accumulation, const Grid& grid,
   const Segments& segments = accumulation.reducer.params.segments;
   HubCopies<Word> hub_counts;
   if (cells.counts != nullptr) {
-    hub_counts = HubCopies<Word>::sharing(hub_sums.hubs, 1, context);
+    hub_counts = HubCopies<Word>::sharing(hub_sums, 1, context);
     kernel::cuda::fill_zero(hub_counts.cells, hub_counts.size(), context);
   }
   kernel::cuda::launch(sum_columns<Accumulation>, grid.blocks(segments.slices), kThreads, context,
