@@ -109,11 +109,10 @@ class BallFinder {
     const int wanted = params_.search.slots;
     const double expected = 2.0 * wanted * cloud.size() / static_cast<double>(nearby + 1);
     const double budget = std::min(2.0 * static_cast<double>(nearby), 1024.0 * wanted);
-    if (2 * expected > budget) {
+    if (8 * expected > budget) {
       return 0;
     }
-    const int octets =
-        static_cast<int>(std::min<double>({budget, 8 * expected, 1.0 * cloud.size()})) / kLanes;
+    const int octets = static_cast<int>(std::min(8 * expected, 1.0 * cloud.size())) / kLanes;
     const std::span xyz(static_cast<const Xyz<T>*>(params_.search.xyz) + cloud.begin, cloud.size());
     for (auto octet = static_cast<int>(first_points_.size()); octet < octets; ++octet) {
       first_points_.push_back(gather(xyz, [&](int lane) { return octet * kLanes + lane; }));
