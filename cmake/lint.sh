@@ -12,7 +12,7 @@ files=("${@:4}")
 
 # Runs clang-tidy with the given options on each file that standard input names.
 tidy() {
-  xargs -r -d '\n' -P "$jobs" -I{} "clang-tidy-$version" --quiet --config-file=.clang-tidy {} "$@" \
+  xargs -r -d '\n' -P "$jobs" -I{} cmake/tidy_cached.sh "$build" "clang-tidy-$version" {} "$@" \
     2> >(grep -v -E '^[0-9]+ warnings? generated' >&2)
 }
 
