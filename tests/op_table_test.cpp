@@ -144,12 +144,16 @@ TEST_P(OpTable, MatchesPlainLoops) {
   }
 }
 
-TEST_P(OpTable, IsCallableByName) {
-  for_each_sample(at::kFloat, [](const Sample& sample, const Tensors& inputs) {
+TEST_P(OpTable, IsCallableByNameIfItHasASchema) {
+  bool was_called = false;
+  for_each_sample(at::kFloat, [&](const Sample& sample, const Tensors& inputs) {
     if (sample.callable_by_name) {
       expect_same_float32(call_by_name(row().name, sample, inputs), sample.run(inputs));
+      was_called = true;
     }
   });
+  const auto schema = c10::Dispatcher::singleton().findSchema({"offgrid::" + row().name, ""});
+  EXPECT_EQ(was_called, schema.has_value()) << "an op with a schema needs a sample for it";
 }
 
 TEST_P(OpTable, TakesAnyStrides) {
