@@ -16,7 +16,7 @@ add_library(offgrid_kernels OBJECT
   points/cpu/sample.cpp
   points/cpu/search.cpp
   points/cpu/taps.cpp
-  points/cpu/tree.cpp
+  points/cpu/bvh.cpp
   points/mlp/cpu/backward.cpp
   points/mlp/cpu/forward.cpp
   sphere/cpu/entry_list.cpp
@@ -114,7 +114,7 @@ if(OFFGRID_CUDA)
     points/cuda/sample.cu
     points/cuda/search.cu
     points/cuda/spread.cu
-    points/cuda/tree.cu
+    points/cuda/bvh.cu
     points/mlp/cuda/activate.cu
     points/mlp/cuda/backward.cu
     points/mlp/cuda/forward.cu

@@ -104,7 +104,7 @@ std::vector<std::string> read_class_names(const fs::path& path) {
 }
 
 ShapeSet read_array_folder(const fs::path& folder, int64_t points) {
-  constexpr int64_t kMostUnnamed = 100'000;
+  constexpr int64_t kMaxUnnamed = 100'000;
   ShapeSet set;
   set.train = read_arrays(folder, "train", points, set.fingerprint);
   set.test = read_arrays(folder, "test", set.train.xyz.size(1), set.fingerprint);
@@ -117,7 +117,7 @@ ShapeSet read_array_folder(const fs::path& folder, int64_t points) {
                 " classes, which count from 0, but there is a label ", largest);
     return set;
   }
-  TORCH_CHECK(largest < kMostUnnamed, folder.string(),
+  TORCH_CHECK(largest < kMaxUnnamed, folder.string(),
               ": labels must count classes from 0, but one is ", largest);
   for (int64_t label = 0; label <= largest; ++label) {
     set.classes.push_back(std::to_string(label));

@@ -18,7 +18,7 @@ constexpr int kTile = 32;
 
 // On CUDA, features come in aligned groups of this many.
 constexpr int kOctet = 8;
-constexpr int kMostFeatures = 256;
+constexpr int kMaxFeatures = 256;
 
 OFFGRID_SHARED_FN constexpr int64_t tiles_in(int64_t count) {
   return kernel::ceil_div<int64_t>(count, kTile);
@@ -68,14 +68,14 @@ struct TransposeParams {
 // ---- Fused attention
 
 // The tokens of a tile are then within a 32-bit offset.
-constexpr int64_t kMostTokenStride = int64_t{1} << 26;
+constexpr int64_t kMaxTokenStride = int64_t{1} << 26;
 
 // [batch, heads, tokens, features], with dense features.
 struct Tokens {
   void* data;
   int64_t batch_stride;
   int64_t head_stride;
-  uint32_t token_stride;  // below kMostTokenStride
+  uint32_t token_stride;  // below kMaxTokenStride
 
   template <class T>
   [[nodiscard]] OFFGRID_SHARED_FN T* at(int64_t sample, int64_t head, int64_t token) const {

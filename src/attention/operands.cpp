@@ -14,15 +14,15 @@ using at::Tensor;
 
 void check_operand(std::string_view op, std::string_view name, const Tensor& tensor,
                    at::IntArrayRef sizes, std::string_view shape, const Tensor& query) {
-  constexpr int64_t kMostTokens = int64_t{1} << 30;
+  constexpr int64_t kMaxTokens = int64_t{1} << 30;
   core::check_floating(op, name, tensor);
   core::check_shape(op, name, tensor, sizes, shape);
   core::check_same_device(op, name, tensor, "query", query);
   TORCH_CHECK(core::autocast_dtype(tensor) == core::autocast_dtype(query), op, ": ", name, " is ",
               tensor.scalar_type(), ", but query is ", query.scalar_type());
-  TORCH_CHECK(tensor.size(3) >= 1 && tensor.size(3) <= kMostFeatures, op, ": the head size of ",
-              name, " is ", tensor.size(3), ", but must be 1 to ", kMostFeatures);
-  TORCH_CHECK(std::max({tensor.size(0), tensor.size(1), tensor.size(2)}) <= kMostTokens, op, ": ",
+  TORCH_CHECK(tensor.size(3) >= 1 && tensor.size(3) <= kMaxFeatures, op, ": the head size of ",
+              name, " is ", tensor.size(3), ", but must be 1 to ", kMaxFeatures);
+  TORCH_CHECK(std::max({tensor.size(0), tensor.size(1), tensor.size(2)}) <= kMaxTokens, op, ": ",
               name, " has shape ", tensor.sizes(), ", but no axis may exceed 2^30");
 }
 
@@ -36,7 +36,7 @@ Tensor addressable(const Tensor& tensor) {
   const auto is_whole = [](int64_t stride) { return stride % kOctet == 0; };
   const bool is_aligned =
       core::vector_aligned(tensor) && std::ranges::all_of(tensor.strides().slice(0, 3), is_whole);
-  return tensor.stride(3) == 1 && tensor.stride(2) < kMostTokenStride &&
+  return tensor.stride(3) == 1 && tensor.stride(2) < kMaxTokenStride &&
                  (is_aligned || !tensor.is_cuda())
              ? tensor
              : tensor.clone(at::MemoryFormat::Contiguous);
@@ -66,7 +66,7 @@ Tensor token_mask(std::string_view op, std::string_view name, const std::optiona
 
 Tensor allocate_like(const Tensor& tokens, int64_t features) {
   const at::DimVector sizes{tokens.size(0), tokens.size(1), tokens.size(2), features};
-  return tokens.stride(1) < tokens.stride(2) && tokens.size(1) * features < kMostTokenStride
+  return tokens.stride(1) < tokens.stride(2) && tokens.size(1) * features < kMaxTokenStride
              ? at::empty_permuted(sizes, {0, 2, 1, 3}, tokens.options())
              : core::allocate(sizes, tokens.scalar_type(), tokens.device());
 }

@@ -47,11 +47,11 @@ void check_layout(const BlockLayout& layout, const Tensor& query, const Tensor& 
 
 attention::Budget checked_budget(std::string_view op, const Tensor& query, const Tensor& key,
                                  const attention::Budget& budget) {
-  constexpr int64_t kMostTokens = int64_t{1} << 20;
+  constexpr int64_t kMaxTokens = int64_t{1} << 20;
   check_operand(op, "query", query, {-1, -1, -1, -1}, "[B, H, L, D]", query);
   check_operand(op, "key", key, query.sizes(), "[B, H, L, D]", query);
-  TORCH_CHECK(query.size(2) <= kMostTokens, op, ": there are ", query.size(2),
-              " tokens, and the limit is ", kMostTokens);
+  TORCH_CHECK(query.size(2) <= kMaxTokens, op, ": there are ", query.size(2),
+              " tokens, and the limit is ", kMaxTokens);
   core::check_not_negative(op, "num_blocks", budget.pairs);
   core::check_not_negative(op, "initial_prior_first_n_blocks", budget.first_blocks);
   core::check_not_negative(op, "initial_prior_diagonal_n_blocks", budget.diagonal_blocks);

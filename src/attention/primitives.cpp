@@ -95,9 +95,9 @@ class Call {
 
   // On CUDA, each of a few rows finds its entries sooner by reading all indices than by a sort.
   [[nodiscard]] bool needs_order(Primitive primitive) const {
-    constexpr int64_t kMostScannedRows = 256;
+    constexpr int64_t kMaxScannedRows = 256;
     const bool sums_rows = primitive == Primitive::kToDense || primitive == Primitive::kReduceSum;
-    return values_.is_cpu() || (sums_rows && rows_ > kMostScannedRows);
+    return values_.is_cpu() || (sums_rows && rows_ > kMaxScannedRows);
   }
 
   std::string_view op_;

@@ -203,12 +203,12 @@ DeviceLimits device_limits() {
       C10_CUDA_CHECK(cudaDeviceGetAttribute(&value, attribute, device));
       return value;
     };
-    limits = {.processors = read(cudaDevAttrMultiProcessorCount),
+    limits = {.sm_count = read(cudaDevAttrMultiProcessorCount),
               .shared_bytes = read(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kStaticSharedBytes,
               .has_clusters = read(cudaDevAttrClusterLaunch) != 0};
     known = device;
   }
-  return {limits.processors, limits.shared_bytes, limits.has_clusters && !portable_kernels()};
+  return {limits.sm_count, limits.shared_bytes, limits.has_clusters && !portable_kernels()};
 }
 
 }  // namespace offgrid::kernel::cuda

@@ -28,9 +28,9 @@ struct Edge {
 // Callers by name can pass any tables, so all three are clamped.
 OFFGRID_KERNEL_FN Edge sorted_edge(const EdgeDotsParams& p, int64_t place) {
   const int64_t number =
-      p.order != nullptr ? kernel::lesser<int64_t>(p.order[place], p.edges - 1) : place;
-  return {number, kernel::lesser<int64_t>(p.neighbours[place], p.source_count - 1),
-          kernel::lesser<int64_t>(p.target_of[number], p.target_count - 1)};
+      p.order != nullptr ? kernel::min<int64_t>(p.order[place], p.edges - 1) : place;
+  return {number, kernel::min<int64_t>(p.neighbours[place], p.source_count - 1),
+          kernel::min<int64_t>(p.target_of[number], p.target_count - 1)};
 }
 
 // The products of W::kLanes channels, from `channel` on.

@@ -15,9 +15,9 @@ namespace offgrid::io {
 namespace {
 
 // A millimetre or a millisecond. Only values beyond 32768 can move further, however wide the cloud.
-constexpr double kMostError = 1e-3;
+constexpr double kMaxError = 1e-3;
 // For small clouds and large units, such as degrees.
-constexpr double kMostErrorOfWidth = 1e-5;
+constexpr double kMaxErrorOfWidth = 1e-5;
 
 struct Rounding {
   double error = 0;
@@ -85,7 +85,7 @@ std::string float32_loss(const CloudColumns& cloud) {
       extent = width(cloud, column);
     }
     const auto [error, value] = worst[column];
-    if (error > kMostError || (extent > 0 && error > kMostErrorOfWidth * extent)) {
+    if (error > kMaxError || (extent > 0 && error > kMaxErrorOfWidth * extent)) {
       const std::string subject =
           c10::str("the value ", std::setprecision(15), value, " of ",
                    name.empty() ? "column " + std::to_string(column + 1) : excerpt(name));

@@ -10,7 +10,7 @@ namespace offgrid::io {
 namespace {
 
 // Ear clipping takes time in the square of this.
-constexpr size_t kMostConcaveCorners = 4096;
+constexpr size_t kMaxConcaveCorners = 4096;
 
 struct Corner {
   int64_t vertex;
@@ -144,8 +144,8 @@ void Faces::recut_concave(const std::string& file, std::span<const double> xyz) 
     }
     flatten(ring, xyz);
     if (fan_folds_over(ring)) {
-      TORCH_CHECK(corners <= kMostConcaveCorners, file, ": has a concave face of ", corners,
-                  " corners, and the limit is ", kMostConcaveCorners, "; save it as triangles");
+      TORCH_CHECK(corners <= kMaxConcaveCorners, file, ": has a concave face of ", corners,
+                  " corners, and the limit is ", kMaxConcaveCorners, "; save it as triangles");
       clip_ears(ring, triangles_.begin() + static_cast<int64_t>(start));
     }
   }

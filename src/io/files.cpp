@@ -44,7 +44,7 @@ void read_exactly(std::istream& stream, const std::filesystem::path& path, void*
 }
 
 std::string read_file(const std::filesystem::path& path) {
-  std::ifstream stream = open_for_reading(path, kMostParsedGiB);
+  std::ifstream stream = open_for_reading(path, kMaxParsedGiB);
   std::string content(std::filesystem::file_size(path), ' ');
   read_exactly(stream, path, content.data(), content.size());
   return content;

@@ -12,8 +12,8 @@
 namespace offgrid::io {
 
 // The largest files: those that are parsed or converted in memory, and arrays read in place.
-constexpr uintmax_t kMostParsedGiB = 16;
-constexpr uintmax_t kMostArrayGiB = 1024;
+constexpr uintmax_t kMaxParsedGiB = 16;
+constexpr uintmax_t kMaxArrayGiB = 1024;
 
 std::ifstream open_for_reading(const std::filesystem::path& path, uintmax_t most_gib);
 

@@ -48,7 +48,7 @@ NetcdfFile::Handle::~Handle() {
 }
 
 NetcdfFile::NetcdfFile(const std::filesystem::path& path) : name_(path.string()) {
-  open_for_reading(path, kMostArrayGiB);
+  open_for_reading(path, kMaxArrayGiB);
   // The library would take some relative names for addresses on the network.
   check(nc_open(std::filesystem::canonical(path).c_str(), NC_NOWRITE, &handle_.id));
   int count = 0;

@@ -19,7 +19,7 @@ namespace {
 using Values = std::vector<double>;
 using Counts = std::vector<int64_t>;
 
-constexpr int kMostTicks = 3600;  // in the shortest interval
+constexpr int kMaxTicks = 3600;  // in the shortest interval
 constexpr const char* kDateUnits = "hours since 1970-01-01";
 
 double days_in_year(const std::string& calendar) {
@@ -141,7 +141,7 @@ Counts count_ticks(const Values& intervals, double rounding, double unit_days, d
   }
   // At the last try, any interval is within the slack of some count.
   for (int parts = 2; !counts.has_value(); ++parts) {
-    counts = in_ticks(intervals, shortest / parts, parts < kMostTicks ? rounding : shortest);
+    counts = in_ticks(intervals, shortest / parts, parts < kMaxTicks ? rounding : shortest);
   }
   const int64_t common = std::reduce(counts->begin(), counts->end(), int64_t{0},
                                      [](int64_t a, int64_t b) { return std::gcd(a, b); });

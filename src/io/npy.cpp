@@ -85,7 +85,7 @@ Header parse_header(const std::string& file, std::string text) {
 
 at::Tensor read_npy(const std::filesystem::path& path) {
   const std::string file = path.string();
-  std::ifstream stream = open_for_reading(path, kMostArrayGiB);
+  std::ifstream stream = open_for_reading(path, kMaxArrayGiB);
   std::string start(kMagic.size() + 2, ' ');
   read_exactly(stream, path, start.data(), start.size());
   TORCH_CHECK(start.starts_with(kMagic), file,

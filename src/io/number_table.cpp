@@ -75,8 +75,8 @@ NumberTable::NumberTable(const std::filesystem::path& path, TableFormat format)
 
 // Leaves `lines` after the header, or at the start if a row that may be data comes first.
 void NumberTable::find_header(Lines& lines) {
-  constexpr int64_t kMostTitleLines = 100;
-  while (!lines.rest().empty() && lines.number() < kMostTitleLines) {
+  constexpr int64_t kMaxTitleLines = 100;
+  while (!lines.rest().empty() && lines.number() < kMaxTitleLines) {
     const std::string_view line = trim(without_comment(lines.next().value_or("")));
     // ROS starts its header with "%time,".
     if (line.starts_with('%') && (separators_of(line) == kBlank || line.find(' ') != kNowhere)) {

@@ -18,7 +18,7 @@
 namespace offgrid::io {
 namespace {
 
-constexpr int64_t kMostValuesOfPoint = 65536;
+constexpr int64_t kMaxValuesOfPoint = 65536;
 
 struct Field {
   std::string name;
@@ -126,11 +126,11 @@ class PcdReader {
       const int64_t count =
           header_.contains("count") ? lines_.count(entry("count", names.size())[i]) : 1;
       values_of_point_ += count;
-      TORCH_CHECK(count > 0 && values_of_point_ <= kMostValuesOfPoint, lines_.file(),
-                  ": the field ", excerpt(names[i]), " has the count ", count,
+      TORCH_CHECK(count > 0 && values_of_point_ <= kMaxValuesOfPoint, lines_.file(), ": the field ",
+                  excerpt(names[i]), " has the count ", count,
                   ", but a field needs a value and a "
                   "point may have ",
-                  kMostValuesOfPoint);
+                  kMaxValuesOfPoint);
       fields_.push_back({std::string(names[i]), types.at(code), code[0] == 'f', count});
       point_bytes_ += fields_.back().bytes();
       add_names(fields_.back());
@@ -252,7 +252,7 @@ class PcdReader {
 
   void read_compressed() {
     constexpr size_t kSizesBytes = 8;
-    constexpr double kMostLzfRatio = 88;  // three bytes can repeat 264
+    constexpr double kMaxLzfRatio = 88;  // three bytes can repeat 264
     if (points_ == 0) {
       allocate();
       return;
@@ -265,7 +265,7 @@ class PcdReader {
     TORCH_CHECK(plain_bytes == for_all_points(point_bytes_), lines_.file(), ": its header gives ",
                 points_, " points of ", point_bytes_, " bytes, but its data expand to ",
                 plain_bytes, " bytes");
-    TORCH_CHECK(plain_bytes <= kMostLzfRatio * packed_bytes, lines_.file(),
+    TORCH_CHECK(plain_bytes <= kMaxLzfRatio * packed_bytes, lines_.file(),
                 ": is corrupt: ", packed_bytes, " compressed bytes cannot hold ", plain_bytes);
     std::string plain(plain_bytes, '\0');
     TORCH_CHECK(

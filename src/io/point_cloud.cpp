@@ -36,7 +36,7 @@ RawCloud read_scan(const path& file, std::optional<int64_t> given_columns) {
   const bool is_nuscenes = lower_case(file.stem().extension().string()) == ".pcd";
   const int64_t columns = given_columns.value_or(is_nuscenes ? 5 : 4);
   TORCH_CHECK(columns >= 3, file.string(), ": columns must be at least 3, but is ", columns);
-  std::ifstream stream = open_for_reading(file, kMostParsedGiB);
+  std::ifstream stream = open_for_reading(file, kMaxParsedGiB);
   const auto bytes = static_cast<int64_t>(std::filesystem::file_size(file));
   const int64_t count = bytes / int64_t{sizeof(float)};
   TORCH_CHECK(bytes > 0, file.string(), ": has no points");

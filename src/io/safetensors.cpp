@@ -157,7 +157,7 @@ void check_coverage(const std::string& file, const std::vector<Entry>& entries, 
 
 TensorFile read_safetensors_file(const std::filesystem::path& path) {
   const std::string file = path.string();
-  std::ifstream stream = open_for_reading(path, kMostArrayGiB);
+  std::ifstream stream = open_for_reading(path, kMaxArrayGiB);
   const auto read = [&](void* data, uint64_t bytes) { read_exactly(stream, path, data, bytes); };
 
   uint64_t header_bytes = 0;

@@ -44,7 +44,7 @@ fs::path weights_in(const fs::path& folder) {
 
 // Each tensor's shard, relative to the index.
 std::map<std::string, fs::path> read_index(const fs::path& index) {
-  std::ifstream stream = open_for_reading(index, kMostArrayGiB);
+  std::ifstream stream = open_for_reading(index, kMaxArrayGiB);
   TORCH_CHECK(fs::file_size(index) <= kMaxHeaderBytes, index.string(), ": has ",
               fs::file_size(index), " bytes, and the limit for an index is ", kMaxHeaderBytes);
   std::map<std::string, std::string> listed;
@@ -73,7 +73,7 @@ TensorFile read_shards(const fs::path& index) {
   for (const auto& [tensor, shard] : shard_of) {
     // An unfinished download shows before gigabytes are read.
     if (shards.insert(shard).second) {
-      open_for_reading(index.parent_path() / shard, kMostArrayGiB);
+      open_for_reading(index.parent_path() / shard, kMaxArrayGiB);
     }
   }
   TensorFile all;

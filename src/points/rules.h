@@ -45,7 +45,7 @@ struct SampleJob {
                               const kernel::FaultSink& faults)
       : points(params.points.span(cloud)),
         slots(params.picks.span(cloud).size()),
-        picks(kernel::lesser(slots, points.size())),
+        picks(kernel::min(slots, points.size())),
         start(points.begin),
         origin(params.counts_from_stack ? 0 : points.begin),
         out(params.out + params.picks.span(cloud).begin),
@@ -70,7 +70,7 @@ struct SampleJob {
     while (steps < points.size() && !xyz[row_after(steps)].is_finite()) {
       steps += lanes;
     }
-    return kernel::lesser(steps, points.size());
+    return kernel::min(steps, points.size());
   }
 
   [[nodiscard]] OFFGRID_KERNEL_FN int row_after(int steps) const {

@@ -73,7 +73,7 @@ struct Moments : SourceReader<T, W> {
  private:
   [[nodiscard]] OFFGRID_KERNEL_FN Pack divisor(const Group& group) const {
     const int64_t freedom = group.count - (this->params.statistic == Statistic::kStd ? 1 : 0);
-    return Values::splat(static_cast<A>(kernel::greater<int64_t>(freedom, 1)));
+    return Values::splat(static_cast<A>(kernel::max<int64_t>(freedom, 1)));
   }
   [[nodiscard]] OFFGRID_KERNEL_FN Pack deviation(const State& state, const Group& group) const {
     return W::each(state.squares / divisor(group), [](A lane) { return std::sqrt(lane); });

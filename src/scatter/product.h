@@ -97,7 +97,7 @@ struct Factors {
   }
 
   [[nodiscard]] OFFGRID_KERNEL_FN Factors times(const Factors& other) const {
-    const auto tally = [](int a, int b) { return static_cast<uint8_t>(kernel::lesser(a + b, 2)); };
+    const auto tally = [](int a, int b) { return static_cast<uint8_t>(kernel::min(a + b, 2)); };
     const Factors joined = of(mantissa * other.mantissa);
     return {exponent + other.exponent + joined.exponent, joined.mantissa, tally(zeros, other.zeros),
             tally(infinities, other.infinities), tally(nans, other.nans)};

@@ -44,7 +44,7 @@ struct Sum {
 
  private:
   [[nodiscard]] OFFGRID_KERNEL_FN State average(State sum, const Group& group) const {
-    const auto count = kernel::greater<int64_t>(group.count, 1);
+    const auto count = kernel::max<int64_t>(group.count, 1);
     if constexpr (std::is_integral_v<T>) {
       return W::each(sum, [count](A lane) {
         const auto total = static_cast<int64_t>(lane);

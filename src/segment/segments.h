@@ -68,7 +68,7 @@ struct Segments {
 
   // Callers by name can pass any `order`, so it is clamped.
   [[nodiscard]] OFFGRID_KERNEL_FN int64_t position(int64_t sorted_row) const {
-    return order == nullptr ? sorted_row : kernel::lesser<int64_t>(order[sorted_row], rows - 1);
+    return order == nullptr ? sorted_row : kernel::min<int64_t>(order[sorted_row], rows - 1);
   }
 
   // Reports what is wrong with indptr[i], which is `offset`, and returns false.
@@ -100,7 +100,7 @@ struct Segments {
     return false;
   }
 
-  // Work is balanced over the merged list of rows and offsets, in which indptr[i] is item
+  // Work is balanced over the merge path of rows and offsets, in which indptr[i] is item
   // indptr[i] + i. Equal shares of that list spread hubs and runs of empty groups alike. Offset i
   // closes "slot" i, which is group i - 1; the first and last slots hold rows of no group.
   [[nodiscard]] OFFGRID_SHARED_FN int64_t items() const { return rows + groups + 1; }

@@ -12,12 +12,12 @@ namespace {
 
 using at::Tensor;
 
-constexpr int64_t kMostIndices = std::numeric_limits<int32_t>::max();
+constexpr int64_t kMaxIndices = std::numeric_limits<int32_t>::max();
 
 void check_arrays(std::string_view op, const ops::Psi& psi) {
   core::check_numeric(op, "val", psi.val);
   core::check_one_dimensional(op, "val", psi.val);
-  TORCH_CHECK(psi.val.numel() <= kMostIndices, op, ": psi has ", psi.val.numel(),
+  TORCH_CHECK(psi.val.numel() <= kMaxIndices, op, ": psi has ", psi.val.numel(),
               " entries, but may have fewer than 2^31");
   const auto check = [&](std::string_view name, const Tensor& index, int64_t size,
                          std::string_view shape) {
@@ -41,7 +41,7 @@ void check_geometry(std::string_view op, const Geometry& geometry) {
   for (const Shape& shape : {fine, coarse}) {
     TORCH_CHECK(shape.rows >= 1 && shape.columns >= 1, op,
                 ": a grid needs rows and columns, but one is ", shape.rows, " x ", shape.columns);
-    TORCH_CHECK(kernels <= kMostIndices / 2 / shape.rows / shape.columns, op, ": K = ", kernels,
+    TORCH_CHECK(kernels <= kMaxIndices / 2 / shape.rows / shape.columns, op, ": K = ", kernels,
                 " times ", shape.rows, " x ", shape.columns,
                 " cells is too many; the product must be below 2^30");
   }

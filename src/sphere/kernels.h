@@ -186,7 +186,7 @@ struct SplitAxis {
 };
 
 // Its columns fit the shared memory of any card.
-constexpr int kMostResidentColumns = 720;
+constexpr int kMaxResidentColumns = 720;
 
 struct StridedMatrix {
   const void* data;

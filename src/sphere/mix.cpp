@@ -139,7 +139,7 @@ void Mixer::apply(Range groups, Range rows, const Tensor& source, const Tensor& 
                      .source = fields_of(source),
                      .target = fields_of(target)};
     if (is_small(work_, source, target) && !is_thin(source, target) &&
-        source.size(2) <= kMostResidentColumns && work_.takes(weights_.scalar_type()) &&
+        source.size(2) <= kMaxResidentColumns && work_.takes(weights_.scalar_type()) &&
         weights_.storage().nbytes() <= std::numeric_limits<int32_t>::max()) {
       params.weights = strided(groups.first, rows.first);
     } else {
@@ -164,12 +164,12 @@ Tensor outer_sum(const Work& work, const Tensor& left, const Tensor& right) {
     // Warps for a few waves, or for one where the partial sums would outweigh the operands. Fixed
     // numbers make results alike on all cards.
     const int64_t warps = is_small(work, left, right) && !is_thin(left, right) ? 1024 : 8192;
-    constexpr int64_t kFewestPoints = 256;
+    constexpr int64_t kMinPoints = 256;
     const Shape tile = outer_tile(left.size(2), right.size(2));
     const int64_t tiles =
         groups * ceil_div(left.size(2), tile.rows) * ceil_div(right.size(2), tile.columns);
     const int64_t parts =
-        std::min(ceil_div(warps, tiles), ceil_div(left.size(0) * left.size(3), kFewestPoints));
+        std::min(ceil_div(warps, tiles), ceil_div(left.size(0) * left.size(3), kMinPoints));
     const Tensor partial =
         core::allocate({parts, groups, left.size(2), right.size(2)}, at::kFloat, work.device);
     core::Launch(work.op, work.device)

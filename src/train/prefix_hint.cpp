@@ -30,7 +30,7 @@ Renaming difference(const std::string& stored, const std::string& own) {
 // Those that explain one of the model's names and keep the most of it.
 std::vector<Renaming> candidates_for(const NamedShapes::value_type& own,
                                      const NamedShapes& stored) {
-  constexpr size_t kMostCandidates = 16;
+  constexpr size_t kMaxCandidates = 16;
   std::vector<Renaming> found;
   for (const auto& [name, shape] : stored) {
     if (Renaming renaming = difference(name, own.first);
@@ -40,7 +40,7 @@ std::vector<Renaming> candidates_for(const NamedShapes::value_type& own,
   }
   std::ranges::sort(found, {},
                     [](const Renaming& one) { return std::pair(one.second.size(), one); });
-  found.resize(std::min(found.size(), kMostCandidates));
+  found.resize(std::min(found.size(), kMaxCandidates));
   return found;
 }
 

@@ -80,10 +80,10 @@ std::string describe(const Tensor& tensor) {
 }
 
 std::string listed(const char* heading, Names entries) {
-  constexpr size_t kMostListed = 6;
-  if (entries.size() > kMostListed + 1) {
-    const size_t rest = entries.size() - kMostListed;
-    entries.resize(kMostListed);
+  constexpr size_t kMaxListed = 6;
+  if (entries.size() > kMaxListed + 1) {
+    const size_t rest = entries.size() - kMaxListed;
+    entries.resize(kMaxListed);
     entries.push_back(c10::str("and ", rest, " more"));
   }
   return entries.empty() ? "" : c10::str("\n  ", heading, ": ", c10::Join(", ", entries));

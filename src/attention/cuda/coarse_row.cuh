@@ -17,7 +17,7 @@ struct WarpTeam {
   static __device__ __forceinline__ A sum(A value) {
     return warp_sum(value);
   }
-  static __device__ __forceinline__ bool leads() { return thread_in_warp() == 0; }
+  static __device__ __forceinline__ bool leads() { return lane_id() == 0; }
 };
 
 // A team calls this. each_pair(body) calls body(column, logit, tokens) for a thread's share of the

@@ -11,18 +11,18 @@ using namespace kernel::cuda;
 
 constexpr int kHeld = 4;
 
-constexpr int kMostWarps = 16;
+constexpr int kMaxWarps = 16;
 
 // Each function may be called once.
 struct BlockTeam {
   template <class A>
   static __device__ __forceinline__ A max(A value) {
-    __shared__ A parts[kMostWarps];
+    __shared__ A parts[kMaxWarps];
     return warp_max(exchange(warp_max(value), parts, -kernel::kInfinity<A>));
   }
   template <class A>
   static __device__ __forceinline__ A sum(A value) {
-    __shared__ A parts[kMostWarps];
+    __shared__ A parts[kMaxWarps];
     return warp_sum(exchange(warp_sum(value), parts, A{0}));
   }
   static __device__ __forceinline__ bool leads() { return thread_in_block() == 0; }
@@ -31,18 +31,18 @@ struct BlockTeam {
   // Lane i gets the value of warp i.
   template <class A>
   static __device__ __forceinline__ A exchange(A value, A* parts, A otherwise) {
-    if (thread_in_warp() == 0) {
-      parts[warp_in_block()] = value;
+    if (lane_id() == 0) {
+      parts[warp_id()] = value;
     }
     __syncthreads();
-    return thread_in_warp() < warps_in_block() ? parts[thread_in_warp()] : otherwise;
+    return lane_id() < warps_in_block() ? parts[lane_id()] : otherwise;
   }
 };
 
 // A block owns one row, so that few enough are under way to stay in the cache between the passes.
 // A thread keeps its first few pairs in registers, which for a short row is all.
 template <class A>
-__global__ void __launch_bounds__(kMostWarps* kWarpSize)
+__global__ void __launch_bounds__(kMaxWarps* kWarpSize)
     weigh(const __grid_constant__ CoarseWeightsParams p) {
   const int n = p.table.tiles;
   const auto threads = static_cast<int>(blockDim.x);
@@ -54,13 +54,13 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize)
   const auto tokens_at = [&](int column) {
     const int32_t tokens = __ldg(counts + column);
     const uint32_t word = __ldg(p.table.bits + (row * tiles_in(n) + column / kTile));
-    return static_cast<A>(is_live_row && (word >> thread_in_warp() & 1U) == 0 ? tokens : 0);
+    return static_cast<A>(is_live_row && (word >> lane_id() & 1U) == 0 ? tokens : 0);
   };
   A held_logits[kHeld];
   A held_tokens[kHeld];
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
-    const int column = kernel::lesser(i * threads + thread_in_block(), n - 1);
+    const int column = kernel::min(i * threads + thread_in_block(), n - 1);
     held_logits[i] = logits[column];
     held_tokens[i] = tokens_at(column);
   }
@@ -82,8 +82,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize)
 }  // namespace
 
 void run(const CoarseWeightsParams& params, const kernel::CudaContext& context) {
-  const int warps =
-      kernel::lesser(kernel::ceil_div(params.table.tiles, kHeld * kWarpSize), kMostWarps);
+  const int warps = kernel::min(kernel::ceil_div(params.table.tiles, kHeld * kWarpSize), kMaxWarps);
   launch(params.table.is_double ? weigh<double> : weigh<float>,
          params.table.matrices * params.table.tiles, warps * kWarpSize, context, params);
 }

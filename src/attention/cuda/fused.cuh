@@ -10,17 +10,17 @@
 
 namespace offgrid::attention {
 
-constexpr int kMostOwned = 64;
+constexpr int kMaxOwned = 64;
 
 template <class Products, int kDepth, Pass kPass>
 class FusedPass {
  public:
-  using Rows = Sheet<Products, kDepth>;
+  using Rows = SmemTile<Products, kDepth>;
   using T = typename Rows::T;
   static constexpr bool kIsForward = kPass == Pass::kForward;
   static constexpr bool kOwnsKeys = kPass == Pass::kKeyGradient;
   // The features of a result that one block sums. Two results of more would not fit in registers.
-  static constexpr int kWidth = kOwnsKeys ? kernel::lesser(kDepth, 128) : kDepth;
+  static constexpr int kWidth = kOwnsKeys ? kernel::min(kDepth, 128) : kDepth;
   static constexpr int kSlices = kDepth / kWidth;
   static constexpr bool kHoldsOwn = Rows::kIsHalf && kDepth <= (kOwnsKeys ? 64 : 128);
   // Left alone, the compiler gives shallow heads more registers than they gain from.
@@ -34,7 +34,7 @@ class FusedPass {
   static constexpr int kOwnOffset = (kHoldsOwn ? 1 : 2) * kStageBytes;
 
   static constexpr int shared_bytes(int owned) {
-    return kernel::greater(2 * kStageBytes, kOwnOffset + (kIsForward ? 1 : 2) * owned * kRowBytes);
+    return kernel::max(2 * kStageBytes, kOwnOffset + (kIsForward ? 1 : 2) * owned * kRowBytes);
   }
 
   __device__ FusedPass(const AttentionParams& p, const Task& task)
@@ -44,11 +44,10 @@ class FusedPass {
     const Side& own = sums_.own();
     const Side& other = sums_.other();
     const int owned = warps_in_block() * kTileRows;
-    const Rows own_first = Rows{reinterpret_cast<T*>(dynamic_shared<char>() + kOwnOffset)}.from(
-        warp_in_block() * kTileRows);
+    const Rows own_first =
+        Rows{reinterpret_cast<T*>(dynamic_shared<char>() + kOwnOffset)}.from(warp_id() * kTileRows);
     const Rows own_second = kIsForward ? own_first : own_first.from(owned);
-    const uint32_t real =
-        lanes_with(own.is_real(task_.sample, sums_.first_of_warp() + thread_in_warp()));
+    const uint32_t real = ballot(own.is_real(task_.sample, sums_.first_of_warp() + lane_id()));
     own_first.load(own.first.template at<const T>(task_.sample, task_.head, sums_.first_of_warp()),
                    own.first.token_stride, p_.depth, real);
     if constexpr (!kIsForward) {
@@ -66,13 +65,13 @@ class FusedPass {
       }
       // The warps share four pieces: half a tile of either tensor.
 #pragma unroll 1
-      for (int piece = warp_in_block(); piece < 4; piece += warps_in_block()) {
+      for (int piece = warp_id(); piece < 4; piece += warps_in_block()) {
         const int row = piece / 2 * kTileRows;
         const bool is_second = piece % 2 == 1;
         const Tokens& tokens = is_second ? other.second : other.first;
         const T* head = (is_second ? second_base : first_base) +
                         (kOwnsKeys ? tile.query_head * tokens.head_stride : 0);
-        sheet(stage)
+        smem_tile(stage)
             .from(piece % 2 * kTile + row)
             .load(head +
                       uint64_t{tokens.token_stride} * static_cast<uint32_t>(tile.first_token + row),
@@ -95,12 +94,12 @@ class FusedPass {
     for (int stage = 0; tile.visible != 0; stage ^= 1) {
       const Tile following = walk.next();
       stream(following, stage ^ 1);
-      sums_.meet({tile}, first, second, sheet(stage), sheet(stage).from(kTile),
+      sums_.meet({tile}, first, second, smem_tile(stage), smem_tile(stage).from(kTile),
                  staged_statistics(stage));
       tile = following;
       wait_for_copies();
     }
-    sums_.finish(sheet(0).from(warp_in_block() * kTileRows));
+    sums_.finish(smem_tile(0).from(warp_id() * kTileRows));
   }
 
  private:
@@ -110,11 +109,11 @@ class FusedPass {
   static __device__ __forceinline__ int first_feature() {
     return static_cast<int>(blockIdx.x % kSlices) * kWidth;
   }
-  static __device__ __forceinline__ Rows sheet(int stage) {
+  static __device__ __forceinline__ Rows smem_tile(int stage) {
     return {reinterpret_cast<T*>(dynamic_shared<char>() + stage * kStageBytes)};
   }
   static __device__ __forceinline__ const Statistics<float>* staged_statistics(int stage) {
-    return reinterpret_cast<const Statistics<float>*>(sheet(stage).from(2 * kTile).data);
+    return reinterpret_cast<const Statistics<float>*>(smem_tile(stage).from(2 * kTile).data);
   }
 
   const AttentionParams& p_;
@@ -123,7 +122,7 @@ class FusedPass {
 };
 
 template <class Work>
-__global__ void __launch_bounds__(kMostOwned / kTileRows * kWarpSize, Work::kBlocksAtOnce)
+__global__ void __launch_bounds__(kMaxOwned / kTileRows * kWarpSize, Work::kBlocksAtOnce)
     fused(const __grid_constant__ AttentionParams p, TaskGrid grid) {
   if (Task task{}; grid.find<Work::kOwnsKeys>(p, blockIdx.x / Work::kSlices, task)) {
     Work(p, task).run();
@@ -134,7 +133,7 @@ __global__ void __launch_bounds__(kMostOwned / kTileRows * kWarpSize, Work::kBlo
 template <class Products, int kDepth, Pass kPass>
 bool launch_pass(const AttentionParams& p, const kernel::CudaContext& context) {
   using Work = FusedPass<Products, kDepth, kPass>;
-  const TaskGrid grid(p, kernel::lesser(p.block_size, kMostOwned));
+  const TaskGrid grid(p, kernel::min(p.block_size, kMaxOwned));
   if (Work::shared_bytes(grid.owned) > device_limits().shared_bytes) {
     return false;
   }
@@ -147,7 +146,7 @@ bool launch_pass(const AttentionParams& p, const kernel::CudaContext& context) {
 // The first of kDepths that holds the features. Returns false if there is none.
 template <class Products, int kDepth, int... kDepths>
 bool launch_depth(const AttentionParams& p, const kernel::CudaContext& context) {
-  if (kernel::greater(p.depth, p.value_depth) > kDepth) {
+  if (kernel::max(p.depth, p.value_depth) > kDepth) {
     if constexpr (sizeof...(kDepths) > 0) {
       return launch_depth<Products, kDepths...>(p, context);
     } else {

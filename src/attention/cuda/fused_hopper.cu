@@ -7,7 +7,7 @@ namespace {
 template <class Work>
 __global__ void __launch_bounds__(Work::kThreads, Work::kBlocksAtOnce)
     fused_on_hopper([[maybe_unused]] const __grid_constant__ AttentionParams p,
-                    [[maybe_unused]] const __grid_constant__ BoxMaps maps,
+                    [[maybe_unused]] const __grid_constant__ TensorMaps maps,
                     [[maybe_unused]] TaskGrid grid) {
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL) || !defined(__CUDA_ARCH__)
   if (Task task{}; grid.find<Work::kOwnsKeys>(p, blockIdx.x, task)) {
@@ -29,9 +29,9 @@ bool describe(const AttentionParams& p, const Side& side, CUtensorMap (&maps)[2]
     for (int axis = 0; axis < 3; ++axis) {
       bytes[axis] = sizes[axis + 1] > 1 ? 2 * strides[axis] : kAccessBytes;
     }
-    // The engine is not promised to broadcast.
+    // TMA is not promised to broadcast.
     return tokens.data == nullptr || (bytes[0] > 0 && bytes[1] > 0 && bytes[2] > 0 &&
-                                      describe_boxes(map, tokens.data, sizes, bytes, kTile));
+                                      encode_tensor_map(map, tokens.data, sizes, bytes, kTile));
   };
   return one(maps[0], side.first, p.depth) && one(maps[1], side.second, p.value_depth);
 }
@@ -41,7 +41,7 @@ bool launch_work(const AttentionParams& p, const kernel::CudaContext& context) {
   // This also gives a new thread the context that describing a tensor needs.
   cudaFuncAttributes loaded{};
   check_status(cudaFuncGetAttributes(&loaded, fused_on_hopper<Work>), context);
-  BoxMaps maps{};
+  TensorMaps maps{};
   if (loaded.binaryVersion != 90 ||
       !describe(p, p.queries, Work::kOwnsKeys ? maps.other : maps.own) ||
       !describe(p, p.keys, Work::kOwnsKeys ? maps.own : maps.other)) {
@@ -65,7 +65,7 @@ bool launch_depth(const AttentionParams& p, const kernel::CudaContext& context) 
 }  // namespace
 
 bool run_on_hopper(const AttentionParams& params, const kernel::CudaContext& context) {
-  const int depth = kernel::greater(params.depth, params.value_depth);
+  const int depth = kernel::max(params.depth, params.value_depth);
   if (!device_limits().has_clusters || params.block_size < kTile || depth <= 32 || depth > 128 ||
       params.queries.length == 0 || params.keys.length == 0) {
     return false;

@@ -1,7 +1,7 @@
 // Fused attention in 16 bits on Hopper, for all three passes.
 //
-// A block owns kTiles tiles of tokens, 16 to a warp, and meets as many at a time. The copy engine
-// streams those through a ring of stages; each warp asks for one tile of one tensor. Two tiles are
+// A block owns kTiles tiles of tokens, 16 to a warp, and meets as many at a time. TMA streams
+// those through a ring of stages; each warp asks for one tile of one tensor. Two tiles are
 // four warps, which multiply together with wgmma. One tile is too few rows for that, so its two
 // warps multiply each for itself.
 #pragma once
@@ -13,7 +13,7 @@
 
 namespace offgrid::attention {
 
-struct BoxMaps {
+struct TensorMaps {
   CUtensorMap own[2];  // Side::first and second
   CUtensorMap other[2];
 };
@@ -22,8 +22,8 @@ template <class T, int kDepth, int kTiles, Pass kPass>
 class HopperPass {
   static constexpr int kTokens = kTiles * kTile;
   using Products = HalfProducts<T>;
-  using Rows = Sheet<Products, kDepth, kTokens>;
-  using Sums = PassSums<Sheet<Products, kDepth>, kDepth, kTiles, kPass>;
+  using Rows = SmemTile<Products, kDepth, kTokens>;
+  using Sums = PassSums<SmemTile<Products, kDepth>, kDepth, kTiles, kPass>;
   static constexpr bool kIsForward = Sums::kIsForward;
   static constexpr bool kIsDeep = kDepth > kGroupSide;
   static constexpr int kPanels = kDepth / kGroupSide;
@@ -62,7 +62,7 @@ class HopperPass {
   // Owned tokens that move into registers pass through the last stage.
   static constexpr int kOwnBytes = kHoldsOwn ? 0 : kSlotBytes / (kIsForward ? 2 : 1);
   static constexpr int kBlockBytes = (228 << 10) / kBlocksAtOnce - (kOwnsKeys ? 3072 : 1152);
-  static constexpr int kStages = kernel::lesser((kBlockBytes - kOwnBytes) / kSlotBytes, 3);
+  static constexpr int kStages = kernel::min((kBlockBytes - kOwnBytes) / kSlotBytes, 3);
   static constexpr int kOwnSlot = kHoldsOwn ? kStages - 1 : kStages;
   static_assert(kStages >= 2);
   static constexpr int kTileStatisticsBytes = kOwnsKeys ? kTile * sizeof(Statistics<float>) : 0;
@@ -71,19 +71,19 @@ class HopperPass {
       kStatisticsOffset + kStages * kTiles * kTileStatisticsBytes;
 
  public:
-  static constexpr int kSharedBytes = kArrivalsOffset + (kStages + 1) * Arrival::kBytes;
+  static constexpr int kSharedBytes = kArrivalsOffset + (kStages + 1) * Mbarrier::kBytes;
 
-  __device__ HopperPass(const AttentionParams& p, const BoxMaps& maps, const Task& task)
+  __device__ HopperPass(const AttentionParams& p, const TensorMaps& maps, const Task& task)
       : p_(p),
         maps_(maps),
         task_(task),
-        warp_(__shfl_sync(kWholeWarp, warp_in_block(), 0)),
+        warp_(__shfl_sync(kWholeWarp, warp_id(), 0)),
         sums_(p, task, 0) {}
 
   __device__ __forceinline__ void run() {
     if (thread_in_block() <= kStages) {
-      arrival(thread_in_block()).prepare(kThreads / kWarpSize);
-      fence_for_engines();
+      mbarrier(thread_in_block()).prepare(kThreads / kWarpSize);
+      fence_proxy_async();
     }
     __syncthreads();
     request_own();
@@ -94,9 +94,9 @@ class HopperPass {
       coming[stage] = request(walk, stage);
     }
     sums_.start();
-    arrival(kStages).wait(0);
-    const Own first(rows(kOwnSlot, 0).from(kSharesOwn ? 0 : warp_in_block() * kTileRows));
-    const Own second(rows(kOwnSlot, 1).from(kSharesOwn ? 0 : warp_in_block() * kTileRows));
+    mbarrier(kStages).wait(0);
+    const Own first(rows(kOwnSlot, 0).from(kSharesOwn ? 0 : warp_id() * kTileRows));
+    const Own second(rows(kOwnSlot, 1).from(kSharesOwn ? 0 : warp_id() * kTileRows));
 
     for (int stage = 0, parity = 0; coming[0].tiles[0].visible != 0;) {
       const Meeting meeting = coming[0];
@@ -112,7 +112,7 @@ class HopperPass {
       parity ^= stage == 0 ? 1 : 0;
     }
     __syncthreads();
-    sums_.finish(Sheet<Products, kDepth>{rows(0, 0).data}.from(warp_in_block() * kTileRows));
+    sums_.finish(SmemTile<Products, kDepth>{rows(0, 0).data}.from(warp_id() * kTileRows));
   }
 
  private:
@@ -137,27 +137,27 @@ class HopperPass {
     return reinterpret_cast<const Statistics<float>*>(shared(kStatisticsOffset)) + stage * kTokens;
   }
   // The last is for the owned tokens.
-  static __device__ __forceinline__ Arrival arrival(int stage) {
-    return {shared_address(shared(kArrivalsOffset + stage * Arrival::kBytes))};
+  static __device__ __forceinline__ Mbarrier mbarrier(int stage) {
+    return {shared_address(shared(kArrivalsOffset + stage * Mbarrier::kBytes))};
   }
 
-  __device__ __forceinline__ void copy_tile(const Arrival& arrival, int slot,
+  __device__ __forceinline__ void copy_tile(const Mbarrier& mbarrier, int slot,
                                             const CUtensorMap (&maps)[2], int head,
                                             int first_token) const {
     const uint32_t target = shared_address(rows(slot, warp_ % 2).from(warp_ / 2 * kTile).data);
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      arrival.copy_box(target + panel * kPanelBytes, maps[warp_ % 2],
-                       {panel * kGroupSide, first_token, head, task_.sample});
+      mbarrier.tma_load(target + panel * kPanelBytes, maps[warp_ % 2],
+                        {panel * kGroupSide, first_token, head, task_.sample});
     }
   }
 
   __device__ __forceinline__ void request_own() const {
     const bool is_needed = !kIsForward || warp_ % 2 == 0;
-    if (is_elected()) {
-      arrival(kStages).announce(is_needed ? kTile * kDepth * sizeof(T) : 0);
+    if (elect_one()) {
+      mbarrier(kStages).arrive_expect_tx(is_needed ? kTile * kDepth * sizeof(T) : 0);
       if (is_needed) {
-        copy_tile(arrival(kStages), kOwnSlot, maps_.own, task_.head,
+        copy_tile(mbarrier(kStages), kOwnSlot, maps_.own, task_.head,
                   task_.first_token + warp_ / 2 * kTile);
       }
     }
@@ -175,14 +175,14 @@ class HopperPass {
       meeting.tiles[1] = next.visible != 0 ? next : Tile{head.query_head, head.first_token, 0};
     }
     const Tile tile = warp_ < 2 ? Tile{head} : Tile{meeting.tiles[kTiles - 1]};
-    if (is_elected()) {
+    if (elect_one()) {
       const bool has_statistics = kOwnsKeys && warp_ % 2 == 0;
-      arrival(stage).announce(kTile * kDepth * sizeof(T) +
-                              (has_statistics ? kTileStatisticsBytes : 0));
-      copy_tile(arrival(stage), stage, maps_.other, kOwnsKeys ? tile.query_head : key_head_,
+      mbarrier(stage).arrive_expect_tx(kTile * kDepth * sizeof(T) +
+                                       (has_statistics ? kTileStatisticsBytes : 0));
+      copy_tile(mbarrier(stage), stage, maps_.other, kOwnsKeys ? tile.query_head : key_head_,
                 tile.first_token);
       if (has_statistics) {
-        arrival(stage).copy_bytes(shared_address(staged_statistics(stage) + warp_ / 2 * kTile),
+        mbarrier(stage).bulk_load(shared_address(staged_statistics(stage) + warp_ / 2 * kTile),
                                   sums_.statistics(tile.query_head) + tile.first_token,
                                   kTileStatisticsBytes);
       }
@@ -192,26 +192,25 @@ class HopperPass {
 
   // Masked tokens become zeros, since they may hold anything. A thread has one token of one tensor.
   __device__ __forceinline__ void receive(const Tiles& tiles, int stage, int parity) const {
-    arrival(stage).wait(parity);
+    mbarrier(stage).wait(parity);
     if (sums_.other().mask == nullptr ||
         (tiles[0].visible & tiles[kTiles - 1].visible) == kWholeWarp) {
       return;
     }
-    if (((warp_ < 2 ? tiles[0].visible : tiles[kTiles - 1].visible) >> thread_in_warp() & 1U) ==
-        0) {
-      auto* row = reinterpret_cast<uint4*>(
-          rows(stage, warp_ % 2).from(warp_ / 2 * kTile + thread_in_warp()).data);
+    if (((warp_ < 2 ? tiles[0].visible : tiles[kTiles - 1].visible) >> lane_id() & 1U) == 0) {
+      auto* row =
+          reinterpret_cast<uint4*>(rows(stage, warp_ % 2).from(warp_ / 2 * kTile + lane_id()).data);
       constexpr int kPieces = kBoxRowBytes / sizeof(uint4);
 #pragma unroll
       for (int i = 0; i < kPanels * kPieces; ++i) {
         row[i / kPieces * kTokens * kPieces + i % kPieces] = {};
       }
     }
-    fence_for_engines();
+    fence_proxy_async();
     __syncthreads();
   }
 
-  // These two start what Sheet's dot and weigh do.
+  // These two start what SmemTile's dot and weigh do.
   static __device__ __forceinline__ void start_dot(const Rows& tokens, const Own& own,
                                                    Scores& scores) {
     const SharedOperand right = SharedOperand::at(shared_address(tokens.data));
@@ -219,13 +218,13 @@ class HopperPass {
     for (int step = 0; step < kDepth / kStep; ++step) {
       const int offset = Rows::step_bytes(step);
       if constexpr (kHoldsOwn) {
-        group_product<T, false>(scores, own.left(step), right.plus(offset), step > 0);
+        wgmma<T, false>(scores, own.left(step), right.plus(offset), step > 0);
       } else {
-        group_product<T, false>(scores, SharedOperand::at(shared_address(own.data)).plus(offset),
-                                right.plus(offset), step > 0);
+        wgmma<T, false>(scores, SharedOperand::at(shared_address(own.data)).plus(offset),
+                        right.plus(offset), step > 0);
       }
     }
-    end_products();
+    wgmma_commit();
   }
 
   static __device__ __forceinline__ void start_weigh(const Rows& tokens, const Scores& scores,
@@ -238,14 +237,14 @@ class HopperPass {
     const SharedOperand right = SharedOperand::at(shared_address(tokens.data));
     hold_in_place(weights);
     hold_in_place(sums);
-    begin_products();
+    wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kPanels * kTokens / kStep; ++i) {
-      group_product<T, true>(
-          sums + i % kPanels * kGroupSide / kTileColumns, weights[i / kPanels],
-          right.plus(i % kPanels * kPanelBytes + i / kPanels * kStep * kBoxRowBytes), true);
+      wgmma<T, true>(sums + i % kPanels * kGroupSide / kTileColumns, weights[i / kPanels],
+                     right.plus(i % kPanels * kPanelBytes + i / kPanels * kStep * kBoxRowBytes),
+                     true);
     }
-    end_products();
+    wgmma_commit();
   }
 
   template <class Refill>
@@ -259,19 +258,19 @@ class HopperPass {
       receive(tiles, stage, parity);
       Scores scores;
       Scores slopes;  // NOLINT(misc-const-correctness): the backward passes write it
-      begin_products();
+      wgmma_fence();
       start_dot(rows(stage, 0), first, scores);
       if constexpr (!kIsForward) {
         start_dot(rows(stage, 1), second, slopes);
       }
       refill();  // while the tensor cores work
-      wait_for_products<kIsForward ? 0 : 1>();
+      wgmma_wait<kIsForward ? 0 : 1>();
       hold_in_place(scores);
       if constexpr (kIsForward) {
         sums_.forward(tiles, scores);
       } else {
         sums_.recompute(tiles, staged_statistics(stage), scores);
-        wait_for_products<0>();
+        wgmma_wait<0>();
         hold_in_place(slopes);
         sums_.backward(tiles, staged_statistics(stage), scores, slopes);
         start_weigh(rows(stage, 0), slopes, sums_.first_sums);
@@ -279,7 +278,7 @@ class HopperPass {
       if constexpr (kPass != Pass::kQueryGradient) {
         start_weigh(rows(stage, 1), scores, sums_.second_sums);
       }
-      wait_for_products<0>();
+      wgmma_wait<0>();
       if constexpr (!kIsForward) {
         hold_in_place(sums_.first_sums);
       }
@@ -290,7 +289,7 @@ class HopperPass {
   }
 
   const AttentionParams& p_;
-  const BoxMaps& maps_;
+  const TensorMaps& maps_;
   Task task_;
   int warp_;  // in a form that the compiler knows to be uniform
   int key_head_ = task_.head / (p_.queries.heads / p_.keys.heads);

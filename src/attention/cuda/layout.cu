@@ -16,10 +16,10 @@ int64_t blocks_for(int64_t threads) { return kernel::ceil_div<int64_t>(threads, 
 __global__ void pack(PackParams p) {
   if (const int64_t word = thread_in_grid() / kWarpSize; word < p.shape.words()) {
     const int64_t row = word / tiles_in(p.shape.columns);
-    const int64_t column = word % tiles_in(p.shape.columns) * kTile + thread_in_warp();
-    const unsigned bits = kernel::cuda::lanes_with(column < p.shape.columns &&
-                                                   p.mask[row * p.shape.columns + column]);
-    if (thread_in_warp() == 0) {
+    const int64_t column = word % tiles_in(p.shape.columns) * kTile + lane_id();
+    const unsigned bits =
+        kernel::cuda::ballot(column < p.shape.columns && p.mask[row * p.shape.columns + column]);
+    if (lane_id() == 0) {
       p.bits[word] = bits;
     }
   }
@@ -49,16 +49,16 @@ __global__ void transpose(TransposeParams p) {
   if (matrix >= p.shape.matrices) {
     return;
   }
-  const int64_t row = square / across % down * kTile + thread_in_warp();
+  const int64_t row = square / across % down * kTile + lane_id();
   const uint32_t word =
       row < p.shape.rows ? p.source[(matrix * p.shape.rows + row) * across + square % across] : 0;
   uint32_t turned = 0;
 #pragma unroll
   for (int bit = 0; bit < kTile; ++bit) {
-    const unsigned votes = kernel::cuda::lanes_with((word >> bit & 1U) != 0);
-    turned = bit == thread_in_warp() ? votes : turned;
+    const unsigned votes = kernel::cuda::ballot((word >> bit & 1U) != 0);
+    turned = bit == lane_id() ? votes : turned;
   }
-  if (const int64_t column = square % across * kTile + thread_in_warp(); column < p.shape.columns) {
+  if (const int64_t column = square % across * kTile + lane_id(); column < p.shape.columns) {
     p.target[(matrix * p.shape.columns + column) * down + row / kTile] = turned;
   }
 }

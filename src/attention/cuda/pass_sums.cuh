@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "attention/cuda/sheet.cuh"
+#include "attention/cuda/smem_tile.cuh"
 #include "attention/cuda/task.cuh"
 #include "attention/cuda/walk.cuh"
 
@@ -18,7 +18,8 @@ __device__ __forceinline__ float power_of_two(float x) {
   return result;
 }
 
-// `Rows` is the sheet that results leave through. The warp sums kWidth of their features.
+// `Rows` is the shared-memory tile that results leave through. The warp sums kWidth of their
+// features.
 template <class Rows, int kWidth, int kTiles, Pass kPass>
 class PassSums {
  public:
@@ -38,7 +39,7 @@ class PassSums {
     return kOwnsKeys ? p_.queries : p_.keys;
   }
   [[nodiscard]] __device__ __forceinline__ int first_of_warp() const {
-    return task_.first_token + warp_in_block() * kTileRows;
+    return task_.first_token + warp_id() * kTileRows;
   }
   [[nodiscard]] __device__ __forceinline__ const Statistics<float>* statistics(int head) const {
     return static_cast<const Statistics<float>*>(p_.statistics) +
@@ -94,7 +95,7 @@ class PassSums {
     }
   }
 
-  // All of the above, with a warp's own products, on one tile in two sheets.
+  // All of the above, with a warp's own products, on one tile in two shared-memory tiles.
   template <class Own, class Streamed>
   __device__ __forceinline__ void meet(const Tiles& tile, const Own& own_first,
                                        const Own& own_second, const Streamed& first,
@@ -115,8 +116,8 @@ class PassSums {
     }
   }
 
-  // No warp may still be using the 16 rows of `sheet`.
-  __device__ __forceinline__ void finish(const Rows& sheet) {
+  // No warp may still be using the 16 rows of `smem_tile`.
+  __device__ __forceinline__ void finish(const Rows& smem_tile) {
     if constexpr (kIsForward) {
       float factors[2];
 #pragma unroll
@@ -130,13 +131,13 @@ class PassSums {
                                                  : -kInfinity;
         }
       }
-      store(sheet, p_.second, p_.value_depth, second_sums, factors);
+      store(smem_tile, p_.second, p_.value_depth, second_sums, factors);
     } else {
-      store(sheet, p_.first, p_.depth, first_sums,
+      store(smem_tile, p_.first, p_.depth, first_sums,
             {static_cast<float>(p_.scale), static_cast<float>(p_.scale)});
     }
     if constexpr (kOwnsKeys) {
-      store(sheet, p_.second, p_.value_depth, second_sums, {1, 1});
+      store(smem_tile, p_.second, p_.value_depth, second_sums, {1, 1});
     }
   }
 
@@ -221,7 +222,7 @@ class PassSums {
   [[nodiscard]] __device__ __forceinline__ uint32_t seen_by(int token, const Tile& tile) const {
     const int lead = p_.keys.length - p_.queries.length;
     const int edge = (kOwnsKeys ? token - lead : token + lead + 1) - tile.first_token;
-    const uint32_t below = __funnelshift_lc(kWholeWarp, 0, kernel::greater(edge, 0));
+    const uint32_t below = __funnelshift_lc(kWholeWarp, 0, kernel::max(edge, 0));
     return p_.causal ? tile.visible & (kOwnsKeys ? ~below : below) : tile.visible;
   }
 
@@ -267,7 +268,7 @@ class PassSums {
     constexpr float kSlack = 4;
     float highest[2]{shift_[0], shift_[1]};
     each(scores, [&](float value, int, int e) { highest[e / 2] = fmaxf(highest[e / 2], value); });
-    if (lanes_with(highest[0] > shift_[0] + kSlack || highest[1] > shift_[1] + kSlack) != 0) {
+    if (ballot(highest[0] > shift_[0] + kSlack || highest[1] > shift_[1] + kSlack) != 0) {
       float decay[2];
 #pragma unroll
       for (int lower = 0; lower < 2; ++lower) {
@@ -295,7 +296,7 @@ class PassSums {
     }
   }
 
-  __device__ __forceinline__ void store(const Rows& sheet, const Target& target, int features,
+  __device__ __forceinline__ void store(const Rows& smem_tile, const Target& target, int features,
                                         Sums& sums, const float (&factors)[2]) const {
     each(sums, [&](float& sum, int, int e) { sum *= factors[e / 2]; });
     if constexpr (!kIsForward) {
@@ -306,7 +307,7 @@ class PassSums {
                            own().is_real(task_.sample, own_token(2))};
       each(sums, [&](float& sum, int, int e) { sum = is_real[e / 2] ? sum : 0; });
     }
-    sheet.store(
+    smem_tile.store(
         sums,
         target.tokens.template at<typename Rows::T>(task_.sample, task_.head, first_of_warp()) +
             first_feature_,

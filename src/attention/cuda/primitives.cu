@@ -54,13 +54,13 @@ __device__ __forceinline__ void each_entry(const Entries& e, int64_t row, const 
       pair_at(e, entry_at(first + offset(i)), faults);
     }
     int place = warp_prefix_sum(__popc(matches));
-    if (thread_in_warp() == kWarpSize - 1) {
-      found[warp_in_block()] = place;
+    if (lane_id() == kWarpSize - 1) {
+      found[warp_id()] = place;
     }
     __syncthreads();
     int count = 0;
     for (int warp = 0; warp < kWarps; ++warp) {
-      place += warp < warp_in_block() ? found[warp] : 0;
+      place += warp < warp_id() ? found[warp] : 0;
       count += found[warp];
     }
     for (; matches != 0; matches &= matches - 1) {
@@ -69,14 +69,13 @@ __device__ __forceinline__ void each_entry(const Entries& e, int64_t row, const 
     __syncthreads();
     const auto ask_for = [&](int i) {
       if (i < count) {
-        kernel::prefetch(sparse +
-                         (entry_at(first + listed[i]) * kSquare + thread_in_warp() * kTile));
+        kernel::prefetch(sparse + (entry_at(first + listed[i]) * kSquare + lane_id() * kTile));
       }
     };
     for (int turn = 0; turn < kAhead; ++turn) {
-      ask_for(warp_in_block() + turn * kWarps);
+      ask_for(warp_id() + turn * kWarps);
     }
-    for (int i = warp_in_block(); i < count; i += kWarps) {
+    for (int i = warp_id(); i < count; i += kWarps) {
       ask_for(i + kAhead * kWarps);
       const int64_t entry = entry_at(first + listed[i]);
       body(entry, matrix * e.columns + e.indices[entry] - lowest);
@@ -88,10 +87,10 @@ __device__ __forceinline__ void each_entry(const Entries& e, int64_t row, const 
 // becomes that of sums[first + i], for i < kKept.
 template <int kKept, class Sums, int kCount>
 __device__ __forceinline__ void add_up_warps(Sums (&sums)[kCount], int first) {
-  auto* passed = dynamic_shared<Sums>() + thread_in_warp();
+  auto* passed = dynamic_shared<Sums>() + lane_id();
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    passed[(warp_in_block() * kCount + i) * kWarpSize] = sums[i];
+    passed[(warp_id() * kCount + i) * kWarpSize] = sums[i];
   }
   __syncthreads();
 #pragma unroll
@@ -201,7 +200,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(typename Products::Sum) == 4 
 #pragma unroll
           for (int i = 0; i < 2 * kTiles; ++i) {
             rows[i] =
-                Quads::fetch(values + (kernel::lesser(feature(i), p.features - 1) * kTile + first));
+                Quads::fetch(values + (kernel::min(feature(i), p.features - 1) * kTile + first));
           }
           typename Products::Right right[kQuad];
           Columns<T>(static_cast<const T*>(p.first) + entry * kSquare, first, kTile, panel_quad())
@@ -215,11 +214,11 @@ __global__ void __launch_bounds__(kThreads, sizeof(typename Products::Sum) == 4 
           }
         }
       });
-  const int tile = warp_in_block() % kTiles;
+  const int tile = warp_id() % kTiles;
   add_up_warps<kQuad>(sums, tile * kQuad);
 #pragma unroll
   for (int lower = 0; lower < 2; ++lower) {
-    if (warp_in_block() < kTiles && feature(2 * tile + lower) < p.features) {
+    if (warp_id() < kTiles && feature(2 * tile + lower) < p.features) {
       store_row(static_cast<T*>(p.result) + (row * p.features + feature(2 * tile + lower)) * kTile,
                 sums, lower);
     }
@@ -239,7 +238,7 @@ __global__ void __launch_bounds__(kThreads, 10)
 #pragma unroll
         for (int first = 0; first < kSquare; first += kWarpSize * kQuad) {
           sums[0] = sums[0] + Quads::load<A>(static_cast<const T*>(p.first) +
-                                             (entry * kSquare + first + thread_in_warp() * kQuad));
+                                             (entry * kSquare + first + lane_id() * kQuad));
         }
       });
   sums[0] = Quads::each(sums[0], [](A part) { return warp_sum<kRowLanes>(part); });
@@ -258,11 +257,10 @@ __global__ void scatter(const __grid_constant__ PrimitiveParams p, kernel::Fault
   if (const int64_t entry = thread_in_grid() / kWarpSize; entry < e.matrices * e.count) {
     const int64_t row = entry / e.count * e.rows + pair_at(e, entry, faults).row;
     const RawQuad<T> quad = Quads::fetch(static_cast<const T*>(p.first) +
-                                         (row * kTile + thread_in_warp() % kRowLanes * kQuad));
+                                         (row * kTile + lane_id() % kRowLanes * kQuad));
 #pragma unroll
     for (int first = 0; first < kSquare; first += kWarpSize * kQuad) {
-      Quads::put(static_cast<T*>(p.result) + (entry * kSquare + first + thread_in_warp() * kQuad),
-                 quad);
+      Quads::put(static_cast<T*>(p.result) + (entry * kSquare + first + lane_id() * kQuad), quad);
     }
   }
 }

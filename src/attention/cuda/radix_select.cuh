@@ -26,12 +26,12 @@ struct Cut {
 // the wanted key.
 template <int kWidth>
 __device__ __forceinline__ Cut narrow_down(const uint32_t* histogram, const Cut& cut) {
-  const int top = cut.bin - thread_in_warp() * kWidth;
+  const int top = cut.bin - lane_id() * kWidth;
   uint32_t count = 0;
   if (top > 0) {
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
-      count += histogram[top - 1 - (i ^ (thread_in_warp() % kWidth))];  // a bank for each lane
+      count += histogram[top - 1 - (i ^ (lane_id() % kWidth))];  // a bank for each lane
     }
   }
   const uint32_t through = warp_prefix_sum(count);
@@ -54,7 +54,7 @@ class Threshold {
  public:
   // `live` blocks have real tokens.
   __device__ __forceinline__ Threshold(int64_t budget, int64_t live)
-      : cut_{0, static_cast<uint32_t>(kernel::lesser(budget, live * live)), 0},
+      : cut_{0, static_cast<uint32_t>(kernel::min(budget, live * live)), 0},
         key_(cut_.wanted == 0 ? ~Key{0} : 0) {}
 
   // Once a whole bin is wanted, the lower digits do not matter. Otherwise the last digit leaves
@@ -73,8 +73,8 @@ class Threshold {
   // The whole block calls this, after a barrier behind the counting.
   __device__ __forceinline__ void decide(const uint32_t* histogram) {
     __shared__ Cut found;
-    if (warp_in_block() == 0) {
-      if (const Cut cut = find_cut(histogram, cut_.wanted); thread_in_warp() == 0) {
+    if (warp_id() == 0) {
+      if (const Cut cut = find_cut(histogram, cut_.wanted); lane_id() == 0) {
         found = cut;
       }
     }
@@ -86,11 +86,11 @@ class Threshold {
 
   // The next two take 32 columns of a row, one from each lane.
   [[nodiscard]] __device__ __forceinline__ uint32_t ties(Key key) const {
-    return __popc(lanes_with(key == key_));
+    return __popc(ballot(key == key_));
   }
   [[nodiscard]] __device__ __forceinline__ bool takes(Key key, uint32_t& ties_before) const {
-    const uint32_t equal = lanes_with(key == key_);
-    const uint32_t rank = ties_before + __popc(equal & ((1U << thread_in_warp()) - 1));
+    const uint32_t equal = ballot(key == key_);
+    const uint32_t rank = ties_before + __popc(equal & ((1U << lane_id()) - 1));
     ties_before += __popc(equal);
     return key != 0 && (key > key_ || (key == key_ && rank < cut_.wanted));
   }
@@ -102,7 +102,7 @@ class Threshold {
       return 0;
     }
     uint32_t sum = 0;
-    for (int above = thread_in_warp(); above < row; above += kWarpSize) {
+    for (int above = lane_id(); above < row; above += kWarpSize) {
       sum += tie_counts[above];
     }
     return warp_sum(sum);
@@ -110,7 +110,7 @@ class Threshold {
 
  private:
   [[nodiscard]] __device__ __forceinline__ int shift() const {
-    return kernel::greater(open_ - kDigitBits, 0);
+    return kernel::max(open_ - kDigitBits, 0);
   }
 
   Cut cut_;

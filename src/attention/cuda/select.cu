@@ -12,7 +12,7 @@ namespace {
 
 using namespace kernel::cuda;
 
-constexpr int kMostWarps = 32;
+constexpr int kMaxWarps = 32;
 constexpr int kBatch = 8;  // loads that a lane has under way
 
 template <class A>
@@ -32,7 +32,7 @@ struct Row {
   A highest;
 
   [[nodiscard]] __device__ __forceinline__ bool leads() const {
-    return thread_in_warp() == 0 && index < p.table.tiles;
+    return lane_id() == 0 && index < p.table.tiles;
   }
 
   // Calls body(word, logit, is_live) on all lanes, for each 32 columns in turn.
@@ -47,7 +47,7 @@ struct Row {
       int32_t tokens[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const int column = first + i * kWarpSize + thread_in_warp();
+        const int column = first + i * kWarpSize + lane_id();
         values[i] = column < n ? __ldg(logits + column) : 0;
         tokens[i] = column < n ? __ldg(counts + column) : 0;
       }
@@ -63,9 +63,8 @@ struct Row {
   template <class Body>
   __device__ __forceinline__ void each_key(const Body& body) const {
     each_logit([&](int word, A logit, bool is_live) {
-      body(word, is_live
-                     ? selection_key(p, index, word * kWarpSize + thread_in_warp(), logit, highest)
-                     : Key{0});
+      body(word, is_live ? selection_key(p, index, word * kWarpSize + lane_id(), logit, highest)
+                         : Key{0});
     });
   }
 };
@@ -103,14 +102,13 @@ __device__ __forceinline__ bool find_threshold(const Row<A>& row, uint32_t* hist
 }
 
 template <class A>
-__global__ void __launch_bounds__(kMostWarps* kWarpSize)
+__global__ void __launch_bounds__(kMaxWarps* kWarpSize)
     select(const __grid_constant__ SelectParams p, Workspace<A> shared, unsigned blocks_per_head,
            int phase) {
   using Key = typename Row<A>::Key;
   const int n = p.table.tiles;
   const int64_t head = blockIdx.x / blocks_per_head;
-  Row<A> row{p, head * n,
-             static_cast<int>(blockIdx.x % blocks_per_head) * kMostWarps + warp_in_block(),
+  Row<A> row{p, head * n, static_cast<int>(blockIdx.x % blocks_per_head) * kMaxWarps + warp_id(),
              -kernel::kInfinity<A>};
   if (phase == 0) {
     row.each_logit([&](int, A logit, bool is_live) {
@@ -141,9 +139,9 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize)
       tie_counts[row.index] = ties;
     }
   } else if (phase > kDigits<Key>) {
-    uint32_t ties_before = threshold.ties_above(kernel::lesser(row.index, n), tie_counts);
+    uint32_t ties_before = threshold.ties_above(kernel::min(row.index, n), tie_counts);
     row.each_key([&](int word, Key key) {
-      const uint32_t bits = lanes_with(threshold.takes(key, ties_before));
+      const uint32_t bits = ballot(threshold.takes(key, ties_before));
       if (row.leads()) {
         p.table.bits[(row.first_of_head + row.index) * tiles_in(n) + word] = bits;
       }
@@ -156,14 +154,14 @@ void launch_select(const SelectParams& p, const kernel::CudaContext& context) {
   constexpr int kPhases = kDigits<A> + 2;
   const int64_t rows = p.table.matrices * p.table.tiles;
   const int64_t bins = p.table.matrices * kDigits<A> * kBins;
-  const auto blocks_per_head = static_cast<unsigned>(kernel::ceil_div(p.table.tiles, kMostWarps));
+  const auto blocks_per_head = static_cast<unsigned>(kernel::ceil_div(p.table.tiles, kMaxWarps));
   const Workspace<A> shared{context.scratch->take<A>(rows), context.scratch->take<uint32_t>(rows),
                             context.scratch->take<uint32_t>(bins)};
   fill_zero(shared.histograms, bins, context);
   for (int phase = 0; phase < kPhases; ++phase) {
     launch(select<A>, p.table.matrices * blocks_per_head,
-           kernel::lesser(p.table.tiles, kMostWarps) * kWarpSize, context, p, shared,
-           blocks_per_head, phase);
+           kernel::min(p.table.tiles, kMaxWarps) * kWarpSize, context, p, shared, blocks_per_head,
+           phase);
   }
 }
 

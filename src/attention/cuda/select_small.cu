@@ -45,14 +45,14 @@ struct Pairs {
     }
   }
 
-  static __device__ __forceinline__ int row(int i) { return i * kWarpSize + warp_in_block(); }
-  static __device__ __forceinline__ int column(int j) { return j * kWarpSize + thread_in_warp(); }
+  static __device__ __forceinline__ int row(int i) { return i * kWarpSize + warp_id(); }
+  static __device__ __forceinline__ int column(int j) { return j * kWarpSize + lane_id(); }
 
   [[nodiscard]] __device__ __forceinline__ int live_tiles() const {
     int live = 0;
 #pragma unroll
     for (const float count : tokens) {
-      live += __popc(lanes_with(count > 0));
+      live += __popc(ballot(count > 0));
     }
     return live;
   }
@@ -73,12 +73,12 @@ __device__ __forceinline__ void finish_row(const SelectParams& p, const Pairs<kS
 #pragma unroll
   for (int j = 0; j < kSide; ++j) {
     const bool is_taken = threshold.takes(pairs.keys[i][j], ties_before);
-    const uint32_t word = lanes_with(is_taken);
-    own_word = j == thread_in_warp() ? word : own_word;
+    const uint32_t word = ballot(is_taken);
+    own_word = j == lane_id() ? word : own_word;
     coarse_tokens[j] = pairs.is_live_row[i] && !is_taken ? pairs.tokens[j] : 0;
   }
-  if (thread_in_warp() < tiles_in(n)) {
-    p.table.bits[row * tiles_in(n) + thread_in_warp()] = own_word;
+  if (lane_id() < tiles_in(n)) {
+    p.table.bits[row * tiles_in(n) + lane_id()] = own_word;
   }
   if (p.lse != nullptr) {
     const auto each_pair = [&](const auto& body) {
@@ -125,7 +125,7 @@ __global__ void __launch_bounds__(kWarpSize* kWarpSize)
       for (const Key key : pairs.keys[i]) {
         ties += threshold.ties(key);
       }
-      if (thread_in_warp() == 0) {
+      if (lane_id() == 0) {
         tie_counts[pairs.row(i)] = ties;
       }
     }
@@ -148,7 +148,7 @@ bool select_if_small(const SelectParams& params, const kernel::CudaContext& cont
   }
   auto* wider = side == 2 ? select_small<2> : select_small<4>;
   launch(side == 1 ? select_small<1> : wider, params.table.matrices,
-         kernel::lesser(params.table.tiles, kWarpSize) * kWarpSize, context, params);
+         kernel::min(params.table.tiles, kWarpSize) * kWarpSize, context, params);
   return true;
 }
 

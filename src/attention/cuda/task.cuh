@@ -35,7 +35,7 @@ struct TaskGrid {
     const Side& own = owns_keys ? p.keys : p.queries;
     const bool has_long_rows = (owns_keys ? p.queries : p.keys).length > kLongRow * p.block_size;
     per_head = kernel::ceil_div(own.length, owned);
-    leading = has_long_rows ? kernel::lesser<unsigned>(per_head, kLeadingTokens / owned) : 0;
+    leading = has_long_rows ? kernel::min<unsigned>(per_head, kLeadingTokens / owned) : 0;
     spares = p.batch * own.heads * leading;
   }
 
@@ -63,9 +63,9 @@ struct TaskGrid {
     const uint32_t* row =
         layout_row(p, task.sample, kOwnsKeys ? task.head * (p.queries.heads / heads) : task.head,
                    task.first_token >> bits, words);
-    const int lane = thread_in_warp();
+    const int lane = lane_id();
     const int listed = warp_sum(lane < words ? __popc(__ldg(row + lane)) : 0);
-    return is_spare == (2 * listed > kernel::lesser(columns, kTile * kWarpSize));
+    return is_spare == (2 * listed > kernel::min(columns, kTile * kWarpSize));
   }
 };
 

@@ -21,7 +21,7 @@ constexpr int kRounds = kTile * kTokenLanes / kWarpSize;
 struct Place {
   __device__ Place(int heads, int length, unsigned blocks_per_tile = 1) {
     const auto tiles = static_cast<unsigned>(tiles_in(length));
-    tile = (gridDim.x - 1 - blockIdx.x) / blocks_per_tile * kWarps + warp_in_block();
+    tile = (gridDim.x - 1 - blockIdx.x) / blocks_per_tile * kWarps + warp_id();
     sample = tile / tiles / heads;
     head = tile / tiles % heads;
     first_token = static_cast<int>(tile % tiles * kTile);
@@ -29,11 +29,9 @@ struct Place {
 
   // Within the tile.
   static __device__ __forceinline__ int token(int round) {
-    return round * (kWarpSize / kTokenLanes) + thread_in_warp() / kTokenLanes;
+    return round * (kWarpSize / kTokenLanes) + lane_id() / kTokenLanes;
   }
-  static __device__ __forceinline__ int first_feature() {
-    return thread_in_warp() % kTokenLanes * kOctet;
-  }
+  static __device__ __forceinline__ int first_feature() { return lane_id() % kTokenLanes * kOctet; }
 
   template <class T>
   [[nodiscard]] __device__ __forceinline__ Octets::Raw<T> fetch(const Tokens& tokens, int round,
@@ -68,7 +66,7 @@ __device__ __forceinline__ void sum_tokens(const Place& place, const Tokens& tok
                       Octets::widen<A, T>(raw[round]);
     }
     sum = Octets::each(sum, [&](A part) { return warp_sum<kTokenLanes>(part) / divisor; });
-    if (thread_in_warp() < kTokenLanes && feature < features) {
+    if (lane_id() < kTokenLanes && feature < features) {
       *reinterpret_cast<Lanes<A, kOctet>*>(sums + feature) = sum;
     }
   }
@@ -77,7 +75,7 @@ __device__ __forceinline__ void sum_tokens(const Place& place, const Tokens& tok
 template <class T>
 __device__ __forceinline__ void write_statistics(const StatisticsParams& p, const Place& place) {
   using A = kernel::Accumulator<T>;
-  const uint32_t real = lanes_with(place.first_token + thread_in_warp() < p.length);
+  const uint32_t real = ballot(place.first_token + lane_id() < p.length);
   A products[kRounds]{};
   for (int feature = Place::first_feature(); feature < p.features;
        feature += kTokenLanes * kOctet) {
@@ -95,9 +93,9 @@ __device__ __forceinline__ void write_statistics(const StatisticsParams& p, cons
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
     const A sum = warp_sum<1, kTokenLanes>(products[round]);
-    product = round == thread_in_warp() % kTokenLanes ? sum : product;
+    product = round == lane_id() % kTokenLanes ? sum : product;
   }
-  const int token = Place::token(thread_in_warp() % kTokenLanes);
+  const int token = Place::token(lane_id() % kTokenLanes);
   const int64_t query =
       (int64_t{place.sample} * p.heads + place.head) * p.length + place.first_token + token;
   const A lse =
@@ -127,14 +125,13 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   if (place.sample >= p.batch) {
     return;
   }
-  const uint32_t real =
-      lanes_with(p.side.is_real(place.sample, place.first_token + thread_in_warp()));
+  const uint32_t real = ballot(p.side.is_real(place.sample, place.first_token + lane_id()));
   const unsigned tensor = blockIdx.x % p.tensors;
   const Tokens& operand = tensor == 0 ? p.side.first : p.side.second;
   sum_tokens<T>(place, tensor == 2 ? p.third : operand, p.features, real, A{1},
-                static_cast<A>(kernel::greater(__popc(real), 1)),
+                static_cast<A>(kernel::max(__popc(real), 1)),
                 static_cast<A*>(p.means) + (tensor * all_tiles + place.tile) * p.features);
-  if (tensor == 0 && thread_in_warp() == 0) {
+  if (tensor == 0 && lane_id() == 0) {
     p.counts[place.tile] = __popc(real);
   }
 }
@@ -149,14 +146,13 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   }
   write_statistics<T>(p, place);  // which leaves the gradient in the cache
   __syncwarp();
-  const uint32_t real =
-      lanes_with(p.queries.is_real(place.sample, place.first_token + thread_in_warp()));
-  const Statistics<A> query = static_cast<const Statistics<A>*>(
-      p.statistics)[int64_t{place.tile} * kTile + thread_in_warp()];
+  const uint32_t real = ballot(p.queries.is_real(place.sample, place.first_token + lane_id()));
+  const Statistics<A> query =
+      static_cast<const Statistics<A>*>(p.statistics)[int64_t{place.tile} * kTile + lane_id()];
   const A share = exp(static_cast<const A*>(p.coarse_lse)[place.tile] - query.lse);
   sum_tokens<T>(place, p.queries.second, p.features, real, share, A{1},
                 static_cast<A*>(p.grad_sums) + int64_t{place.tile} * p.features);
-  if (const A sum = warp_sum(share * query.delta); thread_in_warp() == 0) {
+  if (const A sum = warp_sum(share * query.delta); lane_id() == 0) {
     static_cast<A*>(p.delta_sums)[place.tile] = sum;
   }
 }

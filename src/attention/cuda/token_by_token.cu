@@ -51,7 +51,7 @@ class TokenPass {
  private:
   using A = kernel::Accumulator<T>;
   using One = Unrolled<1>;
-  using Share = Unrolled<kMostFeatures / kWarpSize>;
+  using Share = Unrolled<kMaxFeatures / kWarpSize>;
   using Features = Share::Pack<A>;
 
   [[nodiscard]] __device__ int64_t tile() const {
@@ -61,7 +61,7 @@ class TokenPass {
   template <class Source>
   static __device__ Features load(const Source* token, int features) {
     return Features::generate([&](int i) {
-      const int feature = i * kWarpSize + thread_in_warp();
+      const int feature = i * kWarpSize + lane_id();
       return feature < features ? One::only(One::load<A>(token + feature)) : 0;
     });
   }
@@ -118,7 +118,7 @@ class TokenPass {
   __device__ void store(const Target& target, int features, const Features& values) const {
 #pragma unroll
     for (int i = 0; i < Share::kLanes; ++i) {
-      if (const int feature = i * kWarpSize + thread_in_warp(); feature < features) {
+      if (const int feature = i * kWarpSize + lane_id(); feature < features) {
         One::store(target.tokens.at<T>(sample_, head_, token_) + feature,
                    One::splat(values.lane[i]));
       }
@@ -128,7 +128,7 @@ class TokenPass {
   __device__ void finish() const {
     if (p_.pass == Pass::kForward) {
       store(p_.second, p_.value_depth, second_sum_ * Share::splat(total_ == 0 ? 0 : 1 / total_));
-      if (thread_in_warp() == 0) {
+      if (lane_id() == 0) {
         static_cast<A*>(p_.lse)[index_] = highest_ + log(total_);
       }
       return;

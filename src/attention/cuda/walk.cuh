@@ -52,13 +52,13 @@ class Walk {
           bits_ &= ~(2U << bit);
         }
         token_ = (first_block_ + bit) << block_bits_;
-        tiles_left_ = kernel::greater(p_.block_size / kTile, 1);
+        tiles_left_ = kernel::max(p_.block_size / kTile, 1);
       }
       const int token = token_;
       token_ += kTile;
       --tiles_left_;
       if (other().mask != nullptr || token + kTile > other().length) {
-        listed &= lanes_with(other().is_real(sample_, token + thread_in_warp()));
+        listed &= ballot(other().is_real(sample_, token + lane_id()));
       }
       if (listed != 0 && !(p_.causal && (kOwnsKeys ? token + kTile <= edge_ : token > edge_))) {
         return {head_, token, listed};
@@ -73,9 +73,9 @@ class Walk {
 
   // Each lane holds one word of the row.
   __device__ __forceinline__ void load_words() {
-    const int word = first_word_ + thread_in_warp();
+    const int word = first_word_ + lane_id();
     word_ = word < words_ ? __ldg(layout_row(p_, sample_, head_, own_block_, words_) + word) : 0;
-    pending_ = lanes_with(word_ != 0);
+    pending_ = ballot(word_ != 0);
   }
 
   __device__ __forceinline__ bool next_word() {

@@ -20,18 +20,18 @@ OFFGRID_SHARED_FN constexpr T ceil_div(T count, T step) {
 
 // std::min and its kin are host functions.
 template <class T>
-OFFGRID_SHARED_FN constexpr T lesser(T a, T b) {
+OFFGRID_SHARED_FN constexpr T min(T a, T b) {
   return b < a ? b : a;
 }
 
 template <class T>
-OFFGRID_SHARED_FN constexpr T greater(T a, T b) {
+OFFGRID_SHARED_FN constexpr T max(T a, T b) {
   return a < b ? b : a;
 }
 
 template <class T>
 OFFGRID_SHARED_FN constexpr T clamp(T value, T low, T high) {
-  return lesser(greater(value, low), high);
+  return min(max(value, low), high);
 }
 
 // Starts moving a cache line toward the processor.

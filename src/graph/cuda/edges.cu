@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kThreads)
   Edge edges[kEdgesAtOnce];
 #pragma unroll
   for (int i = 0; i < kEdgesAtOnce; ++i) {
-    edges[i] = sorted_edge(p, kernel::lesser(first + i, p.edges - 1));
+    edges[i] = sorted_edge(p, kernel::min(first + i, p.edges - 1));
   }
   A dots[kEdgesAtOnce]{};
   for (int64_t channel = lane * kWidth; channel < p.channels; channel += kWidth << team_bits) {

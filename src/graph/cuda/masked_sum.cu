@@ -25,7 +25,7 @@ template <class Number>
 __global__ void __launch_bounds__(kThreads)
     mark_owners(const __grid_constant__ GatherParams params, const Masks masks,
                 uint32_t warps_per_node) {
-  const int lane = kernel::cuda::thread_in_warp();
+  const int lane = kernel::cuda::lane_id();
   const int64_t warp = kernel::cuda::thread_in_grid() / kWarpSize;
   const int64_t node = warps_per_node == 1 ? warp : warp / warps_per_node;
   if (node >= params.nodes) {
@@ -105,9 +105,9 @@ struct MaskedSum : WeightedSum<T, W> {
 
 // Masks may take a sector for each edge, or twice the memory of 32-bit owners.
 bool masks_pay(const GatherParams& params, int64_t words) {
-  constexpr int64_t kFewestElements = 1 << 24;  // which repay two more launches
+  constexpr int64_t kMinElements = 1 << 24;  // which repay two more launches
   const segment::Segments& segments = params.segments;
-  return segments.width >= kWarpSize && segments.rows >= kFewestElements / segments.width &&
+  return segments.width >= kWarpSize && segments.rows >= kMinElements / segments.width &&
          (words * 4 <= segment::kSectorBytes || segments.rows <= 2 * kWarpSize * params.nodes);
 }
 

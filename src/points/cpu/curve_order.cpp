@@ -12,7 +12,7 @@ using kernel::ceil_div;
 
 // A cell with twice this many points is sure to be sorted again.
 constexpr size_t kCrowd = 192;
-constexpr int kMostDepth = 8;
+constexpr int kMaxDepth = 8;
 
 int row_of(uint64_t pair) { return static_cast<int>(pair); }
 uint64_t key_of(uint64_t pair) { return pair >> 32U; }
@@ -72,14 +72,14 @@ typename CurveOrder<T>::Frame CurveOrder<T>::frame_of_cell(std::span<const uint6
 }
 
 template <class T>
-// NOLINTNEXTLINE(misc-no-recursion): up to kMostDepth
+// NOLINTNEXTLINE(misc-no-recursion): up to kMaxDepth
 void CurveOrder<T>::sort_part(std::span<uint64_t> part, const Frame& frame, int depth) {
   const int bits = curve_bits(std::ssize(part) / (2 * kLanes));
   vectorised([&] {
     write_keys(part, frame, bits);
     sort_by_key(part, 3 * bits);
   });
-  for (auto rest = part; depth < kMostDepth && rest.size() > kCrowd;) {
+  for (auto rest = part; depth < kMaxDepth && rest.size() > kCrowd;) {
     size_t last = 0;
     while (last + kCrowd < rest.size() && key_of(rest[last]) != key_of(rest[last + kCrowd])) {
       last += kCrowd;
@@ -120,9 +120,9 @@ void CurveOrder<T>::write_keys(std::span<uint64_t> part, const Frame& frame, int
 // A stable radix sort.
 template <class T>
 void CurveOrder<T>::sort_by_key(std::span<uint64_t> part, int bits) {
-  constexpr int kMostDigitBits = 12;
-  const int digit_bits = ceil_div(bits, ceil_div(bits, kMostDigitBits));
-  std::array<uint32_t, 1U << kMostDigitBits> places;
+  constexpr int kMaxDigitBits = 12;
+  const int digit_bits = ceil_div(bits, ceil_div(bits, kMaxDigitBits));
+  std::array<uint32_t, 1U << kMaxDigitBits> places;
   uint64_t* source = part.data();
   uint64_t* target = spare_.data();
   for (int shift = 32; shift < 32 + bits; shift += digit_bits) {

@@ -1,10 +1,10 @@
 // Farthest point sampling, a cloud on each thread. A point's rank is its least squared distance to
-// the picks so far. The tree keeps the highest rank under each box, so a pick skips every box that
+// the picks so far. The BVH keeps the highest rank under each box, so a pick skips every box that
 // is farther away than that.
 #include <span>
 #include <vector>
 
-#include "points/cpu/tree.h"
+#include "points/cpu/bvh.h"
 #include "points/rules.h"
 
 namespace offgrid::points {
@@ -18,11 +18,11 @@ constexpr int kTaken = -2;
 template <class T>
 class Sampler {
  public:
-  explicit Sampler(const Tree<T>& tree)
-      : tree_(tree),
-        descent_(tree),
-        ranks_(tree.rows.size()),
-        highest_(tree.nodes.size() * kLanes, kTaken) {}
+  explicit Sampler(const Bvh<T>& bvh)
+      : bvh_(bvh),
+        descent_(bvh),
+        ranks_(bvh.rows.size()),
+        highest_(bvh.nodes.size() * kLanes, kTaken) {}
 
   void run(const SampleJob& job, std::span<const Xyz<T>> xyz) {
     int pick = job.start - job.points.begin;
@@ -30,7 +30,7 @@ class Sampler {
     job.write(0, job.start);
     for (int slot = 1; slot < job.picks; ++slot) {
       approach(xyz[pick]);
-      const T rank = highest(highest_under(tree_.node_id(tree_.levels() - 1, 0)));
+      const T rank = highest(highest_under(bvh_.node_id(bvh_.levels() - 1, 0)));
       if (rank <= 0) {
         finish_in_row_order(job, slot, xyz);
         return;
@@ -62,23 +62,23 @@ class Sampler {
   }
 
   void update_parent(int level, int node) {
-    highest_[tree_.node_id(level + 1, 0) * kLanes + node] =
-        highest(highest_under(tree_.node_id(level, node)));
+    highest_[bvh_.node_id(level + 1, 0) * kLanes + node] =
+        highest(highest_under(bvh_.node_id(level, node)));
   }
 
   void start_from(int start) {
-    for (int leaf = 0; leaf < tree_.leaves(); ++leaf) {
+    for (int leaf = 0; leaf < bvh_.leaves(); ++leaf) {
       update_leaf(leaf, [&](int octet) {
-        const Pack<int> rows = tree_.rows_of(octet);
+        const Pack<int> rows = bvh_.rows_of(octet);
         const auto is_out = Simd::convert<T>((rows == start) | (rows == kNoRow)) != 0;
-        const auto is_finite = tree_.octets[octet].x * 0 == 0;
+        const auto is_finite = bvh_.octets[octet].x * 0 == 0;
         const Pack<T> rank =
             is_finite ? Simd::splat(kernel::kInfinity<T>) : Simd::splat<T>(kNotFinite);
         return is_out ? Simd::splat<T>(kTaken) : rank;
       });
     }
-    for (int level = 0; level + 1 < tree_.levels(); ++level) {
-      for (int node = 0; tree_.node_id(level, node) < tree_.node_id(level + 1, 0); ++node) {
+    for (int level = 0; level + 1 < bvh_.levels(); ++level) {
+      for (int node = 0; bvh_.node_id(level, node) < bvh_.node_id(level + 1, 0); ++node) {
         update_parent(level, node);
       }
     }
@@ -88,14 +88,14 @@ class Sampler {
   // and brought up to date too.
   void approach(const Xyz<T> pick) {
     const auto enters = [&](int id) {
-      return tree_.nodes[id].distances_from(pick) < highest_under(id);
+      return bvh_.nodes[id].distances_from(pick) < highest_under(id);
     };
-    for (const int leaf : descent_.run(tree_, enters)) {
+    for (const int leaf : descent_.run(bvh_, enters)) {
       update_leaf(leaf, [&](int octet) {
-        return lower(tree_.octets[octet].distances_from(pick), ranks_of(octet));
+        return lower(bvh_.octets[octet].distances_from(pick), ranks_of(octet));
       });
     }
-    for (int level = 0; level + 1 < tree_.levels(); ++level) {
+    for (int level = 0; level + 1 < bvh_.levels(); ++level) {
       for (const int node : descent_.nodes_at(level)) {
         update_parent(level, node);
       }
@@ -105,16 +105,16 @@ class Sampler {
   int take_farthest(T rank) {
     int position = 0;
     int row = kNoRow;
-    for (const int leaf : descent_.run(tree_, [&](int id) { return highest_under(id) == rank; })) {
+    for (const int leaf : descent_.run(bvh_, [&](int id) { return highest_under(id) == rank; })) {
       unsigned ties = 0;
 #pragma GCC unroll 4
       for (int i = 0; i < kOctetsPerLeaf; ++i) {
         ties |= bits_of(ranks_of(leaf * kOctetsPerLeaf + i) == rank) << (i * kLanes);
       }
       for (; ties != 0; ties &= ties - 1) {
-        if (const int tie = leaf * kLeafSize + std::countr_zero(ties); tree_.rows[tie] < row) {
+        if (const int tie = leaf * kLeafSize + std::countr_zero(ties); bvh_.rows[tie] < row) {
           position = tie;
-          row = tree_.rows[tie];
+          row = bvh_.rows[tie];
         }
       }
     }
@@ -137,7 +137,7 @@ class Sampler {
     }
   }
 
-  const Tree<T>& tree_;
+  const Bvh<T>& bvh_;
   Descent descent_;
   std::vector<T> ranks_;
   std::vector<T> highest_;  // for each lane of each node
@@ -150,15 +150,15 @@ void run(const SampleParams& params, const kernel::CpuContext& context) {
   visit_coordinates(params.is_double, [&](auto coordinate) {
     using T = decltype(coordinate);
     kernel::cpu::parallel_for(params.points.count, 1, [&](int64_t begin, int64_t end) {
-      cpu::Tree<T> tree;
+      cpu::Bvh<T> bvh;
       for (int64_t cloud = begin; cloud < end; ++cloud) {
         const auto* stack = static_cast<const Xyz<T>*>(params.xyz);
         SampleJob job(params, static_cast<int>(cloud), context.faults);
         if (job.picks > 0) {
           job.start = job.row_after(job.steps_to_finite(stack, 0, 1));
           const std::span xyz(stack + job.points.begin, job.points.size());
-          tree.build(xyz);
-          cpu::Sampler<T> sampler(tree);
+          bvh.build(xyz);
+          cpu::Sampler<T> sampler(bvh);
           cpu::vectorised([&] { sampler.run(job, xyz); });
           job.drop_holes(stack);
         }

@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "points/cpu/tree.h"
+#include "points/cpu/bvh.h"
 #include "points/rules.h"
 
 namespace offgrid::points {
@@ -24,8 +24,8 @@ void replace_last(std::span<Value> list, const Value& value, const Precedes& pre
 template <class T>
 class BallFinder {
  public:
-  BallFinder(const BallParams& params, const Tree<T>& tree)
-      : params_(params), shell_(params), tree_(tree), descent_(tree), ordered_(tree) {}
+  BallFinder(const BallParams& params, const Bvh<T>& bvh)
+      : params_(params), shell_(params), bvh_(bvh), descent_(bvh), ordered_(bvh) {}
 
   void find(int centre, const Xyz<T>& at, Span cloud) {
     int* slots = params_.search.index + int64_t{centre} * params_.search.slots;
@@ -46,13 +46,13 @@ class BallFinder {
   // Each of these returns the number of slots that it has filled.
   int fill(const Xyz<T>& at, Span cloud, int* slots) {
     const int wanted = params_.search.slots;
-    const auto is_near = [&](int id) { return tree_.nodes[id].distances_from(at) < shell_.outer; };
+    const auto is_near = [&](int id) { return bvh_.nodes[id].distances_from(at) < shell_.outer; };
     // With more leaves than this, most hold no point that comes early enough.
     const int64_t most = 64 + int64_t{2} * wanted;
-    int level = tree_.levels();
+    int level = bvh_.levels();
     std::span<const int> boxes;
     do {
-      boxes = descent_.step(tree_, --level, is_near);
+      boxes = descent_.step(bvh_, --level, is_near);
     } while (level > 0 && std::ssize(boxes) <= most);
     const int64_t nearby = (std::ssize(boxes) * kLeafSize) << (3 * level);
     if (fill_from_first_points(at, cloud, nearby, slots) == wanted) {
@@ -70,12 +70,12 @@ class BallFinder {
 #pragma GCC unroll 4
       for (int i = 0; i < kOctetsPerLeaf; ++i) {
         const int octet = leaf * kOctetsPerLeaf + i;
-        end = append_lanes(end, octet, hits_in(tree_.octets[octet], at));
+        end = append_lanes(end, octet, hits_in(bvh_.octets[octet], at));
       }
     }
     const std::span hits(hits_.data(), end);
     for (int& hit : hits) {
-      hit = tree_.rows[hit];
+      hit = bvh_.rows[hit];
     }
     return write_lowest(early_enough(hits), slots);
   }
@@ -133,16 +133,16 @@ class BallFinder {
     int count = 0;
     typename OrderedDescent<T>::Rank bound{0, kNoRow};
     const auto distances = [&](int id) {
-      const Pack<T> nearest = tree_.nodes[id].distances_from(at);
+      const Pack<T> nearest = bvh_.nodes[id].distances_from(at);
       const auto meets = (nearest < shell_.outer) &
-                         ((nearest == 0) | (tree_.nodes[id].farthest_from(at) >= shell_.inner));
+                         ((nearest == 0) | (bvh_.nodes[id].farthest_from(at) >= shell_.inner));
       return meets ? Pack<T>{} : Simd::splat(kernel::kInfinity<T>);
     };
     ordered_.run(bound, distances, [&](int leaf) {
       for (int octet = leaf * kOctetsPerLeaf; octet < (leaf + 1) * kOctetsPerLeaf; ++octet) {
-        const Pack<int> rows = tree_.rows_of(octet);
+        const Pack<int> rows = bvh_.rows_of(octet);
         for (unsigned lanes =
-                 bits_of(hits_in(tree_.octets[octet], at)) & bits_of(rows < bound.second);
+                 bits_of(hits_in(bvh_.octets[octet], at)) & bits_of(rows < bound.second);
              lanes != 0; lanes &= lanes - 1) {
           if (const int row = rows[std::countr_zero(lanes)]; row < bound.second) {
             count = std::min(count + 1, wanted);
@@ -185,7 +185,7 @@ class BallFinder {
 
   const BallParams& params_;
   Shell<T> shell_;
-  const Tree<T>& tree_;
+  const Bvh<T>& bvh_;
   Descent descent_;
   OrderedDescent<T> ordered_;
   std::vector<int> hits_;
@@ -195,14 +195,14 @@ class BallFinder {
 template <class T>
 class NeighbourFinder {
  public:
-  NeighbourFinder(const NearestParams& params, const Tree<T>& tree)
-      : params_(params), tree_(tree), descent_(tree), best_(params.search.slots) {}
+  NeighbourFinder(const NearestParams& params, const Bvh<T>& bvh)
+      : params_(params), bvh_(bvh), descent_(bvh), best_(params.search.slots) {}
 
   // There is at least one slot.
   void find(int centre, const Xyz<T>& at, Span cloud) {
     std::ranges::fill(best_, Neighbour{kernel::kInfinity<T>, -1});
     descent_.run(
-        best_.back(), [&](int id) { return tree_.nodes[id].distances_from(at); },
+        best_.back(), [&](int id) { return bvh_.nodes[id].distances_from(at); },
         [&](int leaf) { visit_leaf(leaf, at); });
     for (int slot = 0; slot < params_.search.slots; ++slot) {
       write_neighbour(params_, centre, slot, cloud, best_[slot].first,
@@ -224,11 +224,11 @@ class NeighbourFinder {
       return OrderedDescent<T>::precedes(a, b);
     };
     for (int octet = leaf * kOctetsPerLeaf; octet < (leaf + 1) * kOctetsPerLeaf; ++octet) {
-      const Pack<T> distances = tree_.octets[octet].distances_from(at);
+      const Pack<T> distances = bvh_.octets[octet].distances_from(at);
       for (unsigned lanes = bits_of(distances <= best_.back().first); lanes != 0;
            lanes &= lanes - 1) {
         const int lane = std::countr_zero(lanes);
-        if (const Neighbour found{distances[lane], tree_.rows[octet * kLanes + lane]};
+        if (const Neighbour found{distances[lane], bvh_.rows[octet * kLanes + lane]};
             precedes(found, best_.back())) {
           replace_last(std::span(best_), found, precedes);
         }
@@ -237,7 +237,7 @@ class NeighbourFinder {
   }
 
   const NearestParams& params_;
-  const Tree<T>& tree_;
+  const Bvh<T>& bvh_;
   OrderedDescent<T> descent_;
   std::vector<Neighbour> best_;
 };
@@ -248,7 +248,7 @@ void search_clouds(const Params& params) {
   constexpr int64_t kCentresPerTask = 128;
   const Search& search = params.search;
   const auto search_range = [&](int64_t first, int64_t last) {
-    Tree<T> tree;
+    Bvh<T> bvh;
     for (auto number = static_cast<int>(first); number < last; ++number) {
       const Span cloud = search.points.span(number);
       const Span centres = search.centres.span(number);
@@ -258,9 +258,9 @@ void search_clouds(const Params& params) {
         }
         continue;
       }
-      tree.build(std::span(static_cast<const Xyz<T>*>(search.xyz) + cloud.begin, cloud.size()));
+      bvh.build(std::span(static_cast<const Xyz<T>*>(search.xyz) + cloud.begin, cloud.size()));
       kernel::cpu::balanced_for(centres.size(), kCentresPerTask, [&](int64_t begin, int64_t end) {
-        Finder<T> finder(params, tree);
+        Finder<T> finder(params, bvh);
         vectorised([&] {
           for (auto centre = static_cast<int>(centres.begin + begin); centre < centres.begin + end;
                ++centre) {

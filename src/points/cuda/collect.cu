@@ -83,7 +83,7 @@ struct ChannelGrid {
   int64_t slot_blocks;
 };
 
-constexpr int kMostChannelThreads = 1024;
+constexpr int kMaxChannelThreads = 1024;
 
 template <class T>
 __device__ void stage(const T* source, int64_t count, T* target) {
@@ -146,7 +146,7 @@ struct SlotRun {
 // Channels-first features are read one element at a time, which shared memory does far faster than
 // the cache. A thread owns runs of slots, and reads each index once for all the block's channels.
 template <class T, int kTaps, int kSlots, bool kStaged>
-__global__ void __launch_bounds__(kMostChannelThreads)
+__global__ void __launch_bounds__(kMaxChannelThreads)
     collect_channels(const CollectParams params, const ChannelGrid grid,
                      const kernel::FaultSink faults) {
   const Taps& taps = params.taps;
@@ -155,7 +155,7 @@ __global__ void __launch_bounds__(kMostChannelThreads)
   const int first_channel =
       static_cast<int>(blockIdx.x / slot_blocks % grid.channel_blocks) * grid.channels;
   const int64_t cloud = blockIdx.x / slot_blocks / grid.channel_blocks;
-  const int channels = kernel::lesser(grid.channels, taps.channels - first_channel);
+  const int channels = kernel::min(grid.channels, taps.channels - first_channel);
   const int64_t size = taps.points.common_size;
 
   const T* features =
@@ -166,7 +166,7 @@ __global__ void __launch_bounds__(kMostChannelThreads)
     __syncthreads();
   }
   T* values = static_cast<T*>(params.values) + (cloud * taps.channels + first_channel) * taps.slots;
-  const int64_t end = kernel::lesser(first_slot + grid.slots, taps.slots);
+  const int64_t end = kernel::min(first_slot + grid.slots, taps.slots);
   for (int64_t slot = first_slot + thread_in_block() * kSlots; slot < end;
        slot += blockDim.x * kSlots) {
     const SlotRun<Accumulator<T>, kTaps, kSlots> run(taps, (cloud * taps.slots + slot) * kTaps,
@@ -181,7 +181,7 @@ __global__ void __launch_bounds__(kMostChannelThreads)
 template <class T, int kTaps, int kSlots>
 void launch_by_channel(const CollectParams& params, const kernel::CudaContext& context) {
   constexpr int64_t kUsualStage = kTaps > 1 ? 64 << 10 : 16 << 10;
-  constexpr int64_t kMostChannels = 8;
+  constexpr int64_t kMaxChannels = 8;
   const Taps& taps = params.taps;
   const kernel::cuda::DeviceLimits limits = kernel::cuda::device_limits();
   const int64_t size = taps.points.common_size;
@@ -191,17 +191,17 @@ void launch_by_channel(const CollectParams& params, const kernel::CudaContext& c
 
   ChannelGrid grid{};
   grid.channels = static_cast<int>(std::min<int64_t>(
-      taps.channels, is_staged ? std::clamp<int64_t>(kUsualStage / channel_bytes, 1, kMostChannels)
-                               : kMostChannels));
+      taps.channels, is_staged ? std::clamp<int64_t>(kUsualStage / channel_bytes, 1, kMaxChannels)
+                               : kMaxChannels));
   grid.channel_blocks = ceil_div(taps.channels, grid.channels);
   const int64_t shared_bytes = is_staged ? grid.channels * channel_bytes : 0;
-  const int threads = shared_bytes > (100 << 10) ? kMostChannelThreads : kMostChannelThreads / 2;
+  const int threads = shared_bytes > (100 << 10) ? kMaxChannelThreads : kMaxChannelThreads / 2;
 
-  // One wave of blocks that fills the processors, if each then writes more than it stages.
+  // One wave of blocks that fills the SMs, if each then writes more than it stages.
   const int64_t columns = int64_t{taps.points.count} * grid.channel_blocks;
   const int64_t step = int64_t{threads} * kSlots;
   const int resident = (kTaps > 1 ? 1024 : 2048) / threads;  // by registers
-  const int64_t wanted = std::max<int64_t>(1, resident * limits.processors / columns);
+  const int64_t wanted = std::max<int64_t>(1, resident * limits.sm_count / columns);
   grid.slots =
       ceil_div(std::max(ceil_div(taps.slots, wanted), is_staged ? 4 * size : 0), step) * step;
   grid.slot_blocks = ceil_div(taps.slots, grid.slots);

@@ -41,7 +41,7 @@ struct Frame {
 // The thread's sample of a cloud with points.
 template <class T>
 __device__ __forceinline__ Xyz<T> sample_of(const Xyz<T>* xyz, Span cloud) {
-  const int64_t sample = kernel::cuda::thread_in_warp() * kWarpSize + kernel::cuda::warp_in_block();
+  const int64_t sample = kernel::cuda::lane_id() * kWarpSize + kernel::cuda::warp_id();
   return xyz[cloud.begin + sample * cloud.size() / kSamples];
 }
 
@@ -51,7 +51,7 @@ __device__ T trimmed_low(T value) {
   int below = 0;
   for (int lane = 0; lane < kWarpSize; ++lane) {
     const T other = __shfl_sync(kWholeWarp, value, lane);
-    below += other < value || (other == value && lane < kernel::cuda::thread_in_warp()) ? 1 : 0;
+    below += other < value || (other == value && lane < kernel::cuda::lane_id()) ? 1 : 0;
   }
   return __shfl_sync(kWholeWarp, value, first_lane_with(below == 2));
 }
@@ -62,9 +62,9 @@ __device__ Frame<T> find_frame(const Xyz<T>& sample) {
   constexpr int kFaces = 6;
   __shared__ T faces[kFaces][kWarpSize];
   __shared__ T trimmed[kFaces];
-  const int lane = kernel::cuda::thread_in_warp();
-  const int warp = kernel::cuda::warp_in_block();
-  const Box<T> box = Box<T>::around(sample, 0).of_warp();
+  const int lane = kernel::cuda::lane_id();
+  const int warp = kernel::cuda::warp_id();
+  const Aabb<T> box = Aabb<T>::around(sample, 0).of_warp();
   if (lane == 0) {
     const T own[kFaces]{box.low.x, box.low.y, box.low.z, -box.high.x, -box.high.y, -box.high.z};
     for (int face = 0; face < kFaces; ++face) {
@@ -112,7 +112,7 @@ class Curve {
     const bool has_twin = thread + 1 < kSamples && sorted[thread + 1] == key;
     const uint32_t twins =
         __reduce_add_sync(kWholeWarp, has_twin ? last_not_above(sorted, key) - thread : 0);
-    if (kernel::cuda::thread_in_warp() == 0 && twins > 0) {
+    if (kernel::cuda::lane_id() == 0 && twins > 0) {
       atomicAdd(&pairs_, twins);
     }
     __syncthreads();
@@ -191,13 +191,13 @@ class Curve {
   }
 
  private:
-  static constexpr int kFewestSamples = 4;  // of a cell with a cube
-  static constexpr int kCubes = kSamples / kFewestSamples;
+  static constexpr int kMinSamples = 4;  // of a cell with a cube
+  static constexpr int kCubes = kSamples / kMinSamples;
 
   [[nodiscard]] __device__ __forceinline__ int cube_of(uint32_t key) const {
     const auto last = static_cast<int>(last_not_above(sorted, key));
-    const bool has_cube = last + 1 >= kFewestSamples && sorted[last + 1 - kFewestSamples] == key;
-    return has_cube ? last / kFewestSamples : -1;
+    const bool has_cube = last + 1 >= kMinSamples && sorted[last + 1 - kMinSamples] == key;
+    return has_cube ? last / kMinSamples : -1;
   }
 
   uint32_t pairs_;

@@ -11,11 +11,11 @@
 namespace offgrid::points::cuda {
 namespace {
 
+using kernel::cuda::lane_id;
 using kernel::cuda::launch;
 using kernel::cuda::thread_in_block;
 using kernel::cuda::thread_in_grid;
-using kernel::cuda::thread_in_warp;
-using kernel::cuda::warp_in_block;
+using kernel::cuda::warp_id;
 
 constexpr int kBuckets = kSamples;
 
@@ -26,8 +26,8 @@ struct Shares {
 
   // About a block for each multiprocessor.
   static Shares of(const Clouds& clouds) {
-    const int processors = kernel::cuda::device_limits().processors;
-    const int blocks = std::max(processors - clouds.count, kernel::ceil_div(processors, 2));
+    const int sm_count = kernel::cuda::device_limits().sm_count;
+    const int blocks = std::max(sm_count - clouds.count, kernel::ceil_div(sm_count, 2));
     return {clouds, std::max(kernel::ceil_div(clouds.rows, blocks), 2 * kBuckets)};
   }
 
@@ -53,7 +53,7 @@ struct Share {
     blocks = {cloud.begin / shares.share_rows + low, cloud.end / shares.share_rows + low + 1};
     const int each = kernel::ceil_div(cloud.size(), blocks.size());
     const int first = cloud.begin + (block - blocks.begin) * each;
-    rows = {first, kernel::lesser(first + each, cloud.end)};
+    rows = {first, kernel::min(first + each, cloud.end)};
   }
 };
 
@@ -167,12 +167,12 @@ __global__ void __launch_bounds__(kBuckets)
     of_earlier_blocks += block < static_cast<int>(blockIdx.x) ? count : 0;
   }
   const uint32_t through_lane = kernel::cuda::warp_prefix_sum(total);
-  if (thread_in_warp() == kWarpSize - 1) {
-    of_warp[warp_in_block()] = through_lane;
+  if (lane_id() == kWarpSize - 1) {
+    of_warp[warp_id()] = through_lane;
   }
   __syncthreads();
-  const uint32_t of_earlier_warps = __reduce_add_sync(
-      kWholeWarp, thread_in_warp() < warp_in_block() ? of_warp[thread_in_warp()] : 0);
+  const uint32_t of_earlier_warps =
+      __reduce_add_sync(kWholeWarp, lane_id() < warp_id() ? of_warp[lane_id()] : 0);
   starts[thread_in_block()] =
       share.cloud.begin + of_earlier_warps + (through_lane - total) + of_earlier_blocks;
   __syncthreads();

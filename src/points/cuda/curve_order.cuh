@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "points/cuda/tree.cuh"
+#include "points/cuda/bvh.cuh"
 
 namespace offgrid::points::cuda {
 

@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "points/cuda/tree.cuh"
+#include "points/cuda/bvh.cuh"
 #include "points/rules.h"
 
 namespace offgrid::points::cuda {
@@ -17,7 +17,7 @@ template <class T>
 struct StagedLeaves {
   static constexpr int kLeaves = 512 / sizeof(T);
   Point<T> points[kLeaves * kLeafSize];
-  Box<T> boxes[kLeaves];
+  Aabb<T> boxes[kLeaves];
 };
 
 template <class T>
@@ -47,7 +47,7 @@ class FewNearest {
     const auto within_reach = [&](int first) {
       uint64_t bits = 0;
 #pragma unroll 4
-      for (int leaf = kernel::lesser(first + 64, leaves) - 1; leaf >= first; --leaf) {
+      for (int leaf = kernel::min(first + 64, leaves) - 1; leaf >= first; --leaf) {
         bits = 2 * bits + (staged.boxes[leaf].rank_from(centre_) <= reach() ? 1 : 0);
       }
       const bool has_nearest = kernel::in_range(nearest.row - first, 64);
@@ -62,7 +62,7 @@ class FewNearest {
         const int leaf = __ffsll(static_cast<int64_t>(is_low ? low : high)) - 1 + (is_low ? 0 : 64);
         low &= low - 1;
         high &= is_low ? high : high - 1;
-        const Box<T>& box = staged.boxes[leaf];
+        const Aabb<T>& box = staged.boxes[leaf];
         if (Ranked<T>{box.rank_from(centre_), box.first_row}.is_nearer_than(best[kFew - 1])) {
           return leaf;
         }
@@ -83,7 +83,7 @@ class FewNearest {
   __device__ __forceinline__ void scan(const StagedLeaves<T>& staged, int leaf) {
 #pragma unroll 8
     for (int i = 0; i < kLeafSize; ++i) {
-      const Point<T> point = staged.points[leaf * kLeafSize + (i ^ kernel::cuda::thread_in_warp())];
+      const Point<T> point = staged.points[leaf * kLeafSize + (i ^ kernel::cuda::lane_id())];
       const Ranked<T> found{rank_of(squared_distance(point.at, centre_)), point.row};
       if (found.rank <= reach()) {
         const bool before[kFew]{found.is_nearer_than(best[0]), found.is_nearer_than(best[1]),
@@ -104,15 +104,15 @@ class FewNearest {
 
 template <class T>
 __global__ void __launch_bounds__(kFewThreads)
-    find_few_nearest(const NearestParams params, const Tree<T> tree) {
+    find_few_nearest(const NearestParams params, const Bvh<T> bvh) {
   using Staged = StagedLeaves<T>;
   Staged& staged = *kernel::cuda::dynamic_shared<Staged>();
   const Search& search = params.search;
   const int thread = kernel::cuda::thread_in_block();
   const int first = static_cast<int>(blockIdx.x) * kFewThreads;
-  const int end = kernel::lesser(first + kFewThreads, search.centres.rows);
+  const int end = kernel::min(first + kFewThreads, search.centres.rows);
   const Xyz<T> at =
-      static_cast<const Xyz<T>*>(search.new_xyz)[kernel::lesser(first + thread, end - 1)];
+      static_cast<const Xyz<T>*>(search.new_xyz)[kernel::min(first + thread, end - 1)];
 
   for (int next = first; next < end;) {
     const int number = search.centres.cloud_of(next);
@@ -123,16 +123,16 @@ __global__ void __launch_bounds__(kFewThreads)
     for (int leaf = cloud.begin / kLeafSize; cloud.size() > 0 && leaf * kLeafSize < cloud.end;
          leaf += Staged::kLeaves) {
       const int leaves =
-          kernel::lesser(Staged::kLeaves, kernel::ceil_div(cloud.end, kLeafSize) - leaf);
+          kernel::min(Staged::kLeaves, kernel::ceil_div(cloud.end, kLeafSize) - leaf);
       __syncthreads();
 #pragma unroll 4
       for (int i = thread; i < leaves * kLeafSize; i += kFewThreads) {
-        Point<T> point = fetch(tree.points + leaf * kLeafSize + i);
+        Point<T> point = fetch(bvh.points + leaf * kLeafSize + i);
         point.at.x = cloud.holds(leaf * kLeafSize + i) ? point.at.x : kernel::kNotANumber<T>;
         staged.points[i] = point;
       }
       if (thread < leaves) {
-        staged.boxes[thread] = fetch(tree.leaves + leaf + thread);
+        staged.boxes[thread] = fetch(bvh.leaves + leaf + thread);
       }
       __syncthreads();
       if (is_own && at.is_finite()) {

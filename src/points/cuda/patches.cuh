@@ -23,11 +23,11 @@ struct PatchGrid {
 
   PatchGrid(const Taps& taps, int channels, int patch_slots, int patch_channels) {
     const auto slot_patches = kernel::ceil_div<int64_t>(taps.slots, patch_slots);
-    while ((1 << slot_bits) < kernel::lesser<int64_t>(slot_patches, 32 / patch_slots)) {
+    while ((1 << slot_bits) < kernel::min<int64_t>(slot_patches, 32 / patch_slots)) {
       ++slot_bits;
     }
     // A thread takes about four patches, to pay for finding its rows.
-    const int lanes = kernel::greater(channels / patch_channels / 4, 32 / patch_channels / 4);
+    const int lanes = kernel::max(channels / patch_channels / 4, 32 / patch_channels / 4);
     while (slot_bits + channel_bits < 5 && (1 << channel_bits) < lanes &&
            (patch_channels << channel_bits) < channels) {
       ++channel_bits;
@@ -55,7 +55,7 @@ struct Patch {
   // Returns false if the thread has no slots.
   __device__ __forceinline__ bool find(const Taps& taps, const PatchGrid& grid,
                                        const kernel::FaultSink& faults) {
-    const int lane = kernel::cuda::thread_in_warp();
+    const int lane = kernel::cuda::lane_id();
     const int64_t team = kernel::cuda::thread_in_grid() >> (grid.slot_bits + grid.channel_bits);
     item = grid.teams_per_item == 1 ? team : team / grid.teams_per_item;
     slot = (((team - item * grid.teams_per_item) << grid.slot_bits) +
@@ -69,7 +69,7 @@ struct Patch {
     const int64_t first = (item * taps.slots + slot) * kTaps;
     const auto entry = [&](int i) {
       return first +
-             (kRagged ? kernel::lesser(i / kTaps, slots_left(taps) - 1) * kTaps + i % kTaps : i);
+             (kRagged ? kernel::min(i / kTaps, slots_left(taps) - 1) * kTaps + i % kTaps : i);
     };
     int64_t points[kSlots * kTaps];
 #pragma unroll
@@ -87,7 +87,7 @@ struct Patch {
   }
 
   [[nodiscard]] __device__ __forceinline__ int slots_left(const Taps& taps) const {
-    return static_cast<int>(kernel::lesser<int64_t>(taps.slots - slot, kSlots));
+    return static_cast<int>(kernel::min<int64_t>(taps.slots - slot, kSlots));
   }
 
   [[nodiscard]] __device__ __forceinline__ int64_t value_offset(const Taps& taps,

@@ -10,10 +10,10 @@
 
 namespace offgrid::points::cuda {
 
+using kernel::cuda::ballot;
 using kernel::cuda::first_lane_with;
 using kernel::cuda::kWarpSize;
 using kernel::cuda::kWholeWarp;
-using kernel::cuda::lanes_with;
 
 template <class T>
 using Rank = std::conditional_t<std::is_same_v<T, float>, int32_t, int64_t>;

@@ -11,9 +11,9 @@ namespace cuda {
 namespace {
 
 constexpr int kRegisterThreads = 512;
-constexpr int kMostPerThread = 8;
+constexpr int kMaxPerThread = 8;
 constexpr int kFewWarps = 4;
-constexpr int kRegisterCapacity = kRegisterThreads * kMostPerThread;
+constexpr int kRegisterCapacity = kRegisterThreads * kMaxPerThread;
 
 // The first of those with the highest rank. It overwrites `points`.
 template <class T, int kCount>
@@ -45,12 +45,12 @@ __global__ void __launch_bounds__(kRegisterThreads)
     job.write_spare_slots(thread_in_block(), threads);
     return;
   }
-  if (warp_in_block() >= warps) {
+  if (warp_id() >= warps) {
     return;
   }
   const auto* __restrict__ xyz = static_cast<const Xyz<T>*>(params.xyz);
   const int first_row = job.points.begin + thread_in_block() * kPerThread;
-  const int warp_to_read = kernel::lesser(thread_in_warp(), warps - 1);
+  const int warp_to_read = kernel::min(lane_id(), warps - 1);
   if (const int absent = warps + thread_in_block(); kHasFewWarps && absent < kFewWarps) {
     best_of_warp[0][absent] = best_of_warp[1][absent] = {kTaken, 0};
   }
@@ -63,9 +63,9 @@ __global__ void __launch_bounds__(kRegisterThreads)
     }
     const Ranked<T> own = first_highest(best);
     // Rows rise with the lane, so the first leader has the lowest.
-    const unsigned leaders = lanes_with(own.rank == warp_max(own.rank));
-    if ((leaders & -leaders) == 1U << thread_in_warp()) {
-      best_of_warp[parity][warp_in_block()] = own;
+    const unsigned leaders = ballot(own.rank == warp_max(own.rank));
+    if ((leaders & -leaders) == 1U << lane_id()) {
+      best_of_warp[parity][warp_id()] = own;
     }
     asm volatile("bar.sync 1, %0;" ::"r"(warps * kWarpSize) : "memory");
     if constexpr (kHasFewWarps) {
@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(kRegisterThreads)
 #pragma unroll
   for (int i = 0; i < kPerThread; ++i) {
     const int row = first_row + i;
-    at[i] = xyz[kernel::lesser(row, job.points.end - 1)];
+    at[i] = xyz[kernel::min(row, job.points.end - 1)];
     ranks[i] = row < job.points.end ? first_rank(at[i]) : kTaken;
     as_start[i] = (ranks[i] >= 0 ? 2 : 0) + (row >= job.start ? 1 : 0);
   }
@@ -103,7 +103,7 @@ __global__ void __launch_bounds__(kRegisterThreads)
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i) {
       ranks[i] = pick - first_row == i ? kTaken : ranks[i];
-      ranks[i] = kernel::lesser(ranks[i], rank_of(squared_distance(at[i], picked)));
+      ranks[i] = kernel::min(ranks[i], rank_of(squared_distance(at[i], picked)));
     }
     pick = highest(ranks, slot % 2);
   }
@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(kRegisterThreads)
   }
 }
 
-// As many blocks as leave each a processor. A build for older GPUs has no cluster code.
+// As many blocks as leave each an SM. A build for older GPUs has no cluster code.
 template <class Kernel>
 int cluster_size(Kernel* entry, int clouds) {
   constexpr int kLargestCluster = 8;
@@ -123,7 +123,7 @@ int cluster_size(Kernel* entry, int clouds) {
                            cudaFuncGetAttributes(&attributes, entry) == cudaSuccess &&
                            attributes.ptxVersion >= 90;
   int size = can_cluster ? kLargestCluster : 1;
-  while (size > 1 && clouds > limits.processors / size) {
+  while (size > 1 && clouds > limits.sm_count / size) {
     size /= 2;
   }
   return size;
@@ -139,16 +139,16 @@ void sample(const SampleParams& params, const kernel::CudaContext& context) {
     const int wanted =
         std::min({clouds.size_bound(), 3 * clouds.mean_size() + 1, kRegisterCapacity});
     const int per_thread =
-        wanted > kFewWarps * kWarpSize * kMostPerThread / 2 ? kMostPerThread : kMostPerThread / 2;
+        wanted > kFewWarps * kWarpSize * kMaxPerThread / 2 ? kMaxPerThread : kMaxPerThread / 2;
     const int warps = std::max(1, kernel::ceil_div(wanted, per_thread * kWarpSize));
     capacity = warps * kWarpSize * per_thread;
-    auto* entry = warps <= kFewWarps ? sample_in_registers<T, kMostPerThread, true>
-                                     : sample_in_registers<T, kMostPerThread, false>;
-    entry = per_thread < kMostPerThread ? sample_in_registers<T, kMostPerThread / 2, true> : entry;
+    auto* entry = warps <= kFewWarps ? sample_in_registers<T, kMaxPerThread, true>
+                                     : sample_in_registers<T, kMaxPerThread, false>;
+    entry = per_thread < kMaxPerThread ? sample_in_registers<T, kMaxPerThread / 2, true> : entry;
     launch(entry, clouds.count, warps * kWarpSize, context, params, context.faults);
   }
   if (clouds.size_bound() > capacity) {
-    const Tree<T> tree = build_tree(static_cast<const Xyz<T>*>(params.xyz), clouds, context);
+    const Bvh<T> bvh = build_bvh(static_cast<const Xyz<T>*>(params.xyz), clouds, context);
     const int cluster = cluster_size(sample_in_rounds<T>, clouds.count);
     auto* ranks = context.scratch->take<Rank<T>>(clouds.rows);
     auto* filled = context.scratch->take<int>(clouds.count);
@@ -157,8 +157,8 @@ void sample(const SampleParams& params, const kernel::CudaContext& context) {
     SampleParams started = params;
     started.start = {.data = starts, .is_int64 = true};
     launch(sample_in_rounds<T>, int64_t{clouds.count} * cluster,
-           {std::max(kBuckets / cluster, kFewestThreads), sizeof(Board<T>), cluster}, context,
-           started, tree, ranks, capacity, filled, context.faults);
+           {std::max(kBuckets / cluster, kMinThreads), sizeof(SharedStorage<T>), cluster}, context,
+           started, bvh, ranks, capacity, filled, context.faults);
     launch(finish_sampling<T>, clouds.count, kHoleThreads, context, started, ranks, capacity,
            filled, context.faults);
   }

@@ -3,14 +3,14 @@
 #pragma once
 
 #include "core/kernel/cuda/launch.cuh"
-#include "points/cuda/tree.cuh"
+#include "points/cuda/bvh.cuh"
 #include "points/rules.h"
 
 namespace offgrid::points::cuda {
 
+using kernel::cuda::lane_id;
 using kernel::cuda::thread_in_block;
-using kernel::cuda::thread_in_warp;
-using kernel::cuda::warp_in_block;
+using kernel::cuda::warp_id;
 
 constexpr int kHoleThreads = 1024;
 
@@ -59,15 +59,14 @@ __device__ __forceinline__ void finish_in_row_order(const SampleJob& job, const 
       const int row = first + thread;
       const bool is_next =
           row < job.points.end && is_taken[row] == 0 && xyz[row].is_finite() == is_finite;
-      const unsigned votes = lanes_with(is_next);
-      if (thread_in_warp() == 0) {
-        of_warp[warp_in_block()] = __popc(votes);
+      const unsigned votes = ballot(is_next);
+      if (lane_id() == 0) {
+        of_warp[warp_id()] = __popc(votes);
       }
       const int count = __syncthreads_count(static_cast<int>(is_next));
       const int slot =
-          done + __popc(votes & ((1U << thread_in_warp()) - 1)) +
-          __reduce_add_sync(kWholeWarp,
-                            thread_in_warp() < warp_in_block() ? of_warp[thread_in_warp()] : 0);
+          done + __popc(votes & ((1U << lane_id()) - 1)) +
+          __reduce_add_sync(kWholeWarp, lane_id() < warp_id() ? of_warp[lane_id()] : 0);
       if (is_next && slot < job.picks) {
         job.write(slot, row);
       }

@@ -1,24 +1,26 @@
 // Farthest point sampling of a large cloud, many picks at a time. A cloud has a cluster of blocks,
-// or just one, and is cut into buckets of points that lie together on the tree's curve. Some of
+// or just one, and is cut into buckets of points that lie together on the BVH's curve. Some of
 // each block's threads own a bucket each. In a round:
 //
 //   1. every owner tests its bucket's box against the last picks;
 //   2. all warps update the buckets that a pick can reach, and find the farthest point of each;
-//   3. every warp of owners sends its best buckets to all blocks, as nominees;
-//   4. every block picks the same nominees: those that no other point could come before.
+//   3. every warp of owners sends its best buckets to all blocks, as candidates;
+//   4. every block picks the same candidates: those that no other point could come before.
+//
+// docs/kernels.md proves that these are the picks of the plain algorithm.
 #pragma once
 
 #include "core/kernel/cuda/cluster.cuh"
-#include "points/cuda/tree.cuh"
+#include "points/cuda/bvh.cuh"
 #include "points/rules.h"
 
 namespace offgrid::points::cuda {
 
 using kernel::cuda::AllGather;
 using kernel::cuda::Cluster;
+using kernel::cuda::lane_id;
 using kernel::cuda::thread_in_block;
-using kernel::cuda::thread_in_warp;
-using kernel::cuda::warp_in_block;
+using kernel::cuda::warp_id;
 
 // Ranks below every distance.
 constexpr int kNotFinite = -1;
@@ -32,10 +34,10 @@ __device__ __forceinline__ Rank<T> first_rank(const Xyz<T>& p) {
 constexpr int kBuckets = kWarpSize * kWarpSize;
 constexpr int kPointsPerLane = 4;
 constexpr int kStride = kPointsPerLane * kWarpSize;
-constexpr int kNomineesPerWarp = 2;
-constexpr int kNominees = kNomineesPerWarp * kWarpSize;
-constexpr int kLanesPerNominee = 8;
-constexpr int kFewestThreads = kNominees * kLanesPerNominee;
+constexpr int kCandidatesPerWarp = 2;
+constexpr int kCandidates = kCandidatesPerWarp * kWarpSize;
+constexpr int kLanesPerCandidate = 8;
+constexpr int kMinThreads = kCandidates * kLanesPerCandidate;
 constexpr int kPicksPerRound = 32;  // the bits of Visit::picks
 
 template <class T>
@@ -53,24 +55,24 @@ struct alignas(8) Visit {
 };
 
 template <class T>
-struct Ballot {
-  Summary<T> nominees[kNominees];
+struct Candidates {
+  Summary<T> buckets[kCandidates];
   Rank<T> best_left_out[kWarpSize];
 };
 
 template <class T>
-struct Board {
+struct SharedStorage {
   Summary<T> buckets[kBuckets];
   Visit visits[kBuckets];
-  AllGather<Ballot<T>> ballots[2];  // other blocks may be a round ahead
-  Rank<T> bounds[kNominees];
-  bool is_lowered[kNominees];
+  AllGather<Candidates<T>> exchanges[2];  // other blocks may be a round ahead
+  Rank<T> bounds[kCandidates];
+  bool is_lowered[kCandidates];
   Point<T> picks[kPicksPerRound];
   int visit_count;
 };
 
 // Buckets are made of whole leaves. Neighbours go to different warps and blocks, which spreads both
-// the visits and the nominees.
+// the visits and the candidates.
 class Buckets {
  public:
   __device__ Buckets(Span cloud, const Cluster& cluster)
@@ -87,8 +89,8 @@ class Buckets {
 
   [[nodiscard]] __device__ Span span(int owner) const {
     const int bucket = owner % kWarpSize * kWarpSize + warp_of(owner);
-    const int begin = kernel::lesser(origin_ + bucket * size_, cloud_.end);
-    return {kernel::greater(begin, cloud_.begin), kernel::lesser(begin + size_, cloud_.end)};
+    const int begin = kernel::min(origin_ + bucket * size_, cloud_.end);
+    return {kernel::max(begin, cloud_.begin), kernel::min(begin + size_, cloud_.end)};
   }
 
  private:
@@ -104,12 +106,12 @@ struct Stride {
   Point<T> points[kPointsPerLane];
   Rank<T> ranks[kPointsPerLane];
 
-  __device__ __forceinline__ void load(const Tree<T>& tree, const Rank<T>* stored, Span bucket,
+  __device__ __forceinline__ void load(const Bvh<T>& bvh, const Rank<T>* stored, Span bucket,
                                        int first, bool is_new) {
 #pragma unroll
     for (int i = 0; i < kPointsPerLane; ++i) {
-      const int position = first + i * kWarpSize + thread_in_warp();
-      points[i] = fetch(tree.points + kernel::lesser(position, bucket.end - 1));
+      const int position = first + i * kWarpSize + lane_id();
+      points[i] = fetch(bvh.points + kernel::min(position, bucket.end - 1));
       ranks[i] = kTaken;
       if (position < bucket.end) {
         ranks[i] = is_new ? first_rank(points[i].at) : stored[position];
@@ -120,12 +122,12 @@ struct Stride {
 
 // Which of the last `count` picks can change the calling thread's bucket.
 template <class T>
-__device__ __forceinline__ Visit plan_visit(const Board<T>& board, int count, const Box<T>& box,
-                                            Ranked<T> farthest, bool is_new) {
+__device__ __forceinline__ Visit plan_visit(const SharedStorage<T>& shared, int count,
+                                            const Aabb<T>& box, Ranked<T> farthest, bool is_new) {
   Visit visit{is_new ? 1U : 0, static_cast<int16_t>(thread_in_block()), false};
 #pragma unroll 4
   for (int i = 0; i < count; ++i) {
-    const Point<T> pick = board.picks[i];
+    const Point<T> pick = shared.picks[i];
     visit.picks |= box.rank_from(pick.at) < farthest.rank ? 1U << i : 0;
     visit.loses_farthest |= pick.row == farthest.row;
   }
@@ -134,27 +136,28 @@ __device__ __forceinline__ Visit plan_visit(const Board<T>& board, int count, co
 
 // A whole warp applies a visit's picks to its bucket, and writes the bucket's summary.
 template <class T>
-__device__ __forceinline__ void update_bucket(Board<T>& board, const Tree<T>& tree, Rank<T>* stored,
-                                              Span bucket, Visit visit, bool is_new) {
-  Summary<T>& summary = board.buckets[visit.bucket];
+__device__ __forceinline__ void update_bucket(SharedStorage<T>& shared, const Bvh<T>& bvh,
+                                              Rank<T>* stored, Span bucket, Visit visit,
+                                              bool is_new) {
+  Summary<T>& summary = shared.buckets[visit.bucket];
   const int taken = visit.loses_farthest ? summary.farthest.row : -1;
   Stride<T> stride;
   Ranked<T> best{kTaken, kHighest<int>};
   Xyz<T> best_at{};
   for (int first = bucket.begin; first < bucket.end; first += kStride) {
-    stride.load(tree, stored, bucket, first, is_new);
+    stride.load(bvh, stored, bucket, first, is_new);
     for (uint32_t left = visit.picks; left != 0; left &= left - 1) {
-      const Xyz<T> picked = board.picks[kernel::cuda::lowest_bit(left)].at;
+      const Xyz<T> picked = shared.picks[kernel::cuda::lowest_bit(left)].at;
 #pragma unroll
       for (int i = 0; i < kPointsPerLane; ++i) {
         stride.ranks[i] =
-            kernel::lesser(stride.ranks[i], rank_of(squared_distance(stride.points[i].at, picked)));
+            kernel::min(stride.ranks[i], rank_of(squared_distance(stride.points[i].at, picked)));
       }
     }
 #pragma unroll
     for (int i = 0; i < kPointsPerLane; ++i) {
       stride.ranks[i] = stride.points[i].row == taken ? kTaken : stride.ranks[i];
-      if (const int position = first + i * kWarpSize + thread_in_warp(); position < bucket.end) {
+      if (const int position = first + i * kWarpSize + lane_id(); position < bucket.end) {
         stored[position] = stride.ranks[i];
       }
       if (const Ranked<T> own{stride.ranks[i], stride.points[i].row}; own.is_farther_than(best)) {
@@ -173,111 +176,113 @@ __device__ __forceinline__ void update_bucket(Board<T>& board, const Tree<T>& tr
   Rank<T> after = kTaken;
   for (int first = bucket.begin; first < bucket.end; first += kStride) {
     if (bucket.size() > kStride) {
-      stride.load(tree, stored, bucket, first, false);
+      stride.load(bvh, stored, bucket, first, false);
     }
 #pragma unroll
     for (int i = 0; i < kPointsPerLane; ++i) {
       const Rank<T> rank = stride.points[i].row == farthest.row ? kTaken : stride.ranks[i];
-      second = kernel::greater(second, rank);
-      after = kernel::greater(
-          after, kernel::lesser(rank, rank_of(squared_distance(stride.points[i].at, at))));
+      second = kernel::max(second, rank);
+      after =
+          kernel::max(after, kernel::min(rank, rank_of(squared_distance(stride.points[i].at, at))));
     }
   }
   second = warp_max(second);
   after = warp_max(after);
   __syncwarp();
-  if (thread_in_warp() == 0) {
+  if (lane_id() == 0) {
     summary = {{at, farthest.row}, farthest.rank, second, after};
   }
 }
 
 // `own` is the farthest point of the thread's bucket. A lane writes to the block of its number.
 template <class T>
-__device__ __forceinline__ void nominate(const Board<T>& board, AllGather<Ballot<T>>& ballot,
-                                         const Cluster& cluster, int warp, Ranked<T> own) {
-  const bool writes = thread_in_warp() < cluster.size;
+__device__ __forceinline__ void send_candidates(const SharedStorage<T>& shared,
+                                                AllGather<Candidates<T>>& exchange,
+                                                const Cluster& cluster, int warp, Ranked<T> own) {
+  const bool writes = lane_id() < cluster.size;
 #pragma unroll
-  for (int i = 0; i < kNomineesPerWarp; ++i) {
+  for (int i = 0; i < kCandidatesPerWarp; ++i) {
     const Ranked<T> best = own.farthest_in_warp();
     const int lane = first_lane_with(own.row == best.row && own.rank == best.rank);
     if (writes) {
-      ballot.send(cluster, thread_in_warp(), ballot.value.nominees[i * kWarpSize + warp],
-                  board.buckets[warp_in_block() * kWarpSize + lane]);
+      exchange.send(cluster, lane_id(), exchange.value.buckets[i * kWarpSize + warp],
+                    shared.buckets[warp_id() * kWarpSize + lane]);
     }
-    own = lane == thread_in_warp() ? Ranked<T>{kTaken - 1, kHighest<int>} : own;
+    own = lane == lane_id() ? Ranked<T>{kTaken - 1, kHighest<int>} : own;
   }
   const Rank<T> left_out = warp_max(own.rank);
   if (writes) {
-    ballot.send(cluster, thread_in_warp(), ballot.value.best_left_out[warp], left_out);
+    exchange.send(cluster, lane_id(), exchange.value.best_left_out[warp], left_out);
   }
 }
 
-// Picking one at a time would take the nominees from the farthest down, skip those that an earlier
-// pick has lowered, and stop where some bucket's other points might come first. All of that can be
-// read off the pairs of nominees at once. A team of lanes owns a nominee. Returns how many it
-// picks, which is 0 once only duplicates of picks and holes are left.
+// Picking one at a time would take the candidates from the farthest down, skip those that an
+// earlier pick has lowered, and stop where some bucket's other points might come first. All of that
+// can be read off the pairs of candidates at once. A team of lanes owns a candidate. Returns how
+// many it picks, which is 0 once only duplicates of picks and holes are left.
 template <class T>
-__device__ __forceinline__ int elect(Board<T>& board, const Ballot<T>& ballot, int most) {
-  constexpr int kPairs = kNominees / kLanesPerNominee;
-  const bool has_nominee = thread_in_block() < kFewestThreads;
-  const int number = thread_in_block() / kLanesPerNominee % kNominees;
-  const int lane = thread_in_block() % kLanesPerNominee;
+__device__ __forceinline__ int select_batch(SharedStorage<T>& shared,
+                                            const Candidates<T>& candidates, int most) {
+  constexpr int kPairs = kCandidates / kLanesPerCandidate;
+  const bool has_candidate = thread_in_block() < kMinThreads;
+  const int number = thread_in_block() / kLanesPerCandidate % kCandidates;
+  const int lane = thread_in_block() % kLanesPerCandidate;
   const auto over_team = [](auto value, const auto& join) {
-    for (int step = 1; step < kLanesPerNominee; step *= 2) {
+    for (int step = 1; step < kLanesPerCandidate; step *= 2) {
       value = join(value, __shfl_xor_sync(kWholeWarp, value, step));
     }
     return value;
   };
-  const Summary<T> own = ballot.nominees[number];
+  const Summary<T> own = candidates.buckets[number];
   constexpr Rank<T> kNotBefore = -1;
   Rank<T> distances[kPairs]{};
   bool is_lowered = false;
-  if (has_nominee) {
+  if (has_candidate) {
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
-      const Summary<T>& other = ballot.nominees[i * kLanesPerNominee + lane];
+      const Summary<T>& other = candidates.buckets[i * kLanesPerCandidate + lane];
       const bool is_before =
           Ranked<T>{other.rank, other.farthest.row}.is_farther_than({own.rank, own.farthest.row});
       const Rank<T> distance = rank_of(squared_distance(own.farthest.at, other.farthest.at));
       distances[i] = is_before ? distance : kNotBefore;
       is_lowered |= is_before && distance < own.rank;
     }
-    const unsigned team = ((1U << kLanesPerNominee) - 1) << (thread_in_warp() - lane);
-    is_lowered = (lanes_with(is_lowered) & team) != 0;
+    const unsigned team = ((1U << kLanesPerCandidate) - 1) << (lane_id() - lane);
+    is_lowered = (ballot(is_lowered) & team) != 0;
     if (lane == 0) {
-      board.is_lowered[number] = is_lowered;
+      shared.is_lowered[number] = is_lowered;
     }
   }
   __syncthreads();
 
   int place = 0;
-  if (has_nominee) {
+  if (has_candidate) {
     Rank<T> rank = own.rank;
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
-      if (distances[i] != kNotBefore && !board.is_lowered[i * kLanesPerNominee + lane]) {
-        rank = kernel::lesser(rank, distances[i]);
+      if (distances[i] != kNotBefore && !shared.is_lowered[i * kLanesPerCandidate + lane]) {
+        rank = kernel::min(rank, distances[i]);
         ++place;
       }
     }
-    rank = over_team(rank, [](Rank<T> a, Rank<T> b) { return kernel::lesser(a, b); });
+    rank = over_team(rank, [](Rank<T> a, Rank<T> b) { return kernel::min(a, b); });
     place = over_team(place, [](int a, int b) { return a + b; });
     if (lane == 0) {
-      board.bounds[number] = is_lowered ? kernel::greater(rank, own.second) : own.after;
+      shared.bounds[number] = is_lowered ? kernel::max(rank, own.second) : own.after;
     }
   }
   __syncthreads();
 
-  Rank<T> bound = ballot.best_left_out[thread_in_warp()];
+  Rank<T> bound = candidates.best_left_out[lane_id()];
 #pragma unroll
-  for (int i = 0; i < kNomineesPerWarp; ++i) {
-    bound = kernel::greater(bound, board.bounds[i * kWarpSize + thread_in_warp()]);
+  for (int i = 0; i < kCandidatesPerWarp; ++i) {
+    bound = kernel::max(bound, shared.bounds[i * kWarpSize + lane_id()]);
   }
   bound = warp_max(bound);
-  const bool is_picked = has_nominee && lane == 0 && !is_lowered && place < most && own.rank > 0 &&
-                         (place == 0 || own.rank > bound);
+  const bool is_picked = has_candidate && lane == 0 && !is_lowered && place < most &&
+                         own.rank > 0 && (place == 0 || own.rank > bound);
   if (is_picked) {
-    board.picks[place] = own.farthest;
+    shared.picks[place] = own.farthest;
   }
   return __syncthreads_count(static_cast<int>(is_picked));
 }
@@ -286,9 +291,9 @@ __device__ __forceinline__ int elect(Board<T>& board, const Ballot<T>& ballot, i
 // `filled` gets the number of each cloud's slots that were written.
 template <class T>
 __global__ void __launch_bounds__(kBuckets)
-    sample_in_rounds(const SampleParams params, const Tree<T> tree, Rank<T>* stored, int done_size,
+    sample_in_rounds(const SampleParams params, const Bvh<T> bvh, Rank<T>* stored, int done_size,
                      int* filled, const kernel::FaultSink faults) {
-  Board<T>& board = *kernel::cuda::dynamic_shared<Board<T>>();
+  SharedStorage<T>& shared = *kernel::cuda::dynamic_shared<SharedStorage<T>>();
   const Cluster cluster;
   const SampleJob job(params, static_cast<int>(blockIdx.x) / cluster.size, faults);
   const int thread = thread_in_block();
@@ -305,23 +310,23 @@ __global__ void __launch_bounds__(kBuckets)
   const Buckets buckets(job.points, cluster);
   const bool is_owner = thread * cluster.size < kBuckets;
   const Span own = is_owner ? buckets.span(thread) : Span{0, 0};
-  Box<T> box = Box<T>::empty();
+  Aabb<T> box = Aabb<T>::empty();
   for (int leaf = own.begin / kLeafSize; own.size() > 0 && leaf * kLeafSize < own.end; ++leaf) {
-    box.include(fetch(tree.leaves + leaf));
+    box.include(fetch(bvh.leaves + leaf));
   }
   Ranked<T> farthest{kTaken, own.size() > 0 ? job.start : kHighest<int>};
-  board.buckets[thread] = {{{}, farthest.row}, kTaken, kTaken, kTaken};
+  shared.buckets[thread] = {{{}, farthest.row}, kTaken, kTaken, kTaken};
   if (thread == 0) {
-    board.picks[0] = {static_cast<const Xyz<T>*>(params.xyz)[job.start], job.start};
-    board.visit_count = 0;
-    board.ballots[0].prepare(cluster);
-    board.ballots[1].prepare(cluster);
+    shared.picks[0] = {static_cast<const Xyz<T>*>(params.xyz)[job.start], job.start};
+    shared.visit_count = 0;
+    shared.exchanges[0].prepare(cluster);
+    shared.exchanges[1].prepare(cluster);
   }
   cluster.synchronize();
 
   for (int round = 0, done = 0, count = 1;; ++round) {
     if (thread < count && cluster.rank == 0) {
-      job.write(done + thread, board.picks[thread].row);
+      job.write(done + thread, shared.picks[thread].row);
     }
     done += count;
     if (count == 0 || done == job.picks) {
@@ -332,29 +337,29 @@ __global__ void __launch_bounds__(kBuckets)
     }
 
     if (own.size() > 0) {
-      const Visit visit = plan_visit(board, count, box, farthest, round == 0);
+      const Visit visit = plan_visit(shared, count, box, farthest, round == 0);
       if (visit.picks != 0 || visit.loses_farthest) {
-        board.visits[atomicAdd(&board.visit_count, 1)] = visit;
+        shared.visits[atomicAdd(&shared.visit_count, 1)] = visit;
       }
     }
     __syncthreads();
 
-    for (int i = warp_in_block(); i < board.visit_count; i += kernel::cuda::warps_in_block()) {
-      const Visit next = board.visits[i];
-      update_bucket(board, tree, stored, buckets.span(next.bucket), next, round == 0);
+    for (int i = warp_id(); i < shared.visit_count; i += kernel::cuda::warps_in_block()) {
+      const Visit next = shared.visits[i];
+      update_bucket(shared, bvh, stored, buckets.span(next.bucket), next, round == 0);
     }
     __syncthreads();
 
-    AllGather<Ballot<T>>& ballot = board.ballots[round % 2];
+    AllGather<Candidates<T>>& exchange = shared.exchanges[round % 2];
     if (is_owner) {
-      farthest = {board.buckets[thread].rank, board.buckets[thread].farthest.row};
-      nominate(board, ballot, cluster, buckets.warp_of(thread), farthest);
+      farthest = {shared.buckets[thread].rank, shared.buckets[thread].farthest.row};
+      send_candidates(shared, exchange, cluster, buckets.warp_of(thread), farthest);
     }
     if (thread == 0) {
-      board.visit_count = 0;
+      shared.visit_count = 0;
     }
-    ballot.wait(cluster, round / 2);
-    count = elect(board, ballot.value, kernel::lesser(kPicksPerRound, job.picks - done));
+    exchange.wait(cluster, round / 2);
+    count = select_batch(shared, exchange.value, kernel::min(kPicksPerRound, job.picks - done));
   }
 }
 

@@ -10,10 +10,10 @@ namespace cuda {
 namespace {
 
 using kernel::ceil_div;
-using kernel::lesser;
+using kernel::min;
+using kernel::cuda::lane_id;
 using kernel::cuda::launch;
 using kernel::cuda::thread_in_grid;
-using kernel::cuda::thread_in_warp;
 
 constexpr int kThreads = 128;
 constexpr int kWarps = kThreads / kWarpSize;
@@ -21,21 +21,21 @@ constexpr int kBallsPerScan = 4;
 
 // With kByDistance false, every rank is 0 and rows alone decide.
 template <class T, bool kByDistance>
-class Shortlist {
+class WarpTopK {
  public:
   // Takes the first `length` points after `floor`.
-  __device__ Shortlist(Ranked<T> floor, int length)
+  __device__ WarpTopK(Ranked<T> floor, int length)
       : floor_(floor), last_(nothing()), own_(nothing()), length_(length) {}
 
   // Each lane brings one point. The best goes in first, which shuts most of the others out.
   __device__ __forceinline__ void offer(Ranked<T> point, bool is_valid) {
     is_valid = is_valid && precedes(floor_, point) && precedes(point, last_);
     if constexpr (kByDistance) {
-      while (lanes_with(is_valid) != 0) {
+      while (ballot(is_valid) != 0) {
         const Ranked<T> best = (is_valid ? point : nothing()).nearest_in_warp();
-        const Ranked<T> above = from_lane(thread_in_warp() - 1);
+        const Ranked<T> above = from_lane(lane_id() - 1);
         if (precedes(best, own_)) {
-          own_ = thread_in_warp() > 0 && precedes(best, above) ? above : best;
+          own_ = lane_id() > 0 && precedes(best, above) ? above : best;
         }
         last_ = from_lane(length_ - 1);
         is_valid = is_valid && point.row != best.row && precedes(point, last_);
@@ -48,7 +48,7 @@ class Shortlist {
   [[nodiscard]] __device__ Ranked<T> own() const { return own_; }
   [[nodiscard]] __device__ Ranked<T> last() const { return last_; }
   [[nodiscard]] __device__ int found() const {
-    return lesser(length_, __popc(lanes_with(own_.row != kHighest<int>)));
+    return min(length_, __popc(ballot(own_.row != kHighest<int>)));
   }
 
  private:
@@ -56,7 +56,7 @@ class Shortlist {
   __device__ __forceinline__ void insert_rows(int row) {
     for (int best = warp_min(row); best < last_.row; best = warp_min(row)) {
       const int above = __shfl_up_sync(kWholeWarp, own_.row, 1);
-      own_.row = lesser(own_.row, thread_in_warp() > 0 ? kernel::greater(best, above) : best);
+      own_.row = min(own_.row, lane_id() > 0 ? kernel::max(best, above) : best);
       last_.row = __shfl_sync(kWholeWarp, own_.row, length_ - 1);
       row = row == best ? kHighest<int> : row;
     }
@@ -85,9 +85,9 @@ struct NearestSearch {
   using Integer = Rank<T>;
   static constexpr bool kIsByDistance = true;
 
-  Shortlist<T, true> list;
+  WarpTopK<T, true> list;
 
-  static __device__ __forceinline__ Integer rank(const Box<T>& box, const Xyz<T>& centre) {
+  static __device__ __forceinline__ Integer rank(const Aabb<T>& box, const Xyz<T>& centre) {
     return box.rank_from(centre);
   }
 
@@ -115,10 +115,11 @@ struct BallSearch {
   using Integer = int;
   static constexpr bool kIsByDistance = false;
 
-  Shortlist<T, false> list;
+  WarpTopK<T, false> list;
   Shell<T> shell;
 
-  [[nodiscard]] __device__ __forceinline__ int rank(const Box<T>& box, const Xyz<T>& centre) const {
+  [[nodiscard]] __device__ __forceinline__ int rank(const Aabb<T>& box,
+                                                    const Xyz<T>& centre) const {
     const Rank<T> nearest = box.rank_from(centre);
     const bool is_inside =
         shell.inner > 0 && nearest > 0 && box.farthest_from(centre) < shell.inner;
@@ -147,28 +148,28 @@ struct Query {
         cloud(search.points.span(search.centres.cloud_of(centre))) {}
 };
 
-// Without a tree it scans the cloud.
-template <class T, bool kHasTree, bool kHasTrunks = false>
+// Without a BVH it scans the cloud.
+template <class T, bool kHasBvh, bool kHasTrunks = false>
 __global__ void __launch_bounds__(kThreads)
-    find_nearest(const NearestParams params, const Tree<T> tree) {
+    find_nearest(const NearestParams params, const Bvh<T> bvh) {
   const Search& search = params.search;
   const int64_t centre = thread_in_grid() / kWarpSize;
   if (centre >= search.centres.rows) {
     return;
   }
   const Query<T> query(search, static_cast<int>(centre));
-  const int lane = thread_in_warp();
+  const int lane = lane_id();
   Ranked<T> floor{-1, 0};
   bool has_more = query.cloud.size() > 0 && query.at.is_finite();
   for (int first = 0; first < search.slots; first += kWarpSize) {
-    const int length = lesser(kWarpSize, search.slots - first);
+    const int length = min(kWarpSize, search.slots - first);
     NearestSearch<T> nearest{{floor, length}};
     const auto& list = nearest.list;
-    if (kHasTree && has_more) {
-      walk<kHasTrunks>(tree, query.cloud, query.at, nearest);
+    if (kHasBvh && has_more) {
+      walk<kHasTrunks>(bvh, query.cloud, query.at, nearest);
     } else if (has_more) {
       for (int base = query.cloud.begin; base < query.cloud.end; base += kWarpSize) {
-        const int row = lesser(base + lane, query.cloud.end - 1);
+        const int row = min(base + lane, query.cloud.end - 1);
         nearest.offer(squared_distance(static_cast<const Xyz<T>*>(search.xyz)[row], query.at), row,
                       row == base + lane);
       }
@@ -186,14 +187,14 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class T, bool kHasTrunks>
 __global__ void __launch_bounds__(kThreads)
-    find_balls(const BallParams params, const Shell<T> shell, const Tree<T> tree) {
+    find_balls(const BallParams params, const Shell<T> shell, const Bvh<T> bvh) {
   const Search& search = params.search;
   const int64_t centre = thread_in_grid() / kWarpSize;
   if (centre >= search.centres.rows) {
     return;
   }
   const Query<T> query(search, static_cast<int>(centre));
-  const int lane = thread_in_warp();
+  const int lane = lane_id();
   int* slots = search.index + centre * search.slots;
   int hits = 0;
   int first_hit = 0;
@@ -205,23 +206,23 @@ __global__ void __launch_bounds__(kThreads)
   for (;
        scanned < query.cloud.size() && hits < search.slots && scanned < 128 + hits * points_per_hit;
        scanned += kWarpSize) {
-    const int point = lesser(scanned + lane, query.cloud.size() - 1);
+    const int point = min(scanned + lane, query.cloud.size() - 1);
     const T squared = squared_distance(
         static_cast<const Xyz<T>*>(search.xyz)[query.cloud.begin + point], query.at);
     const bool is_hit = point == scanned + lane && shell.holds(squared);
-    const unsigned votes = lanes_with(is_hit);
+    const unsigned votes = ballot(is_hit);
     if (const int slot = hits + __popc(votes & ((1U << lane) - 1)); is_hit && slot < search.slots) {
       slots[slot] = point;
     }
     first_hit = hits == 0 ? scanned + kernel::cuda::lowest_bit(votes) : first_hit;
-    hits = lesser(hits + __popc(votes), search.slots);
+    hits = min(hits + __popc(votes), search.slots);
   }
 
   Ranked<T> floor{0, query.cloud.begin + scanned - 1};
   for (bool has_more = query.at.is_finite() && scanned < query.cloud.size();
        has_more && hits < search.slots;) {
-    BallSearch<T> ball{{floor, lesser(kWarpSize, search.slots - hits)}, shell};
-    walk<kHasTrunks>(tree, query.cloud, query.at, ball);
+    BallSearch<T> ball{{floor, min(kWarpSize, search.slots - hits)}, shell};
+    walk<kHasTrunks>(bvh, query.cloud, query.at, ball);
     const auto& list = ball.list;
     const int found = list.found();
     const int point = list.own().row - query.cloud.begin;
@@ -243,27 +244,27 @@ __device__ __forceinline__ void scan_cloud(const BallParams& params, const Shell
                                            Span cloud, Span centres) {
   constexpr T kNone = kernel::kNotANumber<T>;
   const Search& search = params.search;
-  const int lane = thread_in_warp();
+  const int lane = lane_id();
   const Xyz<T>* xyz = static_cast<const Xyz<T>*>(search.xyz) + cloud.begin;
   int* slots = search.index + int64_t{centres.begin} * search.slots;
   Xyz<T> at[kBallsPerScan];
   int hits[kBallsPerScan];
 #pragma unroll
   for (int i = 0; i < kBallsPerScan; ++i) {
-    at[i] = static_cast<const Xyz<T>*>(search.new_xyz)[lesser(centres.begin + i, centres.end - 1)];
+    at[i] = static_cast<const Xyz<T>*>(search.new_xyz)[min(centres.begin + i, centres.end - 1)];
     hits[i] = i < centres.size() ? 0 : search.slots;
   }
   int fewest = 0;
   for (int base = 0; base < cloud.size() && fewest < search.slots; base += kBranchSize) {
     unsigned bits[kBallsPerScan]{};
-    const int steps = lesser(ceil_div(cloud.size() - base, kWarpSize), kWarpSize);
+    const int steps = min(ceil_div(cloud.size() - base, kWarpSize), kWarpSize);
 #pragma unroll 4
     for (int step = 0; step < steps; ++step) {
       const int point = base + step * kWarpSize + lane;
       const Xyz<T> p = point < cloud.size() ? xyz[point] : Xyz<T>{kNone, kNone, kNone};
 #pragma unroll
       for (int i = 0; i < kBallsPerScan; ++i) {
-        const unsigned votes = lanes_with(shell.holds(squared_distance(p, at[i])));
+        const unsigned votes = ballot(shell.holds(squared_distance(p, at[i])));
         bits[i] = step == lane ? votes : bits[i];
       }
     }
@@ -277,8 +278,8 @@ __device__ __forceinline__ void scan_cloud(const BallParams& params, const Shell
         slots[int64_t{i} * search.slots + slot] =
             base + lane * kWarpSize + kernel::cuda::lowest_bit(left);
       }
-      hits[i] = lesser(__shfl_sync(kWholeWarp, through_lane, kWarpSize - 1), search.slots);
-      fewest = lesser(fewest, hits[i]);
+      hits[i] = min(__shfl_sync(kWholeWarp, through_lane, kWarpSize - 1), search.slots);
+      fewest = min(fewest, hits[i]);
     }
   }
   __syncwarp();
@@ -296,16 +297,16 @@ __global__ void __launch_bounds__(kThreads)
     scan_balls(const BallParams params, const Shell<T> shell) {
   const Clouds& centres = params.search.centres;
   int next = static_cast<int>(thread_in_grid() / kWarpSize) * kBallsPerScan;
-  const int end = lesser(next + kBallsPerScan, centres.rows);
+  const int end = min(next + kBallsPerScan, centres.rows);
   while (next < end) {
     const int cloud = centres.cloud_of(next);
-    const Span together{next, lesser(end, centres.span(cloud).end)};
+    const Span together{next, min(end, centres.span(cloud).end)};
     scan_cloud(params, shell, params.search.points.span(cloud), together);
     next = together.end;
   }
 }
 
-// Building a tree takes as long as scanning some 30 million pairs, or one warp a long cloud.
+// Building a BVH takes as long as scanning some 30 million pairs, or one warp a long cloud.
 bool tree_pays(const Search& search) {
   const int64_t mean = search.points.mean_size();
   return search.points.size_bound() > 32 * kBranchSize ||
@@ -319,8 +320,8 @@ bool has_many_centres_for_few_points(const Search& search) {
 }
 
 template <class T>
-Tree<T> tree_for(const Search& search, const kernel::CudaContext& context) {
-  return build_tree(static_cast<const Xyz<T>*>(search.xyz), search.points, context);
+Bvh<T> tree_for(const Search& search, const kernel::CudaContext& context) {
+  return build_bvh(static_cast<const Xyz<T>*>(search.xyz), search.points, context);
 }
 
 }  // namespace
@@ -332,10 +333,10 @@ void run(const BallParams& params, const kernel::CudaContext& context) {
   visit_coordinates(search.is_double, [&](auto coordinate) {
     using T = decltype(coordinate);
     if (tree_pays(search)) {
-      const Tree<T> tree = with_trunks(tree_for<T>(search, context), search.points, context);
-      launch(tree.trunks != nullptr ? find_balls<T, true> : find_balls<T, false>,
+      const Bvh<T> bvh = with_trunks(tree_for<T>(search, context), search.points, context);
+      launch(bvh.trunks != nullptr ? find_balls<T, true> : find_balls<T, false>,
              ceil_div(search.centres.rows, kWarps), kThreads, context, params, Shell<T>(params),
-             tree);
+             bvh);
     } else {
       launch(scan_balls<T>, ceil_div(search.centres.rows, kWarps * kBallsPerScan), kThreads,
              context, params, Shell<T>(params));
@@ -350,14 +351,14 @@ void run(const NearestParams& params, const kernel::CudaContext& context) {
     using T = decltype(coordinate);
     const int blocks = ceil_div(search.centres.rows, kWarps);
     if (!tree_pays(search)) {
-      launch(find_nearest<T, false>, blocks, kThreads, context, params, Tree<T>{});
+      launch(find_nearest<T, false>, blocks, kThreads, context, params, Bvh<T>{});
     } else if (has_many_centres_for_few_points(search)) {
       launch(find_few_nearest<T>, ceil_div(search.centres.rows, kFewThreads),
              {kFewThreads, sizeof(StagedLeaves<T>)}, context, params, tree_for<T>(search, context));
     } else {
-      const Tree<T> tree = with_trunks(tree_for<T>(search, context), search.points, context);
-      launch(tree.trunks != nullptr ? find_nearest<T, true, true> : find_nearest<T, true>, blocks,
-             kThreads, context, params, tree);
+      const Bvh<T> bvh = with_trunks(tree_for<T>(search, context), search.points, context);
+      launch(bvh.trunks != nullptr ? find_nearest<T, true, true> : find_nearest<T, true>, blocks,
+             kThreads, context, params, bvh);
     }
   });
 }

@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kPatchThreads)
     }
 #pragma unroll
     for (int s = 0; s < kSlots; ++s) {
-      const int next = kernel::lesser(s + 1, kSlots - 1);
+      const int next = kernel::min(s + 1, kSlots - 1);
       if (kTaps == 1 && next > s && patch.rows[next][0] == patch.rows[s][0]) {
         parts[next] = parts[next] + parts[s];
         continue;
@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(kPatchThreads)
   const int channel_tiles = ceil_div(sums.channels, kTileChannels);
   const int first_channel = static_cast<int>(blockIdx.x % channel_tiles) * kTileChannels;
   const int first_row = static_cast<int>(blockIdx.x / channel_tiles) * kTilePoints;
-  const int channels = kernel::lesser(kTileChannels, sums.channels - first_channel);
+  const int channels = kernel::min(kTileChannels, sums.channels - first_channel);
   const int thread = kernel::cuda::thread_in_block();
   auto* features = static_cast<T*>(params.features);
 

@@ -1,4 +1,4 @@
-// A warp's way through the tree to the leaves that can hold what one centre looks for. A Search has
+// A warp's way through the BVH to the leaves that can hold what one centre looks for. A Search has
 //
 //   rank(box, centre)       an Integer for one lane's box, or the highest one to leave it out
 //   next(rank, first row)   the lane whose box to visit now, or -1
@@ -6,32 +6,32 @@
 //   kIsByDistance           whether it pays to start near the centre
 #pragma once
 
-#include "points/cuda/tree.cuh"
+#include "points/cuda/bvh.cuh"
 
 namespace offgrid::points::cuda {
 
 template <class T, class Search>
 class Walk {
  public:
-  __device__ __forceinline__ Walk(const Tree<T>& tree, Span cloud, const Xyz<T>& centre,
+  __device__ __forceinline__ Walk(const Bvh<T>& bvh, Span cloud, const Xyz<T>& centre,
                                   Search& search)
-      : tree_(tree), cloud_(cloud), centre_(centre), search_(search) {}
+      : bvh_(bvh), cloud_(cloud), centre_(centre), search_(search) {}
 
   template <bool kHasTrunks>
   __device__ __forceinline__ void run() const {
     const auto branch = [&](int number) {
-      visit(tree_.leaves, own(kLeafSize), number * kWarpSize, [&](int leaf) {
-        const int position = leaf * kLeafSize + kernel::cuda::thread_in_warp();
-        const Point<T> point = fetch(tree_.points + position);
+      visit(bvh_.leaves, own(kLeafSize), number * kWarpSize, [&](int leaf) {
+        const int position = leaf * kLeafSize + kernel::cuda::lane_id();
+        const Point<T> point = fetch(bvh_.points + position);
         search_.offer(squared_distance(point.at, centre_), point.row, cloud_.holds(position));
       });
     };
     if constexpr (kHasTrunks) {
-      visit_all(tree_.trunks, own(kTrunkSize), [&](int trunk) {
-        visit(tree_.branches, own(kBranchSize), trunk * kWarpSize, branch);
+      visit_all(bvh_.trunks, own(kTrunkSize), [&](int trunk) {
+        visit(bvh_.branches, own(kBranchSize), trunk * kWarpSize, branch);
       });
     } else {
-      visit_all(tree_.branches, own(kBranchSize), branch);
+      visit_all(bvh_.branches, own(kBranchSize), branch);
     }
   }
 
@@ -48,30 +48,30 @@ class Walk {
     int row;
   };
 
-  [[nodiscard]] __device__ __forceinline__ Judged judge(const Box<T>* boxes, Span span,
+  [[nodiscard]] __device__ __forceinline__ Judged judge(const Aabb<T>* boxes, Span span,
                                                         int first) const {
-    const int number = first + kernel::cuda::thread_in_warp();
+    const int number = first + kernel::cuda::lane_id();
     if (!span.holds(number)) {
       return {kHighest<Integer>, kHighest<int>};
     }
-    const Box<T> box = fetch(boxes + number);
+    const Aabb<T> box = fetch(boxes + number);
     return {search_.rank(box, centre_), box.first_row};
   }
 
   // Goes through the 32 boxes from `first` on.
   template <class Enter>
-  __device__ __forceinline__ void visit(const Box<T>* boxes, Span span, int first,
+  __device__ __forceinline__ void visit(const Aabb<T>* boxes, Span span, int first,
                                         const Enter& enter) const {
     Judged box = judge(boxes, span, first);
     for (int lane = search_.next(box.rank, box.row); lane >= 0;
          lane = search_.next(box.rank, box.row)) {
-      box.rank = lane == kernel::cuda::thread_in_warp() ? kHighest<Integer> : box.rank;
+      box.rank = lane == kernel::cuda::lane_id() ? kHighest<Integer> : box.rank;
       enter(first + lane);
     }
   }
 
   template <class Enter>
-  __device__ __forceinline__ void visit_all(const Box<T>* boxes, Span span,
+  __device__ __forceinline__ void visit_all(const Aabb<T>* boxes, Span span,
                                             const Enter& enter) const {
     const int steps = kernel::ceil_div(span.size(), kWarpSize);
     int step = 0;
@@ -90,16 +90,16 @@ class Walk {
     }
   }
 
-  const Tree<T>& tree_;
+  const Bvh<T>& bvh_;
   Span cloud_;
   Xyz<T> centre_;
   Search& search_;
 };
 
 template <bool kHasTrunks, class T, class Search>
-__device__ __forceinline__ void walk(const Tree<T>& tree, Span cloud, const Xyz<T>& centre,
+__device__ __forceinline__ void walk(const Bvh<T>& bvh, Span cloud, const Xyz<T>& centre,
                                      Search& search) {
-  Walk<T, Search>(tree, cloud, centre, search).template run<kHasTrunks>();
+  Walk<T, Search>(bvh, cloud, centre, search).template run<kHasTrunks>();
 }
 
 }  // namespace offgrid::points::cuda

@@ -1,4 +1,4 @@
-// How the CPU engine cuts a problem into tasks: a slice, a tile of the merged list of rows and
+// How the CPU engine cuts a problem into tasks: a slice, a tile of the merge path of rows and
 // offsets, and a block of columns. The cut depends on sizes alone, so results do not depend on the
 // number of threads.
 #pragma once

@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kThreads)
             });
   __syncthreads();
   hot.drain([&](int group, float sum, int /*slot*/) { atomicAdd(sums + group, sum); });
-  if (const int count = lesser(counts[thread], buckets.room); count > 0) {
+  if (const int count = min(counts[thread], buckets.room); count > 0) {
     const int padded = ceil_div(count, Buckets::kGrain) * Buckets::kGrain;
     starts[thread] = atomicAdd(buckets.sizes + thread * Buckets::kSizeStep, padded);
     for (int turn = count; turn < padded; ++turn) {
@@ -119,7 +119,7 @@ static __global__ void __launch_bounds__(kBucketThreads)
   for (int key = thread_in_block(); key < groups * buckets.copies; key += kBucketThreads) {
     cells[key] = 0;
   }
-  uint32_t* own_cells = cells + (kernel::cuda::warp_in_block() & (buckets.copies - 1)) * groups;
+  uint32_t* own_cells = cells + (kernel::cuda::warp_id() & (buckets.copies - 1)) * groups;
   __syncthreads();
   const int step = parts * kBucketThreads;
   for (int first = part * kBucketThreads + thread_in_block(); first < quads;
@@ -154,8 +154,8 @@ static __global__ void __launch_bounds__(kBucketThreads)
 template <class Accumulation>
 bool sum_in_buckets(const Accumulation& accumulation, float* sums,
                     const kernel::CudaContext& context) {
-  constexpr int64_t kFewestRows = 1 << 22;  // which repay two more launches
-  constexpr int kWantedBuckets = 32;        // with fewer, a warp's lanes queue for their turns
+  constexpr int64_t kMinRows = 1 << 22;  // which repay two more launches
+  constexpr int kWantedBuckets = 32;     // with fewer, a warp's lanes queue for their turns
   constexpr int kThreadRows = 32;
   constexpr int kBytesPerRow = 4;  // of scratch memory
   constexpr int kEntryBytes = sizeof(float) + sizeof(uint16_t);
@@ -170,7 +170,7 @@ bool sum_in_buckets(const Accumulation& accumulation, float* sums,
   }
   const int64_t count = ceil_div(segments.groups, int64_t{1} << key_bits);
   if (segments.width != 1 || segments.slices != 1 || count > Buckets::kMost ||
-      segments.rows < std::max(kFewestRows, 4 * segments.groups) || segments.rows > INT32_MAX) {
+      segments.rows < std::max(kMinRows, 4 * segments.groups) || segments.rows > INT32_MAX) {
     return false;
   }
   const Grid grid = Grid::across(1, {}).split(segments.rows, 1, kThreadRows, kThreadRows);
@@ -192,7 +192,7 @@ bool sum_in_buckets(const Accumulation& accumulation, float* sums,
   kernel::cuda::launch(deal_rows<Accumulation>, grid.tiles,
                        {kThreads, int64_t{sizeof(Tally)} + count * buckets.room * kEntryBytes},
                        context, accumulation, grid, buckets, sums, context.faults);
-  const int parts = std::max(limits.processors / buckets.count, 1);
+  const int parts = std::max(limits.sm_count / buckets.count, 1);
   kernel::cuda::launch(sum_buckets, count * parts, {kBucketThreads, bucket_bytes()}, context,
                        buckets, parts, sums);
   return true;

@@ -99,8 +99,8 @@ constexpr int kJoinThreads = 512;
 // tiles is shared out among all the block's teams instead.
 template <class Reducer>
 __global__ void __launch_bounds__(kJoinThreads)
-    join_tiles(const __grid_constant__ Reducer reducer, const Grid tiled, const Grid grid,
-               const Carries<typename Reducer::State> carries) {
+    fix_up_carries(const __grid_constant__ Reducer reducer, const Grid tiled, const Grid grid,
+                   const Carries<typename Reducer::State> carries) {
   using State = typename Reducer::State;
   constexpr int kShortSpan = 16;
   __shared__ SharedStates<State, kJoinThreads> parts;
@@ -138,7 +138,7 @@ __global__ void __launch_bounds__(kJoinThreads)
       const int share = ceil_div(spans[owner], grid.teams);
       const int64_t begin = end - spans[owner] + static_cast<int64_t>(place.team) * share;
       if (place.active) {
-        parts.set(thread_in_block(), merge_tails(begin, lesser(begin + share, end)));
+        parts.set(thread_in_block(), merge_tails(begin, min(begin + share, end)));
       }
       __syncthreads();
       if (place.active && place.team == owner) {
@@ -171,8 +171,8 @@ void reduce_and_join(Kernel* reduce, const Reducer& reducer, const Grid& grid,
   if (grid.tiles > 1) {
     const Grid joins =
         Grid::across(segments.width, grid.packing, kJoinThreads).split(grid.tiles, 1, 1, 1);
-    kernel::cuda::launch(join_tiles<Reducer>, joins.blocks(segments.slices), kJoinThreads, context,
-                         reducer, grid, joins, carries);
+    kernel::cuda::launch(fix_up_carries<Reducer>, joins.blocks(segments.slices), kJoinThreads,
+                         context, reducer, grid, joins, carries);
   }
 }
 

@@ -23,7 +23,7 @@ __device__ __forceinline__ void fold_runs(const Accumulation& accumulation, cons
   unsigned run_rows = 0;
 
   const int64_t begin = place.tile * grid.tile_items();
-  const int64_t end = place.active ? lesser(begin + grid.tile_items(), segments.rows) : 0;
+  const int64_t end = place.active ? min(begin + grid.tile_items(), segments.rows) : 0;
   for (int64_t first = begin + place.team * kRunBatch; first < end;
        first += kRunBatch * grid.teams) {
     int64_t groups[kRunBatch];

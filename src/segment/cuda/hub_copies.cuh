@@ -71,7 +71,7 @@ struct HubCopies {
     if (hubs == nullptr) {
       return false;
     }
-    const int4 own = __ldg(reinterpret_cast<const int4*>(hubs) + kernel::cuda::thread_in_warp());
+    const int4 own = __ldg(reinterpret_cast<const int4*>(hubs) + kernel::cuda::lane_id());
     const auto is_among = [&](int row) { return row >= first && row - first < count; };
     return __any_sync(kernel::cuda::kWholeWarp, is_among(own.x) || is_among(own.y) ||
                                                     is_among(own.z) || is_among(own.w)) != 0;
@@ -104,7 +104,7 @@ struct HubCopies {
 template <class RowOf>
 __device__ __forceinline__ void find_hubs(int* hubs, int64_t entries, const RowOf& row_of) {
   constexpr int kCounterBits = 12;
-  constexpr unsigned kFewestSamples = 8;
+  constexpr unsigned kMinSamples = 8;
   using Claim = unsigned long long;  // NOLINT(google-runtime-int): the type that atomicMax takes
   __shared__ unsigned counters[1 << kCounterBits];
   __shared__ Claim claims[kHubSlots];
@@ -126,7 +126,7 @@ __device__ __forceinline__ void find_hubs(int* hubs, int64_t entries, const RowO
   __syncthreads();
   // A hub is likely to be met twice in a warp, and a row that only shares its counter is not.
   const auto twins = static_cast<Claim>(__popc(__match_any_sync(kernel::cuda::kWholeWarp, row)));
-  if (row >= 0 && *counter >= kFewestSamples) {
+  if (row >= 0 && *counter >= kMinSamples) {
     atomicMax(claims + hash_of(row, kHubSlotBits), Claim{*counter} << 40U | twins << 32U | row);
   }
   __syncthreads();
@@ -166,9 +166,8 @@ void clear_and_find_hubs(Cell* sums, int64_t count, const HubCopies<Cell>& copie
     kernel::cuda::fill_zero(sums, count, context);
     return;
   }
-  kernel::cuda::launch(clear_beside_search<Cell, RowOf>,
-                       2 * kernel::cuda::device_limits().processors, kHubSamples, context, sums,
-                       count, copies, entries, row_of);
+  kernel::cuda::launch(clear_beside_search<Cell, RowOf>, 2 * kernel::cuda::device_limits().sm_count,
+                       kHubSamples, context, sums, count, copies, entries, row_of);
 }
 
 // A block owns a slot, and a thread a column of one slice.

@@ -14,10 +14,10 @@ using kernel::ceil_div;
 using kernel::FaultKind;
 using kernel::cuda::kWarpSize;
 using kernel::cuda::kWholeWarp;
+using kernel::cuda::lane_id;
 using kernel::cuda::launch;
 using kernel::cuda::thread_in_block;
 using kernel::cuda::thread_in_grid;
-using kernel::cuda::thread_in_warp;
 
 constexpr int kThreads = 256;
 constexpr int kRowsPerThread = 4;
@@ -29,7 +29,7 @@ constexpr int64_t kPage = 1024;
 
 template <class Offset>
 __device__ void fill_by_warp(Offset* indptr, int64_t begin, int64_t end, int64_t row) {
-  for (int64_t i = begin + thread_in_warp(); i < end; i += kWarpSize) {
+  for (int64_t i = begin + lane_id(); i < end; i += kWarpSize) {
     indptr[i] = static_cast<Offset>(row);
   }
 }
@@ -42,14 +42,14 @@ __device__ void write_run(Offset* indptr, int64_t begin, int64_t end, int64_t ro
   for (int64_t i = begin; !is_long && i < end; ++i) {
     indptr[i] = static_cast<Offset>(row);
   }
-  for (unsigned waiting = kernel::cuda::lanes_with(is_long); waiting != 0; waiting &= waiting - 1) {
+  for (unsigned waiting = kernel::cuda::ballot(is_long); waiting != 0; waiting &= waiting - 1) {
     const int owner = kernel::cuda::lowest_bit(waiting);
     const int64_t first = __shfl_sync(kWholeWarp, begin, owner);
     const int64_t last = __shfl_sync(kWholeWarp, end, owner);
     const int64_t value = __shfl_sync(kWholeWarp, row, owner);
-    const int64_t first_page = kernel::lesser(ceil_div(first, kPage) * kPage, last);
+    const int64_t first_page = kernel::min(ceil_div(first, kPage) * kPage, last);
     fill_by_warp(indptr, first, first_page, value);
-    fill_by_warp(indptr, kernel::greater(last / kPage * kPage, first_page), last, value);
+    fill_by_warp(indptr, kernel::max(last / kPage * kPage, first_page), last, value);
   }
 }
 
@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kThreads)
     // Most warps meet no empty group and no fault.
     const bool is_plain = row < rows && kernel::in_range(current[i], groups) &&
                           static_cast<uint64_t>(current[i]) - previous[i] <= 1;
-    if (kernel::cuda::lanes_with(is_plain) == kWholeWarp) {
+    if (kernel::cuda::ballot(is_plain) == kWholeWarp) {
       if (current[i] != previous[i]) {
         indptr[current[i]] = static_cast<Offset>(row);
       }

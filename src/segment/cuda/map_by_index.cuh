@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kThreads)
   constexpr int kBatch = kIndexBatch<Mapper>;
   const Segments& segments = mapper.params.segments;
   const Place place = grid.place();
-  const int64_t end = lesser((place.tile + 1) * grid.tile_items(), segments.rows);
+  const int64_t end = min((place.tile + 1) * grid.tile_items(), segments.rows);
   const int64_t step = grid.teams * segments.width;
   const int64_t group_origin =
       kernel::cuda::keep(segments.group_offset(place.slice, 0) + place.column);

@@ -158,7 +158,7 @@ __global__ void __launch_bounds__(kThreads, 4)
   } else {
     if (kPackWidth > 1 && grid.lanes >= 8 && tile.rows < 4 * teams * tile.closed) {
       const int run = ceil_div(end - begin, teams);
-      range = {begin + place.team * run, lesser(begin + (place.team + 1) * run, end), 1};
+      range = {begin + place.team * run, min(begin + (place.team + 1) * run, end), 1};
     }
     write_rows<kPackWidth>(mapper, rows, range, labels, share);
   }

@@ -49,7 +49,7 @@ struct AtomicExtreme {
     const auto low = static_cast<uint32_t>(position);
     return static_cast<Cell>(rank(value)) << 32U | (kLastTie ? low + 1 : ~low);
   }
-  static __device__ Cell fold(Cell a, Cell b) { return greater(a, b); }
+  static __device__ Cell fold(Cell a, Cell b) { return max(a, b); }
   // Few members are a new best, and a read is cheaper than an atomic. A stale one is only too low.
   static __device__ void commit(Cell* cell, Cell value, bool shared) {
     if (shared || __ldcg(cell) < value) {

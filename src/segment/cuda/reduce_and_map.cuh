@@ -14,7 +14,7 @@ namespace offgrid::segment::cuda {
 template <class Mapper>
 class MapGroups {
  public:
-  static constexpr int kBlocksPerProcessor = 3;
+  static constexpr int kBlocksPerSm = 3;
 
   template <class Reducer>
   __device__ __forceinline__ void close(const Reducer& reducer,
@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(kThreads, 4)
   for (int side = 0; side < (first.slot < last.slot ? 2 : 1); ++side) {
     const int slot = side == 0 ? first.slot : last.slot;
     const int begin = side == 0 ? first.row : ends[slot - 1];
-    const int end = lesser<int>(ends[slot], last.row);
+    const int end = min<int>(ends[slot], last.row);
     const int64_t group = tile.first_slot + slot - 1;
     if (!kernel::in_range(group, segments.groups)) {
       for (int row = begin; row < end; ++row) {

@@ -16,7 +16,7 @@ template <class Reducer>
 struct ColumnTile {
   using State = typename Reducer::State;
   using Row = typename Reducer::Input::Row;
-  static constexpr int kItemBytes = greater(sizeof(Row), sizeof(State) + sizeof(uint16_t));
+  static constexpr int kItemBytes = max(sizeof(Row), sizeof(State) + sizeof(uint16_t));
   static constexpr int kThreadItems = (144 / kItemBytes - 1) | 1;
   static constexpr int kBytes = kThreads * kThreadItems * kItemBytes + sizeof(uint16_t);
   static_assert(sizeof(State) % alignof(Row) == 0);
@@ -26,7 +26,7 @@ struct ColumnTile {
 template <int kThreadItems, class Input, class Locate>
 __device__ __forceinline__ void stage_rows(const Input& input, int count, const Locate& offset_of,
                                            typename Input::Row* rows) {
-  constexpr int kBatch = lesser(kThreadItems, 12);
+  constexpr int kBatch = min(kThreadItems, 12);
   for (int first = thread_in_block(); first < count; first += kBatch * kThreads) {
     typename Input::Row batch[kBatch];
 #pragma unroll

@@ -15,7 +15,7 @@ constexpr int kMaxWideItems = 4096;
 // A closer takes each group that lies wholly inside a team's share, on tile rows [begin, end). It
 // may ask to see those rows again before the walk goes on; this one never does.
 struct FinishGroups {
-  static constexpr int kBlocksPerProcessor = 4;
+  static constexpr int kBlocksPerSm = 4;
 
   template <class Reducer>
   static __device__ __forceinline__ void close(const Reducer& reducer,
@@ -34,7 +34,7 @@ struct FinishGroups {
 // Each turn of the walk loads a batch of rows before it uses any. Teams that share a warp share
 // that wait too, whether they are reducing rows or revisiting them.
 template <class Reducer, class Closer>
-__global__ void __launch_bounds__(kThreads, Closer::kBlocksPerProcessor)
+__global__ void __launch_bounds__(kThreads, Closer::kBlocksPerSm)
     reduce_wide_tiles(const __grid_constant__ Reducer reducer, const Grid grid,
                       const Carries<typename Reducer::State> carries,
                       const kernel::FaultSink faults) {
@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kThreads, Closer::kBlocksPerProcessor)
     constexpr int kBatch = Walk<Reducer>::batch();
     const bool revisits = closer.rows_wanted() > 0;
     const int count =
-        lesser(revisits ? closer.rows_wanted() : lesser(end - cursor.row, cursor.left), kBatch);
+        min(revisits ? closer.rows_wanted() : min(end - cursor.row, cursor.left), kBatch);
     const int first = revisits ? closer.take_rows(count) : cursor.row;
     typename Walk<Reducer>::Row batch[kBatch];
     for_first<kBatch>(count, [&](int i) { batch[i] = walk.load(reducer, first + i); });

@@ -13,16 +13,16 @@ __global__ void find_edges(const Segments segments, const Grid grid, int64_t* ed
   if (edge > grid.tiles) {
     return;
   }
-  SlotSearch search(segments, lesser(edge * grid.tile_items(), segments.items()));
+  DiagonalSearch search(segments, min(edge * grid.tile_items(), segments.items()));
   while (search.low < search.high) {
     const auto step = ceil_div<int64_t>(search.high - search.low, kParts);
     int passed = 0;
 #pragma unroll
     for (int part = 1; part <= kParts; ++part) {
-      passed += search(lesser(search.low + part * step, search.high) - 1) ? 0 : 1;
+      passed += search(min(search.low + part * step, search.high) - 1) ? 0 : 1;
     }
-    search.low = lesser(search.low + passed * step, search.high);
-    search.high = lesser(search.low + step - 1, search.high);
+    search.low = min(search.low + passed * step, search.high);
+    search.high = min(search.low + step - 1, search.high);
   }
   edge_slots[edge] = search.high;
 }

@@ -1,4 +1,4 @@
-// How the CUDA engine divides work. A block owns one slice, one tile of the merged list of rows and
+// How the CUDA engine divides work. A block owns one slice, one tile of the merge path of rows and
 // offsets, and one chunk of columns. Its threads form teams: a team's lanes lie across the chunk,
 // a pack of columns each, and teams never shuffle, so they need not line up with warps.
 #pragma once
@@ -15,8 +15,8 @@
 namespace offgrid::segment::cuda {
 
 using kernel::ceil_div;
-using kernel::greater;
-using kernel::lesser;
+using kernel::max;
+using kernel::min;
 using kernel::cuda::thread_in_block;
 using kernel::cuda::Unrolled;
 
@@ -99,8 +99,7 @@ struct Grid {
       const int team = thread_in_block() / lanes;
       const int lane = thread_in_block() - team * lanes;
       const int64_t pack = static_cast<int64_t>(blockIdx.x % chunks) * lanes + lane;
-      const int64_t column =
-          pack + lesser((pack & -packing.spacing) * (packing.columns - 1), slack);
+      const int64_t column = pack + min((pack & -packing.spacing) * (packing.columns - 1), slack);
       return {row_block / tile_count,      row_block % tile_count, pack, column, team, lane,
               team < teams && pack < packs};
     }
@@ -119,17 +118,17 @@ struct Tile {
 };
 
 // The search for the number of offsets among the first `item` items.
-struct SlotSearch {
+struct DiagonalSearch {
   kernel::IndexView indptr;
   int64_t item;
   int64_t low;
   int64_t high;
 
-  __device__ __forceinline__ SlotSearch(const Segments& segments, int64_t first_items)
+  __device__ __forceinline__ DiagonalSearch(const Segments& segments, int64_t first_items)
       : indptr(segments.indptr),
         item(first_items),
-        low(greater<int64_t>(item - segments.rows, 0)),
-        high(lesser(item, segments.groups + 1)) {}
+        low(max<int64_t>(item - segments.rows, 0)),
+        high(min(item, segments.groups + 1)) {}
 
   __device__ __forceinline__ bool operator()(int64_t i) const { return indptr[i] >= item - i; }
 };
@@ -143,12 +142,12 @@ __device__ __forceinline__ Tile find_tile(const Segments& segments, const Grid& 
                                           int64_t tile) {
   __shared__ int64_t found[2];
   const int64_t begin = tile * grid.tile_items();
-  const int64_t end = lesser(begin + grid.tile_items(), segments.items());
+  const int64_t end = min(begin + grid.tile_items(), segments.items());
   if (grid.edge_slots == nullptr) {
     if (const int warp = thread_in_block() / kernel::cuda::kWarpSize; warp < 2) {
-      const SlotSearch search(segments, warp == 0 ? begin : end);
+      const DiagonalSearch search(segments, warp == 0 ? begin : end);
       const int64_t slot = kernel::cuda::warp_search(search.low, search.high, search);
-      if (kernel::cuda::thread_in_warp() == 0) {
+      if (kernel::cuda::lane_id() == 0) {
         found[warp] = slot;
       }
     }
@@ -173,8 +172,8 @@ __device__ __forceinline__ Tile find_tile(const Segments& segments, const Grid& 
 __device__ __forceinline__ bool stage_ends(const Segments& segments, const Tile& tile,
                                            uint16_t* ends, const kernel::FaultSink& faults) {
   bool valid = tile.consistent;
-  const int64_t low = lesser(tile.first_slot, tile.last_slot);
-  const int64_t high = greater(tile.first_slot, tile.last_slot);
+  const int64_t low = min(tile.first_slot, tile.last_slot);
+  const int64_t high = max(tile.first_slot, tile.last_slot);
   for (int64_t slot = low + thread_in_block(); slot < high; slot += kThreads) {
     const int64_t offset = segments.indptr[slot];
     valid = segments.check_offset(slot, offset, faults) && valid;
@@ -197,9 +196,9 @@ struct Cursor {
 
   __device__ __forceinline__ Cursor(const Tile& tile, const uint16_t* ends, int first_item,
                                     int items) {
-    const int item = lesser(first_item, tile.closed + tile.rows);
-    int high = lesser(item, tile.closed);
-    slot = greater(item - tile.rows, 0);
+    const int item = min(first_item, tile.closed + tile.rows);
+    int high = min(item, tile.closed);
+    slot = max(item - tile.rows, 0);
     while (slot < high) {
       const int middle = (slot + high) / 2;
       if (ends[middle] + middle < item) {
@@ -209,7 +208,7 @@ struct Cursor {
       }
     }
     row = item - slot;
-    left = lesser(items, tile.closed + tile.rows - item);
+    left = min(items, tile.closed + tile.rows - item);
   }
 };
 
@@ -256,7 +255,7 @@ __device__ __forceinline__ int stage_positions(const Segments& segments, const T
   const auto last = static_cast<uint32_t>(segments.rows - 1);
 #pragma unroll 8
   for (int row = thread_in_block(); row < tile.rows; row += kThreads) {
-    positions[row] = lesser(__ldcs(order + row), last);
+    positions[row] = min(__ldcs(order + row), last);
   }
   return tile.rows;
 }

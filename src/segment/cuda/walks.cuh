@@ -73,7 +73,7 @@ class EdgeWalk {
       const uint32_t edge = segments.order != nullptr ? __ldcs(segments.order + sorted)
                                                       : static_cast<uint32_t>(sorted);
       reinterpret_cast<uint2*>(staged)[row] = {
-          lesser(__ldcs(reducer.params.neighbours + sorted), last_node), lesser(edge, last_edge)};
+          min(__ldcs(reducer.params.neighbours + sorted), last_node), min(edge, last_edge)};
     }
     return kWordsPerRow * tile.rows;
   }
@@ -91,7 +91,7 @@ class EdgeWalk {
   }
   [[nodiscard]] __device__ __forceinline__ Row load(const Reducer& reducer, int row) const {
     if constexpr (Reducer::kRowsAhead > 0) {
-      const uint2 later = edges_[lesser(row + Reducer::kRowsAhead, last_row_)];
+      const uint2 later = edges_[min(row + Reducer::kRowsAhead, last_row_)];
       reducer.prefetch(lane_, later.x);
       reducer.prefetch_edge(lane_, later.y);
     }

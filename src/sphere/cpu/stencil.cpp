@@ -54,7 +54,7 @@ class Task {
  private:
   static constexpr int kLanes = 32 / sizeof(T);
   // With one broadcast value for each filter, the sums fill AVX2's 16 registers.
-  static constexpr int kMostVectors = kFilters == 1 ? 8 : 4;
+  static constexpr int kMaxVectors = kFilters == 1 ? 8 : 4;
   using Simd = kernel::cpu::Simd<kLanes>;
   using Pack = typename Simd::template Pack<T>;
 
@@ -94,8 +94,8 @@ class Task {
 
   void add_ring(int64_t list, T bias) {
     int64_t start = 0;
-    for (; p_.length - start > (kMostVectors - 1) * kLanes; start += kMostVectors * kLanes) {
-      add_stretch<kMostVectors>(list, start, bias);
+    for (; p_.length - start > (kMaxVectors - 1) * kLanes; start += kMaxVectors * kLanes) {
+      add_stretch<kMaxVectors>(list, start, bias);
     }
     for (; p_.length - start > 2 * kLanes; start += 3 * kLanes) {
       add_stretch<3>(list, start, bias);

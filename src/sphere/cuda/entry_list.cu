@@ -36,8 +36,8 @@ __global__ void contract(EntryListParams p, Shape target, int64_t source_size) {
 
   Sum sums[kPlanesPerThread]{};
   // The offsets of a psi that was refused may be anything.
-  const int64_t end = kernel::lesser(p.ring_starts[ring + 1], p.count);
-  for (auto slot = kernel::greater<int64_t>(p.ring_starts[ring], 0); slot < end; ++slot) {
+  const int64_t end = kernel::min(p.ring_starts[ring + 1], p.count);
+  for (auto slot = kernel::max<int64_t>(p.ring_starts[ring], 0); slot < end; ++slot) {
     const int64_t e = p.order != nullptr ? p.order[slot] : slot;
     const Entry entry = p.entries[e];
     int64_t offset = 0;

@@ -8,7 +8,7 @@ namespace {
 
 using namespace kernel::cuda;
 using kernel::ceil_div;
-using kernel::lesser;
+using kernel::min;
 
 constexpr int kPanel = kTileColumns * kQuad;  // the points of one load by a warp
 
@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, blocks_at_once<Products>(kT
   const int row_base = static_cast<int>(blockIdx.x % row_blocks) * kTiles * kTileRows + own_row();
   const unsigned place = blockIdx.x / row_blocks;
   const int64_t point_base =
-      (int64_t{place % point_blocks} * kWarps + warp_in_block()) * kPanels * kPanel;
+      (int64_t{place % point_blocks} * kWarps + warp_id()) * kPanels * kPanel;
   const unsigned group = place / point_blocks % static_cast<unsigned>(p.shape.groups);
   const unsigned sample = place / point_blocks / static_cast<unsigned>(p.shape.groups);
   if (point_base >= p.shape.points) {
@@ -72,9 +72,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, blocks_at_once<Products>(kT
 
   const int pitch = ceil_div(p.source.rows, kMixStep) * kMixStep;
   const float* matrix = p.matrix + (int64_t{group} * p.target.rows * pitch + own_quad() * kQuad);
-  const auto row_offsets = Lanes<uint32_t, 2 * kTiles>::generate([&](int i) {
-    return pinned(lesser(row_base + i * kTileRows / 2, p.target.rows - 1) * pitch);
-  });
+  const auto row_offsets = Lanes<uint32_t, 2 * kTiles>::generate(
+      [&](int i) { return pinned(min(row_base + i * kTileRows / 2, p.target.rows - 1) * pitch); });
   RawQuad<float> rows[2 * kTiles];
   const auto fetch_rows = [&](int tile, int first) {
 #pragma unroll
@@ -102,7 +101,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, blocks_at_once<Products>(kT
     for (int tile = 0; tile < kTiles; ++tile) {
       const typename Products::Left left[]{
           Products::template left<float>(rows[2 * tile], rows[2 * tile + 1])};
-      fetch_rows(tile, lesser(next, pitch - kMixStep));
+      fetch_rows(tile, min(next, pitch - kMixStep));
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         accumulate<Products>(left, columns[panel],
@@ -142,10 +141,10 @@ __device__ __forceinline__ void stage_weights(const MixParams& p, unsigned group
   __syncthreads();
   // A thread's fragments all have the same two rows.
   const auto row_offset = [&](int lower) {
-    const int row = first_row + warp_in_block() % kResidentTiles * kTileRows +
-                    lower * kTileRows / 2 + own_row();
+    const int row =
+        first_row + warp_id() % kResidentTiles * kTileRows + lower * kTileRows / 2 + own_row();
     return group * matrix.group_stride +
-           matrix.rows.offset(matrix.first_row + lesser(row, p.target.rows - 1));
+           matrix.rows.offset(matrix.first_row + min(row, p.target.rows - 1));
   };
   const int64_t rows[]{row_offset(0), row_offset(1)};
   const auto stage = [&](const auto* values) {
@@ -181,7 +180,7 @@ __global__ void __launch_bounds__(kResidentWarps* kWarpSize)
   stage_weights<T>(p, group, first, steps);
 
   const auto panels = static_cast<unsigned>(ceil_div<int64_t>(p.shape.points, kPanel));
-  for (unsigned task = blockIdx.x / row_blocks % copies * kResidentWarps + warp_in_block();
+  for (unsigned task = blockIdx.x / row_blocks % copies * kResidentWarps + warp_id();
        task < p.shape.batch * panels; task += copies * kResidentWarps) {
     const int64_t point_base = int64_t{task % panels} * kPanel;
     const int64_t point = point_base + panel_quad() * kQuad;
@@ -217,7 +216,7 @@ __global__ void __launch_bounds__(kResidentWarps* kWarpSize)
         for (int tile = 0; tile < kResidentTiles; ++tile) {
           const Fragment left[]{
               dynamic_shared<Fragment>()[((step + ahead) * kResidentTiles + tile) * kWarpSize +
-                                         thread_in_warp()]};
+                                         lane_id()]};
           accumulate<Products>(left, columns,
                                [&](int, int j) -> FloatQuad& { return sums[tile][0][j]; });
         }
@@ -234,7 +233,7 @@ void launch_resident(const MixParams& p, const kernel::CudaContext& context) {
   const int row_blocks = ceil_div(p.target.rows, kResidentRows);
   const int64_t tasks = p.shape.batch * ceil_div<int64_t>(p.shape.points, kPanel);
   const auto copies =
-      kernel::clamp<int64_t>(device_limits().processors / (p.shape.groups * row_blocks), 1,
+      kernel::clamp<int64_t>(device_limits().sm_count / (p.shape.groups * row_blocks), 1,
                              ceil_div<int64_t>(tasks, kResidentWarps));
   const auto step_bytes =
       static_cast<int64_t>(kResidentTiles * kWarpSize * sizeof(Fragment) + kMixStep * sizeof(int));

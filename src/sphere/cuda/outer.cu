@@ -8,7 +8,7 @@ namespace {
 
 using namespace kernel::cuda;
 using kernel::ceil_div;
-using kernel::lesser;
+using kernel::min;
 
 // A warp owns 16 kDown x 8 kAcross results, summed over one part of the points, kSteps steps at a
 // time. Neighbouring warps share their left rows.
@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, blocks_at_once<Products>(kD
   };
   const auto fetch = [&](const auto* data, const Fields& fields, int row, int step) {
     // Rows beyond the end give results that are never stored.
-    const auto offset = static_cast<uint64_t>(static_cast<uint32_t>(lesser(row, fields.rows - 1))) *
+    const auto offset = static_cast<uint64_t>(static_cast<uint32_t>(min(row, fields.rows - 1))) *
                         static_cast<uint32_t>(fields.row_stride);
     return room > step * kMixStep ? Quads::fetch(data + offset + step * kMixStep)
                                   : decltype(Quads::fetch(data)){};

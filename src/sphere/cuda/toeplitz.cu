@@ -18,7 +18,7 @@ namespace {
 
 using namespace kernel::cuda;
 using kernel::ceil_div;
-using kernel::lesser;
+using kernel::min;
 
 constexpr int kTeamBits = 2;
 constexpr int kWarps = 1 << kTeamBits;
@@ -71,7 +71,7 @@ struct Layout {
   static constexpr int kStepBytes = kStrips * kStepValues * static_cast<int>(sizeof(Element));
   static constexpr int kChunkBytes = kChunkSteps * kStepBytes;
   static constexpr int kSharedBytes =
-      kernel::greater<int>(2 * kChunkBytes, kWarps * kWarpSize * kTiles * sizeof(Sums));
+      kernel::max<int>(2 * kChunkBytes, kWarps * kWarpSize * kTiles * sizeof(Sums));
 };
 
 // The segments of one team.
@@ -129,9 +129,8 @@ class SourceReader {
 template <class L, int kStrips>
 __device__ __forceinline__ void add_up_team(typename L::Sums (&sums)[kStrips][L::kTiles],
                                             int team_warps) {
-  auto* own = dynamic_shared<typename L::Sums>() +
-              (warp_in_block() * L::kTiles * kWarpSize + thread_in_warp());
-  const bool leads = warp_in_block() % team_warps == 0;
+  auto* own = dynamic_shared<typename L::Sums>() + (warp_id() * L::kTiles * kWarpSize + lane_id());
+  const bool leads = warp_id() % team_warps == 0;
 #pragma unroll
   for (int strip = 0; strip < kStrips; ++strip) {
     __syncthreads();
@@ -263,7 +262,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, (Layout<Products, kStrips>:
   }
 
   const int team_warps = 1 << run.team_bits;
-  const int warp = (block - bands_before * run.blocks_per_band.value) * kWarps + warp_in_block();
+  const int warp = (block - bands_before * run.blocks_per_band.value) * kWarps + warp_id();
   const int member = warp & (team_warps - 1);
   const int first_segment = (warp >> run.team_bits) * kTiles * kTileRows;
   const int first_plane = runs.segments.quotient(first_segment);
@@ -273,7 +272,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, (Layout<Products, kStrips>:
   char* shared = dynamic_shared<char>();
   const char* weights = static_cast<const char*>(p.weights) + int64_t{first_step} * L::kStepBytes;
   const auto stage = [&](int chunk) {
-    const int bytes = lesser(L::kChunkSteps, steps - chunk * L::kChunkSteps) * L::kStepBytes;
+    const int bytes = min(L::kChunkSteps, steps - chunk * L::kChunkSteps) * L::kStepBytes;
     for (int i = thread_in_block() * 16; i < bytes; i += kWarps * kWarpSize * 16) {
       __pipeline_memcpy_async(shared + (chunk % 2 * L::kChunkBytes + i),
                               weights + (int64_t{chunk} * L::kChunkBytes + i), 16);
@@ -285,7 +284,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, (Layout<Products, kStrips>:
   // Cells are fetched one step ahead, and their places two.
   const int2* quads =
       reinterpret_cast<const int2*>(p.quads) + (int64_t{first_step} * kStepQuads + own_quad());
-  const auto quad_at = [&](int at) { return __ldg(quads + lesser(at, steps - 1) * kStepQuads); };
+  const auto quad_at = [&](int at) { return __ldg(quads + min(at, steps - 1) * kStepQuads); };
   int step = share.planes_left > 0 ? member : steps;
   SourceReader<Source, 2 * kTiles> reader(p, share);
   int2 quad{};
@@ -300,7 +299,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, (Layout<Products, kStrips>:
     __pipeline_wait_prior(0);
     __syncthreads();
     stage(chunk + 1);
-    const int end = lesser(steps, (chunk + 1) * L::kChunkSteps);
+    const int end = min(steps, (chunk + 1) * L::kChunkSteps);
 #pragma unroll 1
     for (; step < end; step += team_warps) {
       typename Products::Left cells[kTiles];
@@ -316,7 +315,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, (Layout<Products, kStrips>:
       const auto* own =
           reinterpret_cast<const RawQuad<Element>*>(
               shared + static_cast<unsigned>(step) % (2 * L::kChunkSteps) * L::kStepBytes) +
-          thread_in_warp();
+          lane_id();
 #pragma unroll
       for (int first = 0; first < kStrips; first += 3) {
         const auto block_of = [&](int strip) {
@@ -353,7 +352,7 @@ int64_t order_bands(const ToeplitzParams& p, int64_t teams, BandRuns& order) {
   const auto steps = [&](int band) { return starts[band + 1] - starts[band]; };
   // No warp should outlast a third of the whole kernel, were that spread evenly.
   const int64_t even_share = (starts[p.end_band] - starts[p.first_band]) * teams /
-                             (int64_t{device_limits().processors} * 2 * kWarps);
+                             (int64_t{device_limits().sm_count} * 2 * kWarps);
   const auto longest = std::max<int64_t>(even_share / 3, 16);
   int shortest = p.first_band;
   for (int band = p.first_band; band < p.end_band; ++band) {

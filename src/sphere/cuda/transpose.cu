@@ -25,14 +25,13 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   const int64_t top = int64_t{is_tall ? place / tiles_across : place % tiles_down} * kSide;
   const int64_t left = int64_t{is_tall ? place % tiles_across : place / tiles_down} * kSide;
   const int64_t matrix = blockIdx.x / (tiles_down * tiles_across) * p.source_shape.points();
-  const auto height = static_cast<int>(kernel::lesser<int64_t>(p.source_shape.rows - top, kSide));
-  const auto width =
-      static_cast<int>(kernel::lesser<int64_t>(p.source_shape.columns - left, kSide));
+  const auto height = static_cast<int>(kernel::min<int64_t>(p.source_shape.rows - top, kSide));
+  const auto width = static_cast<int>(kernel::min<int64_t>(p.source_shape.columns - left, kSide));
   const auto each_cell = [](int rows, int columns, const auto& body) {
 #pragma unroll
     for (int i = 0; i < kSide * kSide / (kWarps * kWarpSize); ++i) {
-      const int row = i / 2 * kWarps + kernel::cuda::warp_in_block();
-      const int column = i % 2 * kWarpSize + kernel::cuda::thread_in_warp();
+      const int row = i / 2 * kWarps + kernel::cuda::warp_id();
+      const int column = i % 2 * kWarpSize + kernel::cuda::lane_id();
       if (row < rows && column < columns) {
         body(i, row, column);
       }

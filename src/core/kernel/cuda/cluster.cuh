@@ -7,7 +7,7 @@
 #include <cooperative_groups.h>
 #endif
 
-#include "core/kernel/cuda/bulk_copy.cuh"
+#include "core/kernel/cuda/tma.cuh"
 
 namespace offgrid::kernel::cuda {
 
@@ -47,7 +47,7 @@ class AllGather {
   __device__ __forceinline__ void prepare([[maybe_unused]] const Cluster& cluster) {
 #if __CUDA_ARCH__ >= 900
     if (cluster.size > 1) {
-      Arrival{address_of(&barrier_)}.prepare(1);
+      Mbarrier{address_of(&barrier_)}.prepare(1);
       asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
 #endif
@@ -96,11 +96,11 @@ class AllGather {
                                        [[maybe_unused]] int use) {
 #if __CUDA_ARCH__ >= 900
     if (cluster.size > 1) {
-      const Arrival arrival{address_of(&barrier_)};
+      const Mbarrier mbarrier{address_of(&barrier_)};
       if (threadIdx.x == 0) {
-        arrival.announce(sizeof(T));
+        mbarrier.arrive_expect_tx(sizeof(T));
       }
-      arrival.wait(use % 2);
+      mbarrier.wait(use % 2);
       return;
     }
 #endif

@@ -15,7 +15,7 @@ namespace offgrid::kernel::cuda {
 constexpr int kAccessBytes = 16;
 
 template <class A, int kCount>
-struct alignas(lesser<int>(sizeof(A) * kCount, kAccessBytes)) Lanes {
+struct alignas(min<int>(sizeof(A) * kCount, kAccessBytes)) Lanes {
   A lane[kCount];
 
   template <class Function>

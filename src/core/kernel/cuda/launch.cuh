@@ -70,8 +70,8 @@ void fill_zero(T* data, int64_t count, const CudaContext& context) {
 }
 
 __device__ __forceinline__ int thread_in_block() { return static_cast<int>(threadIdx.x); }
-__device__ __forceinline__ int thread_in_warp() { return thread_in_block() % kWarpSize; }
-__device__ __forceinline__ int warp_in_block() { return thread_in_block() / kWarpSize; }
+__device__ __forceinline__ int lane_id() { return thread_in_block() % kWarpSize; }
+__device__ __forceinline__ int warp_id() { return thread_in_block() / kWarpSize; }
 __device__ __forceinline__ int warps_in_block() { return static_cast<int>(blockDim.x) / kWarpSize; }
 __device__ __forceinline__ int64_t thread_in_grid() {
   return static_cast<int64_t>(blockIdx.x) * blockDim.x + threadIdx.x;

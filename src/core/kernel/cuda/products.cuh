@@ -22,8 +22,8 @@ template <class T>
 using RawQuad = Quads::Raw<T>;
 using FloatQuad = Lanes<float, kQuad>;
 
-__device__ __forceinline__ int own_row() { return thread_in_warp() / kQuad; }
-__device__ __forceinline__ int own_quad() { return thread_in_warp() % kQuad; }
+__device__ __forceinline__ int own_row() { return lane_id() / kQuad; }
+__device__ __forceinline__ int own_quad() { return lane_id() % kQuad; }
 
 // A right operand whose columns are dense: a lane loads one quad of them from each of its four
 // rows, which makes it a column of four tiles. With panel_quad() as that quad, its sums in those

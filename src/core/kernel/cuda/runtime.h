@@ -15,7 +15,7 @@ void check_grid(int64_t blocks, const CudaContext& context);
 constexpr int kStaticSharedBytes = 1024;
 
 struct DeviceLimits {
-  int processors;
+  int sm_count;
   int shared_bytes;   // dynamic, for one block
   bool has_clusters;  // false while portable kernels are being forced
 };

@@ -7,7 +7,7 @@
 
 namespace offgrid::kernel::cuda {
 
-__device__ __forceinline__ uint32_t lanes_with(bool condition) {
+__device__ __forceinline__ uint32_t ballot(bool condition) {
   return __ballot_sync(kWholeWarp, condition ? 1 : 0);
 }
 
@@ -16,7 +16,7 @@ __device__ __forceinline__ int lowest_bit(uint32_t bits) {
 }
 
 __device__ __forceinline__ int first_lane_with(bool condition) {
-  return lowest_bit(lanes_with(condition));
+  return lowest_bit(ballot(condition));
 }
 
 // The next two reduce over the lanes whose numbers differ in the bits from kLow up to kEnd. Every
@@ -44,7 +44,7 @@ template <class T>
 __device__ __forceinline__ T warp_prefix_sum(T value) {
   for (int step = 1; step < kWarpSize; step *= 2) {
     const T earlier = __shfl_up_sync(kWholeWarp, value, step);
-    value += thread_in_warp() >= step ? earlier : 0;
+    value += lane_id() >= step ? earlier : 0;
   }
   return value;
 }
@@ -57,13 +57,13 @@ __device__ __forceinline__ int64_t warp_search(int64_t low, int64_t high,
                                                const Predicate& reached) {
   while (low < high) {
     const auto step = ceil_div<int64_t>(high - low, kWarpSize);
-    const int64_t probe = low + (thread_in_warp() + 1) * step - 1;
-    const unsigned votes = lanes_with(probe >= high || reached(probe));
+    const int64_t probe = low + (lane_id() + 1) * step - 1;
+    const unsigned votes = ballot(probe >= high || reached(probe));
     if (votes == 0) {
       return high;
     }
     low += lowest_bit(votes) * step;
-    high = lesser(high, low + step - 1);
+    high = min(high, low + step - 1);
   }
   return high;
 }

@@ -5,14 +5,14 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "core/kernel/cuda/bulk_copy.cuh"
 #include "core/kernel/cuda/lanes.cuh"
+#include "core/kernel/cuda/tma.cuh"
 
 namespace offgrid::kernel::cuda {
 
 constexpr int kGroupSide = 64;  // rows and columns of a product
 
-// An operand in shared memory, in swizzled rows as bulk_copy.cuh leaves them.
+// An operand in shared memory, in swizzled rows as tma.cuh leaves them.
 struct SharedOperand {
   static __device__ __forceinline__ SharedOperand at(uint32_t address) {
     return {(address & 0x3ffffU) / 16 | 1U << 16U};
@@ -44,23 +44,23 @@ __device__ __forceinline__ void hold_in_place(Lanes<uint32_t, 4> (&steps)[kCount
   }
 }
 
-__device__ __forceinline__ void begin_products() {
+__device__ __forceinline__ void wgmma_fence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
-__device__ __forceinline__ void end_products() {
+__device__ __forceinline__ void wgmma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 // Until no more than the last kUnfinished groups are running.
 template <int kUnfinished>
-__device__ __forceinline__ void wait_for_products() {
+__device__ __forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kUnfinished) : "memory");
 }
 
 // 64 x 16 by 16 x 64, into eight tiles of sums, or onto them with `adds`. A row of `right` holds a
 // column's terms, or with kRowsAreTerms a term's columns.
 template <class T, bool kRowsAreTerms, class Left>
-__device__ __forceinline__ void group_product(Lanes<float, 4>* sums, const Left& left,
-                                              SharedOperand right, bool adds) {
+__device__ __forceinline__ void wgmma(Lanes<float, 4>* sums, const Left& left, SharedOperand right,
+                                      bool adds) {
 #define OFFGRID_TILE(n) \
   "+f"(sums[n].lane[0]), "+f"(sums[n].lane[1]), "+f"(sums[n].lane[2]), "+f"(sums[n].lane[3])
 #define OFFGRID_WGMMA(type, operands, ...)                                                         \

@@ -12,8 +12,8 @@ namespace {
 
 using kernel::ceil_div;
 using kernel::cuda::kWarpSize;
-using kernel::cuda::thread_in_warp;
-using kernel::cuda::warp_in_block;
+using kernel::cuda::lane_id;
+using kernel::cuda::warp_id;
 using One = kernel::cuda::Unrolled<1>;
 
 constexpr int kWarps = 8;
@@ -23,7 +23,7 @@ template <class T>
 class Column {
  public:
   __device__ Column(const ActivateParams& params, int shares)
-      : channel(static_cast<int>(blockIdx.x) / shares * kWarpSize + thread_in_warp()),
+      : channel(static_cast<int>(blockIdx.x) / shares * kWarpSize + lane_id()),
         share(static_cast<int>(blockIdx.x) % shares),
         params_(params),
         shares_(shares) {}
@@ -33,14 +33,14 @@ class Column {
   // Calls body(first row, rows, products, gradients) on each of the thread's runs.
   template <class Body>
   __device__ __forceinline__ void for_runs(const Body& body) const {
-    for (int64_t first = (share * kWarps + warp_in_block()) * kRun;
-         exists() && first < params_.rows; first += shares_ * kWarps * kRun) {
-      const auto rows = static_cast<int>(kernel::lesser<int64_t>(kRun, params_.rows - first));
+    for (int64_t first = (share * kWarps + warp_id()) * kRun; exists() && first < params_.rows;
+         first += shares_ * kWarps * kRun) {
+      const auto rows = static_cast<int>(kernel::min<int64_t>(kRun, params_.rows - first));
       float products[kRun];
       float gradients[kRun];
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
-        const int64_t row = first + kernel::lesser(i, rows - 1);
+        const int64_t row = first + kernel::min(i, rows - 1);
         products[i] = load(params_.products, row);
         gradients[i] = params_.gradient != nullptr && params_.slots == 0 && i < rows
                            ? load(params_.gradient, row)
@@ -76,7 +76,7 @@ class Column {
   // The first best output of each group, where NaN is best. Here a warp owns whole groups.
   __device__ void pool(const Norms<float>& norms) const {
     const int slots = params_.slots;
-    for (int64_t group = warp_in_block() * shares_ + share; group * slots < params_.rows;
+    for (int64_t group = warp_id() * shares_ + share; group * slots < params_.rows;
          group += shares_ * kWarps) {
       float best = -1;
       int winner = 0;
@@ -126,11 +126,11 @@ class Column {
 // Every thread gets its channel's total.
 __device__ Moments sum_over_warps(Moments own) {
   __shared__ Moments of_warp[kWarps][kWarpSize];
-  of_warp[warp_in_block()][thread_in_warp()] = own;
+  of_warp[warp_id()][lane_id()] = own;
   __syncthreads();
   Moments total{};
   for (const auto& sums : of_warp) {
-    total += sums[thread_in_warp()];
+    total += sums[lane_id()];
   }
   return total;
 }
@@ -139,8 +139,8 @@ template <class T>
 __global__ void __launch_bounds__(kWarps* kWarpSize)
     sum_columns(const __grid_constant__ ActivateParams params, int shares, Moments* partials) {
   const Moments sums = sum_over_warps(Column<T>(params, shares).own_sums());
-  if (warp_in_block() == 0) {
-    partials[blockIdx.x * kWarpSize + thread_in_warp()] = sums;
+  if (warp_id() == 0) {
+    partials[blockIdx.x * kWarpSize + lane_id()] = sums;
   }
 }
 
@@ -154,8 +154,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   const bool is_backward = params.gradient != nullptr;
   Moments sums =
       partials == nullptr && (is_backward || layer.uses_batch) ? column.own_sums() : Moments{};
-  for (int share = warp_in_block(); partials != nullptr && share < shares; share += kWarps) {
-    sums += partials[(blockIdx.x - column.share + share) * kWarpSize + thread_in_warp()];
+  for (int share = warp_id(); partials != nullptr && share < shares; share += kWarps) {
+    sums += partials[(blockIdx.x - column.share + share) * kWarpSize + lane_id()];
   }
   sums = sum_over_warps(sums);
   if (!column.exists()) {
@@ -163,7 +163,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   }
 
   const int channel = column.channel;
-  const bool keeps = column.share == 0 && warp_in_block() == 0;
+  const bool keeps = column.share == 0 && warp_id() == 0;
   Norms<float> norms{};
   Terms<float> terms{};
   if (is_backward) {
@@ -201,11 +201,11 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
 }  // namespace
 
 void run(const ActivateParams& params, const kernel::CudaContext& context) {
-  constexpr int64_t kMostShares = 256;
+  constexpr int64_t kMaxShares = 256;
   const int64_t columns = ceil_div(params.layer.out, kWarpSize);
-  const auto wanted = ceil_div<int64_t>(8 * kernel::cuda::device_limits().processors, columns);
+  const auto wanted = ceil_div<int64_t>(8 * kernel::cuda::device_limits().sm_count, columns);
   const auto shares = static_cast<int>(
-      std::min({wanted, ceil_div<int64_t>(params.rows, 2 * kWarps * kRun), kMostShares}));
+      std::min({wanted, ceil_div<int64_t>(params.rows, 2 * kWarps * kRun), kMaxShares}));
   const bool needs_partials = shares > 1 && (params.gradient != nullptr || params.layer.uses_batch);
   Moments* partials =
       needs_partials ? context.scratch->take<Moments>(columns * shares * kWarpSize) : nullptr;

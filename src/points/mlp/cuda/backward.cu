@@ -76,7 +76,7 @@ __device__ __forceinline__ void pass_relu(const Mlp& mlp, const Tile<kExact>& ti
   }
 }
 
-// From the top layer's products to their gradient, in the free sheet. Missing rows get 0.
+// From the top layer's products to their gradient, in the free SmemTile. Missing rows get 0.
 template <bool kExact>
 __device__ __forceinline__ void differentiate_top(const BackwardParams& params, const Pass& pass,
                                                   const Tile<kExact>& tile, const Block& products,
@@ -99,10 +99,10 @@ __device__ __forceinline__ void differentiate_top(const BackwardParams& params, 
   const Quad mean = tile.norm(kMean, pass.top, channel);
   const Quad offset = fetch_quad(params.term<float>(kOffset, layer), channel);
   const Quad slope = fetch_quad(params.term<float>(kSlope, layer), channel);
-  const Sheet sheet = tile.sheet(pass.top + 1);
+  const SmemTile smem_tile = tile.smem_tile(pass.top + 1);
   dy.each_row([&](Quad& row, int i) {
     row = i < tile.octet.rows ? row * scale + (slope * (products.rows[i] - mean) + offset) : Quad{};
-    put_shared(sheet.own(tile.row_block, block, i), Products<kExact>::operand(row));
+    put_shared(smem_tile.own(tile.row_block, block, i), Products<kExact>::operand(row));
   });
   if (pass.top == 0 && params.keeps_first) {
     tile.for_own_rows(buffer, layer.out, channel, [&](Quad& kept, int i) { kept = dy.rows[i]; });
@@ -138,7 +138,7 @@ __device__ __forceinline__ void hand_down(const BackwardParams& params, const Pa
   tile.for_own_blocks(layer.in, [&](int block, int channel) {
     Block dy = Products<kExact>::multiply(
         weights.transposed[pass.top] + block * chunks * kChannelBlock * kChunk, chunks,
-        tile.sheet(pass.top + 1), tile.row_block);
+        tile.smem_tile(pass.top + 1), tile.row_block);
     if (pass.top == 0) {
       write_direct_gradient(params, tile, dy, channel);
       return;
@@ -157,16 +157,15 @@ __device__ __forceinline__ void hand_down(const BackwardParams& params, const Pa
 template <bool kExact>
 __device__ __forceinline__ void add_weight_gradient(const Pass& pass, const Tile<kExact>& tile,
                                                     float* slabs) {
-  const Sheet gradient = tile.sheet(pass.top + 1);
-  const Sheet input = tile.sheet(pass.top);
+  const SmemTile gradient = tile.smem_tile(pass.top + 1);
+  const SmemTile input = tile.smem_tile(pass.top);
   const int columns = input.width / kChannelBlock;
   const int items = gradient.width / kChannelBlock * columns;
 #pragma unroll 1
-  for (int item = warps_in_block() - 1 - warp_in_block(); item < items; item += warps_in_block()) {
+  for (int item = warps_in_block() - 1 - warp_id(); item < items; item += warps_in_block()) {
     const Tiles sums =
         Products<kExact>::outer(gradient, item / columns, input, item % columns, pass.row_blocks);
-    float* slab =
-        slabs + (int64_t{blockIdx.x} * items + item) * kBlockSize + thread_in_warp() * kQuad;
+    float* slab = slabs + (int64_t{blockIdx.x} * items + item) * kBlockSize + lane_id() * kQuad;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       if (tile.is_first()) {
@@ -183,7 +182,7 @@ __device__ __forceinline__ void prefetch_dy(const BackwardParams& params, const 
                                             const Octet& octet) {
   const Mlp& mlp = params.mlp;
   const bool is_last = pass.top + 1 == mlp.depth;
-  if (warp_in_block() < pass.row_blocks && own_quad() < octet.rows &&
+  if (warp_id() < pass.row_blocks && own_quad() < octet.rows &&
       (!is_last || (mlp.pool == Pool::kNone && mlp.cloud_rows == 0))) {
     const int width = padded(mlp.layers[pass.top].out);
     const auto* dy =
@@ -196,7 +195,7 @@ __device__ __forceinline__ void prefetch_dy(const BackwardParams& params, const 
 
 // Without slabs, it only sums the top layer's dy.
 template <bool kExact>
-__global__ void __launch_bounds__(kMostPassThreads, 1)
+__global__ void __launch_bounds__(kMaxPassThreads, 1)
     backward_pass(const __grid_constant__ BackwardParams params, const __grid_constant__ Pass pass,
                   const __grid_constant__ PackedWeights weights, float* slabs) {
   const bool only_sums = slabs == nullptr;
@@ -232,17 +231,17 @@ __global__ void __launch_bounds__(kSlabWarps* kWarpSize)
     add_slabs(const Layer layer, const float* slabs, int count) {
   __shared__ float of_warp[kSlabWarps][kWarpSize];
   const int size = padded(layer.out) * padded(layer.in);
-  const int i = static_cast<int>(blockIdx.x) * kWarpSize + thread_in_warp();
+  const int i = static_cast<int>(blockIdx.x) * kWarpSize + lane_id();
   float sum = 0;
 #pragma unroll 8
-  for (int64_t slab = warp_in_block(); slab < count; slab += kSlabWarps) {
+  for (int64_t slab = warp_id(); slab < count; slab += kSlabWarps) {
     sum += slabs[slab * size + i];
   }
-  of_warp[warp_in_block()][thread_in_warp()] = sum;
+  of_warp[warp_id()][lane_id()] = sum;
   __syncthreads();
-  if (warp_in_block() == 0) {
+  if (warp_id() == 0) {
     for (int warp = 1; warp < kSlabWarps; ++warp) {
-      sum += of_warp[warp][thread_in_warp()];
+      sum += of_warp[warp][lane_id()];
     }
     const int columns = padded(layer.in) / kChannelBlock;
     const int lane = i / kQuad % kWarpSize;
@@ -272,7 +271,7 @@ void run(const BackwardParams& params, const kernel::CudaContext& context) {
     return pass.partials();
   };
 
-  int partials = std::min(mlp.groups(), 16 * kernel::cuda::device_limits().processors);
+  int partials = std::min(mlp.groups(), 16 * kernel::cuda::device_limits().sm_count);
   if (mlp.pool == Pool::kMax) {
     launch(sum_winners, partials, padded(mlp.last().out), context, params, moments);
   } else {

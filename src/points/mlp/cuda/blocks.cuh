@@ -16,8 +16,8 @@ namespace offgrid::points::mlp::cuda {
 
 using kernel::cuda::kWarpSize;
 using kernel::cuda::kWholeWarp;
+using kernel::cuda::lane_id;
 using kernel::cuda::round_to_tf32;
-using kernel::cuda::thread_in_warp;
 
 constexpr int kQuad = 4;
 constexpr int kBlockRows = 32;
@@ -25,8 +25,8 @@ constexpr int kChunk = 16;  // of the summed axis: two steps of the instruction
 
 using Quad = kernel::cuda::Lanes<float, kQuad>;
 
-__device__ __forceinline__ int own_octet() { return thread_in_warp() % 4; }
-__device__ __forceinline__ int own_quad() { return thread_in_warp() / 4; }
+__device__ __forceinline__ int own_octet() { return lane_id() % 4; }
+__device__ __forceinline__ int own_quad() { return lane_id() / 4; }
 
 __device__ __forceinline__ Quad splat(float value) {
   return kernel::cuda::Unrolled<kQuad>::splat(value);
@@ -87,7 +87,7 @@ struct Tiles {
 };
 
 // A tile's rows in shared memory. Columns are swizzled so that neither way of reading conflicts.
-struct Sheet {
+struct SmemTile {
   float* data;
   int width;
 
@@ -131,11 +131,11 @@ struct Products {
 
   // weights x rows. `weights` are those of one channel block.
   static __device__ __forceinline__ Block multiply(const float* weights, int chunks,
-                                                   const Sheet& sheet, int row_block) {
+                                                   const SmemTile& smem_tile, int row_block) {
     const int row = row_block * kBlockRows + own_quad() / 2 * kOctet + own_quad() % 2;
-    const float* rows = sheet.data + row * sheet.width;
-    const int column = (own_octet() * kQuad) ^ Sheet::swizzle(row);
-    weights += thread_in_warp() * kQuad;
+    const float* rows = smem_tile.data + row * smem_tile.width;
+    const int column = (own_octet() * kQuad) ^ SmemTile::swizzle(row);
+    weights += lane_id() * kQuad;
     Tiles sums{};
     const auto load = [&](Quad(&fragments)[4], int chunk) {
 #pragma unroll
@@ -147,7 +147,7 @@ struct Products {
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const Quad b = *reinterpret_cast<const Quad*>(
-            rows + (2 * j * sheet.width + (column ^ (chunk * kChunk))));
+            rows + (2 * j * smem_tile.width + (column ^ (chunk * kChunk))));
         add_chunk(sums.tiles[0][j], fragments[0], fragments[2], b);
         add_chunk(sums.tiles[1][j], fragments[1], fragments[3], b);
       }
@@ -175,14 +175,14 @@ struct Products {
   // The sum over rows of left[row, channel] right[row, k], for a block of each. Element e of
   // tiles[m][j] belongs to channel 16 m + 2 q + e / 2 and k = 8 j + 2 o + e % 2. The loads are
   // narrow so that each lands in the register where the instruction wants it.
-  static __device__ __forceinline__ Tiles outer(const Sheet& left, int left_block,
-                                                const Sheet& right, int right_block,
+  static __device__ __forceinline__ Tiles outer(const SmemTile& left, int left_block,
+                                                const SmemTile& right, int right_block,
                                                 int row_blocks) {
     const int first_row = own_octet() * kOctet;
     const float* a = left.data + first_row * left.width + left_block * kChannelBlock;
     const float* b = right.data + first_row * right.width + right_block * kChannelBlock;
-    const auto offset = [&](const Sheet& sheet, int i, int column) {
-      return i * sheet.width + (column ^ first_row ^ (i % 2 * 16));
+    const auto offset = [&](const SmemTile& smem_tile, int i, int column) {
+      return i * smem_tile.width + (column ^ first_row ^ (i % 2 * 16));
     };
     Tiles sums{};
 #pragma unroll 1
@@ -238,7 +238,7 @@ struct Products {
 // Adds `values` over the four lanes that share a quad. Lane o gets the total of element o.
 __device__ __forceinline__ float sum_over_octets(const Quad& values) {
   const auto exchange = [](float low, float high, int bit) {
-    const bool is_high = (thread_in_warp() & bit) != 0;
+    const bool is_high = (lane_id() & bit) != 0;
     return (is_high ? high : low) + __shfl_xor_sync(kWholeWarp, is_high ? low : high, bit);
   };
   return exchange(exchange(values.lane[0], values.lane[2], 2),

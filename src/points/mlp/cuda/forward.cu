@@ -44,10 +44,10 @@ struct Pooled {
   Slots* slots;
   int quads;
 
-  __device__ Pooled(const Sheet& sheet, const Pass& pass)
-      : values(reinterpret_cast<Quad*>(sheet.data)),
-        slots(reinterpret_cast<Slots*>(sheet.data + 4 * pass.row_blocks * sheet.width)),
-        quads(sheet.width / kQuad) {}
+  __device__ Pooled(const SmemTile& smem_tile, const Pass& pass)
+      : values(reinterpret_cast<Quad*>(smem_tile.data)),
+        slots(reinterpret_cast<Slots*>(smem_tile.data + 4 * pass.row_blocks * smem_tile.width)),
+        quads(smem_tile.width / kQuad) {}
 };
 
 __device__ __forceinline__ void find_best(Block& products, const Octet& octet,
@@ -81,9 +81,9 @@ template <bool kExact>
 __device__ __forceinline__ void pool_groups(const ForwardParams& params, const Pass& pass,
                                             const Tile<kExact>& tile, int number) {
   const Mlp& mlp = params.mlp;
-  const Pooled pooled(tile.sheet(pass.top + 1), pass);
+  const Pooled pooled(tile.smem_tile(pass.top + 1), pass);
   const int per_tile = pass.octets_per_tile / pass.octets_per_group;
-  const int groups = kernel::lesser(per_tile, mlp.groups() - number * per_tile);
+  const int groups = kernel::min(per_tile, mlp.groups() - number * per_tile);
   for (int item = thread_in_block(); item < groups * pooled.quads;
        item += static_cast<int>(blockDim.x)) {
     const int quad = item % pooled.quads;
@@ -121,7 +121,7 @@ __device__ __forceinline__ void write_output(const ForwardParams& params, const 
                                              const Tile<kExact>& tile, Block& products,
                                              int channel) {
   const Mlp& mlp = params.mlp;
-  const Pooled pooled(tile.sheet(pass.top + 1), pass);
+  const Pooled pooled(tile.smem_tile(pass.top + 1), pass);
   const int place = (4 * tile.row_block + own_octet()) * pooled.quads + channel / kQuad;
   const Quad scale = tile.norm(kScale, pass.top, channel);
   if (mlp.pool == Pool::kMax) {
@@ -151,7 +151,7 @@ __device__ __forceinline__ void write_output(const ForwardParams& params, const 
 }
 
 template <bool kExact>
-__global__ void __launch_bounds__(kMostPassThreads, 1)
+__global__ void __launch_bounds__(kMaxPassThreads, 1)
     forward_pass(const __grid_constant__ ForwardParams params, const __grid_constant__ Pass pass,
                  const __grid_constant__ PackedWeights weights, bool writes_output) {
   const Mlp& mlp = params.mlp;

@@ -14,8 +14,8 @@ using kernel::cuda::thread_in_block;
 
 constexpr int kPackThreads = 256;
 constexpr int kPackBlocks = 32;  // for each layer
-constexpr int kWarpsPerProcessor = 16;
-constexpr int kMostRowBlocks = 4;
+constexpr int kWarpsPerSm = 16;
+constexpr int kMaxRowBlocks = 4;
 
 __global__ void __launch_bounds__(kPackThreads)
     pack(const __grid_constant__ Mlp mlp, const __grid_constant__ PackedWeights packed) {
@@ -62,8 +62,8 @@ __device__ void add_partials(const Moments* moments, int partials, int channels,
     sums += {__shfl_xor_sync(kWholeWarp, sums.first, step),
              __shfl_xor_sync(kWholeWarp, sums.second, step)};
   }
-  if (thread_in_warp() < kTotalChannels) {
-    of_warp[thread / kWarpSize][thread_in_warp()] = sums;
+  if (lane_id() < kTotalChannels) {
+    of_warp[thread / kWarpSize][lane_id()] = sums;
   }
   __syncthreads();
   if (thread < kTotalChannels) {
@@ -113,10 +113,10 @@ Pass plan_pass(const Mlp& mlp, int top, Purpose purpose) {
   const int64_t octets = int64_t{ceil_div(mlp.rows.count, slots_of(mlp))} * pass.octets_per_group;
   const int block_bytes = (widths[0] + widths[1]) * kBlockRows * static_cast<int>(sizeof(float));
   const int fewest = pools ? ceil_div(pass.octets_per_group, 4) : 1;
-  // Smaller tiles read the weights more often, but can give every processor some of a few rows.
-  for (int count = 1; count <= kMostRowBlocks && count * block_bytes <= limits.shared_bytes;
+  // Smaller tiles read the weights more often, but can give every SM some of a few rows.
+  for (int count = 1; count <= kMaxRowBlocks && count * block_bytes <= limits.shared_bytes;
        count *= 2) {
-    if (count >= fewest && (pass.row_blocks == 0 || octets >= 4 * count * limits.processors)) {
+    if (count >= fewest && (pass.row_blocks == 0 || octets >= 4 * count * limits.sm_count)) {
       pass.row_blocks = count;
     }
   }
@@ -129,22 +129,21 @@ Pass plan_pass(const Mlp& mlp, int top, Purpose purpose) {
   pass.odd_region = widths[0] * pass.row_blocks * kBlockRows;
   pass.shared_bytes = pass.row_blocks * block_bytes;
 
-  // Registers allow 16 warps on a processor. They come in as many blocks as shared memory allows,
+  // Registers allow 16 warps on an SM. They come in as many blocks as shared memory allows,
   // so that one block's barriers and gathers hide behind the others' products.
   constexpr int kReservedBytes = 1024;
   const int room = (limits.shared_bytes + kReservedBytes) / (pass.shared_bytes + kReservedBytes);
   int resident = room >= 4 ? 4 : std::min(room, 2);
-  const int warps =
-      std::min(kWarpsPerProcessor / resident, pass.row_blocks * widest / kChannelBlock);
-  resident = std::min({room, kWarpsPerProcessor / warps, 4});
+  const int warps = std::min(kWarpsPerSm / resident, pass.row_blocks * widest / kChannelBlock);
+  resident = std::min({room, kWarpsPerSm / warps, 4});
   pass.threads = warps * kWarpSize;
-  pass.blocks = std::min(pass.tiles, resident * limits.processors);
+  pass.blocks = std::min(pass.tiles, resident * limits.sm_count);
   return pass;
 }
 
 Moments* take_moments(const kernel::CudaContext& context) {
-  return context.scratch->take<Moments>(kernel::cuda::device_limits().processors *
-                                        kWarpsPerProcessor * kMaxChannels);
+  return context.scratch->take<Moments>(kernel::cuda::device_limits().sm_count * kWarpsPerSm *
+                                        kMaxChannels);
 }
 
 PackedWeights pack_weights(const Mlp& mlp, bool for_backward, const kernel::CudaContext& context) {

@@ -7,7 +7,7 @@
 
 namespace offgrid::points::mlp::cuda {
 
-constexpr int kMostPassThreads = 512;
+constexpr int kMaxPassThreads = 512;
 
 // Each layer's weights in the order that tensor cores read them.
 struct PackedWeights {
@@ -17,7 +17,7 @@ struct PackedWeights {
 
 // A layer's summed axis in chunks of 16.
 OFFGRID_SHARED_FN int chunks_of(const Mlp& mlp, int layer) {
-  return layer > 0 ? padded(mlp.layers[layer].in) / 16 : kernel::lesser(mlp.layers[0].in, 1);
+  return layer > 0 ? padded(mlp.layers[layer].in) / 16 : kernel::min(mlp.layers[0].in, 1);
 }
 
 // Without pooling, every eight rows are a group.

@@ -10,7 +10,7 @@
 namespace offgrid::points::mlp::cuda {
 
 using kernel::cuda::thread_in_block;
-using kernel::cuda::warp_in_block;
+using kernel::cuda::warp_id;
 using kernel::cuda::warps_in_block;
 
 struct Octet {
@@ -25,7 +25,7 @@ struct Octet {
     group = number / pass.octets_per_group;
     first_slot = (number - group * pass.octets_per_group) * kOctet;
     first_row = group * slots + first_slot;
-    const int left = kernel::lesser(slots - first_slot, mlp.rows.count - first_row);
+    const int left = kernel::min(slots - first_slot, mlp.rows.count - first_row);
     rows = octet < pass.octets_per_tile ? kernel::clamp(left, 0, kOctet) : 0;
   }
 };
@@ -40,7 +40,7 @@ class Tile {
   using Math = Products<kExact>;
 
   __device__ Tile(const Mlp& mlp, const Pass& pass, const PackedWeights& weights, int tile)
-      : row_block(warp_in_block() & (pass.row_blocks - 1)),
+      : row_block(warp_id() & (pass.row_blocks - 1)),
         octet(mlp, pass, tile, 4 * row_block + own_octet()),
         mlp_(mlp),
         pass_(pass),
@@ -48,7 +48,7 @@ class Tile {
         tile_(tile) {}
 
   // The input of a layer; one past the top is free for what that writes.
-  [[nodiscard]] __device__ __forceinline__ Sheet sheet(int layer) const {
+  [[nodiscard]] __device__ __forceinline__ SmemTile smem_tile(int layer) const {
     const int width = layer > pass_.top ? mlp_.layers[pass_.top].out : mlp_.layers[layer].in;
     return {kernel::cuda::dynamic_shared<float>() + (layer % 2) * pass_.odd_region, padded(width)};
   }
@@ -58,7 +58,7 @@ class Tile {
   __device__ __forceinline__ void for_own_blocks(int width, const Body& body) const {
     const int bits = __ffs(pass_.row_blocks) - 1;
 #pragma unroll 1
-    for (int block = warp_in_block() >> bits; block * kChannelBlock < width;
+    for (int block = warp_id() >> bits; block * kChannelBlock < width;
          block += warps_in_block() >> bits) {
       body(block, block * kChannelBlock + own_quad() * kQuad);
     }
@@ -104,7 +104,7 @@ class Tile {
         Block products =
             chunks > 0
                 ? Math::multiply(weights_.forward[layer] + block * chunks * kChannelBlock * kChunk,
-                                 chunks, sheet(layer), row_block)
+                                 chunks, smem_tile(layer), row_block)
                 : Block{};
         if (layer == 0) {
           add_gathered(products, channel);
@@ -120,7 +120,7 @@ class Tile {
         }
         const Quad scale = norm(kScale, layer, channel);
         const Quad shift = norm(kShift, layer, channel);
-        const Sheet next = sheet(layer + 1);
+        const SmemTile next = smem_tile(layer + 1);
         products.each_row([&](const Quad& row, int i) {
           put_shared(next.own(row_block, block, i), Math::operand(relu(row * scale + shift)));
         });
@@ -131,8 +131,7 @@ class Tile {
   // Adds to the sums of channel `block`'s lane-th channel, which no other thread touches.
   __device__ __forceinline__ void add_moments(int width, int block, Moments more) const {
     const int partial = static_cast<int>(blockIdx.x) * pass_.row_blocks + row_block;
-    Moments& sums =
-        pass_.moments[partial * padded(width) + block * kChannelBlock + thread_in_warp()];
+    Moments& sums = pass_.moments[partial * padded(width) + block * kChannelBlock + lane_id()];
     if (is_first()) {
       sums = more;
     } else {
@@ -174,7 +173,7 @@ class Tile {
     }
 #pragma unroll
     for (int first = 0; first < kMaxDirect; first += kQuad) {
-      sheet(0).at(row, first) =
+      smem_tile(0).at(row, first) =
           Math::operand(Quad::generate([&](int c) { return values[first + c]; }));
     }
   }
@@ -202,8 +201,7 @@ class Tile {
       // Every load is issued, so that they are in flight together.
       Block gathered{};
       gathered.each_row([&](Quad& row, int i) {
-        row = fetch_quad(rows.table,
-                         int64_t{kernel::greater(sources[i], 0)} * padded(width) + channel);
+        row = fetch_quad(rows.table, int64_t{kernel::max(sources[i], 0)} * padded(width) + channel);
       });
       products.each_row([&](Quad& row, int i) {
         if (sources[i] >= 0) {

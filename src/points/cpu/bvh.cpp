@@ -1,4 +1,4 @@
-#include "points/cpu/tree.h"
+#include "points/cpu/bvh.h"
 
 #include <algorithm>
 
@@ -34,7 +34,7 @@ void set_child(BoxOctet<T>& parent, int lane, const BoxOctet<T>& boxes) {
 }  // namespace
 
 template <class T>
-void Tree<T>::build(std::span<const Xyz<T>> xyz) {
+void Bvh<T>::build(std::span<const Xyz<T>> xyz) {
   order_.sort(xyz);
   vectorised([&] {
     place_points(xyz);
@@ -43,7 +43,7 @@ void Tree<T>::build(std::span<const Xyz<T>> xyz) {
 }
 
 template <class T>
-void Tree<T>::place_points(std::span<const Xyz<T>> xyz) {
+void Bvh<T>::place_points(std::span<const Xyz<T>> xyz) {
   const auto count = static_cast<int>(xyz.size());
   const int padded = ceil_div(count, kLeafSize) * kLeafSize;
   octets.resize(padded / kLanes);
@@ -64,7 +64,7 @@ void Tree<T>::place_points(std::span<const Xyz<T>> xyz) {
 }
 
 template <class T>
-void Tree<T>::enclose() {
+void Bvh<T>::enclose() {
   first_node_.clear();
   int total = 0;
   for (int count = leaves(); count > 1 || total == 0; total += count) {
@@ -93,7 +93,7 @@ void Tree<T>::enclose() {
   }
 }
 
-template class Tree<float>;
-template class Tree<double>;
+template class Bvh<float>;
+template class Bvh<double>;
 
 }  // namespace offgrid::points::cpu

@@ -22,18 +22,18 @@ struct alignas(16) Point {
 };
 
 template <class T>
-struct alignas(16) Box {
+struct alignas(16) Aabb {
   Xyz<T> low;
   int first_row;  // the lowest. Ties go to the lowest, so this prunes equal points
   alignas(16) Xyz<T> high;
 
-  static __device__ __forceinline__ Box empty() {
+  static __device__ __forceinline__ Aabb empty() {
     constexpr T kFar = kernel::kInfinity<T>;
     return {{kFar, kFar, kFar}, kHighest<int>, {-kFar, -kFar, -kFar}};
   }
 
-  static __device__ __forceinline__ Box around(const Xyz<T>& p, int row) {
-    Box box = empty();
+  static __device__ __forceinline__ Aabb around(const Xyz<T>& p, int row) {
+    Aabb box = empty();
     if (p.is_finite()) {
       box = {p, row, p};
     }
@@ -41,14 +41,14 @@ struct alignas(16) Box {
   }
 
   // Ignores NaN, and leaves first_row alone.
-  __device__ __forceinline__ void include(const Box& other) {
+  __device__ __forceinline__ void include(const Aabb& other) {
     low = {fmin(low.x, other.low.x), fmin(low.y, other.low.y), fmin(low.z, other.low.z)};
     high = {fmax(high.x, other.high.x), fmax(high.y, other.high.y), fmax(high.z, other.high.z)};
   }
 
   // Around the boxes of all lanes.
-  [[nodiscard]] __device__ __forceinline__ Box of_warp() const {
-    Box box = *this;
+  [[nodiscard]] __device__ __forceinline__ Aabb of_warp() const {
+    Aabb box = *this;
     for (int step = 1; step < kWarpSize; step *= 2) {
       const auto swap = [&](const Xyz<T>& p) {
         return Xyz<T>{__shfl_xor_sync(kWholeWarp, p.x, step),
@@ -84,19 +84,19 @@ __device__ __forceinline__ Record fetch(const Record* source) {
 
 // Each array is padded to whole branches, with NaN points and empty boxes.
 template <class T>
-struct Tree {
+struct Bvh {
   Point<T>* points = nullptr;
-  Box<T>* leaves = nullptr;
-  Box<T>* branches = nullptr;
-  Box<T>* trunks = nullptr;  // optional
+  Aabb<T>* leaves = nullptr;
+  Aabb<T>* branches = nullptr;
+  Aabb<T>* trunks = nullptr;  // optional
 };
 
-// Gives the tree its trunks, if its clouds are large enough to repay a launch.
+// Gives the BVH its trunks, if its clouds are large enough to repay a launch.
 template <class T>
-Tree<T> with_trunks(Tree<T> tree, const Clouds& clouds, const kernel::CudaContext& context);
+Bvh<T> with_trunks(Bvh<T> bvh, const Clouds& clouds, const kernel::CudaContext& context);
 
 // In scratch memory. There must be at least one point.
 template <class T>
-Tree<T> build_tree(const Xyz<T>* xyz, const Clouds& clouds, const kernel::CudaContext& context);
+Bvh<T> build_bvh(const Xyz<T>* xyz, const Clouds& clouds, const kernel::CudaContext& context);
 
 }  // namespace offgrid::points::cuda

@@ -1,4 +1,4 @@
-// One cloud's points in the order of a Hilbert curve, in leaves of 32, under a tree of boxes with
+// One cloud's points in the order of a Hilbert curve, in leaves of 32, under a BVH of boxes with
 // eight children to a node.
 #pragma once
 
@@ -18,7 +18,7 @@ constexpr int kNoRow = std::numeric_limits<int>::max();
 
 // Building again reuses the memory.
 template <class T>
-class Tree {
+class Bvh {
  public:
   // `xyz` must not be empty.
   void build(std::span<const Xyz<T>> xyz);
@@ -50,8 +50,8 @@ class Tree {
 class Descent {
  public:
   template <class T>
-  explicit Descent(const Tree<T>& tree) : ends_(tree.levels() + 1), lists_(tree.levels() + 1) {
-    int count = tree.leaves();
+  explicit Descent(const Bvh<T>& bvh) : ends_(bvh.levels() + 1), lists_(bvh.levels() + 1) {
+    int count = bvh.leaves();
     for (std::vector<int>& list : lists_) {
       list.resize(count + 2 * kLanes);
       count = kernel::ceil_div(count, kLanes);
@@ -61,19 +61,19 @@ class Descent {
 
   // Returns the leaves that it reaches by entering the children for which enters(node id) is true.
   template <class T, class Enters>
-  std::span<const int> run(const Tree<T>& tree, const Enters& enters) {
-    for (int level = tree.levels() - 1; level >= 0; --level) {
-      step(tree, level, enters);
+  std::span<const int> run(const Bvh<T>& bvh, const Enters& enters) {
+    for (int level = bvh.levels() - 1; level >= 0; --level) {
+      step(bvh, level, enters);
     }
     return nodes_at(-1);
   }
 
   // One level of that, which returns the children.
   template <class T, class Enters>
-  std::span<const int> step(const Tree<T>& tree, int level, const Enters& enters) {
+  std::span<const int> step(const Bvh<T>& bvh, int level, const Enters& enters) {
     int* end = lists_[level].data();
     for (const int node : nodes_at(level)) {
-      end = append_lanes(end, node, enters(tree.node_id(level, node)));
+      end = append_lanes(end, node, enters(bvh.node_id(level, node)));
     }
     ends_[level] = end;
     return nodes_at(level - 1);
@@ -96,14 +96,14 @@ class OrderedDescent {
   // Boxes are ranked by a distance, and then by their first row.
   using Rank = std::pair<T, int>;
 
-  explicit OrderedDescent(const Tree<T>& tree) : tree_(tree), stack_(tree.levels() * kLanes) {}
+  explicit OrderedDescent(const Bvh<T>& bvh) : bvh_(bvh), stack_(bvh.levels() * kLanes) {}
 
   // Calls visit(leaf) on those that rank before `bound`, which visit may lower. distances(node id)
   // gives those of a node's boxes.
   template <class Distances, class Visit>
   void run(const Rank& bound, const Distances& distances, const Visit& visit) {
     auto* top = stack_.data();
-    *top++ = {{0, 0}, tree_.levels() - 1, 0};
+    *top++ = {{0, 0}, bvh_.levels() - 1, 0};
     while (top != stack_.data()) {
       const Branch branch = *--top;
       if (!precedes(branch.rank, bound)) {
@@ -113,9 +113,9 @@ class OrderedDescent {
         visit(branch.node);
         continue;
       }
-      const int id = tree_.node_id(branch.level, branch.node);
+      const int id = bvh_.node_id(branch.level, branch.node);
       const Pack<T> nearest = distances(id);
-      const Pack<int> rows = tree_.first_rows(id);
+      const Pack<int> rows = bvh_.first_rows(id);
       const Branch* first = top;
       for (unsigned lanes = bits_of(nearest < bound.first) |
                             (bits_of(nearest == bound.first) & bits_of(rows < bound.second));
@@ -142,7 +142,7 @@ class OrderedDescent {
     int node;
   };
 
-  const Tree<T>& tree_;
+  const Bvh<T>& bvh_;
   std::vector<Branch> stack_;
 };
 

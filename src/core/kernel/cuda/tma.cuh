@@ -1,5 +1,6 @@
-// Hopper's copy engine: one thread asks for a box of a tensor, and a barrier in shared memory tells
-// the block when it has arrived. Shared memory is named by 32-bit addresses throughout.
+// Hopper's Tensor Memory Accelerator (TMA): one thread asks for a box of a tensor, and a barrier in
+// shared memory tells the block when it has arrived. Shared memory is named by 32-bit addresses
+// throughout.
 #pragma once
 
 #include <cstdint>
@@ -9,15 +10,15 @@
 
 namespace offgrid::kernel::cuda {
 
-// A box has rows of this many bytes. The engine swizzles them: the 16-byte piece i of row r lands
+// A box has rows of this many bytes. TMA swizzles them: the 16-byte piece i of row r lands
 // at i ^ r % 8. So a box must start at a multiple of 8 rows in shared memory.
 constexpr int kBoxRowBytes = 128;
 constexpr int kSwizzleBytes = 8 * kBoxRowBytes;
 
 // Describes 16-bit elements along four axes, the dense one first. Boxes span the first two, and
-// hold zeros where they leave the tensor. Returns false if the engine cannot address the tensor.
-inline bool describe_boxes(CUtensorMap& map, void* data, const cuuint64_t (&sizes)[4],
-                           const cuuint64_t (&byte_strides)[3], cuuint32_t rows) {
+// hold zeros where they leave the tensor. Returns false if TMA cannot address the tensor.
+inline bool encode_tensor_map(CUtensorMap& map, void* data, const cuuint64_t (&sizes)[4],
+                              const cuuint64_t (&byte_strides)[3], cuuint32_t rows) {
   // Looked up, so that offgrid loads on a machine without a driver.
   static const auto encode = [] {
     void* function = nullptr;
@@ -32,13 +33,13 @@ inline bool describe_boxes(CUtensorMap& map, void* data, const cuuint64_t (&size
                                      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
-// Orders this thread's writes to shared memory before what the copy engine or wgmma does there.
-__device__ __forceinline__ void fence_for_engines() {
+// Orders this thread's writes to shared memory before what TMA or wgmma does there.
+__device__ __forceinline__ void fence_proxy_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 // A phase ends when each sender has announced its bytes and all of them are in.
-struct Arrival {
+struct Mbarrier {
   static constexpr int kBytes = 8;
 
   uint32_t address;
@@ -47,7 +48,7 @@ struct Arrival {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(senders) : "memory");
   }
 
-  __device__ __forceinline__ void announce(int bytes) const {
+  __device__ __forceinline__ void arrive_expect_tx(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
                  : "memory");
   }
@@ -61,7 +62,7 @@ struct Arrival {
         : "memory");
   }
 
-  __device__ __forceinline__ void copy_box(uint32_t target, const CUtensorMap& map,
+  __device__ __forceinline__ void tma_load(uint32_t target, const CUtensorMap& map,
                                            int4 corner) const {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], "
@@ -71,7 +72,7 @@ struct Arrival {
   }
 
   // Both addresses and the size are multiples of 16.
-  __device__ __forceinline__ void copy_bytes(uint32_t target, const void* source, int bytes) const {
+  __device__ __forceinline__ void bulk_load(uint32_t target, const void* source, int bytes) const {
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
             "r"(target),
@@ -82,7 +83,7 @@ struct Arrival {
 
 // True in one lane of a converged warp. Unlike a test of the lane's number, it lets the compiler
 // keep the copy's operands in uniform registers.
-__device__ __forceinline__ bool is_elected() {
+__device__ __forceinline__ bool elect_one() {
   uint32_t elected = 0;  // NOLINT(misc-const-correctness): the asm writes it
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
   return elected != 0;

@@ -31,7 +31,7 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// A warp's 16 rows of a sheet, in registers.
+// A warp's 16 rows of a shared-memory tile, in registers.
 template <class Left, int kDepth>
 struct HeldRows {
   template <class Rows>
@@ -46,10 +46,10 @@ struct HeldRows {
   Left steps[kDepth / kStep];
 };
 
-// With kSwizzledRows, that many tokens lie as Hopper's copy engine leaves them, in a panel for each
-// 64 features. Such a sheet is only read.
+// With kSwizzledRows, that many tokens lie as TMA leaves them, in a panel for each 64 features.
+// Such a shared-memory tile is only read.
 template <class Products, int kDepth, int kSwizzledRows = 0>
-struct Sheet {
+struct SmemTile {
   using T = typename Products::Element;
   using Left = typename Products::Left;
   using Right = typename Products::Right;
@@ -60,7 +60,7 @@ struct Sheet {
 
   T* data;
 
-  [[nodiscard]] __device__ __forceinline__ Sheet from(int row) const {
+  [[nodiscard]] __device__ __forceinline__ SmemTile from(int row) const {
     return {data + row * kPitch};
   }
 
@@ -69,8 +69,8 @@ struct Sheet {
   __device__ __forceinline__ void load(const T* first, uint32_t stride, int features,
                                        uint32_t real) const {
     constexpr int kRowsAtOnce = kWarpSize / kRowThreads;
-    const int feature = thread_in_warp() % kRowThreads * kVector;
-    const int row = thread_in_warp() / kRowThreads;
+    const int feature = lane_id() % kRowThreads * kVector;
+    const int row = lane_id() / kRowThreads;
     const uint32_t target = shared_address(data + (row * kPitch + feature));
     const T* source = pinned(first + (row * stride + feature));
     const auto copy = [&](const auto& exists) {
@@ -92,7 +92,7 @@ struct Sheet {
   // Rows 0 to 15, for one step along the features.
   [[nodiscard]] __device__ __forceinline__ Left left(int step) const {
     if constexpr (kIsHalf) {
-      return load_matrices<false>(0, step, thread_in_warp() % 16, thread_in_warp() / 16);
+      return load_matrices<false>(0, step, lane_id() % 16, lane_id() / 16);
     } else {
       return Products::template left<T>(quad(own_row(), step), quad(own_row() + 8, step));
     }
@@ -108,7 +108,7 @@ struct Sheet {
 #pragma unroll
       for (int n = 0; n < kScoreTiles; n += 2) {
         if constexpr (kIsHalf) {
-          const int lane = thread_in_warp();
+          const int lane = lane_id();
           split(load_matrices<false>(n * 8, step, lane / 16 * 8 + lane % 8, lane / 8 % 2),
                 tokens + n);
         } else {
@@ -148,8 +148,8 @@ struct Sheet {
         if constexpr (kIsHalf) {
 #pragma unroll
           for (int i = 0; i < 2; ++i) {
-            split(load_matrices<true>(step * kStep, feature / kStep + i, thread_in_warp() % 16,
-                                      thread_in_warp() / 16),
+            split(load_matrices<true>(step * kStep, feature / kStep + i, lane_id() % 16,
+                                      lane_id() / 16),
                   columns + 2 * i);
           }
         } else {
@@ -177,7 +177,8 @@ struct Sheet {
                    : tile / kQuad * kTile + column * kQuad + tile % kQuad;
   }
 
-  // One warp writes its 16 rows of sums through this sheet, so that each lane stores 16 bytes.
+  // One warp writes its 16 rows of sums through this shared-memory tile, so that each lane stores
+  // 16 bytes.
   template <int kTiles>
   __device__ __forceinline__ void store(const FloatQuad (&sums)[kTiles], T* first, int64_t stride,
                                         int features, int rows) const {
@@ -198,8 +199,8 @@ struct Sheet {
     constexpr int kVectors = kTiles * kTileColumns / kVector;
 #pragma unroll
     for (int i = 0; i < kTileRows * kVectors; i += kWarpSize) {
-      const int row = (i + thread_in_warp()) / kVectors;
-      if (const int feature = (i + thread_in_warp()) % kVectors * kVector;
+      const int row = (i + lane_id()) / kVectors;
+      if (const int feature = (i + lane_id()) % kVectors * kVector;
           row < rows && feature < features) {
         *reinterpret_cast<uint4*>(first + (row * stride + feature)) =
             *reinterpret_cast<const uint4*>(data + (row * kPitch + feature));
