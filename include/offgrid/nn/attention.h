@@ -1,4 +1,4 @@
-// Attention layers on [B, L, E]. A mask is bool or integer [B, L], nonzero for a real token; pass
+// Attention layers on [B, L, E]. A mask is bool or integer [B, L], positive for a real token; pass
 // {} for none. The MRA layers have the parameter names of Hugging Face's MRA model.
 #pragma once
 

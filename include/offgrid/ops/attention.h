@@ -75,7 +75,7 @@ class BlockLayout {
 };
 
 struct AttentionOptions {
-  /// Bool or integer [B, Lk], nonzero for a real key. A floating mask or a negative value might be
+  /// Bool or integer [B, Lk], positive for a real key. A floating mask or a negative value might be
   /// additive, and is refused. Masked keys and values may hold anything, even NaN.
   std::optional<at::Tensor> key_mask = std::nullopt;
   /// Query i sees key j only if j <= i + Lk - Lq.
@@ -102,7 +102,7 @@ std::tuple<at::Tensor, at::Tensor> block_sparse_attention(const at::Tensor& quer
 /// its `num_blocks` best pairs of 32-token blocks. With `approx_mode` "full", block means stand in
 /// for all other pairs; with "sparse", those are left out.
 ///
-/// `mask` is bool or integer [B, L], nonzero for a real token, or absent; other tokens give 0. The
+/// `mask` is bool or integer [B, L], positive for a real token, or absent; other tokens give 0. The
 /// priors go first in the budget: the rows and columns of the first blocks, and a band of that many
 /// blocks about the diagonal, rounded up to an odd number. Dropout acts on the exact pairs alone.
 /// Differentiable once, but not through the choice of pairs. Follows autocast.
