@@ -1,5 +1,7 @@
 # Small dependencies come from the system if it has them, else from a pinned tag.
 
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
 include(FetchContent)
 
 FetchContent_Declare(nlohmann_json

@@ -11,6 +11,7 @@ if(OFFGRID_CUDA)
                         "Name one that has in CMAKE_PREFIX_PATH, or pass -DOFFGRID_CUDA=OFF.")
   endif()
   enable_language(CUDA)
+  string(REGEX MATCH "code=sm_90" offgrid_builds_hopper "${CMAKE_CUDA_FLAGS}")
 endif()
 
 include(${CMAKE_CURRENT_LIST_DIR}/LibtorchTarget.cmake)

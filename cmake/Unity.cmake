@@ -1,12 +1,15 @@
 # Unity builds. Loading libtorch's headers and instantiating their templates costs more than most of
-# our files do, so the files of a folder are compiled together. Their private names must differ.
+# our files do, so the files of a target are compiled together. Their private names must differ.
 
 # More would make an edit to one file slow to rebuild.
 set(offgrid_files_per_unit 8)
 
-# Puts a target's sources into units by folder. A file with flags of its own stays alone, and so
-# does a generated one, which the linter must not need.
+# Puts a target's sources into units. They share one with the other folders of their target, unless
+# it has the property OFFGRID_UNIT_PER_FOLDER. A file with flags of its own stays alone, and so does
+# a generated one, which the linter must not need.
 function(offgrid_group_sources target)
+  set(folder "")
+  get_target_property(is_per_folder ${target} OFFGRID_UNIT_PER_FOLDER)
   get_target_property(sources ${target} SOURCES)
   list(FILTER sources INCLUDE REGEX "^[^$/].*\\.cpp$")
   foreach(source IN LISTS sources)
@@ -15,11 +18,13 @@ function(offgrid_group_sources target)
     if(is_alone OR is_generated)
       continue()
     endif()
-    cmake_path(GET source PARENT_PATH folder)
-    string(MAKE_C_IDENTIFIER "${folder}_" folder)
-    math(EXPR part "(0${count_${folder}}) / ${offgrid_files_per_unit}")
-    math(EXPR count_${folder} "0${count_${folder}} + 1")
-    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder}${part})
+    if(is_per_folder)
+      cmake_path(GET source PARENT_PATH folder)
+    endif()
+    string(MAKE_C_IDENTIFIER "${folder}_" group)
+    math(EXPR part "(0${count_${group}}) / ${offgrid_files_per_unit}")
+    math(EXPR count_${group} "0${count_${group}} + 1")
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group}${part})
   endforeach()
 endfunction()
 

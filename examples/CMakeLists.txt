@@ -5,10 +5,15 @@ function(offgrid_example_library target)
   target_include_directories(${target} PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 endfunction()
 
+# A program that links the libraries named after LINKS, or else the three shared ones.
 function(offgrid_example target)
-  add_executable(${target} ${ARGN})
+  cmake_parse_arguments(PARSE_ARGV 1 program "" "" LINKS)
+  if(NOT program_LINKS)
+    set(program_LINKS offgrid::offgrid offgrid::io offgrid::train)
+  endif()
+  add_executable(${target} ${program_UNPARSED_ARGUMENTS})
   offgrid_configure_host(${target})
-  target_link_libraries(${target} PRIVATE offgrid_examples_common)
+  target_link_libraries(${target} PRIVATE offgrid_examples_common ${program_LINKS})
   # The torch wheel's libtorch.so exports a std::filesystem::remove_all that crashes. The first
   # library on the link line wins.
   target_link_options(${target} PRIVATE
@@ -30,8 +35,7 @@ offgrid_example_library(offgrid_examples_common
   common/saved_run.cpp
   common/stop_signal.cpp
   common/trainer.cpp)
-target_link_libraries(offgrid_examples_common
-  PUBLIC offgrid::offgrid offgrid::io offgrid::train cxxopts::cxxopts nlohmann_json::nlohmann_json)
+target_link_libraries(offgrid_examples_common PUBLIC cxxopts::cxxopts nlohmann_json::nlohmann_json)
 # Without std::regex, cxxopts compiles in a third of the time.
 target_compile_definitions(offgrid_examples_common PUBLIC CXXOPTS_NO_REGEX)
 
@@ -57,11 +61,15 @@ offgrid_example(train_points
   train_points/solids.cpp
   train_points/training.cpp)
 
+# This is the demo, so it holds the families that it uses and does not wait for the others.
+offgrid_objects_of(objects core segment sphere io_tensors io_netcdf training)
 offgrid_example(train_sphere
   train_sphere/forecaster.cpp
   train_sphere/main.cpp
   train_sphere/problem.cpp
-  train_sphere/weather.cpp)
+  train_sphere/weather.cpp
+  ${objects}
+  LINKS $<TARGET_NAME_IF_EXISTS:offgrid_netcdf> ${OpenMP_CXX_FLAGS})
 if(STB_INCLUDE_DIR)
   target_sources(train_sphere PRIVATE train_sphere/map.cpp)
   target_include_directories(train_sphere SYSTEM PRIVATE ${STB_INCLUDE_DIR})
@@ -88,7 +96,6 @@ offgrid_example(offgrid_bench
 # A rival must be as fast as the compiler can make it, and at::parallel_for needs OpenMP.
 set_source_files_properties(benchmark/scans.cpp PROPERTIES
   COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON)
-find_package(OpenMP REQUIRED COMPONENTS CXX)
 set_source_files_properties(benchmark/point_ops.cpp PROPERTIES
   COMPILE_FLAGS "${OpenMP_CXX_FLAGS}" SKIP_PRECOMPILE_HEADERS ON)
 target_link_options(offgrid_bench PRIVATE ${OpenMP_CXX_FLAGS})

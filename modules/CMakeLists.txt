@@ -1,14 +1,12 @@
 # Modules see include/ alone, which proves that the public API is enough to write them.
-add_library(offgrid_modules OBJECT
-  attention/layers.cpp
-  graph/gat_conv.cpp
-  graph/gcn_conv.cpp
-  graph/gin_conv.cpp
-  graph/parts.cpp
-  graph/sage_conv.cpp
-  points/grouping.cpp
-  points/layers.cpp
-  points/pointnet2.cpp
-  scatter/pooling.cpp
-  sphere/layers.cpp)
-offgrid_configure_host(offgrid_modules)
+function(offgrid_modules family)
+  offgrid_family_part(${family} offgrid_${family}_modules ${ARGN})
+  offgrid_configure_host(offgrid_${family}_modules)
+endfunction()
+
+offgrid_modules(attention attention/layers.cpp)
+offgrid_modules(graph
+  graph/gat_conv.cpp graph/gcn_conv.cpp graph/gin_conv.cpp graph/parts.cpp graph/sage_conv.cpp)
+offgrid_modules(points points/grouping.cpp points/layers.cpp points/pointnet2.cpp)
+offgrid_modules(scatter scatter/pooling.cpp)
+offgrid_modules(sphere sphere/layers.cpp)

@@ -9,7 +9,9 @@ offgrid_example(offgrid_tests
   attention/rows.cpp
   attention/semantics_test.cpp
   core/faults_test.cpp
+  core/kernel_choice_test.cpp
   core/layering_test.cpp
+  examples/docs_test.cpp
   examples/loop_test.cpp
   examples/released_test.cpp
   examples/run_folder_test.cpp
@@ -37,7 +39,7 @@ offgrid_example(offgrid_tests
   points/rows.cpp
   points/search_test.cpp
   points/semantics_test.cpp
-  points/taps_test.cpp
+  points/neighbours_test.cpp
   scatter/plain.cpp
   scatter/reference_ops.cpp
   scatter/rows.cpp
@@ -52,6 +54,7 @@ offgrid_example(offgrid_tests
   sphere/semantics_test.cpp
   support/gradcheck.cpp
   support/gradcheck_test.cpp
+  support/kernels_run.cpp
   support/process.cpp
   support/reference_case.cpp
   support/testing.cpp
@@ -60,20 +63,18 @@ offgrid_example(offgrid_tests
   train/recipes_test.cpp
   train/step_test.cpp
   train/weights_test.cpp)
+set_target_properties(offgrid_tests PROPERTIES OFFGRID_UNIT_PER_FOLDER ON)
 
+include(docs/ExtractExamples.cmake)
 file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/docs/*.md
   ${CMAKE_CURRENT_SOURCE_DIR}/docs/released_*.md)
-set(extract ${CMAKE_CURRENT_SOURCE_DIR}/docs/ExtractExamples.cmake)
-add_custom_command(OUTPUT doc_examples.cpp DEPENDS ${pages} ${extract} VERBATIM
-  COMMAND ${CMAKE_COMMAND} "-DPAGES=${pages}" -DOUTPUT=doc_examples.cpp -P ${extract})
-target_sources(offgrid_tests PRIVATE doc_examples.cpp)
+offgrid_add_doc_examples(offgrid_tests ${pages})
 
-target_include_directories(offgrid_tests PRIVATE .)
+target_include_directories(offgrid_tests PRIVATE . ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(offgrid_tests PRIVATE offgrid_graph_parts GTest::gtest GTest::gtest_main)
 target_compile_definitions(offgrid_tests PRIVATE OFFGRID_GLOO=$<BOOL:${GLOO_INCLUDE_DIR}>
+  OFFGRID_HOPPER=$<BOOL:${offgrid_builds_hopper}> OFFGRID_LZF=$<TARGET_EXISTS:offgrid_lzf>
   OFFGRID_SOURCE_DIR="${PROJECT_SOURCE_DIR}" OFFGRID_PROGRAM_DIR="$<TARGET_FILE_DIR:train_graph>")
-set_source_files_properties(io/pcd_las_test.cpp PROPERTIES
-  COMPILE_DEFINITIONS OFFGRID_LZF=$<TARGET_EXISTS:offgrid_lzf>)
 add_dependencies(offgrid_tests train_graph train_points train_sphere train_text)
 
 add_test(NAME offgrid_tests COMMAND offgrid_tests --gtest_brief=1)

@@ -98,10 +98,10 @@ TEST_F(Large, StackedGroupingAndInterpolation) {
   EXPECT_TRUE(same(gradient(grouped, features).select(1, 255),
                    idx.flatten().bincount({}, kPoints).to(at::kHalf)));
 
-  const Tensor taps = idx.view({-1, 1}).expand({-1, 3});
+  const Tensor neighbours = idx.view({-1, 1}).expand({-1, 3});
   const Tensor blended = ops::stack_three_interpolate(
-      features, taps, at::tensor({0.5, 0.25, 0.25}).cuda().expand_as(taps));
-  EXPECT_TRUE(same(blended[-1], features[taps[-1][0]]));
+      features, neighbours, at::tensor({0.5, 0.25, 0.25}).cuda().expand_as(neighbours));
+  EXPECT_TRUE(same(blended[-1], features[neighbours[-1][0]]));
 }
 
 // Copies of the same groups have the statistics of one copy, and that many times its gradients.

@@ -156,15 +156,15 @@ Contest layer_contest(const SphereWorkload& workload, bool autocasts, at::Device
   const int64_t columns = workload.batch * coarse[1];
   const auto sparse = static_cast<double>(2 * columns * plan.psi().val.numel() *
                                           std::min(options.in_channels(), options.out_channels()));
-  const auto mix = static_cast<double>(2 * columns * coarse[0] * layer->weight.numel());
+  const auto gemm = static_cast<double>(2 * columns * coarse[0] * layer->weight.numel());
   const double forward_bytes = bytes_of(inputs) + bytes_of({ours(inputs)});
   return {.inputs = inputs,
           .ours = ours,
           .rivals = {unfused_convolution(workload, plan, device)},
           .forward_bytes = forward_bytes,
           .train_bytes = 2 * forward_bytes + bytes_of(inputs),
-          .forward_flops = sparse + mix,
-          .train_flops = 2 * sparse + 3 * mix};
+          .forward_flops = sparse + gemm,
+          .train_flops = 2 * sparse + 3 * gemm};
 }
 
 // At full size on either device. The first call lays psi out for the device.

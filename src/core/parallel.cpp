@@ -8,6 +8,8 @@
 
 #include "offgrid/runtime.h"
 
+#include "core/kernel_log.h"
+
 namespace offgrid::kernel::cpu {
 
 void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body) {
@@ -31,10 +33,14 @@ int thread_count() { return at::in_parallel_region() ? 1 : at::get_num_threads()
 bool use_avx2() {
 #ifdef __x86_64__
   static const bool supported = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  return supported && !portable_kernels();
 #else
-  return false;
+  const bool supported = false;
 #endif
+  const bool is_used = supported && !portable_kernels();
+  if (core::KernelLog::exists()) {
+    core::KernelLog::record(is_used ? "avx2" : "baseline");
+  }
+  return is_used;
 }
 
 }  // namespace offgrid::kernel::cpu

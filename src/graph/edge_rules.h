@@ -26,7 +26,7 @@ struct Edge {
 };
 
 // Callers by name can pass any tables, so all three are clamped.
-OFFGRID_KERNEL_FN Edge sorted_edge(const EdgeDotsParams& p, int64_t place) {
+OFFGRID_KERNEL_FN Edge sorted_edge(const SddmmParams& p, int64_t place) {
   const int64_t number =
       p.order != nullptr ? kernel::min<int64_t>(p.order[place], p.edges - 1) : place;
   return {number, kernel::min<int64_t>(p.neighbours[place], p.source_count - 1),
@@ -35,7 +35,7 @@ OFFGRID_KERNEL_FN Edge sorted_edge(const EdgeDotsParams& p, int64_t place) {
 
 // The products of W::kLanes channels, from `channel` on.
 template <class T, class W>
-OFFGRID_KERNEL_FN auto edge_products(const EdgeDotsParams& p, const Edge& edge, int64_t head,
+OFFGRID_KERNEL_FN auto edge_products(const SddmmParams& p, const Edge& edge, int64_t head,
                                      int64_t channel) {
   using A = kernel::Accumulator<T>;
   using Values = segment::Elements<T, A, W>;
@@ -51,7 +51,7 @@ OFFGRID_KERNEL_FN auto edge_products(const EdgeDotsParams& p, const Edge& edge, 
 }
 
 template <class A>
-OFFGRID_KERNEL_FN void store_dot(const EdgeDotsParams& p, const Edge& edge, int64_t head, A dot) {
+OFFGRID_KERNEL_FN void store_dot(const SddmmParams& p, const Edge& edge, int64_t head, A dot) {
   const int64_t own = edge.number * p.heads + head;
   if (p.scores.source != nullptr) {
     const auto at = [&](const void* values, int64_t node) {

@@ -39,7 +39,7 @@ struct GatherParams {
 };
 
 // dots[e, h] = sources[j, h, :] . targets[i, h, :], for the edges in their order by target.
-struct EdgeDotsParams {
+struct SddmmParams {
   kernel::DType dtype;
   int64_t edges;
   int64_t heads;
@@ -71,11 +71,11 @@ struct DegreeParams {
 };
 
 void run(const GatherParams& params, const kernel::CpuContext& context);
-void run(const EdgeDotsParams& params, const kernel::CpuContext& context);
+void run(const SddmmParams& params, const kernel::CpuContext& context);
 void run(const DegreeParams& params, const kernel::CpuContext& context);
 
 void run(const GatherParams& params, const kernel::CudaContext& context);
-void run(const EdgeDotsParams& params, const kernel::CudaContext& context);
+void run(const SddmmParams& params, const kernel::CudaContext& context);
 void run(const DegreeParams& params, const kernel::CudaContext& context);
 
 }  // namespace offgrid::graph

@@ -70,7 +70,7 @@ class Operands {
     return out;
   }
 
-  Tensor dots(EdgeDotsParams params) {
+  Tensor dots(SddmmParams params) {
     Tensor dots = new_per_head(graph.edges());
     params.dtype = core::kernel_dtype(x_.scalar_type());
     params.edges = graph.edges();
@@ -136,8 +136,8 @@ std::tuple<Tensor, Tensor> launch_extreme(const Tensor& x, const OptionalTensor&
           winners};
 }
 
-Tensor launch_dots(const Tensor& sources, const Tensor& targets, const PackedGraph& graph,
-                   const OptionalTensor& owners, std::string_view op) {
+Tensor launch_sddmm(const Tensor& sources, const Tensor& targets, const PackedGraph& graph,
+                    const OptionalTensor& owners, std::string_view op) {
   Operands operands(op, sources, graph);
   core::check_strided(op, "targets", targets);
   const int64_t rows = operands.graph.targets();
@@ -163,13 +163,13 @@ std::tuple<Tensor, Tensor> launch_attention(const Tensor& x, const Tensor& sourc
           lse};
 }
 
-std::tuple<Tensor, Tensor> launch_attention_slopes(const Tensor& x, const Tensor& source_score,
-                                                   const Tensor& target_score,
-                                                   const OptionalTensor& edge_score,
-                                                   const OptionalTensor& factor, const Tensor& lse,
-                                                   const Tensor& delta, const Tensor& grad,
-                                                   const PackedGraph& graph, double negative_slope,
-                                                   std::string_view op) {
+std::tuple<Tensor, Tensor> launch_attention_backward(const Tensor& x, const Tensor& source_score,
+                                                     const Tensor& target_score,
+                                                     const OptionalTensor& edge_score,
+                                                     const OptionalTensor& factor,
+                                                     const Tensor& lse, const Tensor& delta,
+                                                     const Tensor& grad, const PackedGraph& graph,
+                                                     double negative_slope, std::string_view op) {
   Operands operands(op, x, graph);
   const int64_t rows = operands.graph.targets();
   const Tensor weights = operands.new_per_head(operands.graph.edges());

@@ -22,8 +22,9 @@ std::tuple<at::Tensor, at::Tensor> launch_extreme(const at::Tensor& x, const Opt
                                                   std::string_view op);
 
 // [E, H]: each edge's source . its target. `owners` is shaped like `targets`.
-at::Tensor launch_dots(const at::Tensor& sources, const at::Tensor& targets,
-                       const PackedGraph& graph, const OptionalTensor& owners, std::string_view op);
+at::Tensor launch_sddmm(const at::Tensor& sources, const at::Tensor& targets,
+                        const PackedGraph& graph, const OptionalTensor& owners,
+                        std::string_view op);
 
 // The result, and the log-sum-exp of each target's scores.
 std::tuple<at::Tensor, at::Tensor> launch_attention(
@@ -33,7 +34,7 @@ std::tuple<at::Tensor, at::Tensor> launch_attention(
 
 // For each edge, the gradient of its score's terms, and its weight in the result. `delta` is the
 // result . `grad`.
-std::tuple<at::Tensor, at::Tensor> launch_attention_slopes(
+std::tuple<at::Tensor, at::Tensor> launch_attention_backward(
     const at::Tensor& x, const at::Tensor& source_score, const at::Tensor& target_score,
     const OptionalTensor& edge_score, const OptionalTensor& factor, const at::Tensor& lse,
     const at::Tensor& delta, const at::Tensor& grad, const PackedGraph& graph,

@@ -79,7 +79,7 @@ std::tuple<Tensor, Tensor> gather(std::string_view op, const Tensor& x, const Ed
   }
   TORCH_CHECK(reduce == "sum" || reduce == "add" || reduce == "mean", op,
               ": reduce must be sum, mean, min or max, but is '", reduce, "'");
-  return {graph::gather_sum(op, rows, weights, plan.adjacency(), reduce == "mean").view(sizes), {}};
+  return {graph::spmm(op, rows, weights, plan.adjacency(), reduce == "mean").view(sizes), {}};
 }
 
 std::tuple<Tensor, Tensor> with_arg(const std::tuple<Tensor, Tensor>& found) {

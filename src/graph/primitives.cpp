@@ -35,7 +35,7 @@ struct Call {
   }
   [[nodiscard]] Tensor dots(const Tensor& sources, const Tensor& targets,
                             const Tensor& owners = {}) const {
-    return core::call<launch_dots>(sources, targets, graph.pack(), if_defined(owners), op());
+    return core::call<launch_sddmm>(sources, targets, graph.pack(), if_defined(owners), op());
   }
 };
 using SavedCall = core::Saved<Call>;
@@ -135,13 +135,13 @@ struct SortedSum : core::Function<SortedSum> {
   }
 };
 
-struct Dots : core::Function<Dots> {
+struct Sddmm : core::Function<Sddmm> {
   static Tensor forward(AutogradContext* context, const Tensor& sources, const Tensor& targets,
                         const PackedGraph& graph, const OptionalTensor& owners,
                         std::string_view op) {
     SavedCall::put(context, {.graph = Adjacency::unpack(op, graph, sources)});
     context->save_for_backward({sources, targets, owners.value_or(Tensor())});
-    return core::below<launch_dots>(sources, targets, graph, owners, op);
+    return core::below<launch_sddmm>(sources, targets, graph, owners, op);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
@@ -155,7 +155,7 @@ struct Dots : core::Function<Dots> {
                        : call.sum(saved[0], grads[0], false);
     }
     return core::leading_gradients(
-        launch_dots,
+        launch_sddmm,
         {context->needs_input_grad(0) ? call.sum(saved[1], grads[0], true, owners) : Tensor(),
          of_targets});
   }
@@ -211,22 +211,22 @@ struct Attention : core::Function<Attention> {
       return core::leading_gradients(launch_attention, {});
     }
     const Tensor delta = (saved[6].to(saved[5].scalar_type()) * grad).sum(2);
-    const auto [slopes, weights] = core::call<launch_attention_slopes>(
+    const auto [grad_scores, weights] = core::call<launch_attention_backward>(
         saved[0], saved[1], saved[2], if_defined(saved[3]), if_defined(saved[4]), saved[5], delta,
         grad, call.graph.pack(), call.negative_slope, call.op());
     return core::leading_gradients(
         launch_attention, {context->needs_input_grad(0) ? call.sum(grad, weights, true) : Tensor(),
-                           segment::reduce(slopes, call.graph.by_source.edges).values,
-                           segment::reduce(slopes, call.graph.by_target.edges).values,
-                           saved[3].defined() ? slopes : Tensor()});
+                           segment::reduce(grad_scores, call.graph.by_source.edges).values,
+                           segment::reduce(grad_scores, call.graph.by_target.edges).values,
+                           saved[3].defined() ? grad_scores : Tensor()});
   }
 };
 
-struct AttentionSlopes : core::Function<AttentionSlopes> {
+struct AttentionBackward : core::Function<AttentionBackward> {
   template <class... Operands>
   static variable_list forward(AutogradContext* /*context*/, const Operands&... operands) {
-    const auto [slopes, weights] = core::below<launch_attention_slopes>(operands...);
-    return {slopes, weights};
+    const auto [grad_scores, weights] = core::below<launch_attention_backward>(operands...);
+    return {grad_scores, weights};
   }
 
   static variable_list backward(AutogradContext* /*context*/, const variable_list& /*grads*/) {
@@ -238,32 +238,30 @@ struct AttentionSlopes : core::Function<AttentionSlopes> {
 };
 
 TORCH_LIBRARY_FRAGMENT(offgrid, library) {
-  core::define<launch_sum, Sum>(
-      library,
-      "_gather_sum(Tensor x, Tensor? weight, Tensor?[] graph, bool is_mean, "
-      "Tensor? owners, str op) -> Tensor");
-  core::define<launch_dots, Dots>(library,
-                                  "_edge_dots(Tensor sources, Tensor targets, Tensor?[] graph, "
-                                  "Tensor? owners, str op) -> Tensor");
-  core::define<launch_extreme, Extreme>(
-      library,
-      "_gather_extreme(Tensor x, Tensor? weight, Tensor?[] graph, "
-      "bool is_min, str op) -> (Tensor, Tensor)");
+  core::define<launch_sum, Sum>(library,
+                                "_spmm(Tensor x, Tensor? weight, Tensor?[] graph, bool is_mean, "
+                                "Tensor? owners, str op) -> Tensor");
+  core::define<launch_sddmm, Sddmm>(library,
+                                    "_sddmm(Tensor sources, Tensor targets, Tensor?[] graph, "
+                                    "Tensor? owners, str op) -> Tensor");
+  core::define<launch_extreme, Extreme>(library,
+                                        "_spmm_extreme(Tensor x, Tensor? weight, Tensor?[] graph, "
+                                        "bool is_min, str op) -> (Tensor, Tensor)");
   core::define<launch_attention, Attention>(
       library,
       "_gather_attention(Tensor x, Tensor source_score, Tensor target_score, Tensor? edge_score, "
       "Tensor? factor, Tensor?[] graph, float negative_slope, str op) -> (Tensor, Tensor)");
-  core::define<launch_attention_slopes, AttentionSlopes>(
+  core::define<launch_attention_backward, AttentionBackward>(
       library,
-      "_gather_attention_slopes(Tensor x, Tensor source_score, Tensor target_score, "
+      "_gather_attention_backward(Tensor x, Tensor source_score, Tensor target_score, "
       "Tensor? edge_score, Tensor? factor, Tensor lse, Tensor delta, Tensor grad, Tensor?[] graph, "
       "float negative_slope, str op) -> (Tensor, Tensor)");
 }
 
 }  // namespace
 
-Tensor gather_sum(std::string_view op, const Tensor& x, const Tensor& weight,
-                  const Adjacency& graph, bool is_mean) {
+Tensor spmm(std::string_view op, const Tensor& x, const Tensor& weight, const Adjacency& graph,
+            bool is_mean) {
   return core::call<launch_sum>(x, if_defined(weight), graph.pack(), is_mean, std::nullopt, op);
 }
 

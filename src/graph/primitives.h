@@ -10,8 +10,8 @@
 namespace offgrid::graph {
 
 // `weight` may be undefined.
-at::Tensor gather_sum(std::string_view op, const at::Tensor& x, const at::Tensor& weight,
-                      const Adjacency& graph, bool is_mean);
+at::Tensor spmm(std::string_view op, const at::Tensor& x, const at::Tensor& weight,
+                const Adjacency& graph, bool is_mean);
 
 // With constant weights, which are already in the order of each of the graph's two sides.
 at::Tensor gather_sorted_sum(std::string_view op, const at::Tensor& x, const at::Tensor& by_target,

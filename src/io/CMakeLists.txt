@@ -1,35 +1,48 @@
-offgrid_public_library(offgrid_io io
-  cloud_precision.cpp
-  device_faults.cpp
-  edge_list.cpp
-  faces.cpp
-  files.cpp
-  las.cpp
-  linqs.cpp
-  node_dataset.cpp
-  npy.cpp
-  number_table.cpp
-  off.cpp
-  pcd.cpp
-  ply.cpp
-  point_cloud.cpp
-  point_list.cpp
-  python_dict.cpp
-  safetensors.cpp
-  safetensors_shards.cpp
-  text.cpp
-  text_file.cpp
-  tu_dataset.cpp)
-target_link_libraries(offgrid_io PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+offgrid_family(io_tensors
+  HOST
+    device_faults.cpp
+    files.cpp
+    npy.cpp
+    number_table.cpp
+    safetensors.cpp
+    safetensors_shards.cpp
+    text.cpp
+    text_file.cpp)
+target_link_libraries(offgrid_io_tensors_host PRIVATE nlohmann_json::nlohmann_json)
+
+offgrid_family(io_graphs
+  HOST
+    graphs/edge_list.cpp
+    graphs/linqs.cpp
+    graphs/node_dataset.cpp
+    graphs/python_dict.cpp
+    graphs/tu_dataset.cpp)
+
+offgrid_family(io_clouds
+  HOST
+    clouds/cloud_precision.cpp
+    clouds/faces.cpp
+    clouds/las.cpp
+    clouds/off.cpp
+    clouds/pcd.cpp
+    clouds/ply.cpp
+    clouds/point_cloud.cpp
+    clouds/point_list.cpp)
+target_compile_definitions(offgrid_io_clouds_host PRIVATE OFFGRID_LZF=$<TARGET_EXISTS:offgrid_lzf>)
+target_link_libraries(offgrid_io_clouds_host PRIVATE $<TARGET_NAME_IF_EXISTS:offgrid_lzf>)
+
 if(TARGET offgrid_netcdf)
-  target_sources(offgrid_io PRIVATE
-    netcdf.cpp netcdf_file.cpp netcdf_roles.cpp netcdf_time.cpp netcdf_values.cpp)
-  target_link_libraries(offgrid_io PRIVATE offgrid_netcdf)
+  offgrid_family(io_netcdf
+    HOST netcdf/file.cpp netcdf/netcdf.cpp netcdf/roles.cpp netcdf/time.cpp netcdf/values.cpp)
+  target_link_libraries(offgrid_io_netcdf_host PRIVATE offgrid_netcdf)
 else()
-  target_sources(offgrid_io PRIVATE netcdf_absent.cpp)
+  offgrid_family(io_netcdf HOST netcdf/absent.cpp)
 endif()
-set_source_files_properties(pcd.cpp PROPERTIES
-  COMPILE_DEFINITIONS OFFGRID_LZF=$<TARGET_EXISTS:offgrid_lzf>)
-if(TARGET offgrid_lzf)
-  target_link_libraries(offgrid_io PRIVATE offgrid_lzf)
-endif()
+
+offgrid_objects_of(objects io_tensors io_graphs io_clouds io_netcdf)
+offgrid_public_library(offgrid_io io ${objects})
+foreach(library offgrid_lzf offgrid_netcdf)
+  if(TARGET ${library})
+    target_link_libraries(offgrid_io PRIVATE ${library})
+  endif()
+endforeach()

@@ -17,7 +17,7 @@ namespace offgrid::io {
 namespace {
 
 constexpr std::string_view kMagic = "\x93NUMPY";
-constexpr uint32_t kMaxHeaderBytes = 1U << 20U;
+constexpr uint32_t kMaxNpyHeaderBytes = 1U << 20U;
 
 struct NpyType {
   std::string_view name;
@@ -94,8 +94,8 @@ at::Tensor read_npy(const std::filesystem::path& path) {
   TORCH_CHECK(version >= 1 && version <= 3, file, ": has the unknown .npy version ", version);
   uint32_t header_bytes = 0;
   read_exactly(stream, path, &header_bytes, version == 1 ? 2 : 4);
-  TORCH_CHECK(header_bytes <= kMaxHeaderBytes, file, ": its header would take ", header_bytes,
-              " bytes, and the limit is ", kMaxHeaderBytes);
+  TORCH_CHECK(header_bytes <= kMaxNpyHeaderBytes, file, ": its header would take ", header_bytes,
+              " bytes, and the limit is ", kMaxNpyHeaderBytes);
   std::string text(header_bytes, ' ');
   read_exactly(stream, path, text.data(), header_bytes);
   Header header = parse_header(file, text);

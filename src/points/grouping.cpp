@@ -6,7 +6,7 @@
 #include "core/checks.h"
 #include "core/op.h"
 #include "points/layout.h"
-#include "points/taps.h"
+#include "points/neighbours.h"
 
 namespace offgrid::ops {
 namespace {
@@ -44,21 +44,21 @@ Tensor gather_points(const Tensor& features, const Tensor& idx) {
   constexpr std::string_view kOp = "gather_points";
   core::check_shape(kOp, "features", features, {-1, -1, -1}, "[B, C, N]");
   core::check_shape(kOp, "idx", idx, {features.size(0), -1}, "[B, M]");
-  return points::collect(features, {.op = kOp, .index = idx});
+  return points::gather(features, {.op = kOp, .index = idx});
 }
 
 Tensor stack_gather_points(const Tensor& features, const Tensor& idx) {
   constexpr std::string_view kOp = "stack_gather_points";
   core::check_shape(kOp, "features", features, {-1, -1}, "[N, C]");
   core::check_shape(kOp, "idx", idx, {-1}, "[M]");
-  return points::collect(features, {.op = kOp, .index = idx});
+  return points::gather(features, {.op = kOp, .index = idx});
 }
 
 Tensor group_points(const Tensor& features, const Tensor& idx) {
   constexpr std::string_view kOp = "group_points";
   core::check_shape(kOp, "features", features, {-1, -1, -1}, "[B, C, N]");
   core::check_shape(kOp, "idx", idx, {features.size(0), -1, -1}, "[B, M, S]");
-  return points::collect(features, {.op = kOp, .index = idx});
+  return points::gather(features, {.op = kOp, .index = idx});
 }
 
 Tensor stack_group_points(const Tensor& features, const Tensor& xyz_cnt, const Tensor& idx,
@@ -67,15 +67,15 @@ Tensor stack_group_points(const Tensor& features, const Tensor& xyz_cnt, const T
   core::check_shape(kOp, "features", features, {-1, -1}, "[N, C]");
   core::check_shape(kOp, "idx", idx, {-1, -1}, "[M, S]");
   core::check_index(kOp, "xyz_cnt", xyz_cnt);
-  return points::collect(features,
-                         {.op = kOp, .index = idx, .xyz_cnt = xyz_cnt, .new_cnt = new_cnt});
+  return points::gather(features,
+                        {.op = kOp, .index = idx, .xyz_cnt = xyz_cnt, .new_cnt = new_cnt});
 }
 
 Tensor three_interpolate(const Tensor& features, const Tensor& idx, const Tensor& weight) {
   constexpr std::string_view kOp = "three_interpolate";
   core::check_shape(kOp, "features", features, {-1, -1, -1}, "[B, C, N]");
   core::check_shape(kOp, "idx", idx, {features.size(0), -1, 3}, "[B, n, 3]");
-  return points::collect(
+  return points::gather(
       features, {.op = kOp, .index = idx, .weight = accumulator_weight(kOp, weight, features)});
 }
 
@@ -83,7 +83,7 @@ Tensor stack_three_interpolate(const Tensor& features, const Tensor& idx, const 
   constexpr std::string_view kOp = "stack_three_interpolate";
   core::check_shape(kOp, "features", features, {-1, -1}, "[N, C]");
   core::check_shape(kOp, "idx", idx, {-1, 3}, "[n, 3]");
-  return points::collect(
+  return points::gather(
       features, {.op = kOp, .index = idx, .weight = accumulator_weight(kOp, weight, features)});
 }
 

@@ -6,10 +6,14 @@
 
 #include "core/kernel/context.h"
 #include "core/kernel/dtype.h"
-#include "points/clouds.h"
-#include "points/geometry.h"
+#include "spatial/clouds.h"
+#include "spatial/geometry.h"
 
 namespace offgrid::points {
+
+using spatial::Clouds;
+using spatial::Span;
+using spatial::Xyz;
 
 // Checks one list of counts, and turns it into Clouds::offsets.
 struct CountList {
@@ -71,16 +75,16 @@ struct NearestParams {
 
 // A sparse linear map from the features of points to those of slots:
 //
-//   values[item, channel, slot] = the sum over taps of weight * features[index, channel]
+//   values[item, channel, slot] = the sum over neighbours of weight * features[index, channel]
 //
-// with index and weight [items, slots, taps]. An index counts from its item's cloud, and -1 is
-// nothing. Features are [points, channels], or [clouds, channels, points] if `channels_first`, in
-// which case each cloud has one item.
-struct Taps {
+// with index and weight [items, slots, neighbours]. An index counts from its item's cloud, and -1
+// is nothing. Features are [points, channels], or [clouds, channels, points] if `channels_first`,
+// in which case each cloud has one item.
+struct NeighbourIndices {
   Clouds points;
   Clouds items;
   int64_t slots;
-  int taps;  // 1 without weights, 3 with
+  int neighbours;  // 1 without weights, 3 with
   int channels;
   bool channels_first;
   bool aligned;  // every operand starts on 16 bytes
@@ -111,7 +115,9 @@ struct Taps {
     return point < 0 ? -1 : cloud.begin + point;
   }
 
-  [[nodiscard]] OFFGRID_SHARED_FN int64_t entries() const { return items.rows * slots * taps; }
+  [[nodiscard]] OFFGRID_SHARED_FN int64_t entries() const {
+    return items.rows * slots * neighbours;
+  }
 };
 
 // Says which points are holes: those that are not finite. Without coordinates there are none.
@@ -125,10 +131,10 @@ struct Holes {
   }
 };
 
-// out = Taps::row of every entry, or -1 if that point or the entry's centre is a hole. Only the
-// clouds, sizes and index of `taps` are read.
+// out = NeighbourIndices::row of every entry, or -1 if that point or the entry's centre is a hole.
+// Only the clouds, sizes and index of `neighbours` are read.
 struct ResolveParams {
-  Taps taps;
+  NeighbourIndices indices;
   Holes points;
   Holes centres;
   int64_t centre_entries;
@@ -148,22 +154,22 @@ struct ClearHolesParams {
 };
 
 // The map itself.
-struct CollectParams {
-  Taps taps;
+struct GatherParams {
+  NeighbourIndices indices;
   const void* features;
   void* values;
 };
 
 // Its transpose. On CUDA the order of additions varies.
-struct SpreadParams {
-  Taps taps;
+struct ScatterAddParams {
+  NeighbourIndices indices;
   const void* values;
   void* features;
 };
 
 // Its derivative in the weights: out[entry] = the sum over channels of values * features.
-struct CorrelateParams {
-  Taps taps;
+struct WeightGradientParams {
+  NeighbourIndices indices;
   const void* features;
   const void* values;
   void* out;  // Accumulators
@@ -179,11 +185,11 @@ void visit_coordinates(bool is_double, const Visitor& visitor) {
   }
 }
 
-// Calls `visitor(T{}, std::integral_constant<int, taps>{})`.
+// Calls `visitor(T{}, std::integral_constant<int, neighbours>{})`.
 template <class Visitor>
-void visit_taps(const Taps& taps, const Visitor& visitor) {
-  kernel::visit_floating(taps.dtype, [&](auto element) {
-    if (taps.taps == 1) {
+void visit_neighbours(const NeighbourIndices& indices, const Visitor& visitor) {
+  kernel::visit_floating(indices.dtype, [&](auto element) {
+    if (indices.neighbours == 1) {
       visitor(element, std::integral_constant<int, 1>{});
     } else {
       visitor(element, std::integral_constant<int, 3>{});
@@ -198,9 +204,9 @@ void run(const BallParams& params, const kernel::CpuContext& context);
 void run(const NearestParams& params, const kernel::CpuContext& context);
 void run(const ResolveParams& params, const kernel::CpuContext& context);
 void run(const ClearHolesParams& params, const kernel::CpuContext& context);
-void run(const CollectParams& params, const kernel::CpuContext& context);
-void run(const SpreadParams& params, const kernel::CpuContext& context);
-void run(const CorrelateParams& params, const kernel::CpuContext& context);
+void run(const GatherParams& params, const kernel::CpuContext& context);
+void run(const ScatterAddParams& params, const kernel::CpuContext& context);
+void run(const WeightGradientParams& params, const kernel::CpuContext& context);
 
 void run(const OffsetsParams& params, const kernel::CudaContext& context);
 void run(const UploadParams& params, const kernel::CudaContext& context);
@@ -209,8 +215,8 @@ void run(const BallParams& params, const kernel::CudaContext& context);
 void run(const NearestParams& params, const kernel::CudaContext& context);
 void run(const ResolveParams& params, const kernel::CudaContext& context);
 void run(const ClearHolesParams& params, const kernel::CudaContext& context);
-void run(const CollectParams& params, const kernel::CudaContext& context);
-void run(const SpreadParams& params, const kernel::CudaContext& context);
-void run(const CorrelateParams& params, const kernel::CudaContext& context);
+void run(const GatherParams& params, const kernel::CudaContext& context);
+void run(const ScatterAddParams& params, const kernel::CudaContext& context);
+void run(const WeightGradientParams& params, const kernel::CudaContext& context);
 
 }  // namespace offgrid::points

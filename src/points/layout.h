@@ -8,9 +8,12 @@
 #include <ATen/core/Tensor.h>
 
 #include "core/launch.h"
-#include "points/clouds.h"
+#include "spatial/clouds.h"
 
 namespace offgrid::points {
+
+using spatial::Clouds;
+using spatial::kMaxRows;
 
 using OptionalTensor = std::optional<at::Tensor>;
 

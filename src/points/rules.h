@@ -3,10 +3,13 @@
 
 #include <cstdint>
 
-#include "points/geometry.h"
 #include "points/kernels.h"
+#include "spatial/geometry.h"
 
 namespace offgrid::points {
+
+using spatial::kMaxRows;
+using spatial::squared_distance;
 
 // Reports a bad count, and returns one that is safe to add up.
 OFFGRID_KERNEL_FN int64_t checked_count(const CountList& list, int cloud,

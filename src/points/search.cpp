@@ -10,7 +10,7 @@
 #include "core/op.h"
 #include "points/kernels.h"
 #include "points/layout.h"
-#include "points/taps.h"
+#include "points/neighbours.h"
 #include "segment/primitives.h"
 
 namespace offgrid::points {
@@ -137,14 +137,14 @@ struct FindNearest : core::Function<FindNearest> {
       return xyz.dim() == 3 ? xyz.transpose(1, 2) : xyz;
     };
     const Tensor points = as_features(widened(saved[0]));
-    const Reads reads{.op = core::lasting_name(context->saved_data["op"].toStringView()),
-                      .index = saved[3]};
-    const Tensor gaps = as_features(widened(saved[1])).unsqueeze(-1) - collect(points, reads);
+    const NeighbourLists lists{.op = core::lasting_name(context->saved_data["op"].toStringView()),
+                               .index = saved[3]};
+    const Tensor gaps = as_features(widened(saved[1])).unsqueeze(-1) - gather(points, lists);
     const Tensor is_spare = (saved[2] == kernel::kInfinity<double>).unsqueeze(1);
     const Tensor pulls = segment::zero_where(is_spare, 2 * grads[0].unsqueeze(1) * gaps);
     return core::leading_gradients(
         find_nearest,
-        {as_features(spread(-pulls, reads, points.sizes())), as_features(pulls.sum(-1))});
+        {as_features(scatter_add(-pulls, lists, points.sizes())), as_features(pulls.sum(-1))});
   }
 };
 

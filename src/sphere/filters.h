@@ -57,7 +57,7 @@ struct StageOptions {
 };
 
 // `source` and `target` end in [rows, columns], and are contiguous but for `target_padding`. On
-// CUDA a source whose rings are not whole quads may have any strides.
+// CUDA a source whose rings are not whole vec4s may have any strides.
 void run_stage(const Work& work, const Stage& stage, const at::Tensor& source,
                const at::Tensor& target, const StageOptions& options = {});
 

@@ -1,7 +1,7 @@
 // What the sphere's kernels take. A plane is one channel of one sample, and a ring one row of it.
 //
 // DISCO's sparse stage either expands a plane into K planes, one for each filter, or reduces K
-// planes to one. The mix is the dense stage, a matrix product over channels at each point.
+// planes to one. The channel GEMM is the dense stage, a matrix product over channels at each point.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +14,7 @@ namespace offgrid::sphere {
 
 using kernel::Arithmetic;
 using kernel::DType;
-using kernel::kQuad;
+using kernel::kVec4;
 
 struct Shape {
   int64_t rows = 0;
@@ -110,16 +110,16 @@ struct StencilParams {
 //
 // A segment is 8 neighbouring coarse longitudes, or the fine ones below them. Every segment of a
 // ring sees the same weights, so segments are the rows of a matrix product. Its columns are strips
-// of 8 results, and its sum runs over quads of 4 source cells, 4 quads to a step. A band is a few
-// strips that share their quads.
+// of 8 results, and its sum runs over vectors of 4 source cells (vec4s), 4 to a step. A band is a
+// few strips that share their vec4s.
 
 constexpr int kSegment = 8;
-constexpr int kStepQuads = 4;
-constexpr int kStepValues = kSegment * kStepQuads * kQuad;  // for each strip
+constexpr int kStepVectors = 4;
+constexpr int kStepValues = kSegment * kStepVectors * kVec4;  // for each strip
 
-struct SourceQuad {
+struct SourceVec4 {
   int32_t ring;   // kernel * rows + row
-  int32_t start;  // for segment 0; a multiple of kQuad
+  int32_t start;  // for segment 0; a multiple of kVec4
 };
 
 struct alignas(16) Strip {
@@ -140,11 +140,11 @@ struct ToeplitzParams {
   const int32_t* host_step_starts;
   const int32_t* step_starts;  // [bands + 1]
   const Strip* strips;
-  const SourceQuad* quads;
-  const void* weights;  // [steps][strips_per_band][kSegment][kStepQuads][kQuad]
+  const SourceVec4* vec4s;
+  const void* weights;  // [steps][strips_per_band][kSegment][kStepVectors][kVec4]
   int segments;         // of a ring
   int64_t source_plane;
-  int source_pitch;    // at which longitudes wrap; a multiple of kQuad
+  int source_pitch;    // at which longitudes wrap; a multiple of kVec4
   int source_advance;  // from one segment to the next
   int target_kernels;
   uint32_t target_plane;  // from one kernel's rows to the next's
@@ -152,12 +152,13 @@ struct ToeplitzParams {
   int target_advance;
 };
 
-// ---- The mix on tensor cores, for what cuBLAS does slowly: thin matrices, and float32 accuracy.
+// ---- The channel GEMM on tensor cores, for what cuBLAS does slowly: thin matrices, and float32
+// accuracy.
 
-constexpr int kMixStep = kStepQuads * kQuad;
+constexpr int kGemmStep = kStepVectors * kVec4;
 
 // [batch, groups, rows, points] whose last axis is dense. Strides and `points` are multiples of
-// kQuad.
+// kVec4.
 struct Fields {
   void* data;
   DType dtype;  // the arithmetic's, or float32
@@ -167,7 +168,7 @@ struct Fields {
   int64_t row_stride;
 };
 
-struct MixShape {
+struct GemmShape {
   Arithmetic arithmetic;
   int64_t batch;
   int64_t groups;
@@ -199,9 +200,9 @@ struct StridedMatrix {
 };
 
 // target = matrix x source + bias, for each sample and group.
-struct MixParams {
-  MixShape shape;
-  const float* matrix;    // [groups, target.rows, source.rows padded with zeros to kMixStep]
+struct ChannelGemmParams {
+  GemmShape shape;
+  const float* matrix;    // [groups, target.rows, source.rows padded with zeros to kGemmStep]
   StridedMatrix weights;  // in 16 bits, a small matrix may come this way, and `matrix` be null
   const float* bias;      // [groups, target.rows], or null
   Fields source;
@@ -209,8 +210,8 @@ struct MixParams {
 };
 
 // partial[part, g, m, n] = the sum of left[b, g, m, p] right[b, g, n, p] over that part of (b, p).
-struct OuterParams {
-  MixShape shape;
+struct WeightGradientParams {
+  GemmShape shape;
   Fields left;  // in the arithmetic's dtype
   Fields right;
   int64_t parts;
@@ -218,7 +219,7 @@ struct OuterParams {
 };
 
 // The rows and columns of the result that one warp of the outer product owns.
-constexpr Shape outer_tile(int64_t left_rows, int64_t right_rows) {
+constexpr Shape weight_gradient_tile(int64_t left_rows, int64_t right_rows) {
   return left_rows > 32 && right_rows > 16 ? Shape{64, 32} : Shape{16, 16};
 }
 
@@ -260,8 +261,8 @@ void run(const SeparableParams& params, const kernel::CpuContext& context);
 void run(const DecodeParams& params, const kernel::CudaContext& context);
 void run(const EntryListParams& params, const kernel::CudaContext& context);
 void run(const ToeplitzParams& params, const kernel::CudaContext& context);
-void run(const MixParams& params, const kernel::CudaContext& context);
-void run(const OuterParams& params, const kernel::CudaContext& context);
+void run(const ChannelGemmParams& params, const kernel::CudaContext& context);
+void run(const WeightGradientParams& params, const kernel::CudaContext& context);
 void run(const TransposeParams& params, const kernel::CudaContext& context);
 void run(const SeparableParams& params, const kernel::CudaContext& context);
 

@@ -47,7 +47,7 @@ RowTerms terms_by_row(const Stage& stage) {
 }
 
 struct Band {
-  std::vector<SourceQuad> quads;
+  std::vector<SourceVec4> vec4s;
   std::vector<double> weights;
 };
 
@@ -57,17 +57,17 @@ class BandBuilder {
       : stage_(stage),
         banding_(stage),
         rows_(rows),
-        ring_quads_(ceil_div<int64_t>(stage.direction.source().columns, kQuad)),
-        slots_(stage.source_kernels() * stage.direction.source().rows * ring_quads_, -1) {}
+        ring_vectors_(ceil_div<int64_t>(stage.direction.source().columns, kVec4)),
+        slots_(stage.source_kernels() * stage.direction.source().rows * ring_vectors_, -1) {}
 
   // Also fills in the band's strips.
   Band build(int64_t band, bool scales, Strip* strips) {
     const int count = banding_.strips_per_band;
     std::vector<int64_t> used;
     std::vector<double> largest(count);
-    each_weight(band, [&](int strip, int, int64_t quad, int, double value) {
-      if (std::exchange(slots_[quad], 0) < 0) {
-        used.push_back(quad);
+    each_weight(band, [&](int strip, int, int64_t vec4, int, double value) {
+      if (std::exchange(slots_[vec4], 0) < 0) {
+        used.push_back(vec4);
       }
       largest[strip] = std::max(largest[strip], std::abs(value));
     });
@@ -80,23 +80,23 @@ class BandBuilder {
 
     std::ranges::sort(used);
     Band result;
-    for (const int64_t quad : used) {
-      slots_[quad] = static_cast<int32_t>(result.quads.size());
-      result.quads.push_back({.ring = static_cast<int32_t>(quad / ring_quads_),
-                              .start = static_cast<int32_t>(quad % ring_quads_ * kQuad)});
+    for (const int64_t vec4 : used) {
+      slots_[vec4] = static_cast<int32_t>(result.vec4s.size());
+      result.vec4s.push_back({.ring = static_cast<int32_t>(vec4 / ring_vectors_),
+                              .start = static_cast<int32_t>(vec4 % ring_vectors_ * kVec4)});
     }
-    while (result.quads.size() % kStepQuads != 0) {
-      result.quads.push_back(result.quads.back());  // with weights of zero
+    while (result.vec4s.size() % kStepVectors != 0) {
+      result.vec4s.push_back(result.vec4s.back());  // with weights of zero
     }
-    result.weights.resize(result.quads.size() / kStepQuads * count * kStepValues);
-    each_weight(band, [&](int strip, int column, int64_t quad, int cell, double value) {
-      const int64_t slot = slots_[quad];
-      result.weights[(slot / kStepQuads * count + strip) * kStepValues +
-                     (column * kStepQuads + slot % kStepQuads) * kQuad + cell] +=
+    result.weights.resize(result.vec4s.size() / kStepVectors * count * kStepValues);
+    each_weight(band, [&](int strip, int column, int64_t vec4, int cell, double value) {
+      const int64_t slot = slots_[vec4];
+      result.weights[(slot / kStepVectors * count + strip) * kStepValues +
+                     (column * kStepVectors + slot % kStepVectors) * kVec4 + cell] +=
           value / strips[strip].scale;
     });
-    for (const int64_t quad : used) {
-      slots_[quad] = -1;
+    for (const int64_t vec4 : used) {
+      slots_[vec4] = -1;
     }
     return result;
   }
@@ -112,7 +112,7 @@ class BandBuilder {
             .scale = 1};
   }
 
-  // Calls body(strip, column, quad, cell, value) for each weight that segment 0 has in this band.
+  // Calls body(strip, column, vec4, cell, value) for each weight that segment 0 has in this band.
   template <class Body>
   void each_weight(int64_t band, const Body& body) const {
     const int64_t first = band * banding_.strips_per_band;
@@ -125,8 +125,8 @@ class BandBuilder {
     const int64_t kernels = stage_.target_kernels();
     for (int64_t row = first / banding_.row_pitch; row <= last_row; ++row) {
       for (const Term& term : rows_[row]) {
-        const int64_t first_quad =
-            (term.source_kernel * source.rows + term.source_row) * ring_quads_;
+        const int64_t first_vec4 =
+            (term.source_kernel * source.rows + term.source_row) * ring_vectors_;
         for (int p = 0; p < kSegment; ++p) {
           const int to = transposes ? term.longitude % stride + stride * p : p;
           const int from =
@@ -135,7 +135,7 @@ class BandBuilder {
           const int64_t strip =
               banding_.first_strip(row) + to / kSegment * kernels + term.target_kernel - first;
           if (kernel::in_range(strip, banding_.strips_per_band)) {
-            body(static_cast<int>(strip), to % kSegment, first_quad + from / kQuad, from % kQuad,
+            body(static_cast<int>(strip), to % kSegment, first_vec4 + from / kVec4, from % kVec4,
                  term.value);
           }
         }
@@ -146,17 +146,17 @@ class BandBuilder {
   const Stage& stage_;
   Banding banding_;
   const RowTerms& rows_;
-  int64_t ring_quads_;
-  std::vector<int32_t> slots_;  // each source quad's place in the band that is being built, or -1
+  int64_t ring_vectors_;
+  std::vector<int32_t> slots_;  // each source vec4's place in the band that is being built, or -1
 };
 
-// Each quad becomes its float16 values, and then what those leave out.
+// Each vec4 becomes its float16 values, and then what those leave out.
 Tensor in_two_halves(const std::vector<double>& values) {
   std::vector<at::Half> halves(2 * values.size());
   for (size_t i = 0; i < values.size(); ++i) {
-    const size_t place = i + i / kQuad * kQuad;
+    const size_t place = i + i / kVec4 * kVec4;
     halves[place] = static_cast<float>(values[i]);
-    halves[place + kQuad] = static_cast<float>(values[i] - static_cast<float>(halves[place]));
+    halves[place + kVec4] = static_cast<float>(values[i] - static_cast<float>(halves[place]));
   }
   return to_tensor(halves, at::kHalf);
 }
@@ -197,7 +197,7 @@ std::vector<Tensor> tap_lists(const Stage& stage, at::ScalarType dtype) {
 }
 
 Banding::Banding(const Stage& stage)
-    // A reducing band spans three rows: more would share too few of their quads.
+    // A reducing band spans three rows: more would share too few of their vec4s.
     : strips_per_band(stage.target_phases() == 1 ? 3 : 6),
       strips_per_row(stage.target_phases() * stage.target_kernels()),
       row_pitch(strips_per_row) {
@@ -225,16 +225,16 @@ std::vector<Tensor> toeplitz_bands(const Stage& stage, at::ScalarType dtype, boo
     }
   });
   std::vector<int32_t> step_starts{0};
-  std::vector<SourceQuad> quads;
+  std::vector<SourceVec4> vec4s;
   std::vector<Tensor> weights;
   for (Band& band : bands) {
-    quads.insert(quads.end(), band.quads.begin(), band.quads.end());
-    step_starts.push_back(static_cast<int32_t>(quads.size() / kStepQuads));
+    vec4s.insert(vec4s.end(), band.vec4s.begin(), band.vec4s.end());
+    step_starts.push_back(static_cast<int32_t>(vec4s.size() / kStepVectors));
     const std::vector<double> values = std::exchange(band.weights, {});
     weights.push_back(splits ? in_two_halves(values) : to_tensor(values, at::kDouble).to(dtype));
   }
   const Tensor starts = to_tensor(step_starts, at::kInt);
-  return {starts, starts, to_tensor(strips, at::kInt), to_tensor(quads, at::kInt),
+  return {starts, starts, to_tensor(strips, at::kInt), to_tensor(vec4s, at::kInt),
           at::cat(weights)};
 }
 

@@ -25,7 +25,7 @@ struct Banding {
   int64_t row_pitch;
 };
 
-// For ToeplitzParams: host_step_starts, step_starts, strips, quads and weights. With `splits`,
+// For ToeplitzParams: host_step_starts, step_starts, strips, vec4s and weights. With `splits`,
 // float32 weights come as ScaledProducts takes them.
 std::vector<at::Tensor> toeplitz_bands(const Stage& stage, at::ScalarType dtype, bool splits);
 

@@ -1,5 +1,5 @@
 // The GPU's fast products take rows of points that start on 16 bytes. Rings that are not whole
-// quads would break that, so the mix then works on padded rows.
+// vec4s would break that, so the channel GEMM then works on padded rows.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +13,7 @@ class Padding {
  public:
   Padding(const Work& work, int64_t columns)
       : work_(work),
-        is_needed_(work.device.is_cuda() && work.dtype != at::kDouble && columns % kQuad != 0) {}
+        is_needed_(work.device.is_cuda() && work.dtype != at::kDouble && columns % kVec4 != 0) {}
 
   [[nodiscard]] int64_t pitch(int64_t points) const {
     constexpr int64_t kAlignment = 8;

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <functional>
 
-#include "sphere/mix.h"
+#include "sphere/channel_gemm.h"
 #include "sphere/padding.h"
 
 namespace offgrid::sphere {
@@ -74,14 +74,14 @@ Tensor with_spare_rows(const Work& work, const Tensor& planes) {
   return padded;
 }
 
-// Expands x, and mixes it into `y` if that is defined. If `grad_y` is, returns the weights'
+// Expands x, and multiplies it into `y` if that is defined. If `grad_y` is, returns the weights'
 // gradient.
 Tensor expand_first(const Work& work, const Layer& layer, const Tensor& x, const Tensor& y,
                     const Tensor& bias, const Tensor& grad_y) {
   const Stage stage{.direction = layer.direction, .expands = true};
   const Shape target = layer.direction.target();
   const int64_t planes = x.size(2) * layer.direction.kernels();
-  Mixer mixer(work, layer.weights, 1);
+  ChannelGemm gemm(work, layer.weights, 1);
   const Padding padding(work, target.columns);
   const int64_t ring = padding.pitch(target.columns);
   Tensor sums;
@@ -100,13 +100,13 @@ Tensor expand_first(const Work& work, const Layer& layer, const Tensor& x, const
         };
         if (y.defined()) {
           padding.fill(points_of(y), [&](const Tensor& rows) {
-            mixer.apply(slab.groups, {.first = 0, .count = y.size(2)},
-                        with_spare_rows(work, expanded), rows,
-                        bias.defined() ? slab.groups.of(bias, 0) : Tensor());
+            gemm.apply(slab.groups, {.first = 0, .count = y.size(2)},
+                       with_spare_rows(work, expanded), rows,
+                       bias.defined() ? slab.groups.of(bias, 0) : Tensor());
           });
         }
         if (grad_y.defined()) {
-          const Tensor part = outer_sum(work, expanded, padding.source(points_of(grad_y)));
+          const Tensor part = weight_gradient(work, expanded, padding.source(points_of(grad_y)));
           if (!sums.defined() && slab.groups.count == x.size(1)) {
             sums = part;
           } else {
@@ -118,27 +118,27 @@ Tensor expand_first(const Work& work, const Layer& layer, const Tensor& x, const
   return sums.defined() ? sums.mT().unflatten(2, {x.size(2), -1}) : Tensor();
 }
 
-void mix_first(const Work& work, const Layer& layer, const Tensor& x, const Tensor& y,
-               const Tensor& bias) {
+void gemm_first(const Work& work, const Layer& layer, const Tensor& x, const Tensor& y,
+                const Tensor& bias) {
   const Stage stage{.direction = layer.direction, .expands = false};
   const Shape source = layer.direction.source();
   const int64_t kernels = layer.direction.kernels();
-  Mixer mixer(work, layer.weights.transpose(2, 3), 2);
+  ChannelGemm gemm(work, layer.weights.transpose(2, 3), 2);
   const Padding padding(work, source.columns);
   const Tensor rows = padding.source(x.flatten(3));
   each_slab(
       work, x, y, y.size(2), kernels * rows.size(3), /*spare_size=*/0,
       [&](const Slab& slab, const Tensor& workspace) {
-        const Tensor mixed = padding.rows_in(workspace, slab.samples.count, slab.groups.count,
-                                             slab.parts.count * kernels, source.points());
-        mixer.apply(slab.groups, slab.parts.times(kernels), slab.of(rows), mixed);
+        const Tensor product = padding.rows_in(workspace, slab.samples.count, slab.groups.count,
+                                               slab.parts.count * kernels, source.points());
+        gemm.apply(slab.groups, slab.parts.times(kernels), slab.of(rows), product);
         run_stage(
-            work, stage, Padding::planes_of(mixed, source), slab.parts.of(slab.of(y), 2),
+            work, stage, Padding::planes_of(product, source), slab.parts.of(slab.of(y), 2),
             {.bias = bias, .first_channel = slab.groups.first * y.size(2) + slab.parts.first});
       });
 }
 
-// Rough times for one sample and group, in multiply-adds of the mix.
+// Rough times for one sample and group, in multiply-adds of the channel GEMM.
 struct Costs {
   explicit Costs(const Layer& layer) {
     // What it costs to write a K-fold value and read it back.
@@ -150,17 +150,17 @@ struct Costs {
     const double sources = real(layer.weights.size(2));
     const double targets = real(layer.weights.size(1));
     const double expanded = real(direction.kernels() * direction.target().points());
-    const double mixed = real(direction.kernels() * direction.source().points());
+    const double product = real(direction.kernels() * direction.source().points());
     expand_first = sources * (filtering + expanded * (kTraffic + targets));
     // Reducing uses each fetched cell less often.
-    mix_first = targets * (1.5 * filtering + mixed * (kTraffic + sources));
+    gemm_first = targets * (1.5 * filtering + product * (kTraffic + sources));
     weight_gradient = sources * expanded * (kTraffic / 2 + targets);
   }
 
-  [[nodiscard]] double least() const { return std::min(expand_first, mix_first); }
+  [[nodiscard]] double least() const { return std::min(expand_first, gemm_first); }
 
   double expand_first;
-  double mix_first;
+  double gemm_first;
   double weight_gradient;  // given the expansion
 };
 
@@ -168,10 +168,10 @@ struct Costs {
 
 void run_layer(const Work& work, const Layer& layer, const Tensor& x, const Tensor& y,
                const Tensor& bias) {
-  if (const Costs costs(layer); costs.expand_first <= costs.mix_first) {
+  if (const Costs costs(layer); costs.expand_first <= costs.gemm_first) {
     expand_first(work, layer, x, y, bias, {});
   } else {
-    mix_first(work, layer, x, y, bias);
+    gemm_first(work, layer, x, y, bias);
   }
 }
 

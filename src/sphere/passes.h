@@ -1,6 +1,6 @@
 // A DISCO layer's arithmetic, without checks or autograd: y[o] = the sum over c and k of
-// weight[o, c, k] psi_k x[c]. The sparse stage and the mix commute, so either may come first. The
-// K-fold planes between them exist for one slab at a time.
+// weight[o, c, k] psi_k x[c]. The sparse stage and the channel GEMM commute, so either may come
+// first. The K-fold planes between them exist for one slab at a time.
 #pragma once
 
 #include "sphere/filters.h"

@@ -36,15 +36,15 @@ void run_stencil(const Work& work, const Stage& stage, const Planes& planes) {
       kernel::CpuContext{});
 }
 
-// Quads must be aligned, and must not straddle the seam. Rings of other lengths are written out
-// twice, so that nothing wraps.
-Tensor in_whole_quads(const Tensor& source) {
+// Vectors of 4 cells must be aligned, and must not straddle the seam. Rings of other lengths are
+// written out twice, so that nothing wraps.
+Tensor in_whole_vec4s(const Tensor& source) {
   const int64_t columns = source.size(-1);
-  if (columns % kQuad == 0) {
+  if (columns % kVec4 == 0) {
     return core::vector_aligned(source) ? source : source.clone();
   }
   at::DimVector sizes(source.sizes());
-  sizes.back() = (ceil_div<int64_t>(2 * columns, kQuad) + 1) * kQuad;
+  sizes.back() = (ceil_div<int64_t>(2 * columns, kVec4) + 1) * kVec4;
   const Tensor rings = core::allocate(sizes, source.scalar_type(), source.device());
   for (int64_t first = 0; first < sizes.back(); first += columns) {
     rings.slice(-1, first, first + columns).copy_(source.slice(-1, 0, sizes.back() - first));
@@ -60,7 +60,7 @@ void run_toeplitz(const Work& work, const Stage& stage, Planes planes, const Ten
       work.device, table_kind(work, stage),
       [&] { return toeplitz_bands(stage, work.dtype, work.exact); },
       /*host_tables=*/1);
-  const Tensor rings = in_whole_quads(source);
+  const Tensor rings = in_whole_vec4s(source);
   planes.source = core::input_data(rings);
   const Banding banding(stage);
   const auto segments = ceil_div<int64_t>(direction.geometry().coarse.columns, kSegment);
@@ -84,7 +84,7 @@ void run_toeplitz(const Work& work, const Stage& stage, Planes planes, const Ten
       .host_step_starts = table_data<int32_t>(tables[0]),
       .step_starts = table_data<int32_t>(tables[1]),
       .strips = table_data<Strip>(tables[2]),
-      .quads = table_data<SourceQuad>(tables[3]),
+      .vec4s = table_data<SourceVec4>(tables[3]),
       .weights = core::input_data(tables[4]),
       .segments = narrow(segments),
       .source_plane = source_plane,

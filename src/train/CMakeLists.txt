@@ -1,17 +1,20 @@
-offgrid_public_library(offgrid_train train
-  autocast.cpp
-  backends.cpp
-  captured_step.cpp
-  checkpoint.cpp
-  data_order.cpp
-  data_parallel.cpp
-  fused_adam.cpp
-  loss_scaler.cpp
-  optimizer_state.cpp
-  prefix_hint.cpp
-  schedule.cpp
-  tied.cpp
-  weights.cpp)
+offgrid_family(training
+  HOST
+    autocast.cpp
+    backends.cpp
+    captured_step.cpp
+    checkpoint.cpp
+    data_order.cpp
+    data_parallel.cpp
+    fused_adam.cpp
+    loss_scaler.cpp
+    optimizer_state.cpp
+    prefix_hint.cpp
+    schedule.cpp
+    tied.cpp
+    weights.cpp)
+offgrid_objects_of(objects training)
+offgrid_public_library(offgrid_train train ${objects})
 target_link_libraries(offgrid_train PUBLIC offgrid::io)
 set_source_files_properties(prefix_hint.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 
@@ -36,6 +39,6 @@ if(OFFGRID_CUDA)
     message(STATUS "NCCL's header was not found: offgrid will not train on several GPUs")
   endif()
 endif()
-target_include_directories(offgrid_train SYSTEM PRIVATE ${folders})
+target_include_directories(offgrid_training_host SYSTEM PRIVATE ${folders})
 set_source_files_properties(backends.cpp PROPERTIES
   COMPILE_DEFINITIONS "${definitions}" SKIP_PRECOMPILE_HEADERS ON)

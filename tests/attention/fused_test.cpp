@@ -7,6 +7,7 @@
 
 #include "attention/plain.h"
 #include "support/gradcheck.h"
+#include "support/kernels_run.h"
 
 namespace offgrid::test {
 namespace {
@@ -14,8 +15,8 @@ namespace {
 struct FusedCase {
   int64_t queries = 150;
   int64_t keys = 170;
-  int64_t depth = 40;
-  int64_t value_depth = 40;
+  int64_t head_dim = 40;
+  int64_t head_dim_v = 40;
   int64_t block = 32;
   int64_t heads = 2;
   int64_t key_heads = 2;
@@ -69,7 +70,7 @@ class FusedAttention : public DeviceTest {
   }
 
   static void check(const FusedCase& c) {
-    SCOPED_TRACE(c10::str(c.queries, " x ", c.keys, " tokens of ", c.depth, " in blocks of ",
+    SCOPED_TRACE(c10::str(c.queries, " x ", c.keys, " tokens of ", c.head_dim, " in blocks of ",
                           c.block, c.causal ? ", causal" : ""));
     const ops::BlockGrid grid{
         .query_length = c.queries, .key_length = c.keys, .block_size = c.block};
@@ -78,12 +79,13 @@ class FusedAttention : public DeviceTest {
     const ops::BlockLayout layout = ops::BlockLayout::from_mask(listed, c.block);
     const ops::AttentionOptions options{
         .key_mask = c.masks ? at::rand({2, c.keys}, device()) < 0.7 : Tensor(), .causal = c.causal};
-    check([&](const Tensors& in) { return fused(in, layout, options); },
-          [&](const Tensors& in) {
-            return plain::attention(in[0], in[1], in[2], listed, c.block, options);
-          },
-          {tokens({2, c.heads, c.queries, c.depth}), tokens({2, c.key_heads, c.keys, c.depth}),
-           tokens({2, c.key_heads, c.keys, c.value_depth})});
+    check(
+        [&](const Tensors& in) { return fused(in, layout, options); },
+        [&](const Tensors& in) {
+          return plain::attention(in[0], in[1], in[2], listed, c.block, options);
+        },
+        {tokens({2, c.heads, c.queries, c.head_dim}), tokens({2, c.key_heads, c.keys, c.head_dim}),
+         tokens({2, c.key_heads, c.keys, c.head_dim_v})});
   }
 
   static Tensors fused(const Tensors& in, const ops::BlockLayout& layout,
@@ -106,14 +108,14 @@ TEST_P(FusedAttention, TakesEachBlockSize) {
 }
 
 TEST_P(FusedAttention, TakesEachHeadSize) {
-  for (const auto& [depth, value_depth] :
+  for (const auto& [head_dim, head_dim_v] :
        {std::pair{1, 3}, {32, 32}, {64, 64}, {96, 20}, {128, 128}, {7, 136}, {256, 256}}) {
     check({.queries = 70,
            .keys = 90,
-           .depth = depth,
-           .value_depth = value_depth,
-           .block = depth == 128 ? 64 : 32,
-           .causal = depth > 64});
+           .head_dim = head_dim,
+           .head_dim_v = head_dim_v,
+           .block = head_dim == 128 ? 64 : 32,
+           .causal = head_dim > 64});
   }
 }
 
@@ -122,18 +124,24 @@ TEST_P(FusedAttention, AgreesOnNativeAndPortableKernels) {
   const auto restore = c10::make_scope_exit([] { set_portable_kernels(false); });
   for (const bool is_portable : {false, true}) {
     set_portable_kernels(is_portable);
-    for (const int64_t block : {32, 64, 128}) {
-      check({.queries = 290, .keys = 410, .depth = 64, .value_depth = 64, .block = block});
-      check({.queries = 270,
-             .keys = 300,
-             .depth = 80,
-             .value_depth = 128,
-             .block = block,
-             .key_heads = 1,
-             .density = 0.9,
-             .causal = true,
-             .masks = true});
-    }
+    const Names kernels = kernels_of([] {
+      for (const int64_t block : {32, 64, 128}) {
+        check({.queries = 290, .keys = 410, .head_dim = 64, .head_dim_v = 64, .block = block});
+        check({.queries = 270,
+               .keys = 300,
+               .head_dim = 80,
+               .head_dim_v = 128,
+               .block = block,
+               .key_heads = 1,
+               .density = 0.9,
+               .causal = true,
+               .masks = true});
+      }
+    });
+    EXPECT_EQ(static_cast<bool>(has_kernel(kernels, "attention_sm90")),
+              device().is_cuda() && can_run_hopper_kernels() && !is_portable);
+    EXPECT_EQ(static_cast<bool>(has_kernel(kernels, "attention_sm80<.*MmaHalf")),
+              device().is_cuda() && (!can_run_hopper_kernels() || is_portable));
   }
 }
 
@@ -171,12 +179,16 @@ TEST_P(FusedAttention, IgnoresNanInMaskedKeysIn16Bits) {
 
 TEST_P(FusedAttention, TakesOneQueryOrRowsOfManyWords) {
   check({.queries = 1, .keys = 1025, .heads = 3, .key_heads = 1, .causal = true});
-  check(
-      {.queries = 20, .keys = 17'000, .depth = 8, .value_depth = 8, .block = 16, .density = 0.01});
+  check({.queries = 20,
+         .keys = 17'000,
+         .head_dim = 8,
+         .head_dim_v = 8,
+         .block = 16,
+         .density = 0.01});
   check({.queries = 17'000,
          .keys = 20,
-         .depth = 8,
-         .value_depth = 8,
+         .head_dim = 8,
+         .head_dim_v = 8,
          .block = 16,
          .key_heads = 1,
          .density = 0.01});
@@ -229,9 +241,9 @@ TEST_P(FusedAttention, DropsTheSameWeightsInBothPasses) {
 
 TEST_P(FusedAttention, GivesMra2InEachDtype) {
   for (const plain::Mra& m : {plain::Mra{14}, {3}, {0}, {20, "sparse"}, {30, "full", 1, 3}}) {
-    for (const int64_t depth : {20, 160}) {
-      const Tensors inputs{tokens({2, 2, 210, depth}), tokens({2, 2, 210, depth}),
-                           tokens({2, 2, 210, depth})};
+    for (const int64_t head_dim : {20, 160}) {
+      const Tensors inputs{tokens({2, 2, 210, head_dim}), tokens({2, 2, 210, head_dim}),
+                           tokens({2, 2, 210, head_dim})};
       const Tensor mask = at::arange(210, device()) < longs({210, 100}).unsqueeze(1);
       const Tensor selected = plain::selection(inputs[0], inputs[1], mask, m);
       check(

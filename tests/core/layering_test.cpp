@@ -1,4 +1,5 @@
-// Holds the order of dependencies: core <- segment <- the families <- modules <- examples.
+// Holds the order of dependencies: core <- segment, spatial <- the families <- modules <- examples.
+// Families never include each other, and io and train know none of them.
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
@@ -24,15 +25,22 @@ Prefixes allowed_in(const std::string& file) {
   static const std::map<std::string, Prefixes> rules{
       {"src/core/", {"core/", "offgrid/runtime.h"}},
       {"src/segment/", {"core/", "segment/", "offgrid/ops/groups.h", "offgrid/ops/indptr.h"}},
+      {"src/spatial/", {"core/", "spatial/"}},
       {"src/scatter/",
        {"core/", "segment/", "scatter/", "offgrid/ops/groups.h", "offgrid/ops/scatter.h",
         "offgrid/ops/segment.h"}},
       {"src/points/",
-       {"core/", "segment/", "points/", "offgrid/ops/points.h", "offgrid/ops/point_mlp.h"}},
+       {"core/", "segment/", "spatial/", "points/", "offgrid/ops/points.h",
+        "offgrid/ops/point_mlp.h"}},
       {"src/sphere/",
        {"core/", "segment/", "sphere/", "offgrid/ops/disco.h", "offgrid/ops/sphere.h"}},
-      {"src/attention/",
-       {"core/", "segment/", "attention/", "offgrid/ops/attention.h", "offgrid/ops/mra.h"}},
+      {"src/attention/layout/", {"core/", "attention/layout/", "offgrid/ops/attention.h"}},
+      {"src/attention/core/", {"core/", "attention/layout/", "attention/core/"}},
+      {"src/attention/block_sparse/",
+       {"core/", "attention/layout/", "attention/core/", "offgrid/ops/attention.h"}},
+      {"src/attention/mra/",
+       {"core/", "segment/", "attention/layout/", "attention/core/", "attention/mra/",
+        "offgrid/ops/attention.h", "offgrid/ops/mra.h"}},
       {"src/graph/",
        {"core/", "segment/", "graph/", "offgrid/ops/graph.h", "offgrid/ops/indptr.h"}},
       {"src/train/", {"train/", "io/device_faults.h", "offgrid/train/", "offgrid/io/"}},
@@ -107,7 +115,11 @@ TEST(Layering, CatchesEachKindOfViolation) {
   tree.write("include/offgrid/a.h", "#include <cuda_runtime.h>\n");
   tree.write("modules/a.cpp", "#include \"offgrid/ops/../../../src/core/op.h\"\n");
   tree.write("examples/common/a.cpp", "#include \"scatter/calls.h\"\n");
-  EXPECT_EQ(violations(tree.path()).size(), 7);
+  tree.write("src/spatial/a.h", "#include \"points/kernels.h\"\n#include \"segment/grouping.h\"\n");
+  tree.write("src/graph/a.cpp", "#include \"scatter/calls.h\"\n");
+  tree.write("src/attention/core/a.cpp", "#include \"attention/mra/coarse.h\"\n");
+  tree.write("src/train/a.cpp", "#include \"offgrid/ops/points.h\"\n");
+  EXPECT_EQ(violations(tree.path()).size(), 12);
 }
 
 }  // namespace

@@ -1,34 +1,51 @@
-# Writes the C++ blocks of Markdown pages into one test file. Each is compiled in a namespace of its
-# own, and one that has a main() is also run.
-# usage: cmake -DPAGES=a.md;b.md -DOUTPUT=file.cpp -P ExtractExamples.cmake
+# Compiles the C++ blocks of Markdown pages into a test program. Each has a namespace of its own, and
+# sees only what it includes itself: blocks share a file only if their includes are the same. One
+# that has a main() is also run.
+function(offgrid_add_doc_examples target)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${ARGN})
+  set(groups)
+  set(tests "")
+  foreach(page IN LISTS ARGN)
+    cmake_path(GET page STEM name)
+    file(READ ${page} rest)
+    set(count 0)
+    while(rest MATCHES "```cpp\n([^`]*)```(.*)")
+      set(code "${CMAKE_MATCH_1}")
+      set(rest "${CMAKE_MATCH_2}")
+      math(EXPR count "${count} + 1")
+      set(id ${name}_${count})
 
-set(includes "#include \"support/testing.h\"\n")
-set(examples "")
-foreach(page IN LISTS PAGES)
-  cmake_path(GET page STEM name)
-  file(READ ${page} rest)
-  set(count 0)
-  while(rest MATCHES "```cpp\n([^`]*)```(.*)")
-    set(code "${CMAKE_MATCH_1}")
-    set(rest "${CMAKE_MATCH_2}")
-    math(EXPR count "${count} + 1")
-    set(id ${name}_${count})
+      string(REGEX MATCHALL "#include [^\n]*\n" includes "${code}")
+      string(JOIN "" includes ${includes})
+      if(name MATCHES "^released_" AND NOT includes) # it relied on those of the README
+        set(includes "#include <offgrid/offgrid.h>\n#include <torch/torch.h>\n")
+      endif()
+      string(MD5 group "${includes}")
+      if(NOT group IN_LIST groups)
+        list(APPEND groups ${group})
+        set(text_${group} "${includes}")
+        set(name_${group} ${id})
+      endif()
+      string(REGEX REPLACE "#include [^\n]*\n" "" code "${code}")
+      string(REPLACE "int main()" "void run()" body "${code}")
+      string(APPEND text_${group} "namespace ${id} {\n${body}}\n")
+      if(NOT body STREQUAL code)
+        string(APPEND tests "OFFGRID_DOC_EXAMPLE(${id})\n")
+      endif()
+    endwhile()
+  endforeach()
 
-    string(REGEX MATCHALL "#include [^\n]*\n" own_includes "${code}")
-    string(APPEND includes ${own_includes})
-    string(REGEX REPLACE "#include [^\n]*\n" "" code "${code}")
-    string(REPLACE "int main()" "void run()" body "${code}")
-    string(APPEND examples "namespace ${id} {\n${body}}\n")
-    if(NOT body STREQUAL code)
-      string(APPEND examples "TEST(DocExamples, ${id}) {\n"
-        "  const offgrid::test::ScratchFolder folder;\n"
-        "  const auto before = std::filesystem::current_path();\n"
-        "  std::filesystem::current_path(folder.path());\n"
-        "  EXPECT_NO_THROW(${id}::run());\n"
-        "  std::filesystem::current_path(before);\n"
-        "}\n")
+  set(folder ${CMAKE_CURRENT_BINARY_DIR}/doc_examples)
+  foreach(group IN LISTS groups)
+    set(source ${folder}/${name_${group}}.cpp)
+    file(WRITE ${source}.new "${text_${group}}")
+    file(COPY_FILE ${source}.new ${source} ONLY_IF_DIFFERENT)
+    target_sources(${target} PRIVATE ${source})
+    # The precompiled header would stand in for a missing include of libtorch.
+    if(NOT text_${group} MATCHES "#include <torch/torch.h>")
+      set_source_files_properties(${source} PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
     endif()
-  endwhile()
-endforeach()
-file(WRITE ${OUTPUT}.new "${includes}${examples}")
-file(COPY_FILE ${OUTPUT}.new ${OUTPUT} ONLY_IF_DIFFERENT)
+  endforeach()
+  file(CONFIGURE OUTPUT ${folder}/doc_examples.inc CONTENT "${tests}")
+  target_include_directories(${target} PRIVATE ${folder})
+endfunction()

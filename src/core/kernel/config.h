@@ -18,7 +18,7 @@ OFFGRID_SHARED_FN constexpr T ceil_div(T count, T step) {
   return (count + step - 1) / step;
 }
 
-// std::min and its kin are host functions.
+// std::min and its kin are host functions, and CPU kernels cannot count on cuda::std.
 template <class T>
 OFFGRID_SHARED_FN constexpr T min(T a, T b) {
   return b < a ? b : a;

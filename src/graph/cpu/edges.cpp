@@ -9,7 +9,7 @@ namespace offgrid::graph {
 namespace {
 
 template <class T, class W>
-void edge_dots(const EdgeDotsParams& p, int64_t place) {
+void sddmm_kernel(const SddmmParams& p, int64_t place) {
   using A = kernel::Accumulator<T>;
   constexpr int64_t kAhead = 8;
   constexpr int64_t kLine = segment::cpu::kCacheLine / sizeof(T);
@@ -40,13 +40,13 @@ void edge_dots(const EdgeDotsParams& p, int64_t place) {
 
 }  // namespace
 
-void run(const EdgeDotsParams& params, const kernel::CpuContext& /*context*/) {
+void run(const SddmmParams& params, const kernel::CpuContext& /*context*/) {
   kernel::visit_floating(params.dtype, [&](auto element) {
     using T = decltype(element);
     segment::cpu::visit_lanes<T, true>(params.channels, [&](auto lanes) {
       using W = decltype(lanes);
       segment::cpu::run_tasks<W, T>(params.edges, params.heads * params.channels,
-                                    [&](int64_t place) { edge_dots<T, W>(params, place); });
+                                    [&](int64_t place) { sddmm_kernel<T, W>(params, place); });
     });
   });
 }

@@ -17,7 +17,7 @@ constexpr int kEdgesAtOnce = 4;  // so that their chains of loads overlap
 // channels.
 template <class T, int kWidth>
 __global__ void __launch_bounds__(kThreads)
-    edge_dots(const __grid_constant__ EdgeDotsParams p, int team_bits) {
+    sddmm_kernel(const __grid_constant__ SddmmParams p, int team_bits) {
   using A = kernel::Accumulator<T>;
   const int64_t team = thread_in_grid() >> team_bits;
   const int lane = thread_in_block() & ((1 << team_bits) - 1);
@@ -60,7 +60,7 @@ __global__ void check_degrees(DegreeParams p, kernel::FaultSink faults) {
 
 }  // namespace
 
-void run(const EdgeDotsParams& params, const kernel::CudaContext& context) {
+void run(const SddmmParams& params, const kernel::CudaContext& context) {
   kernel::visit_floating(params.dtype, [&](auto element) {
     using T = decltype(element);
     constexpr int kWidth = kAccessBytes / sizeof(T);
@@ -70,7 +70,7 @@ void run(const EdgeDotsParams& params, const kernel::CudaContext& context) {
       ++team_bits;
     }
     const int64_t teams = kernel::ceil_div<int64_t>(params.edges, kEdgesAtOnce) * params.heads;
-    launch(is_wide ? edge_dots<T, kWidth> : edge_dots<T, 1>,
+    launch(is_wide ? sddmm_kernel<T, kWidth> : sddmm_kernel<T, 1>,
            kernel::ceil_div<int64_t>(teams << team_bits, kThreads), kThreads, context, params,
            team_bits);
   });

@@ -4,12 +4,15 @@
 #include <span>
 #include <vector>
 
-#include "points/cpu/bvh.h"
 #include "points/rules.h"
+#include "spatial/cpu/bvh.h"
 
 namespace offgrid::points {
 namespace cpu {
 namespace {
+
+using namespace spatial;
+using namespace spatial::cpu;
 
 // Ranks below every distance.
 constexpr int kNotFinite = -1;
@@ -41,22 +44,22 @@ class Sampler {
   }
 
  private:
-  [[nodiscard]] Pack<T> ranks_of(int octet) const { return Simd::fetch(&ranks_[octet * kLanes]); }
+  [[nodiscard]] Pack<T> ranks_of(int vec8) const { return Simd::fetch(&ranks_[vec8 * kLanes]); }
   [[nodiscard]] Pack<T> highest_under(int id) const { return Simd::fetch(&highest_[id * kLanes]); }
 
-  // Stores change(octet) as each octet's ranks, and notes the leaf's highest.
+  // Stores change(vec8) as each vec8's ranks, and notes the leaf's highest.
   template <class Change>
   void update_leaf(int leaf, const Change& change) {
     // Storing last spares reloading what a store might have changed.
-    Pack<T> ranks[kOctetsPerLeaf];
+    Pack<T> ranks[kVec8sPerLeaf];
 #pragma GCC unroll 4
-    for (int i = 0; i < kOctetsPerLeaf; ++i) {
-      ranks[i] = change(leaf * kOctetsPerLeaf + i);
+    for (int i = 0; i < kVec8sPerLeaf; ++i) {
+      ranks[i] = change(leaf * kVec8sPerLeaf + i);
     }
     T* target = &ranks_[leaf * kLeafSize];
     highest_[leaf] = highest(higher(higher(ranks[0], ranks[1]), higher(ranks[2], ranks[3])));
 #pragma GCC unroll 4
-    for (int i = 0; i < kOctetsPerLeaf; ++i) {
+    for (int i = 0; i < kVec8sPerLeaf; ++i) {
       Simd::put(target + i * kLanes, ranks[i]);
     }
   }
@@ -68,10 +71,10 @@ class Sampler {
 
   void start_from(int start) {
     for (int leaf = 0; leaf < bvh_.leaves(); ++leaf) {
-      update_leaf(leaf, [&](int octet) {
-        const Pack<int> rows = bvh_.rows_of(octet);
+      update_leaf(leaf, [&](int vec8) {
+        const Pack<int> rows = bvh_.rows_of(vec8);
         const auto is_out = Simd::convert<T>((rows == start) | (rows == kNoRow)) != 0;
-        const auto is_finite = bvh_.octets[octet].x * 0 == 0;
+        const auto is_finite = bvh_.vec8s[vec8].x * 0 == 0;
         const Pack<T> rank =
             is_finite ? Simd::splat(kernel::kInfinity<T>) : Simd::splat<T>(kNotFinite);
         return is_out ? Simd::splat<T>(kTaken) : rank;
@@ -91,8 +94,8 @@ class Sampler {
       return bvh_.nodes[id].distances_from(pick) < highest_under(id);
     };
     for (const int leaf : descent_.run(bvh_, enters)) {
-      update_leaf(leaf, [&](int octet) {
-        return lower(bvh_.octets[octet].distances_from(pick), ranks_of(octet));
+      update_leaf(leaf, [&](int vec8) {
+        return lower(bvh_.vec8s[vec8].distances_from(pick), ranks_of(vec8));
       });
     }
     for (int level = 0; level + 1 < bvh_.levels(); ++level) {
@@ -108,8 +111,8 @@ class Sampler {
     for (const int leaf : descent_.run(bvh_, [&](int id) { return highest_under(id) == rank; })) {
       unsigned ties = 0;
 #pragma GCC unroll 4
-      for (int i = 0; i < kOctetsPerLeaf; ++i) {
-        ties |= bits_of(ranks_of(leaf * kOctetsPerLeaf + i) == rank) << (i * kLanes);
+      for (int i = 0; i < kVec8sPerLeaf; ++i) {
+        ties |= bits_of(ranks_of(leaf * kVec8sPerLeaf + i) == rank) << (i * kLanes);
       }
       for (; ties != 0; ties &= ties - 1) {
         if (const int tie = leaf * kLeafSize + std::countr_zero(ties); bvh_.rows[tie] < row) {

@@ -4,12 +4,15 @@
 #include <utility>
 #include <vector>
 
-#include "points/cpu/bvh.h"
 #include "points/rules.h"
+#include "spatial/cpu/bvh.h"
 
 namespace offgrid::points {
 namespace cpu {
 namespace {
+
+using namespace spatial;
+using namespace spatial::cpu;
 
 // Puts `value` into a sorted list, whose last entry drops out.
 template <class Value, class Precedes>
@@ -38,7 +41,7 @@ class BallFinder {
   }
 
  private:
-  [[nodiscard]] auto hits_in(const PointOctet<T>& points, const Xyz<T>& at) const {
+  [[nodiscard]] auto hits_in(const PointVec8<T>& points, const Xyz<T>& at) const {
     const Pack<T> squared = points.distances_from(at);
     return (squared < shell_.outer) & ((squared >= shell_.inner) | (squared == 0));
   }
@@ -68,9 +71,9 @@ class BallFinder {
     int* end = hits_.data();
     for (const int leaf : leaves) {
 #pragma GCC unroll 4
-      for (int i = 0; i < kOctetsPerLeaf; ++i) {
-        const int octet = leaf * kOctetsPerLeaf + i;
-        end = append_lanes(end, octet, hits_in(bvh_.octets[octet], at));
+      for (int i = 0; i < kVec8sPerLeaf; ++i) {
+        const int vec8 = leaf * kVec8sPerLeaf + i;
+        end = append_lanes(end, vec8, hits_in(bvh_.vec8s[vec8], at));
       }
     }
     const std::span hits(hits_.data(), end);
@@ -112,15 +115,15 @@ class BallFinder {
     if (8 * expected > budget) {
       return 0;
     }
-    const int octets = static_cast<int>(std::min(8 * expected, 1.0 * cloud.size())) / kLanes;
+    const int vec8s = static_cast<int>(std::min(8 * expected, 1.0 * cloud.size())) / kLanes;
     const std::span xyz(static_cast<const Xyz<T>*>(params_.search.xyz) + cloud.begin, cloud.size());
-    for (auto octet = static_cast<int>(first_points_.size()); octet < octets; ++octet) {
-      first_points_.push_back(gather(xyz, [&](int lane) { return octet * kLanes + lane; }));
+    for (auto vec8 = static_cast<int>(first_points_.size()); vec8 < vec8s; ++vec8) {
+      first_points_.push_back(gather(xyz, [&](int lane) { return vec8 * kLanes + lane; }));
     }
     hits_.resize(std::max<size_t>(hits_.size(), wanted + kLanes));
     int* end = hits_.data();
-    for (int octet = 0; octet < octets && end < hits_.data() + wanted; ++octet) {
-      end = append_lanes(end, octet, hits_in(first_points_[octet], at));
+    for (int vec8 = 0; vec8 < vec8s && end < hits_.data() + wanted; ++vec8) {
+      end = append_lanes(end, vec8, hits_in(first_points_[vec8], at));
     }
     const int count = std::min(static_cast<int>(end - hits_.data()), wanted);
     std::copy_n(hits_.data(), count, slots);
@@ -139,10 +142,9 @@ class BallFinder {
       return meets ? Pack<T>{} : Simd::splat(kernel::kInfinity<T>);
     };
     ordered_.run(bound, distances, [&](int leaf) {
-      for (int octet = leaf * kOctetsPerLeaf; octet < (leaf + 1) * kOctetsPerLeaf; ++octet) {
-        const Pack<int> rows = bvh_.rows_of(octet);
-        for (unsigned lanes =
-                 bits_of(hits_in(bvh_.octets[octet], at)) & bits_of(rows < bound.second);
+      for (int vec8 = leaf * kVec8sPerLeaf; vec8 < (leaf + 1) * kVec8sPerLeaf; ++vec8) {
+        const Pack<int> rows = bvh_.rows_of(vec8);
+        for (unsigned lanes = bits_of(hits_in(bvh_.vec8s[vec8], at)) & bits_of(rows < bound.second);
              lanes != 0; lanes &= lanes - 1) {
           if (const int row = rows[std::countr_zero(lanes)]; row < bound.second) {
             count = std::min(count + 1, wanted);
@@ -189,7 +191,7 @@ class BallFinder {
   Descent descent_;
   OrderedDescent<T> ordered_;
   std::vector<int> hits_;
-  std::vector<PointOctet<T>> first_points_;  // of the cloud, as many as have been scanned
+  std::vector<PointVec8<T>> first_points_;  // of the cloud, as many as have been scanned
 };
 
 template <class T>
@@ -223,12 +225,12 @@ class NeighbourFinder {
     const auto precedes = [](const Neighbour& a, const Neighbour& b) {
       return OrderedDescent<T>::precedes(a, b);
     };
-    for (int octet = leaf * kOctetsPerLeaf; octet < (leaf + 1) * kOctetsPerLeaf; ++octet) {
-      const Pack<T> distances = bvh_.octets[octet].distances_from(at);
+    for (int vec8 = leaf * kVec8sPerLeaf; vec8 < (leaf + 1) * kVec8sPerLeaf; ++vec8) {
+      const Pack<T> distances = bvh_.vec8s[vec8].distances_from(at);
       for (unsigned lanes = bits_of(distances <= best_.back().first); lanes != 0;
            lanes &= lanes - 1) {
         const int lane = std::countr_zero(lanes);
-        if (const Neighbour found{distances[lane], bvh_.rows[octet * kLanes + lane]};
+        if (const Neighbour found{distances[lane], bvh_.rows[vec8 * kLanes + lane]};
             precedes(found, best_.back())) {
           replace_last(std::span(best_), found, precedes);
         }

@@ -5,10 +5,13 @@
 
 #include <cstdint>
 
-#include "points/cuda/bvh.cuh"
 #include "points/rules.h"
+#include "spatial/cuda/bvh.cuh"
 
 namespace offgrid::points::cuda {
+
+using namespace spatial;
+using namespace spatial::cuda;
 
 constexpr int kFew = 3;
 constexpr int kFewThreads = 512;

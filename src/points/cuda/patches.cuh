@@ -1,4 +1,5 @@
-// How threads share out the values of a Taps map whose features are rows, or are summed in rows.
+// How threads share out the values of a NeighbourIndices map whose features are rows, or are summed
+// in rows.
 //
 // A thread owns a patch of kSlots neighbouring slots by kChannels neighbouring channels, and so
 // transposes in registers: it moves rows of features and runs of slots 16 bytes at a time. The
@@ -21,8 +22,8 @@ struct PatchGrid {
   int channel_bits = 0;  // and 2^channel_bits such runs in their channels: together a team
   int64_t teams_per_item;
 
-  PatchGrid(const Taps& taps, int channels, int patch_slots, int patch_channels) {
-    const auto slot_patches = kernel::ceil_div<int64_t>(taps.slots, patch_slots);
+  PatchGrid(const NeighbourIndices& indices, int channels, int patch_slots, int patch_channels) {
+    const auto slot_patches = kernel::ceil_div<int64_t>(indices.slots, patch_slots);
     while ((1 << slot_bits) < kernel::min<int64_t>(slot_patches, 32 / patch_slots)) {
       ++slot_bits;
     }
@@ -35,25 +36,25 @@ struct PatchGrid {
     teams_per_item = kernel::ceil_div(slot_patches, int64_t{1} << slot_bits);
   }
 
-  [[nodiscard]] int64_t blocks(const Taps& taps) const {
-    return kernel::ceil_div<int64_t>(taps.items.rows * teams_per_item,
+  [[nodiscard]] int64_t blocks(const NeighbourIndices& indices) const {
+    return kernel::ceil_div<int64_t>(indices.items.rows * teams_per_item,
                                      kPatchThreads >> (slot_bits + channel_bits));
   }
 };
 
 // The calling thread's slots, and the rows that they read. If kRagged, those beyond an item's last
 // slot repeat it.
-template <class A, int kTaps, int kSlots, bool kRagged = false>
+template <class A, int kNeighbours, int kSlots, bool kRagged = false>
 struct Patch {
   int64_t item;
   int64_t slot;
   int first_patch;  // of channels
   int patch_step;
-  int rows[kSlots][kTaps];
-  A weights[kSlots][kTaps];
+  int rows[kSlots][kNeighbours];
+  A weights[kSlots][kNeighbours];
 
   // Returns false if the thread has no slots.
-  __device__ __forceinline__ bool find(const Taps& taps, const PatchGrid& grid,
+  __device__ __forceinline__ bool find(const NeighbourIndices& indices, const PatchGrid& grid,
                                        const kernel::FaultSink& faults) {
     const int lane = kernel::cuda::lane_id();
     const int64_t team = kernel::cuda::thread_in_grid() >> (grid.slot_bits + grid.channel_bits);
@@ -63,36 +64,39 @@ struct Patch {
            kSlots;
     patch_step = 1 << grid.channel_bits;
     first_patch = (lane >> grid.slot_bits) & (patch_step - 1);
-    if (item >= taps.items.rows || slot >= taps.slots) {
+    if (item >= indices.items.rows || slot >= indices.slots) {
       return false;
     }
-    const int64_t first = (item * taps.slots + slot) * kTaps;
+    const int64_t first = (item * indices.slots + slot) * kNeighbours;
     const auto entry = [&](int i) {
-      return first +
-             (kRagged ? kernel::min(i / kTaps, slots_left(taps) - 1) * kTaps + i % kTaps : i);
+      return first + (kRagged
+                          ? kernel::min(i / kNeighbours, slots_left(indices) - 1) * kNeighbours +
+                                i % kNeighbours
+                          : i);
     };
-    int64_t points[kSlots * kTaps];
+    int64_t points[kSlots * kNeighbours];
 #pragma unroll
-    for (int i = 0; i < kSlots * kTaps; ++i) {
-      points[i] = taps.index[entry(i)];
-      weights[i / kTaps][i % kTaps] = kTaps > 1 ? static_cast<const A*>(taps.weight)[entry(i)] : 1;
+    for (int i = 0; i < kSlots * kNeighbours; ++i) {
+      points[i] = indices.index[entry(i)];
+      weights[i / kNeighbours][i % kNeighbours] =
+          kNeighbours > 1 ? static_cast<const A*>(indices.weight)[entry(i)] : 1;
     }
-    const Span cloud = taps.cloud_of(item);
+    const Span cloud = indices.cloud_of(item);
 #pragma unroll
-    for (int i = 0; i < kSlots * kTaps; ++i) {
-      const int point = Taps::checked(points[i], entry(i), cloud, faults);
-      rows[i / kTaps][i % kTaps] = point < 0 ? -1 : cloud.begin + point;
+    for (int i = 0; i < kSlots * kNeighbours; ++i) {
+      const int point = NeighbourIndices::checked(points[i], entry(i), cloud, faults);
+      rows[i / kNeighbours][i % kNeighbours] = point < 0 ? -1 : cloud.begin + point;
     }
     return true;
   }
 
-  [[nodiscard]] __device__ __forceinline__ int slots_left(const Taps& taps) const {
-    return static_cast<int>(kernel::min<int64_t>(taps.slots - slot, kSlots));
+  [[nodiscard]] __device__ __forceinline__ int slots_left(const NeighbourIndices& indices) const {
+    return static_cast<int>(kernel::min<int64_t>(indices.slots - slot, kSlots));
   }
 
-  [[nodiscard]] __device__ __forceinline__ int64_t value_offset(const Taps& taps,
+  [[nodiscard]] __device__ __forceinline__ int64_t value_offset(const NeighbourIndices& indices,
                                                                 int channel) const {
-    return (item * taps.channels + channel) * taps.slots + slot;
+    return (item * indices.channels + channel) * indices.slots + slot;
   }
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "core/kernel/cuda/ptx.cuh"
 #include "points/cuda/sample_holes.cuh"
 #include "points/cuda/sample_in_rounds.cuh"
 
@@ -67,7 +68,7 @@ __global__ void __launch_bounds__(kRegisterThreads)
     if ((leaders & -leaders) == 1U << lane_id()) {
       best_of_warp[parity][warp_id()] = own;
     }
-    asm volatile("bar.sync 1, %0;" ::"r"(warps * kWarpSize) : "memory");
+    kernel::cuda::named_barrier_sync(warps * kWarpSize);
     if constexpr (kHasFewWarps) {
       Ranked<T> of_warps[kFewWarps];
 #pragma unroll

@@ -3,10 +3,13 @@
 #pragma once
 
 #include "core/kernel/cuda/launch.cuh"
-#include "points/cuda/bvh.cuh"
 #include "points/rules.h"
+#include "spatial/cuda/bvh.cuh"
 
 namespace offgrid::points::cuda {
+
+using namespace spatial;
+using namespace spatial::cuda;
 
 using kernel::cuda::lane_id;
 using kernel::cuda::thread_in_block;

@@ -11,10 +11,13 @@
 #pragma once
 
 #include "core/kernel/cuda/cluster.cuh"
-#include "points/cuda/bvh.cuh"
 #include "points/rules.h"
+#include "spatial/cuda/bvh.cuh"
 
 namespace offgrid::points::cuda {
+
+using namespace spatial;
+using namespace spatial::cuda;
 
 using kernel::cuda::AllGather;
 using kernel::cuda::Cluster;
@@ -336,6 +339,7 @@ __global__ void __launch_bounds__(kBuckets)
       return;
     }
 
+    // Step 1. The order of the visits varies, and changes no result.
     if (own.size() > 0) {
       const Visit visit = plan_visit(shared, count, box, farthest, round == 0);
       if (visit.picks != 0 || visit.loses_farthest) {
@@ -344,12 +348,14 @@ __global__ void __launch_bounds__(kBuckets)
     }
     __syncthreads();
 
+    // Step 2.
     for (int i = warp_id(); i < shared.visit_count; i += kernel::cuda::warps_in_block()) {
       const Visit next = shared.visits[i];
       update_bucket(shared, bvh, stored, buckets.span(next.bucket), next, round == 0);
     }
     __syncthreads();
 
+    // Step 3.
     AllGather<Candidates<T>>& exchange = shared.exchanges[round % 2];
     if (is_owner) {
       farthest = {shared.buckets[thread].rank, shared.buckets[thread].farthest.row};
@@ -359,6 +365,8 @@ __global__ void __launch_bounds__(kBuckets)
       shared.visit_count = 0;
     }
     exchange.wait(cluster, round / 2);
+
+    // Step 4.
     count = select_batch(shared, exchange.value, kernel::min(kPicksPerRound, job.picks - done));
   }
 }

@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "points/cuda/few_nearest.cuh"
-#include "points/cuda/walk.cuh"
+#include "spatial/cuda/traversal.cuh"
 
 namespace offgrid::points {
 namespace cuda {

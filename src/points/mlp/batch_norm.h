@@ -25,7 +25,7 @@ struct Layer {
   void* weight_gradient;  // backward only
 };
 
-// Two sums over rows: of the product and its square going forward, and of dy and dy (product -
+// Two sums over rows: of z and its square going forward, and of dy and dy (z -
 // mean) going backward, where dy is the gradient before the ReLU.
 struct alignas(16) Moments {
   double first;
@@ -42,7 +42,7 @@ OFFGRID_KERNEL_FN Moments moments_around(double pivot, int rows, Moments gaps) {
   return {rows * pivot + gaps.first, gaps.second + pivot * (2 * gaps.first + rows * pivot)};
 }
 
-// The output is relu(product * scale + shift).
+// The output is relu(z * scale + shift).
 template <class T>
 struct Norms {
   T scale;
@@ -50,16 +50,14 @@ struct Norms {
   T mean;
   T inverse_std;
 
-  // `value` where the ReLU lets `product` through, else 0.
-  [[nodiscard]] OFFGRID_KERNEL_FN T if_active(T product, T value) const {
-    return product * scale + shift <= 0 ? 0 : value;
+  // `value` where the ReLU lets `z` through, else 0.
+  [[nodiscard]] OFFGRID_KERNEL_FN T if_active(T z, T value) const {
+    return z * scale + shift <= 0 ? 0 : value;
   }
-  [[nodiscard]] OFFGRID_KERNEL_FN T output(T product) const {
-    return if_active(product, product * scale + shift);
-  }
+  [[nodiscard]] OFFGRID_KERNEL_FN T output(T z) const { return if_active(z, z * scale + shift); }
 };
 
-// The gradient of the product is scale dy + offset + slope (product - mean).
+// dz = scale dy + offset + slope (z - mean).
 template <class T>
 struct Terms {
   T of_gamma;

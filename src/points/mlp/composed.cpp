@@ -4,25 +4,23 @@
 #include <ATen/ops/linear.h>
 
 #include "points/mlp/problem.h"
-#include "points/taps.h"
+#include "points/neighbours.h"
 
 namespace offgrid::points::mlp {
 namespace {
 
 using at::Tensor;
 
-Tensor first_products(const Problem& problem) {
+Tensor first_preactivations(const Problem& problem) {
   const Tensor& weight = problem.layers.front().weight;
-  const Reads reads{
+  const NeighbourLists lists{
       .op = problem.op,
       .index = problem.pool == Pool::kNone ? problem.source : problem.source.flatten(),
-      .weight = problem.tap_weight};
-  Tensor products;
-  const auto add = [&](const Tensor& term) {
-    products = products.defined() ? products + term : term;
-  };
+      .weight = problem.neighbour_weight};
+  Tensor z;
+  const auto add = [&](const Tensor& term) { z = z.defined() ? z + term : term; };
   if (problem.direct.defined()) {
-    Tensor inputs = collect(problem.direct, reads).unflatten(0, problem.source.sizes());
+    Tensor inputs = gather(problem.direct, lists).unflatten(0, problem.source.sizes());
     if (problem.origins.defined()) {
       const Tensor origins = at::constant_pad_nd(problem.origins, {0, inputs.size(2) - 3});
       inputs = (inputs - origins.unsqueeze(1)).masked_fill((problem.source < 0).unsqueeze(2), 0);
@@ -30,12 +28,12 @@ Tensor first_products(const Problem& problem) {
     add(at::linear(inputs.flatten(0, 1), weight.flatten(1)));
   }
   if (problem.table.defined()) {
-    add(collect(problem.table.narrow(1, 0, weight.size(0)), reads));
+    add(gather(problem.table.narrow(1, 0, weight.size(0)), lists));
   }
   if (problem.addend.defined()) {
     add(problem.addend.narrow(1, 0, weight.size(0)));
   }
-  return products;
+  return z;
 }
 
 }  // namespace
@@ -43,9 +41,8 @@ Tensor first_products(const Problem& problem) {
 Tensor run_composed(const Problem& problem) {
   std::vector<ops::MlpLayer> layers = problem.layers;
   layers.front().weight = Tensor();
-  const Tensor products = first_products(problem);
-  const Tensor x =
-      problem.pool == Pool::kNone ? products : products.unflatten(0, problem.source.sizes());
+  const Tensor z = first_preactivations(problem);
+  const Tensor x = problem.pool == Pool::kNone ? z : z.unflatten(0, problem.source.sizes());
   return problem.as_result(run_dense_layers(problem.op, x, layers, problem.pool)).contiguous();
 }
 

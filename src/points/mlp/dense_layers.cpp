@@ -23,16 +23,16 @@ using core::variable_list;
 using ops::MlpLayer;
 
 Tensor layer_in_plain_ops(const Tensor& x, const MlpLayer& layer) {
-  const Tensor products = layer.weight.defined() ? at::linear(x, layer.weight.flatten(1)) : x;
+  const Tensor z = layer.weight.defined() ? at::linear(x, layer.weight.flatten(1)) : x;
   if (layer.statistics == MlpLayer::Statistics::kNone) {
-    const Tensor scaled = layer.gamma.defined() ? products * layer.gamma : products;
+    const Tensor scaled = layer.gamma.defined() ? z * layer.gamma : z;
     return (layer.beta.defined() ? scaled + layer.beta : scaled).relu();
   }
   const bool uses_batch = layer.statistics == MlpLayer::Statistics::kBatch;
   if (uses_batch && layer.num_batches_tracked.defined()) {
     layer.num_batches_tracked.add_(1);
   }
-  return at::batch_norm(products, layer.gamma, layer.beta, layer.running_mean, layer.running_var,
+  return at::batch_norm(z, layer.gamma, layer.beta, layer.running_mean, layer.running_var,
                         uses_batch, layer.momentum, layer.eps, /*cudnn_enabled=*/false)
       .relu_();
 }
@@ -55,7 +55,7 @@ Tensor in_plain_ops(const Tensor& x, ops::MlpLayers layers, Pool pool) {
 // What a layer's backward pass reads, besides its parameters.
 struct Kept {
   Tensor input;
-  Tensor products;
+  Tensor z;
   Tensor norms;
   Tensor winners;  // if it pools
 };
@@ -80,7 +80,7 @@ struct Chain {
     std::vector<Tensor*> all = operands();
     for (size_t i = 0; i < layers.size(); ++i) {
       all.insert(all.end(), {&layers[i].running_mean, &layers[i].running_var, &kept[i].input,
-                             &kept[i].products, &kept[i].norms, &kept[i].winners});
+                             &kept[i].z, &kept[i].norms, &kept[i].winners});
     }
     return all;
   }
@@ -88,14 +88,14 @@ struct Chain {
   [[nodiscard]] ActivateParams describe(size_t i, const Tensor& out) const {
     const Kept& own = kept[i];
     ActivateParams params{.layer = describe_layer(layers[i]),
-                          .rows = own.products.size(0),
-                          .dtype = core::kernel_dtype(own.products.scalar_type()),
-                          .products = core::input_data(own.products),
+                          .rows = own.z.size(0),
+                          .dtype = core::kernel_dtype(own.z.scalar_type()),
+                          .z = core::input_data(own.z),
                           .norms = core::output_as<Norms<float>>(own.norms),
                           .out = core::output_data(out),
                           .slots = own.winners.defined() ? static_cast<int>(x.size(-2)) : 0,
                           .winners = core::output_as<uint8_t>(own.winners)};
-    params.layer.out = static_cast<int>(own.products.size(1));
+    params.layer.out = static_cast<int>(own.z.size(1));
     return params;
   }
 
@@ -108,16 +108,15 @@ struct Chain {
       Kept& own = kept[i];
       const Tensor& weight = layers[i].weight;
       own.input = y.flatten(0, -2);
-      own.products =
-          weight.defined() ? own.input.mm(weight.flatten(1).t()) : own.input.contiguous();
-      const int64_t width = own.products.size(1);
+      own.z = weight.defined() ? own.input.mm(weight.flatten(1).t()) : own.input.contiguous();
+      const int64_t width = own.z.size(1);
       own.norms = core::allocate({width, kNorms}, at::kFloat, x.device());
-      at::DimVector sizes{own.products.size(0)};
+      at::DimVector sizes{own.z.size(0)};
       if (i + 1 == layers.size()) {
         sizes = x.sizes().slice(0, x.dim() - (takes_max ? 2 : 1));
       }
       sizes.push_back(width);
-      y = core::allocate(sizes, own.products.scalar_type(), x.device());
+      y = core::allocate(sizes, own.z.scalar_type(), x.device());
       if (takes_max && i + 1 == layers.size()) {
         own.winners = core::allocate(sizes, at::kByte, x.device());
       }
@@ -136,28 +135,25 @@ struct Chain {
     variable_list results(1 + 3 * layers.size());
     gradient = gradient.contiguous();
     for (size_t i = layers.size(); i-- > 0;) {
-      const Tensor& products = kept[i].products;
+      const Tensor& z = kept[i].z;
       const Tensor& weight = layers[i].weight;
-      const Tensor of_products =
-          core::allocate(products.sizes(), products.scalar_type(), x.device());
-      // Autocast may have made the products narrower than their factors.
-      const auto narrowed = [&](const Tensor& tensor) {
-        return cast(tensor, products.scalar_type());
-      };
+      const Tensor dz = core::allocate(z.sizes(), z.scalar_type(), x.device());
+      // Autocast may have made the pre-activations narrower than their factors.
+      const auto narrowed = [&](const Tensor& tensor) { return cast(tensor, z.scalar_type()); };
       gradient = narrowed(gradient);
-      ActivateParams params = describe(i, of_products);
+      ActivateParams params = describe(i, dz);
       params.gradient = core::input_data(gradient);
       for (const auto& [place, sums] :
            {std::pair(2, &params.of_gamma), std::pair(3, &params.of_beta)}) {
-        results[3 * i + place] = core::allocate({products.size(1)}, at::kFloat, x.device());
+        results[3 * i + place] = core::allocate({z.size(1)}, at::kFloat, x.device());
         *sums = core::output_as<float>(results[3 * i + place]);
       }
       launch.on_cuda(params);
       if (wants_gradient(weight)) {
-        results[3 * i + 1] = of_products.t().mm(narrowed(kept[i].input)).view(weight.sizes());
+        results[3 * i + 1] = dz.t().mm(narrowed(kept[i].input)).view(weight.sizes());
       }
       if (i > 0 || wants_gradient(x)) {
-        gradient = weight.defined() ? of_products.mm(narrowed(weight).flatten(1)) : of_products;
+        gradient = weight.defined() ? dz.mm(narrowed(weight).flatten(1)) : dz;
       }
     }
     results[0] = wants_gradient(x) ? gradient.view(x.sizes()) : Tensor();

@@ -10,9 +10,9 @@
 #include "core/faults.h"
 #include "core/launch.h"
 #include "core/op.h"
-#include "points/clouds.h"
 #include "points/mlp/problem.h"
-#include "points/taps.h"
+#include "points/neighbours.h"
+#include "spatial/clouds.h"
 
 namespace offgrid::points::mlp {
 namespace {
@@ -34,7 +34,7 @@ std::vector<Tensor*> operands_of(Problem& problem) {
 
 std::vector<Tensor*> tensors_of(Problem& problem) {
   std::vector<Tensor*> tensors = operands_of(problem);
-  tensors.insert(tensors.end(), {&problem.source, &problem.tap_weight});
+  tensors.insert(tensors.end(), {&problem.source, &problem.neighbour_weight});
   for (ops::MlpLayer& layer : problem.layers) {
     tensors.insert(tensors.end(), {&layer.running_mean, &layer.running_var});
   }
@@ -49,7 +49,7 @@ Problem with_dense_tensors(Problem problem) {
 }
 
 bool writes_channels_first(const Problem& problem) {
-  return problem.pool == Pool::kNone && problem.clouds >= 0 && problem.cloud_rows % kOctet == 0;
+  return problem.pool == Pool::kNone && problem.clouds >= 0 && problem.cloud_rows % kVec8 == 0;
 }
 
 // Points into `problem`, which must be dense if a kernel is to run.
@@ -58,9 +58,9 @@ Mlp describe(const Problem& problem, const Tensor& norms) {
   const auto slots = static_cast<int>(pools ? problem.source.size(1) : 1);
   Mlp mlp{.rows = {.count = static_cast<int>(problem.source.size(0) * slots),
                    .slots = slots,
-                   .taps = pools ? 1 : 3,
+                   .neighbours = pools ? 1 : 3,
                    .source = static_cast<const int*>(input_data(problem.source)),
-                   .tap_weight = input_data(problem.tap_weight),
+                   .neighbour_weight = input_data(problem.neighbour_weight),
                    .direct = input_data(problem.direct),
                    .origins = input_data(problem.origins),
                    .table = input_data(problem.table),
@@ -176,18 +176,19 @@ Problem run_backward(const Problem& given, const Outputs& outputs, const Tensor&
     core::Launch(problem.op, gradient.device())(params);
   }
 
-  const Reads reads{.op = problem.op,
-                    .index = mlp.rows.taps > 1 ? problem.source : problem.source.flatten(),
-                    .weight = problem.tap_weight};
+  const NeighbourLists lists{
+      .op = problem.op,
+      .index = mlp.rows.neighbours > 1 ? problem.source : problem.source.flatten(),
+      .weight = problem.neighbour_weight};
   if (params.keeps_first) {
     const int64_t width = padded(mlp.layers[0].out);
     gradients.addend = even.as_strided({rows, width}, {width, 1});
   }
   if (wants_gradient(given.table)) {
-    gradients.table = spread(gradients.addend, reads, problem.table.sizes());
+    gradients.table = scatter_add(gradients.addend, lists, problem.table.sizes());
   }
   if (wants_gradient(given.direct)) {
-    gradients.direct = spread(of_direct, reads, problem.direct.sizes());
+    gradients.direct = scatter_add(of_direct, lists, problem.direct.sizes());
   }
   if (wants_gradient(given.origins)) {
     gradients.origins = -of_direct.narrow(1, 0, 3).unflatten(0, problem.source.sizes()).sum(1);
@@ -267,9 +268,10 @@ bool can_fuse(const Problem& problem, int64_t points) {
   const auto is_narrow = [](const ops::MlpLayer& layer) {
     return layer.weight.size(0) <= kMaxChannels;
   };
-  if (points == 0 || groups * slots < 2 || groups * slots > kMaxRows || slots > kMaxSlots ||
-      problem.layers.size() > kMaxLayers || !std::ranges::all_of(problem.layers, is_narrow) ||
-      (wants_gradient(problem.tap_weight) && at::GradMode::is_enabled())) {
+  if (points == 0 || groups * slots < 2 || groups * slots > spatial::kMaxRows ||
+      slots > kMaxSlots || problem.layers.size() > kMaxLayers ||
+      !std::ranges::all_of(problem.layers, is_narrow) ||
+      (wants_gradient(problem.neighbour_weight) && at::GradMode::is_enabled())) {
     return false;
   }
   bool fits = true;

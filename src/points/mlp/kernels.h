@@ -1,4 +1,5 @@
-// The fused shared MLP: layers of (product, BatchNorm, ReLU) over rows gathered on the fly.
+// The fused shared MLP: layers of (linear, BatchNorm, ReLU) over rows gathered on the fly. A
+// layer takes x to its pre-activation z = W x, and that to y = relu(scale z + shift).
 //
 // No activation is kept. A pass takes a tile of rows from the gather through some of the layers.
 // The forward direction needs a pass for each layer with batch statistics, and the backward
@@ -22,8 +23,8 @@ constexpr int kMaxChannels = 256;
 constexpr int kMaxDirect = 16;
 constexpr int kMaxSlots = 128;
 
-// Rows that a thread moves together.
-constexpr int kOctet = 8;
+// Rows that a thread moves together: a vec8.
+constexpr int kVec8 = 8;
 
 OFFGRID_SHARED_FN constexpr int padded(int channels) {
   return kernel::ceil_div(channels, kChannelBlock) * kChannelBlock;
@@ -31,18 +32,19 @@ OFFGRID_SHARED_FN constexpr int padded(int channels) {
 
 enum class Pool : uint8_t { kMax, kMean, kNone };
 
-// The first layer's product for row r of group g is
+// The first layer's pre-activation for row r of group g is
 //
-//   weight (direct[source[r]] - origins[g]) + the sum over taps of tap_weight table[source[r, tap]]
+//   weight (direct[source[r]] - origins[g]) + the sum over neighbours of neighbour_weight
+//   table[source[r, neighbour]]
 //     + addend[r]
 //
 // where each term is optional, and a source of -1 gives 0.
 struct Rows {
   int count;
-  int slots;  // rows in a group
-  int taps;   // 1, or 3 with weights and no direct input
+  int slots;       // rows in a group
+  int neighbours;  // 1, or 3 with weights and no direct input
   const int* source;
-  const void* tap_weight;
+  const void* neighbour_weight;
   const void* direct;   // [points, the first layer's `in`]
   const void* origins;  // [groups, 3], for the first three direct channels
   const void* table;
@@ -58,7 +60,7 @@ struct Mlp {
   int depth;
   int channels;
   Pool pool;
-  int cloud_rows;  // if not 0, unpooled results are [clouds, channels, cloud_rows]: whole octets
+  int cloud_rows;  // if not 0, unpooled results are [clouds, channels, cloud_rows]: whole vec8s
   bool is_double;
   bool allows_tf32;
   void* norms;  // [kNorms, channels]
@@ -90,7 +92,7 @@ struct Mlp {
   }
 };
 
-// BatchNorm and ReLU are monotonic, so Pool::kMax only finds each group's best raw product, in the
+// BatchNorm and ReLU are monotonic, so Pool::kMax only finds each group's best z, in the
 // same pass as its statistics. Those few values are finished afterwards.
 struct ForwardParams {
   Mlp mlp;
@@ -100,29 +102,29 @@ struct ForwardParams {
   void* pooled;
   int cloud_groups;
 
-  [[nodiscard]] OFFGRID_SHARED_FN int64_t pooled_octets() const {
-    return int64_t{mlp.groups()} * kernel::ceil_div(mlp.last().out, kOctet);
+  [[nodiscard]] OFFGRID_SHARED_FN int64_t pooled_vec8s() const {
+    return int64_t{mlp.groups()} * kernel::ceil_div(mlp.last().out, kVec8);
   }
 };
 
-// Finishes eight channels of one group. Octets are numbered in the order of `pooled`.
+// Finishes eight channels of one group. Such vec8s are numbered in the order of `pooled`.
 template <class T>
-OFFGRID_KERNEL_FN void finish_pooled(const ForwardParams& params, int64_t octet) {
+OFFGRID_KERNEL_FN void finish_pooled(const ForwardParams& params, int64_t vec8) {
   const Mlp& mlp = params.mlp;
   const Layer& layer = mlp.last();
-  const int64_t run = octet / params.cloud_groups;
-  const int64_t place = octet - run * params.cloud_groups;
-  const int64_t cloud = run / kernel::ceil_div(layer.out, kOctet);
-  const auto first = static_cast<int>(run - cloud * kernel::ceil_div(layer.out, kOctet)) * kOctet;
+  const int64_t run = vec8 / params.cloud_groups;
+  const int64_t place = vec8 - run * params.cloud_groups;
+  const int64_t cloud = run / kernel::ceil_div(layer.out, kVec8);
+  const auto first = static_cast<int>(run - cloud * kernel::ceil_div(layer.out, kVec8)) * kVec8;
   const T* best = static_cast<const T*>(params.out) +
                   ((cloud * params.cloud_groups + place) * padded(layer.out) + first);
-  T values[kOctet];
-  for (int i = 0; i < kOctet; ++i) {
+  T values[kVec8];
+  for (int i = 0; i < kVec8; ++i) {
     values[i] = mlp.read_norms<T>(layer, first + i).output(best[i]);
   }
   T* pooled =
       static_cast<T*>(params.pooled) + ((cloud * layer.out + first) * params.cloud_groups + place);
-  for (int i = 0; i < kOctet; ++i) {
+  for (int i = 0; i < kVec8; ++i) {
     if (first + i < layer.out) {
       pooled[int64_t{i} * params.cloud_groups] = values[i];
     }
@@ -153,7 +155,7 @@ struct BackwardParams {
   void* terms;  // [kTerms, channels]
   // [rows, channels] each: the passes hand dy down through these, layer i using buffer i % 2.
   void* buffers[2];
-  bool keeps_first;  // leaves the gradient of the first product in buffers[0]
+  bool keeps_first;  // leaves the gradient of the first pre-activation in buffers[0]
   void* of_direct;   // optional, [rows, in]
 
   template <class T>
@@ -200,16 +202,16 @@ OFFGRID_KERNEL_FN Moments sum_over_winners(const BackwardParams& params, int cha
   return sums;
 }
 
-// BatchNorm and ReLU alone, on stored [rows, layer.out] products that are not padded. With a
+// BatchNorm and ReLU alone, on stored [rows, layer.out] pre-activations that are not padded. With a
 // gradient it runs backward. Vectors are float32, and there is no CPU kernel.
 struct ActivateParams {
   Layer layer;
   int64_t rows;
   kernel::DType dtype;
-  const void* products;
+  const void* z;
   const void* gradient;
   Norms<float>* norms;  // written going forward, and read going backward
-  void* out;            // the output, or the gradient of the products
+  void* out;            // the output, or the gradient of the pre-activations
   float* of_gamma;
   float* of_beta;
   // If not 0, the output and `gradient` are those of the maximum over each run of so many rows.

@@ -13,7 +13,7 @@
 #include "points/holes.h"
 #include "points/layout.h"
 #include "points/mlp/problem.h"
-#include "points/taps.h"
+#include "points/neighbours.h"
 
 namespace offgrid::points::mlp {
 namespace {
@@ -99,7 +99,7 @@ class Builder {
                                       : weight.flatten(1);
     return cast(xyz.defined()
                     ? linear_without_holes(problem.op, rows.flatten(0, -2), matrix, xyz,
-                                           /*are_holes_read=*/problem.tap_weight.defined())
+                                           /*are_holes_read=*/problem.neighbour_weight.defined())
                     : at::linear(rows, matrix).flatten(0, -2),
                 dtype);
   }
@@ -153,25 +153,25 @@ Tensor dense(std::string_view op, const Tensor& x, MlpLayers layers, Pool pool) 
   return run_dense_layers(op, x, layers, pool);
 }
 
-Tensor grouped(const Reads& reads, bool is_stack, const Tensor& xyz, const Tensor& new_xyz,
+Tensor grouped(const NeighbourLists& lists, bool is_stack, const Tensor& xyz, const Tensor& new_xyz,
                const Tensor& features, MlpLayers layers, const ops::GroupedMlpOptions& options) {
-  const std::string_view op = reads.op;
+  const std::string_view op = lists.op;
   check_coordinate_pair(op, "xyz", xyz, "new_xyz", new_xyz, is_stack);
   at::DimVector slots(new_xyz.sizes());
   slots.back() = -1;
-  core::check_shape(op, "idx", reads.index, slots, is_stack ? "[M, S]" : "[B, M, S]");
-  core::check_same_device(op, "idx", reads.index, "xyz", xyz);
-  TORCH_CHECK(reads.index.size(-1) > 0, op, ": idx must have at least one slot to pool");
+  core::check_shape(op, "idx", lists.index, slots, is_stack ? "[M, S]" : "[B, M, S]");
+  core::check_same_device(op, "idx", lists.index, "xyz", xyz);
+  TORCH_CHECK(lists.index.size(-1) > 0, op, ": idx must have at least one slot to pool");
   const int64_t channels = check_features(op, "features", features, xyz);
   const int64_t offsets = options.use_xyz ? 3 : 0;
   TORCH_CHECK(offsets + channels > 0, op, ": without use_xyz there must be features");
-  check_layers(op, layers, offsets + channels, reads.index.numel(), xyz);
+  check_layers(op, layers, offsets + channels, lists.index.numel(), xyz);
 
   Builder builder(op, layers, xyz.scalar_type() == at::kDouble);
   Problem& problem = builder.problem;
   const at::DimVector sizes =
       is_stack ? at::DimVector{xyz.size(0), 3} : at::DimVector{xyz.size(0), 3, xyz.size(1)};
-  problem.source = resolve_rows(reads, sizes, xyz, new_xyz).flatten(0, -2);
+  problem.source = resolve_rows(lists, sizes, xyz, new_xyz).flatten(0, -2);
   problem.pool = pool_of(options.pool);
   problem.clouds = is_stack ? -1 : xyz.size(0);
   problem.cloud_rows = is_stack ? 0 : new_xyz.size(1);
@@ -232,7 +232,7 @@ Tensor interpolated(std::string_view op, bool is_stack, const Tensor& features, 
   Builder builder(op, layers, features.scalar_type() == at::kDouble);
   Problem& problem = builder.problem;
   problem.source = resolve_rows({.op = op, .index = idx}, features.sizes()).flatten(0, -2);
-  problem.tap_weight = cast(weight, builder.dtype).flatten(0, -2);
+  problem.neighbour_weight = cast(weight, builder.dtype).flatten(0, -2);
   problem.clouds = is_stack ? -1 : idx.size(0);
   problem.cloud_rows = is_stack ? 0 : idx.size(1);
   const Tensor first = problem.layers.front().weight;

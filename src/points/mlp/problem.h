@@ -13,12 +13,12 @@ namespace offgrid::points::mlp {
 
 using Statistics = ops::MlpLayer::Statistics;
 
-// Rows in kernels.h says how the tensors make the first product; any but `source` may be undefined.
-// They and the layers' tensors share one dtype, float32 or float64.
+// Rows in kernels.h says how the tensors make the first pre-activation; any but `source` may be
+// undefined. They and the layers' tensors share one dtype, float32 or float64.
 struct Problem {
   std::string_view op;
   at::Tensor source;  // int32 rows: [groups, slots], or [rows, 3] without pooling
-  at::Tensor tap_weight;
+  at::Tensor neighbour_weight;
   at::Tensor direct;
   at::Tensor origins;
   at::Tensor table;  // these two may have padded channels
@@ -68,7 +68,8 @@ std::vector<at::Tensor> node_arguments(std::string_view op,
 std::vector<at::Tensor> node_results(const std::vector<at::Tensor*>& operands,
                                      const std::vector<at::Tensor>& gradients);
 
-// On [.., in], pooling the axis before the last. Without a first weight, `x` is the first products.
+// On [.., in], pooling the axis before the last. Without a first weight, `x` is the first
+// pre-activations.
 at::Tensor run_dense_layers(std::string_view op, const at::Tensor& x, ops::MlpLayers layers,
                             Pool pool);
 

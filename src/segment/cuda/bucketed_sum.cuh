@@ -74,10 +74,10 @@ __global__ void __launch_bounds__(kThreads)
     const int bucket = entry / buckets.room;
     const int turn = entry - bucket * buckets.room;
     if (turn - turn % Buckets::kGrain < counts[bucket]) {
-      const int64_t quad = (bucket * buckets.capacity + starts[bucket] + turn) / 4;
-      reinterpret_cast<float4*>(buckets.values)[quad] =
+      const int64_t vec4 = (bucket * buckets.capacity + starts[bucket] + turn) / 4;
+      reinterpret_cast<float4*>(buckets.values)[vec4] =
           reinterpret_cast<const float4*>(values)[entry / 4];
-      reinterpret_cast<ushort4*>(buckets.keys)[quad] =
+      reinterpret_cast<ushort4*>(buckets.keys)[vec4] =
           reinterpret_cast<const ushort4*>(keys)[entry / 4];
     }
   }
@@ -87,10 +87,10 @@ constexpr int kBucketThreads = 1024;
 
 // A float atomic in shared memory is a loop of tries. Here a value that loses its one try goes to
 // `sums`, since trying again would make a much used group hold up the whole block.
-__device__ __forceinline__ void add_entries(const float4& quad, const ushort4& key_quad,
+__device__ __forceinline__ void add_entries(const float4& vec4, const ushort4& key_vec4,
                                             uint32_t* cells, float* sums) {
-  const float values[]{quad.x, quad.y, quad.z, quad.w};
-  const uint32_t keys[]{key_quad.x, key_quad.y, key_quad.z, key_quad.w};
+  const float values[]{vec4.x, vec4.y, vec4.z, vec4.w};
+  const uint32_t keys[]{key_vec4.x, key_vec4.y, key_vec4.z, key_vec4.w};
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     if (values[i] != 0) {
@@ -107,12 +107,12 @@ __device__ __forceinline__ void add_entries(const float4& quad, const ushort4& k
 // there are few, warps keep copies of their own, so that they seldom meet.
 static __global__ void __launch_bounds__(kBucketThreads)
     sum_buckets(const Buckets buckets, int parts, float* sums) {
-  constexpr int kQuads = 4;
+  constexpr int kVectors = 4;
   auto* cells = kernel::cuda::dynamic_shared<uint32_t>();
   const int bucket = static_cast<int>(blockIdx.x) / parts;
   const int part = static_cast<int>(blockIdx.x) % parts;
   const int groups = 1 << buckets.key_bits;
-  const auto quads = static_cast<int>(buckets.sizes[bucket * Buckets::kSizeStep] / 4);
+  const auto vec4s = static_cast<int>(buckets.sizes[bucket * Buckets::kSizeStep] / 4);
   const auto* values = reinterpret_cast<const float4*>(buckets.values + bucket * buckets.capacity);
   const auto* keys = reinterpret_cast<const ushort4*>(buckets.keys + bucket * buckets.capacity);
   sums += bucket * groups;
@@ -122,19 +122,19 @@ static __global__ void __launch_bounds__(kBucketThreads)
   uint32_t* own_cells = cells + (kernel::cuda::warp_id() & (buckets.copies - 1)) * groups;
   __syncthreads();
   const int step = parts * kBucketThreads;
-  for (int first = part * kBucketThreads + thread_in_block(); first < quads;
-       first += kQuads * step) {
-    float4 own_values[kQuads]{};
-    ushort4 own_keys[kQuads]{};
+  for (int first = part * kBucketThreads + thread_in_block(); first < vec4s;
+       first += kVectors * step) {
+    float4 own_values[kVectors]{};
+    ushort4 own_keys[kVectors]{};
 #pragma unroll
-    for (int i = 0; i < kQuads; ++i) {
-      if (first + i * step < quads) {
+    for (int i = 0; i < kVectors; ++i) {
+      if (first + i * step < vec4s) {
         own_values[i] = __ldcs(values + first + i * step);
         own_keys[i] = __ldcs(keys + first + i * step);
       }
     }
 #pragma unroll
-    for (int i = 0; i < kQuads; ++i) {
+    for (int i = 0; i < kVectors; ++i) {
       add_entries(own_values[i], own_keys[i], own_cells, sums);
     }
   }

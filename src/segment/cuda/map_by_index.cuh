@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t end = min((place.tile + 1) * grid.tile_items(), segments.rows);
   const int64_t step = grid.teams * segments.width;
   const int64_t group_origin =
-      kernel::cuda::keep(segments.group_offset(place.slice, 0) + place.column);
+      kernel::cuda::keep_in_register(segments.group_offset(place.slice, 0) + place.column);
   int64_t first = place.tile * grid.tile_items() + place.team;
   int64_t origin = segments.row_offset(place.slice, first) + place.column;
   for (; place.active && first < end; first += kBatch * grid.teams, origin += kBatch * step) {

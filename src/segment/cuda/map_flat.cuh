@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "core/kernel/cuda/fast_divisor.cuh"
 #include "segment/cuda/map_sorted.cuh"
 
 namespace offgrid::segment::cuda {
@@ -13,11 +14,10 @@ namespace offgrid::segment::cuda {
 constexpr int kMaxFlatElements = 16384;
 constexpr int kMaxFlatWidth = kMaxFlatElements / 4;
 
-// `inverse_width` is 2^32 / width, rounded up, which divides the elements of a tile exactly.
 template <class Mapper>
 __global__ void __launch_bounds__(kThreads, 4)
-    map_flat_tiles(const __grid_constant__ Mapper mapper, const Grid grid, uint32_t inverse_width,
-                   const kernel::FaultSink faults) {
+    map_flat_tiles(const __grid_constant__ Mapper mapper, const Grid grid,
+                   kernel::cuda::FastDivisor by_width, const kernel::FaultSink faults) {
   __shared__ uint16_t labels[kMaxFlatElements / 2 + 1];  // followed by the ends
 
   const Segments& segments = mapper.params.segments;
@@ -33,7 +33,8 @@ __global__ void __launch_bounds__(kThreads, 4)
   const RowRange rows = grouped_rows(segments, tile, ends);
   const int begin = rows.first * width;
   const int end = rows.end * width;
-  const int64_t origin = kernel::cuda::keep(segments.row_offset(place.slice, tile.first_row));
+  const int64_t origin =
+      kernel::cuda::keep_in_register(segments.row_offset(place.slice, tile.first_row));
   for (int i = thread_in_block(); i < tile.rows * width - (end - begin); i += kThreads) {
     mapper.clear(origin + (i < begin ? i : i - begin + end));
   }
@@ -41,7 +42,8 @@ __global__ void __launch_bounds__(kThreads, 4)
   using Row = typename Mapper::Input::Row;
   constexpr int kBatch = sizeof(Row) + sizeof(typename Mapper::Shared) > 8 ? 4 : 8;
   const int64_t first_group = tile.first_slot - 1;
-  const int64_t group_origin = kernel::cuda::keep(segments.group_offset(place.slice, first_group));
+  const int64_t group_origin =
+      kernel::cuda::keep_in_register(segments.group_offset(place.slice, first_group));
   const int first = begin + static_cast<int>((thread_in_block() - origin - begin) & (kThreads - 1));
   for_each_batch<kBatch>({first, end, kThreads}, [&](int start, auto count) {
     constexpr int kCount = decltype(count)::value;
@@ -50,7 +52,7 @@ __global__ void __launch_bounds__(kThreads, 4)
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const int element = start + i * kThreads;
-      const auto row = static_cast<int>(__umulhi(element, inverse_width));
+      const auto row = by_width.quotient(element);
       const int slot = labels[row];
       batch[i] = mapper.input().load(origin + element);
       shared[i] = mapper.share(first_group + slot, group_origin + (element + (slot - row) * width));
@@ -59,7 +61,7 @@ __global__ void __launch_bounds__(kThreads, 4)
     for (int i = 0; i < kCount; ++i) {
       const int element = start + i * kThreads;
       mapper.write(origin + element, shared[i], batch[i],
-                   tile.first_row + __umulhi(element, inverse_width));
+                   tile.first_row + by_width.quotient(element));
     }
   });
 }
@@ -73,8 +75,7 @@ void map_flat(const Mapper& mapper, const kernel::CudaContext& context) {
   grid = grid.split(segments.items(), segments.slices, std::max(most / 8, 1), most);
   kernel::cuda::launch(map_flat_tiles<Mapper>, grid.blocks(segments.slices), kThreads, context,
                        mapper, with_edges(grid, segments, context),
-                       static_cast<uint32_t>(ceil_div(int64_t{1} << 32, segments.width)),
-                       context.faults);
+                       kernel::cuda::FastDivisor(segments.width), context.faults);
 }
 
 }  // namespace offgrid::segment::cuda

@@ -141,8 +141,8 @@ __global__ void __launch_bounds__(kThreads, 4)
   }
 
   const int64_t first_group = tile.first_slot - 1;
-  const int64_t group_origin =
-      kernel::cuda::keep(segments.group_offset(place.slice, first_group) + place.column);
+  const int64_t group_origin = kernel::cuda::keep_in_register(
+      segments.group_offset(place.slice, first_group) + place.column);
   const uint32_t width = kPlainColumn ? 1 : static_cast<uint32_t>(segments.width);
   const auto share = [&](uint32_t slot) {
     return mapper.share(first_group + slot,

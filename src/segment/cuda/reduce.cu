@@ -2,6 +2,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "core/kernel/ordered_key.h"
 #include "segment/cuda/bucketed_sum.cuh"
 #include "segment/cuda/hot_groups.cuh"
 #include "segment/cuda/hub_copies.cuh"
@@ -68,13 +69,10 @@ struct AtomicExtreme {
   }
 
  private:
-  static constexpr uint32_t kSign = 0x80000000U;
-
-  static __device__ uint32_t rank(int32_t value) { return static_cast<uint32_t>(value) ^ kSign; }
-  static __device__ uint32_t rank(float value) {
-    const uint32_t bits = value == 0 ? 0 : __float_as_uint(value);
-    const uint32_t ordered = (bits & kSign) != 0 ? ~bits : bits | kSign;
-    return isnan(value) ? ~0U : ordered;
+  // -0 ties with 0.
+  template <class A>
+  static __device__ uint32_t rank(A value) {
+    return kernel::ordered_key(value == 0 ? A{0} : value);
   }
 };
 

@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "core/kernel/cuda/lanes.cuh"
+#include "core/kernel/cuda/ptx.cuh"
 #include "core/kernel/cuda/warp.cuh"
 #include "segment/cuda/spaced.cuh"
 #include "segment/segments.h"
@@ -223,8 +224,8 @@ class RowAddresses {
         ordered_(segments.order != nullptr),
         width_(static_cast<uint32_t>(segments.width)),
         first_position_(ordered_ ? 0 : tile.first_row),
-        origin_(
-            kernel::cuda::keep(segments.row_offset(place.slice, first_position_) + place.column)) {}
+        origin_(kernel::cuda::keep_in_register(segments.row_offset(place.slice, first_position_) +
+                                               place.column)) {}
 
   // A row's distance from the origin, from which the other two follow.
   [[nodiscard]] __device__ __forceinline__ uint32_t locate(int row) const {

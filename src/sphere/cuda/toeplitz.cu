@@ -1,16 +1,18 @@
-// DISCO's sparse stage as Toeplitz blocks on tensor cores.
+// DISCO's sparse stage as an implicit GEMM with Toeplitz weights, on mma.sync. kernels.h defines
+// segments, strips and bands. A is the source, with a row for each segment, and B the weights, with
+// a column for each result.
 //
-// A block owns one band, whose weights it streams through shared memory. A team of its warps owns
-// 16 kTiles consecutive segments, counted across planes, so the number of channels does not matter.
-// Neighbouring segments overlap, and each lane reads its quads straight from the cache, in the
-// source's own layout and dtype. Near the poles a band has thousands of steps; there a team has
-// several warps, which take the steps in turn and add up their sums in a fixed order.
+// A block owns one band, whose weights it streams through two stages of shared memory. A team of
+// its warps owns 16 kTiles consecutive segments, counted across planes, so the number of channels
+// does not matter. Neighbouring segments overlap, so each lane reads its A fragments straight from
+// the cache, in the source's own layout and dtype. A team is one warp, except near the poles, where
+// a band has thousands of steps. There several warps take the steps in turn (split-K), and add up
+// their accumulators in a fixed order.
 #include <algorithm>
 #include <cstdint>
 
-#include <cuda_pipeline_primitives.h>
-
-#include "sphere/cuda/scaled_products.cuh"
+#include "core/kernel/cuda/fast_divisor.cuh"
+#include "sphere/cuda/mma_3xfp16.cuh"
 #include "sphere/kernels.h"
 
 namespace offgrid::sphere {
@@ -24,59 +26,37 @@ constexpr int kTeamBits = 2;
 constexpr int kWarps = 1 << kTeamBits;
 constexpr int kMaxRuns = 2 * (kTeamBits + 1);
 
-// Divides numbers below 2^31 in two instructions.
-class Divisor {
- public:
-  Divisor() = default;
-  explicit Divisor(int64_t divisor) : value(static_cast<int>(divisor)) {
-    while ((int64_t{1} << (shift_ - 31)) < divisor) {
-      ++shift_;
-    }
-    factor_ = static_cast<uint32_t>(ceil_div<uint64_t>(uint64_t{1} << shift_, divisor));
-  }
-
-  [[nodiscard]] __device__ __forceinline__ int quotient(int number) const {
-    return static_cast<int>(uint64_t{factor_} * static_cast<uint32_t>(number) >> shift_);
-  }
-
-  int value = 0;
-
- private:
-  uint32_t factor_ = 0;
-  int shift_ = 31;
-};
-
 // Consecutive bands whose teams are of one size.
 struct BandRun {
   int first_band;
   int direction;
   int team_bits;  // a team has 2^team_bits warps
-  Divisor blocks_per_band;
+  FastDivisor blocks_per_band;
 };
 
 struct BandRuns {
   BandRun runs[kMaxRuns];
   uint32_t first_blocks[kMaxRuns];  // rising; those of unused runs are beyond the grid
-  Divisor segments;
+  FastDivisor segments;
 };
 
-template <class Products, int kStrips>
-struct Layout {
-  using Element = typename Products::Element;
-  using Sums = Lanes<typename Products::Sum, kQuad>;
+template <class Mma, int kStrips>
+struct TileSizes {
+  using Element = typename Mma::Element;
+  using Acc = Lanes<typename Mma::Sum, kVec4>;
   static constexpr int kTiles = 8 / sizeof(Element);
   // As many as the sums leave registers for.
-  static constexpr int kBlocksAtOnce = kTiles == 4 ? 512 / (88 + 16 * kStrips) : 1 + kTiles;
+  static constexpr int kBlocksPerSm = kTiles == 4 ? 512 / (88 + 16 * kStrips) : 1 + kTiles;
   static constexpr int kChunkSteps = sizeof(Element) == 2 ? 2 * kWarps : kWarps;
   static constexpr int kStepBytes = kStrips * kStepValues * static_cast<int>(sizeof(Element));
   static constexpr int kChunkBytes = kChunkSteps * kStepBytes;
   static constexpr int kSharedBytes =
-      kernel::max<int>(2 * kChunkBytes, kWarps * kWarpSize * kTiles * sizeof(Sums));
+      kernel::max<int>(2 * kChunkBytes, kWarps * kWarpSize * kTiles * sizeof(Acc));
 };
 
 // The segments of one team.
-struct Share {
-  Divisor segments;
+struct TeamRows {
+  FastDivisor segments;
   int first_plane;
   int first_segment;
   int planes_left;  // not positive for a team beyond the end
@@ -86,7 +66,7 @@ struct Share {
   __device__ __forceinline__ void each_segment(const Body& body) const {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      const int place = first_segment + own_row() + i * kTileRows / 2;
+      const int place = first_segment + group_id() + i * kMmaM / 2;
       const int plane = segments.quotient(place);
       body(i, plane, place - plane * segments.value);
     }
@@ -94,31 +74,31 @@ struct Share {
 };
 
 template <class Source, int kRows>
-class SourceReader {
+class SourceLoader {
  public:
-  __device__ SourceReader(const ToeplitzParams& p, const Share& share)
-      : base_(pinned(static_cast<const Source*>(p.planes.source) +
-                     share.first_plane * p.source_plane)) {
-    share.each_segment<kRows>([&](int i, int plane, int segment) {
-      positions_[i] = pinned(segment * p.source_advance);
-      offsets_[i] =
-          pinned((plane < share.planes_left ? plane : 0) * static_cast<uint32_t>(p.source_plane) +
-                 positions_[i]);
+  __device__ SourceLoader(const ToeplitzParams& p, const TeamRows& rows)
+      : base_(keep_in_register(static_cast<const Source*>(p.planes.source) +
+                               rows.first_plane * p.source_plane)) {
+    rows.each_segment<kRows>([&](int i, int plane, int segment) {
+      positions_[i] = keep_in_register(segment * p.source_advance);
+      offsets_[i] = keep_in_register((plane < rows.planes_left ? plane : 0) *
+                                         static_cast<uint32_t>(p.source_plane) +
+                                     positions_[i]);
     });
   }
 
-  __device__ __forceinline__ void fetch(const ToeplitzParams& p, int2 quad) {
-    const uint32_t before_seam = static_cast<uint32_t>(quad.x) * p.source_pitch + quad.y;
+  __device__ __forceinline__ void fetch(const ToeplitzParams& p, int2 vec4) {
+    const uint32_t before_seam = static_cast<uint32_t>(vec4.x) * p.source_pitch + vec4.y;
     const uint32_t after_seam = before_seam - p.source_pitch;
-    const uint32_t seam = p.source_pitch - quad.y;
+    const uint32_t seam = p.source_pitch - vec4.y;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       raw[i] =
-          Quads::fetch(base_ + (offsets_[i] + (positions_[i] < seam ? before_seam : after_seam)));
+          Vec4::fetch(base_ + (offsets_[i] + (positions_[i] < seam ? before_seam : after_seam)));
     }
   }
 
-  RawQuad<Source> raw[kRows];
+  RawVec4<Source> raw[kRows];
 
  private:
   const Source* base_;
@@ -126,47 +106,28 @@ class SourceReader {
   uint32_t positions_[kRows];
 };
 
-template <class L, int kStrips>
-__device__ __forceinline__ void add_up_team(typename L::Sums (&sums)[kStrips][L::kTiles],
+template <class Sizes, int kStrips>
+__device__ __forceinline__ void reduce_team(typename Sizes::Acc (&acc)[kStrips][Sizes::kTiles],
                                             int team_warps) {
-  auto* own = dynamic_shared<typename L::Sums>() + (warp_id() * L::kTiles * kWarpSize + lane_id());
+  auto* own =
+      dynamic_shared<typename Sizes::Acc>() + (warp_id() * Sizes::kTiles * kWarpSize + lane_id());
   const bool leads = warp_id() % team_warps == 0;
 #pragma unroll
   for (int strip = 0; strip < kStrips; ++strip) {
     __syncthreads();
 #pragma unroll
-    for (int tile = 0; tile < L::kTiles; ++tile) {
-      own[tile * kWarpSize] = sums[strip][tile];
+    for (int tile = 0; tile < Sizes::kTiles; ++tile) {
+      own[tile * kWarpSize] = acc[strip][tile];
     }
     __syncthreads();
 #pragma unroll 1
     for (int other = 1; leads && other < team_warps; ++other) {
 #pragma unroll
-      for (int tile = 0; tile < L::kTiles; ++tile) {
-        sums[strip][tile] = sums[strip][tile] + own[(other * L::kTiles + tile) * kWarpSize];
+      for (int tile = 0; tile < Sizes::kTiles; ++tile) {
+        acc[strip][tile] = acc[strip][tile] + own[(other * Sizes::kTiles + tile) * kWarpSize];
       }
     }
   }
-}
-
-// A plain `if` around each store would become a branch.
-template <class T>
-__device__ __forceinline__ void store_if(bool wanted, void* target, const T& value) {
-  const int flag = wanted ? 1 : 0;
-#define OFFGRID_STORE_IF(type, operands)                                                         \
-  "{.reg .pred wanted; setp.ne.s32 wanted, %0, 0; @wanted st.global.cs." type " [%1], " operands \
-  ";}"
-  if constexpr (sizeof(T) == 2) {
-    asm volatile(OFFGRID_STORE_IF("b16", "%2")::"r"(flag), "l"(target),
-                 "h"(bit_cast<uint16_t>(value)));
-  } else if constexpr (sizeof(T) == 4) {
-    asm volatile(OFFGRID_STORE_IF("b32", "%2")::"r"(flag), "l"(target),
-                 "r"(bit_cast<uint32_t>(value)));
-  } else {
-    asm volatile(OFFGRID_STORE_IF("b64", "%2")::"r"(flag), "l"(target),
-                 "l"(bit_cast<uint64_t>(value)));
-  }
-#undef OFFGRID_STORE_IF
 }
 
 template <class Target, class Sum>
@@ -179,35 +140,35 @@ __device__ __forceinline__ Lanes<Target, 2> rounded(Sum first, Sum second) {
 }
 
 // Undoes the scaling of float16 weights, and adds the bias.
-template <class Products, class L, int kStrips>
-__device__ __forceinline__ void finish(const ToeplitzParams& p, const Share& share,
-                                       const Strip (&strips)[kStrips],
-                                       typename L::Sums (&sums)[kStrips][L::kTiles]) {
-  using Sum = kernel::Accumulator<typename L::Element>;
-  constexpr bool kIsScaled = std::is_same_v<Products, ScaledProducts>;
-  constexpr float kUnit = kIsScaled ? 1 << ScaledProducts::kHeadroomBits : 1;
-  if (!kIsScaled && !std::is_same_v<typename L::Element, kernel::Half> &&
+template <class Mma, class Sizes, int kStrips>
+__device__ __forceinline__ void scale_and_add_bias(
+    const ToeplitzParams& p, const TeamRows& rows, const Strip (&strips)[kStrips],
+    typename Sizes::Acc (&acc)[kStrips][Sizes::kTiles]) {
+  using Sum = kernel::Accumulator<typename Sizes::Element>;
+  constexpr bool kIsScaled = std::is_same_v<Mma, Mma3xFp16>;
+  constexpr float kUnit = kIsScaled ? 1 << Mma3xFp16::kHeadroomBits : 1;
+  if (!kIsScaled && !std::is_same_v<typename Sizes::Element, kernel::Half> &&
       p.planes.bias == nullptr) {
     return;
   }
-  share.each_segment<2 * L::kTiles>([&](int i, int plane, int) {
-    const auto channel = static_cast<uint32_t>(p.planes.first_channel + share.first_plane + plane);
+  rows.each_segment<2 * Sizes::kTiles>([&](int i, int plane, int) {
+    const auto channel = static_cast<uint32_t>(p.planes.first_channel + rows.first_plane + plane);
     const Sum bias = p.planes.bias == nullptr
                          ? 0
                          : static_cast<const Sum*>(
                                p.planes.bias)[channel % static_cast<uint32_t>(p.planes.channels)];
 #pragma unroll
     for (int e = 0; e < 2 * kStrips; ++e) {
-      Sum& sum = sums[e / 2][i / 2].lane[i % 2 * 2 + e % 2];
+      Sum& sum = acc[e / 2][i / 2].lane[i % 2 * 2 + e % 2];
       sum = sum * (strips[e / 2].scale * kUnit) + bias;
     }
   });
 }
 
-template <class Target, bool kInPairs, class Sums, int kStrips, int kTiles>
-__device__ __forceinline__ void store(const ToeplitzParams& p, const Share& share,
+template <class Target, bool kInPairs, class Acc, int kStrips, int kTiles>
+__device__ __forceinline__ void store(const ToeplitzParams& p, const TeamRows& rows,
                                       const Strip (&strips)[kStrips],
-                                      const Sums (&sums)[kStrips][kTiles]) {
+                                      const Acc (&acc)[kStrips][kTiles]) {
   const uint32_t plane_size = p.target_plane * p.target_kernels;
   uint32_t starts[kStrips];
   int columns[kStrips];
@@ -219,15 +180,15 @@ __device__ __forceinline__ void store(const ToeplitzParams& p, const Share& shar
                 strip.column;
     columns[s] = strip.row < 0 ? p.target_columns : strip.column;
   }
-  share.each_segment<2 * kTiles>([&](int i, int plane, int segment) {
-    const int column = segment * p.target_advance + 2 * own_quad();
-    const int room = plane < share.planes_left ? p.target_columns - column : 0;
-    Target* ring = pinned(static_cast<Target*>(p.planes.target) +
-                          (int64_t{share.first_plane + plane} * plane_size + column));
+  rows.each_segment<2 * kTiles>([&](int i, int plane, int segment) {
+    const int column = segment * p.target_advance + 2 * thread_in_group();
+    const int room = plane < rows.planes_left ? p.target_columns - column : 0;
+    Target* ring = keep_in_register(static_cast<Target*>(p.planes.target) +
+                                    (int64_t{rows.first_plane + plane} * plane_size + column));
 #pragma unroll
     for (int s = 0; s < kStrips; ++s) {
       const auto pair =
-          rounded<Target>(sums[s][i / 2].lane[i % 2 * 2], sums[s][i / 2].lane[i % 2 * 2 + 1]);
+          rounded<Target>(acc[s][i / 2].lane[i % 2 * 2], acc[s][i / 2].lane[i % 2 * 2 + 1]);
       if constexpr (kInPairs && sizeof pair <= sizeof(uint64_t)) {
         store_if(columns[s] < room, ring + starts[s], pair);
       } else {
@@ -238,12 +199,12 @@ __device__ __forceinline__ void store(const ToeplitzParams& p, const Share& shar
   });
 }
 
-template <class Products, class Source, int kStrips>
-__global__ void __launch_bounds__(kWarps* kWarpSize, (Layout<Products, kStrips>::kBlocksAtOnce))
+template <class Mma, class Source, int kStrips>
+__global__ void __launch_bounds__(kWarps* kWarpSize, (TileSizes<Mma, kStrips>::kBlocksPerSm))
     toeplitz(const __grid_constant__ ToeplitzParams p, const __grid_constant__ BandRuns runs) {
-  using L = Layout<Products, kStrips>;
-  using Element = typename L::Element;
-  constexpr int kTiles = L::kTiles;
+  using Sizes = TileSizes<Mma, kStrips>;
+  using Element = typename Sizes::Element;
+  constexpr int kTiles = Sizes::kTiles;
   int which = -1;
 #pragma unroll
   for (const uint32_t first_block : runs.first_blocks) {
@@ -255,91 +216,90 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, (Layout<Products, kStrips>:
   const int band = run.first_band + run.direction * bands_before;
   const int first_step = __ldg(p.step_starts + band);
   const int steps = __ldg(p.step_starts + band + 1) - first_step;
+  static_assert(sizeof(Strip) == kAccessBytes);
   __shared__ Strip shared_strips[kStrips];
   if (threadIdx.x < kStrips) {
-    __pipeline_memcpy_async(shared_strips + threadIdx.x, p.strips + (band * kStrips + threadIdx.x),
-                            sizeof(Strip));
+    cp_async(shared_address(shared_strips + threadIdx.x),
+             p.strips + (band * kStrips + threadIdx.x));
   }
 
   const int team_warps = 1 << run.team_bits;
   const int warp = (block - bands_before * run.blocks_per_band.value) * kWarps + warp_id();
   const int member = warp & (team_warps - 1);
-  const int first_segment = (warp >> run.team_bits) * kTiles * kTileRows;
+  const int first_segment = (warp >> run.team_bits) * kTiles * kMmaM;
   const int first_plane = runs.segments.quotient(first_segment);
-  const Share share{runs.segments, first_plane, first_segment - first_plane * p.segments,
-                    static_cast<int>(p.planes.count) - first_plane};
+  const TeamRows rows{runs.segments, first_plane, first_segment - first_plane * p.segments,
+                      static_cast<int>(p.planes.count) - first_plane};
 
   char* shared = dynamic_shared<char>();
-  const char* weights = static_cast<const char*>(p.weights) + int64_t{first_step} * L::kStepBytes;
+  const char* weights =
+      static_cast<const char*>(p.weights) + int64_t{first_step} * Sizes::kStepBytes;
   const auto stage = [&](int chunk) {
-    const int bytes = min(L::kChunkSteps, steps - chunk * L::kChunkSteps) * L::kStepBytes;
+    const int bytes =
+        min(Sizes::kChunkSteps, steps - chunk * Sizes::kChunkSteps) * Sizes::kStepBytes;
     for (int i = thread_in_block() * 16; i < bytes; i += kWarps * kWarpSize * 16) {
-      __pipeline_memcpy_async(shared + (chunk % 2 * L::kChunkBytes + i),
-                              weights + (int64_t{chunk} * L::kChunkBytes + i), 16);
+      cp_async(shared_address(shared + (chunk % 2 * Sizes::kChunkBytes + i)),
+               weights + (int64_t{chunk} * Sizes::kChunkBytes + i));
     }
-    __pipeline_commit();
   };
   stage(0);
 
-  // Cells are fetched one step ahead, and their places two.
-  const int2* quads =
-      reinterpret_cast<const int2*>(p.quads) + (int64_t{first_step} * kStepQuads + own_quad());
-  const auto quad_at = [&](int at) { return __ldg(quads + min(at, steps - 1) * kStepQuads); };
-  int step = share.planes_left > 0 ? member : steps;
-  SourceReader<Source, 2 * kTiles> reader(p, share);
-  int2 quad{};
+  // The source is fetched one step ahead, and its addresses two.
+  const int2* vec4s = reinterpret_cast<const int2*>(p.vec4s) +
+                      (int64_t{first_step} * kStepVectors + thread_in_group());
+  const auto vec4_at = [&](int at) { return __ldg(vec4s + min(at, steps - 1) * kStepVectors); };
+  int step = rows.planes_left > 0 ? member : steps;
+  SourceLoader<Source, 2 * kTiles> loader(p, rows);
+  int2 vec4{};
   if (step < steps) {
-    const int2 first = quad_at(step);
-    quad = quad_at(step + team_warps);
-    reader.fetch(p, first);
+    const int2 first = vec4_at(step);
+    vec4 = vec4_at(step + team_warps);
+    loader.fetch(p, first);
   }
 
-  typename L::Sums sums[kStrips][kTiles]{};
-  for (int chunk = 0; chunk == 0 || chunk * L::kChunkSteps < steps; ++chunk) {
-    __pipeline_wait_prior(0);
-    __syncthreads();
+  typename Sizes::Acc acc[kStrips][kTiles]{};
+  for (int chunk = 0; chunk == 0 || chunk * Sizes::kChunkSteps < steps; ++chunk) {
+    cp_async_wait_block();
     stage(chunk + 1);
-    const int end = min(steps, (chunk + 1) * L::kChunkSteps);
+    const int end = min(steps, (chunk + 1) * Sizes::kChunkSteps);
 #pragma unroll 1
     for (; step < end; step += team_warps) {
-      typename Products::Left cells[kTiles];
+      typename Mma::FragA a[kTiles];
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
-        cells[tile] =
-            Products::template left<Source>(reader.raw[2 * tile], reader.raw[2 * tile + 1]);
+        a[tile] = Mma::template frag_a<Source>(loader.raw[2 * tile], loader.raw[2 * tile + 1]);
       }
       if (step + team_warps < steps) {
-        reader.fetch(p, quad);
-        quad = quad_at(step + 2 * team_warps);
+        loader.fetch(p, vec4);
+        vec4 = vec4_at(step + 2 * team_warps);
       }
       const auto* own =
-          reinterpret_cast<const RawQuad<Element>*>(
-              shared + static_cast<unsigned>(step) % (2 * L::kChunkSteps) * L::kStepBytes) +
+          reinterpret_cast<const RawVec4<Element>*>(
+              shared + static_cast<unsigned>(step) % (2 * Sizes::kChunkSteps) * Sizes::kStepBytes) +
           lane_id();
 #pragma unroll
       for (int first = 0; first < kStrips; first += 3) {
-        const auto block_of = [&](int strip) {
-          return Products::template right<Element>(own[strip * kWarpSize]);
+        const auto frag_b_of = [&](int strip) {
+          return Mma::template frag_b<Element>(own[strip * kWarpSize]);
         };
-        const typename Products::Right blocks[]{block_of(first), block_of(first + 1),
-                                                block_of(first + 2)};
-        accumulate<Products>(cells, blocks, [&](int tile, int strip) -> typename L::Sums& {
-          return sums[first + strip][tile];
+        const typename Mma::FragB b[]{frag_b_of(first), frag_b_of(first + 1), frag_b_of(first + 2)};
+        warp_gemm<Mma>(a, b, [&](int tile, int strip) -> typename Sizes::Acc& {
+          return acc[first + strip][tile];
         });
       }
     }
   }
 
   if (team_warps > 1) {
-    add_up_team<L>(sums, team_warps);
+    reduce_team<Sizes>(acc, team_warps);
   }
   if (member == 0) {
-    finish<Products, L>(p, share, shared_strips, sums);
-    with_target<Products>(p.target_dtype, [&](auto element) {
+    scale_and_add_bias<Mma, Sizes>(p, rows, shared_strips, acc);
+    with_target<Mma>(p.target_dtype, [&](auto element) {
       if (p.target_columns % 2 == 0) {
-        store<decltype(element), true>(p, share, shared_strips, sums);
+        store<decltype(element), true>(p, rows, shared_strips, acc);
       } else {
-        store<decltype(element), false>(p, share, shared_strips, sums);
+        store<decltype(element), false>(p, rows, shared_strips, acc);
       }
     });
   }
@@ -376,7 +336,7 @@ int64_t order_bands(const ToeplitzParams& p, int64_t teams, BandRuns& order) {
     const auto add = [&](int& next, int direction, int last) {
       if (const int bands = (last - next) * direction + 1; bands > 0) {
         order.first_blocks[count] = static_cast<uint32_t>(blocks);
-        order.runs[count++] = {next, direction, bits, Divisor(per_band)};
+        order.runs[count++] = {next, direction, bits, FastDivisor(per_band)};
         blocks += int64_t{bands} * per_band;
         next = last + direction;
       }
@@ -387,37 +347,37 @@ int64_t order_bands(const ToeplitzParams& p, int64_t teams, BandRuns& order) {
   return blocks;
 }
 
-template <class Products, class Source, int kStrips>
+template <class Mma, class Source, int kStrips>
 void launch_strips(const ToeplitzParams& p, const kernel::CudaContext& context) {
-  using L = Layout<Products, kStrips>;
+  using Sizes = TileSizes<Mma, kStrips>;
 
-  const auto teams = ceil_div<int64_t>(p.planes.count * p.segments, L::kTiles * kTileRows);
+  const auto teams = ceil_div<int64_t>(p.planes.count * p.segments, Sizes::kTiles * kMmaM);
   BandRuns order{};
-  order.segments = Divisor(p.segments);
+  order.segments = FastDivisor(p.segments);
   const int64_t blocks = order_bands(p, teams, order);
-  launch(toeplitz<Products, Source, kStrips>, blocks,
-         BlockShape{kWarps * kWarpSize, L::kSharedBytes}, context, p, order);
+  launch(toeplitz<Mma, Source, kStrips>, blocks,
+         BlockShape{kWarps * kWarpSize, Sizes::kSharedBytes}, context, p, order);
 }
 
 }  // namespace
 
 void run(const ToeplitzParams& params, const kernel::CudaContext& context) {
-  const auto with = [&](auto products, auto source) {
-    using Products = std::conditional_t<std::is_same_v<decltype(products), FloatProducts<true>>,
-                                        ScaledProducts, decltype(products)>;
+  const auto with = [&](auto mma, auto source) {
+    using Mma =
+        std::conditional_t<std::is_same_v<decltype(mma), MmaTf32<true>>, Mma3xFp16, decltype(mma)>;
     using Source = decltype(source);
     if (params.strips_per_band == 3) {
-      launch_strips<Products, Source, 3>(params, context);
+      launch_strips<Mma, Source, 3>(params, context);
     } else if (params.strips_per_band == 6) {
-      launch_strips<Products, Source, 6>(params, context);
+      launch_strips<Mma, Source, 6>(params, context);
     } else {
-      launch_strips<Products, Source, 9>(params, context);
+      launch_strips<Mma, Source, 9>(params, context);
     }
   };
   if (params.arithmetic.dtype == DType::kDouble) {
-    with(DoubleProducts{}, double{});
+    with(MmaDouble{}, double{});
   } else {
-    visit_products(params.arithmetic, params.source_dtype, with);
+    visit_mma(params.arithmetic, params.source_dtype, with);
   }
 }
 

@@ -47,8 +47,8 @@ class AllGather {
   __device__ __forceinline__ void prepare([[maybe_unused]] const Cluster& cluster) {
 #if __CUDA_ARCH__ >= 900
     if (cluster.size > 1) {
-      Mbarrier{address_of(&barrier_)}.prepare(1);
-      asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+      barrier_.init(1);
+      ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
     }
 #endif
   }
@@ -59,30 +59,17 @@ class AllGather {
                                        [[maybe_unused]] int other, Part& place, const Part& part) {
 #if __CUDA_ARCH__ >= 900
     if (cluster.size > 1) {
-      const uint32_t target = in_block(&place, other);
-      const uint32_t barrier = in_block(&barrier_, other);
+      Part* target = cooperative_groups::cluster_group::map_shared_rank(&place, other);
+      Mbarrier& barrier = *cooperative_groups::cluster_group::map_shared_rank(&barrier_, other);
       if constexpr (alignof(Part) == sizeof(uint4)) {
 #pragma unroll
         for (uint32_t i = 0; i < sizeof(Part) / sizeof(uint4); ++i) {
           const uint4 words = reinterpret_cast<const uint4*>(&part)[i];
-          asm volatile(
-              "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], "
-              "{%1, %2, %3, %4}, [%5];" ::"r"(target + 16 * i),
-              "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w), "r"(barrier)
-              : "memory");
+          const uint32_t vector[]{words.x, words.y, words.z, words.w};
+          barrier.store_async(reinterpret_cast<uint32_t*>(target) + 4 * i, vector);
         }
-      } else if constexpr (sizeof(Part) == sizeof(int64_t)) {
-        asm volatile(
-            "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];" ::"r"(
-                target),
-            "l"(part), "r"(barrier)
-            : "memory");
       } else {
-        asm volatile(
-            "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
-                target),
-            "r"(part), "r"(barrier)
-            : "memory");
+        barrier.store_async(target, part);
       }
       return;
     }
@@ -96,11 +83,10 @@ class AllGather {
                                        [[maybe_unused]] int use) {
 #if __CUDA_ARCH__ >= 900
     if (cluster.size > 1) {
-      const Mbarrier mbarrier{address_of(&barrier_)};
       if (threadIdx.x == 0) {
-        mbarrier.arrive_expect_tx(sizeof(T));
+        barrier_.arrive_expect_tx(sizeof(T));
       }
-      mbarrier.wait(use % 2);
+      barrier_.wait(use % 2);
       return;
     }
 #endif
@@ -108,17 +94,7 @@ class AllGather {
   }
 
  private:
-  static __device__ __forceinline__ uint32_t address_of(const void* own) {
-    return static_cast<uint32_t>(__cvta_generic_to_shared(own));
-  }
-
-  static __device__ __forceinline__ uint32_t in_block(const void* own, int other) {
-    uint32_t address = 0;  // NOLINT(misc-const-correctness): the asm writes it
-    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(address_of(own)), "r"(other));
-    return address;
-  }
-
-  uint64_t barrier_;
+  Mbarrier barrier_;
 };
 
 }  // namespace offgrid::kernel::cuda

@@ -58,6 +58,7 @@ struct Words {
   Word word[kCount];
 };
 
+// cuda::std::bit_cast came after the oldest toolkit that we support.
 template <class To, class From>
 __device__ __forceinline__ To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));

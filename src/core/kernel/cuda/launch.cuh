@@ -50,6 +50,7 @@ void launch(void (*entry)(Params...), int64_t blocks, BlockShape shape, const Cu
         args...);
   }
   check_status(cudaGetLastError(), context);
+  log_launch(reinterpret_cast<const void*>(entry), shape.cluster > 1);
 }
 
 template <class... Params, class... Args>
@@ -75,13 +76,6 @@ __device__ __forceinline__ int warp_id() { return thread_in_block() / kWarpSize;
 __device__ __forceinline__ int warps_in_block() { return static_cast<int>(blockDim.x) / kWarpSize; }
 __device__ __forceinline__ int64_t thread_in_grid() {
   return static_cast<int64_t>(blockIdx.x) * blockDim.x + threadIdx.x;
-}
-
-// Keeps `value` in registers. The compiler would otherwise repeat the 64-bit arithmetic behind it
-// at every use.
-__device__ __forceinline__ int64_t keep(int64_t value) {
-  asm volatile("" : "+l"(value));
-  return value;
 }
 
 // An entry that is not read again, and so should not push anything out of the cache.

@@ -1,5 +1,5 @@
-// One warp's matrix instructions, which sm_80 and newer have. Lane 4 g + q holds sums for rows g
-// and g + 8 and columns 2 q and 2 q + 1, in that order.
+// One warp's matrix instructions, which sm_80 and newer have. Lane 4 g + t holds accumulators
+// for rows g and g + 8 and columns 2 t and 2 t + 1, in that order.
 #pragma once
 
 #include <cstdint>

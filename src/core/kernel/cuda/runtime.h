@@ -11,6 +11,9 @@ namespace offgrid::kernel::cuda {
 void check_status(int status, const CudaContext& context);
 void check_grid(int64_t blocks, const CudaContext& context);
 
+// Tells core::KernelLog, if a test has one.
+void log_launch(const void* entry, bool has_cluster);
+
 // What a kernel with dynamic shared memory may declare besides.
 constexpr int kStaticSharedBytes = 1024;
 

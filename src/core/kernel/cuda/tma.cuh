@@ -1,14 +1,16 @@
 // Hopper's Tensor Memory Accelerator (TMA): one thread asks for a box of a tensor, and a barrier in
-// shared memory tells the block when it has arrived. Shared memory is named by 32-bit addresses
-// throughout.
+// shared memory tells the block when it has arrived.
 #pragma once
 
 #include <cstdint>
 
 #include <cuda.h>
+#include <cuda/ptx>
 #include <cuda_runtime.h>
 
 namespace offgrid::kernel::cuda {
+
+namespace ptx = ::cuda::ptx;
 
 // A box has rows of this many bytes. TMA swizzles them: the 16-byte piece i of row r lands
 // at i ^ r % 8. So a box must start at a multiple of 8 rows in shared memory.
@@ -34,51 +36,43 @@ inline bool encode_tensor_map(CUtensorMap& map, void* data, const cuuint64_t (&s
 }
 
 // Orders this thread's writes to shared memory before what TMA or wgmma does there.
-__device__ __forceinline__ void fence_proxy_async() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
+__device__ __forceinline__ void fence_proxy_async() { ptx::fence_proxy_async(ptx::space_shared); }
 
-// A phase ends when each sender has announced its bytes and all of them are in.
-struct Mbarrier {
-  static constexpr int kBytes = 8;
+// It lives in shared memory. A phase ends when each sender has announced its bytes and all of them
+// are in.
+class Mbarrier {
+ public:
+  __device__ __forceinline__ void init(uint32_t senders) { ptx::mbarrier_init(&state_, senders); }
 
-  uint32_t address;
-
-  __device__ __forceinline__ void prepare(int senders) const {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(senders) : "memory");
-  }
-
-  __device__ __forceinline__ void arrive_expect_tx(int bytes) const {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
-                 : "memory");
+  __device__ __forceinline__ void arrive_expect_tx(uint32_t bytes) {
+    ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &state_,
+                                   bytes);
   }
 
   // Phases take turns at parity 0 and 1.
-  __device__ __forceinline__ void wait(int parity) const {
-    asm volatile(
-        "{.reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; "
-        "@!done bra AGAIN;}" ::"r"(address),
-        "r"(parity)
-        : "memory");
+  __device__ __forceinline__ void wait(uint32_t parity) {
+    while (!ptx::mbarrier_try_wait_parity(&state_, parity)) {
+    }
   }
 
-  __device__ __forceinline__ void tma_load(uint32_t target, const CUtensorMap& map,
-                                           int4 corner) const {
-    asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], "
-        "[%1, {%2, %3, %4, %5}], [%6];" ::"r"(target),
-        "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(address)
-        : "memory");
+  __device__ __forceinline__ void tma_load(void* target, const CUtensorMap& map,
+                                           const int32_t (&corner)[4]) {
+    ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, target, &map, corner, &state_);
   }
 
   // Both addresses and the size are multiples of 16.
-  __device__ __forceinline__ void bulk_load(uint32_t target, const void* source, int bytes) const {
-    asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-            "r"(target),
-        "l"(source), "r"(bytes), "r"(address)
-        : "memory");
+  __device__ __forceinline__ void bulk_load(void* target, const void* source, uint32_t bytes) {
+    ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, target, source, bytes, &state_);
   }
+
+  // Stores to another block of the cluster, in which both `target` and this barrier lie.
+  template <class Word, class Value>
+  __device__ __forceinline__ void store_async(Word* target, const Value& value) {
+    ptx::st_async(target, value, &state_);
+  }
+
+ private:
+  uint64_t state_;
 };
 
 // True in one lane of a converged warp. Unlike a test of the lane's number, it lets the compiler

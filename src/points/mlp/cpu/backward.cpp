@@ -1,5 +1,5 @@
-// A layer's pass rebuilds its input and products, and turns its dy into the gradient of the
-// products. From that it sums the weights' gradient, and hands dy and its sums to the layer below.
+// A layer's pass recomputes its x and z, and turns its dy into dz. From that it sums dW = dz^T x,
+// and leaves dx = dz W, with its sums, as the dy of the layer below.
 #include "points/kernels.h"
 #include "points/mlp/cpu/tile.h"
 
@@ -41,7 +41,7 @@ class Backward {
 
  private:
   struct Space {
-    std::vector<T> of_products;
+    std::vector<T> dz;
     std::vector<T> of_input;
     std::vector<T> of_weight;
   };
@@ -51,20 +51,20 @@ class Backward {
     const int in = padded(layer.in);
     const int out = padded(layer.out);
     for (Space& space : spaces_) {
-      space.of_products.assign(kTileRows * out, 0);
+      space.dz.assign(kTileRows * out, 0);
       space.of_input.resize(kTileRows * in);
       space.of_weight.assign(out * in, 0);
     }
     shares_.run(mlp_, weights_, top, [&](const Tile<T>& tile, int share) {
       Space& space = spaces_[share];
-      differentiate(tile, top, space.of_products.data());
-      add_product(space.of_weight.data(), {space.of_products.data(), 1, out}, tile.input(top), out,
-                  tile.rows, in);
+      differentiate(tile, top, space.dz.data());
+      gemm(space.of_weight.data(), {space.dz.data(), 1, out}, tile.input(top),
+           {.m = out, .n = in, .k = tile.rows});
       if (top > 0 || params_.of_direct != nullptr) {
         std::ranges::fill(space.of_input, 0);
-        add_product(space.of_input.data(), {space.of_products.data(), out, 1},
-                    weights_.backward[top].data(), tile.rows, layer.out, in);
-        hand_down(tile, top, share, space.of_input.data());
+        gemm(space.of_input.data(), {space.dz.data(), out, 1}, weights_.backward[top].data(),
+             {.m = tile.rows, .n = in, .k = layer.out});
+        backward_to_input(tile, top, share, space.of_input.data());
       }
     });
     for (int i = 0; i < layer.out * layer.in; ++i) {
@@ -117,10 +117,10 @@ class Backward {
       Pack<T> first{};
       Pack<T> second{};
       for (int row = 0; row < tile.rows; ++row) {
-        const Pack<T> product = tile.product(layer, row, channel);
-        const Pack<T> passed = norms.if_active(product, of_output(row, channel));
+        const Pack<T> z = tile.z_at(layer, row, channel);
+        const Pack<T> passed = norms.if_active(z, of_output(row, channel));
         first += passed;
-        second += passed * (product - norms.mean);
+        second += passed * (z - norms.mean);
         if (dy != nullptr) {
           Simd::put(dy + row * tile.width(layer) + channel, passed);
         }
@@ -131,27 +131,27 @@ class Backward {
     }
   }
 
-  void differentiate(const Tile<T>& tile, int top, T* of_products) const {
+  void differentiate(const Tile<T>& tile, int top, T* dz) const {
     const int width = tile.width(top);
     for (int channel = 0; channel < width; channel += kLanes) {
       const PackNorms<T> norms(mlp_, top, channel);
       const Pack<T> offset = Simd::fetch(params_.term<T>(kOffset, mlp_.layers[top]) + channel);
       const Pack<T> slope = Simd::fetch(params_.term<T>(kSlope, mlp_.layers[top]) + channel);
       for (int row = 0; row < tile.rows; ++row) {
-        const Pack<T> product = tile.product(top, row, channel);
+        const Pack<T> z = tile.z_at(top, row, channel);
         const Pack<T> dy = top + 1 == mlp_.depth
-                               ? norms.if_active(product, output_gradient(tile, row, channel))
+                               ? norms.if_active(z, output_gradient(tile, row, channel))
                                : Simd::fetch(buffer(tile, top) + row * width + channel);
-        Simd::put(of_products + row * width + channel,
-                  dy * norms.scale + (slope * (product - norms.mean) + offset));
+        Simd::put(dz + row * width + channel,
+                  dy * norms.scale + (slope * (z - norms.mean) + offset));
       }
     }
     if (top == 0 && params_.keeps_first) {
-      std::copy_n(of_products, tile.rows * width, buffer(tile, 0));
+      std::copy_n(dz, tile.rows * width, buffer(tile, 0));
     }
   }
 
-  void hand_down(const Tile<T>& tile, int top, int share, const T* of_input) {
+  void backward_to_input(const Tile<T>& tile, int top, int share, const T* of_input) {
     const int in = mlp_.layers[top].in;
     if (top > 0) {
       pass_relu(

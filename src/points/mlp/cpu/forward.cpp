@@ -9,11 +9,11 @@ namespace {
 template <class T>
 void add_statistics(const Tile<T>& tile, int layer, Shares& shares, int share) {
   for (int channel = 0; channel < tile.width(layer); channel += kLanes) {
-    const Pack<T> pivot = tile.product(layer, 0, channel);
+    const Pack<T> pivot = tile.z_at(layer, 0, channel);
     Pack<T> sum{};
     Pack<T> squares{};
     for (int row = 1; row < tile.rows; ++row) {
-      const Pack<T> gap = tile.product(layer, row, channel) - pivot;
+      const Pack<T> gap = tile.z_at(layer, row, channel) - pivot;
       sum += gap;
       squares += gap * gap;
     }
@@ -31,21 +31,21 @@ void write_group(const ForwardParams& params, const Tile<T>& tile, const PackNor
   const int last = mlp.depth - 1;
   const int slots = mlp.rows.slots;
   const int64_t target = (tile.first_row + row) / slots * tile.width(last) + channel;
-  Pack<T> result = tile.product(last, row, channel);
+  Pack<T> result = tile.z_at(last, row, channel);
   if (mlp.pool == Pool::kMean) {
     result = norms.output(result);
     for (int slot = 1; slot < slots; ++slot) {
-      result += norms.output(tile.product(last, row + slot, channel));
+      result += norms.output(tile.z_at(last, row + slot, channel));
     }
     result /= static_cast<T>(slots);
   } else {
     const Pack<T> direction = Simd::convert<T>((norms.scale < 0) - (norms.scale > 0));
     Pack<T> winners{};
     for (int slot = 1; slot < slots; ++slot) {
-      const Pack<T> product = tile.product(last, row + slot, channel);
-      const auto wins = (product * direction > result * direction) |
-                        (product != product);  // NOLINT(misc-redundant-expression): NaN
-      result = wins ? product : result;
+      const Pack<T> z = tile.z_at(last, row + slot, channel);
+      const auto wins = (z * direction > result * direction) |
+                        (z != z);  // NOLINT(misc-redundant-expression): NaN
+      result = wins ? z : result;
       winners = wins ? Simd::splat(static_cast<T>(slot)) : winners;
     }
     Simd::store(params.winners + target, Simd::convert<int>(winners));
@@ -64,7 +64,7 @@ void write_output(const ForwardParams& params, const Tile<T>& tile) {
         write_group(params, tile, norms, row, channel);
         continue;
       }
-      const Pack<T> output = norms.output(tile.product(last, row, channel));
+      const Pack<T> output = norms.output(tile.z_at(last, row, channel));
       const auto [first, step] = tile.output_place(row, channel);
       for (int lane = 0; lane < kLanes; ++lane) {
         static_cast<T*>(params.out)[first + lane * step] = output[lane];
@@ -97,10 +97,10 @@ void forward(const ForwardParams& params) {
     }
   });
   if (mlp.pool == Pool::kMax) {
-    kernel::cpu::parallel_for(params.pooled_octets(), 4096, [&](int64_t begin, int64_t end) {
+    kernel::cpu::parallel_for(params.pooled_vec8s(), 4096, [&](int64_t begin, int64_t end) {
       kernel::cpu::vectorised([&] {
-        for (int64_t octet = begin; octet < end; ++octet) {
-          finish_pooled<T>(params, octet);
+        for (int64_t vec8 = begin; vec8 < end; ++vec8) {
+          finish_pooled<T>(params, vec8);
         }
       });
     });

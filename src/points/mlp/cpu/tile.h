@@ -6,51 +6,21 @@
 #include <cstdint>
 #include <vector>
 
-#include "points/cpu/octets.h"
+#include "core/kernel/cpu/gemm.h"
 #include "points/mlp/kernels.h"
+#include "spatial/cpu/vec8.h"
 
 namespace offgrid::points::mlp::cpu {
 
-using points::cpu::kLanes;
-using points::cpu::Pack;
-using points::cpu::Simd;
-using points::cpu::vectorised;
+using kernel::cpu::gemm;
+using spatial::cpu::kLanes;
+using spatial::cpu::Pack;
+using spatial::cpu::Simd;
+using spatial::cpu::vectorised;
 
-// Tiles hold whole groups, and products take their rows four at a time.
+// Tiles hold whole groups.
 constexpr int kTileRows = kMaxSlots;
-constexpr int kRowsAtOnce = 4;
-
-template <class T>
-struct Strided {
-  const T* data;
-  int row_step;
-  int column_step;
-};
-
-// out[rows, columns] += left[rows, depth] right[depth, columns], where columns are padded. It keeps
-// eight registers of sums.
-template <class T>
-void add_product(T* out, Strided<T> left, const T* right, int rows, int depth, int columns) {
-  constexpr int kPacks = sizeof(T) == 4 ? 2 : 1;
-  for (int column = 0; column < columns; column += kPacks * kLanes) {
-    for (int row = 0; row < rows; row += kRowsAtOnce) {
-      Pack<T> sums[kRowsAtOnce * kPacks]{};
-      const T* factors = left.data + row * left.row_step;
-      for (int k = 0; k < depth; ++k) {
-#pragma GCC unroll 8
-        for (int i = 0; i < kRowsAtOnce * kPacks; ++i) {
-          sums[i] += factors[i / kPacks * left.row_step + k * left.column_step] *
-                     Simd::fetch(right + k * columns + column + i % kPacks * kLanes);
-        }
-      }
-#pragma GCC unroll 8
-      for (int i = 0; i < kRowsAtOnce * kPacks; ++i) {
-        T* target = out + (row + i / kPacks) * columns + column + i % kPacks * kLanes;
-        Simd::put(target, Simd::fetch(target) + sums[i]);
-      }
-    }
-  }
-}
+static_assert(kChannelBlock % kernel::cpu::kGemmColumns == 0);
 
 // Each layer's weights, padded, as [in, out] going forward and [out, in] going backward.
 template <class T>
@@ -86,13 +56,11 @@ struct PackNorms {
         shift(Simd::fetch(mlp.norm<T>(kShift, mlp.layers[layer]) + channel)),
         mean(Simd::fetch(mlp.norm<T>(kMean, mlp.layers[layer]) + channel)) {}
 
-  // `value` where the ReLU lets `product` through, else 0.
-  [[nodiscard]] Pack<T> if_active(Pack<T> product, Pack<T> value) const {
-    return product * scale + shift <= 0 ? Pack<T>{} : value;
+  // `value` where the ReLU lets `z` through, else 0.
+  [[nodiscard]] Pack<T> if_active(Pack<T> z, Pack<T> value) const {
+    return z * scale + shift <= 0 ? Pack<T>{} : value;
   }
-  [[nodiscard]] Pack<T> output(Pack<T> product) const {
-    return if_active(product, product * scale + shift);
-  }
+  [[nodiscard]] Pack<T> output(Pack<T> z) const { return if_active(z, z * scale + shift); }
 };
 
 template <class T>
@@ -101,19 +69,19 @@ class Tile {
   Tile(const Mlp& mlp, const Weights<T>& weights) : mlp_(mlp), weights_(weights) {
     for (int i = 0; i < mlp.depth; ++i) {
       inputs_[i].resize(kTileRows * padded(mlp.layers[i].in));
-      products_[i].resize(kTileRows * padded(mlp.layers[i].out));
+      z_[i].resize(kTileRows * padded(mlp.layers[i].out));
     }
   }
 
   static int rows_per_tile(const Mlp& mlp) { return kTileRows / mlp.rows.slots * mlp.rows.slots; }
 
-  // Moves to a tile, and computes the products of the layers up to `top`.
-  void climb(int number, int top) {
+  // Moves to a tile, and computes the pre-activations of the layers up to `top`.
+  void run_layers(int number, int top) {
     first_row = int64_t{number} * rows_per_tile(mlp_);
     rows = static_cast<int>(std::min<int64_t>(rows_per_tile(mlp_), mlp_.rows.count - first_row));
     for (int layer = 0; layer <= top; ++layer) {
       const int in = mlp_.layers[layer].in;
-      std::ranges::fill(products_[layer], 0);
+      std::ranges::fill(z_[layer], 0);
       if (layer == 0) {
         gather();
       }
@@ -121,18 +89,18 @@ class Tile {
         const PackNorms<T> norms(mlp_, layer - 1, channel);
         for (int row = 0; row < rows; ++row) {
           Simd::put(&inputs_[layer][row * padded(in) + channel],
-                    norms.output(product(layer - 1, row, channel)));
+                    norms.output(z_at(layer - 1, row, channel)));
         }
       }
-      add_product(products_[layer].data(), {input(layer), padded(in), 1},
-                  weights_.forward[layer].data(), rows, in, width(layer));
+      gemm(z_[layer].data(), {input(layer), padded(in), 1}, weights_.forward[layer].data(),
+           {.m = rows, .n = width(layer), .k = in});
     }
   }
 
   [[nodiscard]] int width(int layer) const { return padded(mlp_.layers[layer].out); }
   [[nodiscard]] const T* input(int layer) const { return inputs_[layer].data(); }
-  [[nodiscard]] Pack<T> product(int layer, int row, int channel) const {
-    return Simd::fetch(&products_[layer][row * width(layer) + channel]);
+  [[nodiscard]] Pack<T> z_at(int layer, int row, int channel) const {
+    return Simd::fetch(&z_[layer][row * width(layer) + channel]);
   }
 
   // Where a row's channel lies in the unpooled result, and how far on the next channel does.
@@ -153,7 +121,7 @@ class Tile {
     const int in = mlp_.layers[0].in;
     for (int row = 0; row < rows; ++row) {
       const int64_t number = first_row + row;
-      const int64_t source = given.source[number * given.taps];
+      const int64_t source = given.source[number * given.neighbours];
       for (int c = 0; c < in; ++c) {
         const T origin = given.origins != nullptr && c < 3
                              ? static_cast<const T*>(given.origins)[number / given.slots * 3 + c]
@@ -164,11 +132,13 @@ class Tile {
       if (given.addend != nullptr) {
         add_row(row, given.addend, number, 1);
       }
-      for (int64_t entry = number * given.taps;
-           given.table != nullptr && entry < (number + 1) * given.taps; ++entry) {
+      for (int64_t entry = number * given.neighbours;
+           given.table != nullptr && entry < (number + 1) * given.neighbours; ++entry) {
         if (given.source[entry] >= 0) {
           add_row(row, given.table, given.source[entry],
-                  given.tap_weight != nullptr ? static_cast<const T*>(given.tap_weight)[entry] : 1);
+                  given.neighbour_weight != nullptr
+                      ? static_cast<const T*>(given.neighbour_weight)[entry]
+                      : 1);
         }
       }
     }
@@ -177,14 +147,14 @@ class Tile {
   void add_row(int row, const void* table, int64_t source, T weight) {
     for (int channel = 0; channel < width(0); channel += kLanes) {
       const Pack<T> part = Simd::fetch(static_cast<const T*>(table) + source * width(0) + channel);
-      Simd::put(&products_[0][row * width(0) + channel], product(0, row, channel) + weight * part);
+      Simd::put(&z_[0][row * width(0) + channel], z_at(0, row, channel) + weight * part);
     }
   }
 
   const Mlp& mlp_;
   const Weights<T>& weights_;
   std::array<std::vector<T>, kMaxLayers> inputs_;
-  std::array<std::vector<T>, kMaxLayers> products_;
+  std::array<std::vector<T>, kMaxLayers> z_;
 };
 
 // A pass's tiles in fixed shares, one for each thread, so that sums repeat.
@@ -197,7 +167,7 @@ class Shares {
 
   [[nodiscard]] int count() const { return count_; }
 
-  // Clears the moments, and calls body(tile, share) with each tile climbed to `top`.
+  // Clears the moments, and calls body(tile, share) with each tile run up to `top`.
   template <class T, class Body>
   void run(const Mlp& mlp, const Weights<T>& weights, int top, const Body& body) {
     std::ranges::fill(moments_, Moments{});
@@ -206,7 +176,7 @@ class Shares {
       vectorised([&] {
         for (int64_t share = begin; share < end; ++share) {
           for (int64_t i = share * tiles_ / count_; i < (share + 1) * tiles_ / count_; ++i) {
-            tile.climb(static_cast<int>(i), top);
+            tile.run_layers(static_cast<int>(i), top);
             body(tile, static_cast<int>(share));
           }
         }

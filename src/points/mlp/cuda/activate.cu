@@ -1,5 +1,5 @@
-// BatchNorm and ReLU on stored products, in two sweeps each way. A block owns 32 channels of a
-// share of the rows: a lane one channel, and a warp every eighth run of rows.
+// BatchNorm and ReLU on stored pre-activations, in two sweeps each way. A block owns 32 channels of
+// a share of the rows: a lane one channel, and a warp every eighth run of rows.
 #include <algorithm>
 #include <cstdint>
 
@@ -30,18 +30,18 @@ class Column {
 
   [[nodiscard]] __device__ bool exists() const { return channel < params_.layer.out; }
 
-  // Calls body(first row, rows, products, gradients) on each of the thread's runs.
+  // Calls body(first row, rows, z, gradients) on each of the thread's runs.
   template <class Body>
   __device__ __forceinline__ void for_runs(const Body& body) const {
     for (int64_t first = (share * kWarps + warp_id()) * kRun; exists() && first < params_.rows;
          first += shares_ * kWarps * kRun) {
       const auto rows = static_cast<int>(kernel::min<int64_t>(kRun, params_.rows - first));
-      float products[kRun];
+      float z[kRun];
       float gradients[kRun];
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
         const int64_t row = first + kernel::min(i, rows - 1);
-        products[i] = load(params_.products, row);
+        z[i] = load(params_.z, row);
         gradients[i] = params_.gradient != nullptr && params_.slots == 0 && i < rows
                            ? load(params_.gradient, row)
                            : 0;
@@ -49,7 +49,7 @@ class Column {
       if (params_.gradient != nullptr && params_.slots > 0) {
         load_winners_gradients(first, rows, gradients);
       }
-      body(first, rows, products, gradients);
+      body(first, rows, z, gradients);
     }
   }
 
@@ -57,14 +57,14 @@ class Column {
     const bool is_backward = params_.gradient != nullptr;
     const Norms<float> norms = is_backward && exists() ? params_.norms[channel] : Norms<float>{};
     Moments sums{};
-    for_runs([&](int64_t /*first*/, int rows, const float* products, const float* gradients) {
-      const float pivot = is_backward ? norms.mean : products[0];
+    for_runs([&](int64_t /*first*/, int rows, const float* z, const float* gradients) {
+      const float pivot = is_backward ? norms.mean : z[0];
       float first = 0;
       float second = 0;
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
-        const float gap = i < rows ? products[i] - pivot : 0;
-        const float factor = is_backward ? norms.if_active(products[i], gradients[i]) : gap;
+        const float gap = i < rows ? z[i] - pivot : 0;
+        const float factor = is_backward ? norms.if_active(z[i], gradients[i]) : gap;
         first += factor;
         second += factor * gap;
       }
@@ -82,7 +82,7 @@ class Column {
       int winner = 0;
 #pragma unroll 16
       for (int slot = 0; slot < slots; ++slot) {
-        const float output = norms.output(load(params_.products, group * slots + slot));
+        const float output = norms.output(load(params_.z, group * slots + slot));
         const bool wins = !(output <= best) && !isnan(best);
         best = wins ? output : best;
         winner = wins ? slot : winner;
@@ -184,13 +184,12 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
       return;
     }
   }
-  column.for_runs([&](int64_t first, int rows, const float* products, const float* gradients) {
+  column.for_runs([&](int64_t first, int rows, const float* z, const float* gradients) {
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      const float z = products[i];
-      const float result = is_backward ? norms.if_active(z, gradients[i]) * norms.scale +
-                                             (terms.slope * (z - norms.mean) + terms.offset)
-                                       : norms.output(z);
+      const float result = is_backward ? norms.if_active(z[i], gradients[i]) * norms.scale +
+                                             (terms.slope * (z[i] - norms.mean) + terms.offset)
+                                       : norms.output(z[i]);
       if (i < rows) {
         One::store(static_cast<T*>(params.out) + column.offset(first + i), One::splat(result));
       }

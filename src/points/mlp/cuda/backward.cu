@@ -1,5 +1,5 @@
-// A layer's pass rebuilds its input and products, and turns its dy into the gradient of the
-// products. From that it sums the weights' gradient, and hands dy and its sums to the layer below.
+// A layer's pass recomputes its x and z, and turns its dy into dz. From that it sums dW = dz^T x,
+// and leaves dx = dz W, with its sums, as the dy of the layer below.
 #include <algorithm>
 #include <cstdint>
 
@@ -14,8 +14,8 @@ using kernel::cuda::launch;
 
 constexpr int kBlockSize = kChannelBlock * kChannelBlock;
 
-__device__ __forceinline__ Quad where_active(const Quad& output, const Quad& gradient) {
-  return Quad::generate([&](int c) { return output.lane[c] <= 0 ? 0 : gradient.lane[c]; });
+__device__ __forceinline__ Float4 where_active(const Float4& output, const Float4& gradient) {
+  return Float4::generate([&](int c) { return output.lane[c] <= 0 ? 0 : gradient.lane[c]; });
 }
 
 // The gradient of the last layer's output.
@@ -24,32 +24,32 @@ __device__ __forceinline__ Block output_gradient(const BackwardParams& params,
                                                  const Tile<kExact>& tile, int channel) {
   const Mlp& mlp = params.mlp;
   Block dy{};
-  if (tile.octet.rows == 0) {
+  if (tile.lane_rows.rows == 0) {
     return dy;
   }
-  const int64_t of_group = int64_t{tile.octet.group} * padded(mlp.last().out) + channel;
+  const int64_t of_group = int64_t{tile.lane_rows.group} * padded(mlp.last().out) + channel;
   if (mlp.pool == Pool::kMax) {
-    const Quad gradient = fetch_quad(params.gradient, of_group);
-    const auto winners = kernel::cuda::Unrolled<kQuad>::load<int>(params.winners + of_group);
-    dy.each_row([&](Quad& row, int i) {
-      row = Quad::generate([&](int c) {
-        return winners.lane[c] - tile.octet.first_slot == i ? gradient.lane[c] : 0;
+    const Float4 gradient = fetch_vec4(params.gradient, of_group);
+    const auto winners = kernel::cuda::Unrolled<kVec4>::load<int>(params.winners + of_group);
+    dy.each_row([&](Float4& row, int i) {
+      row = Float4::generate([&](int c) {
+        return winners.lane[c] - tile.lane_rows.first_slot == i ? gradient.lane[c] : 0;
       });
     });
   } else if (mlp.pool == Pool::kMean) {
-    const Quad share =
-        fetch_quad(params.gradient, of_group) / splat(static_cast<float>(mlp.rows.slots));
-    dy.each_row([&](Quad& row, int i) { row = i < tile.octet.rows ? share : Quad{}; });
+    const Float4 share =
+        fetch_vec4(params.gradient, of_group) / splat(static_cast<float>(mlp.rows.slots));
+    dy.each_row([&](Float4& row, int i) { row = i < tile.lane_rows.rows ? share : Float4{}; });
   } else if (mlp.cloud_rows == 0) {
     tile.for_own_rows(params.gradient, mlp.last().out, channel,
-                      [&](const Quad& given, int i) { dy.rows[i] = given; });
+                      [&](const Float4& given, int i) { dy.rows[i] = given; });
   } else {
     const float* column = static_cast<const float*>(params.gradient) + tile.column_offset(channel);
 #pragma unroll
-    for (int c = 0; c < kQuad; ++c) {
+    for (int c = 0; c < kVec4; ++c) {
       const auto run =
-          kernel::cuda::Unrolled<kOctet>::load<float>(column + int64_t{c} * mlp.cloud_rows);
-      dy.each_row([&](Quad& row, int i) { row.lane[c] = run.lane[i]; });
+          kernel::cuda::Unrolled<kVec8>::load<float>(column + int64_t{c} * mlp.cloud_rows);
+      dy.each_row([&](Float4& row, int i) { row.lane[c] = run.lane[i]; });
     }
   }
   return dy;
@@ -58,28 +58,27 @@ __device__ __forceinline__ Block output_gradient(const BackwardParams& params,
 // Passes `dy` back through a layer's ReLU, and if asked adds it to that layer's sums.
 template <bool kExact>
 __device__ __forceinline__ void pass_relu(const Mlp& mlp, const Tile<kExact>& tile, int layer,
-                                          int block, int channel, const Block& products, Block& dy,
+                                          int block, int channel, const Block& z, Block& dy,
                                           bool sums) {
-  const Quad scale = tile.norm(kScale, layer, channel);
-  const Quad shift = tile.norm(kShift, layer, channel);
-  dy.each_row([&](Quad& row, int i) { row = where_active(products.rows[i] * scale + shift, row); });
+  const Float4 scale = tile.norm(kScale, layer, channel);
+  const Float4 shift = tile.norm(kShift, layer, channel);
+  dy.each_row([&](Float4& row, int i) { row = where_active(z.rows[i] * scale + shift, row); });
   if (sums) {
-    const Quad mean = tile.norm(kMean, layer, channel);
-    Quad first{};
-    Quad second{};
-    dy.each_row([&](const Quad& row, int i) {
+    const Float4 mean = tile.norm(kMean, layer, channel);
+    Float4 first{};
+    Float4 second{};
+    dy.each_row([&](const Float4& row, int i) {
       first = first + row;
-      second = second + row * (products.rows[i] - mean);
+      second = second + row * (z.rows[i] - mean);
     });
-    tile.add_moments(mlp.layers[layer].out, block,
-                     {sum_over_octets(first), sum_over_octets(second)});
+    tile.add_moments(mlp.layers[layer].out, block, {sum_over_group(first), sum_over_group(second)});
   }
 }
 
-// From the top layer's products to their gradient, in the free SmemTile. Missing rows get 0.
+// From the top layer's z to dz, in the free ActivationTile. Missing rows get 0.
 template <bool kExact>
 __device__ __forceinline__ void differentiate_top(const BackwardParams& params, const Pass& pass,
-                                                  const Tile<kExact>& tile, const Block& products,
+                                                  const Tile<kExact>& tile, const Block& z,
                                                   int block, int channel, bool only_sums) {
   const Mlp& mlp = params.mlp;
   const Layer& layer = mlp.layers[pass.top];
@@ -87,25 +86,25 @@ __device__ __forceinline__ void differentiate_top(const BackwardParams& params, 
   Block dy{};
   if (pass.top + 1 == mlp.depth) {
     dy = output_gradient(params, tile, channel);
-    pass_relu(mlp, tile, pass.top, block, channel, products, dy, only_sums);
+    pass_relu(mlp, tile, pass.top, block, channel, z, dy, only_sums);
   } else {
     tile.for_own_rows(buffer, layer.out, channel,
-                      [&](const Quad& given, int i) { dy.rows[i] = given; });
+                      [&](const Float4& given, int i) { dy.rows[i] = given; });
   }
   if (only_sums) {
     return;
   }
-  const Quad scale = tile.norm(kScale, pass.top, channel);
-  const Quad mean = tile.norm(kMean, pass.top, channel);
-  const Quad offset = fetch_quad(params.term<float>(kOffset, layer), channel);
-  const Quad slope = fetch_quad(params.term<float>(kSlope, layer), channel);
-  const SmemTile smem_tile = tile.smem_tile(pass.top + 1);
-  dy.each_row([&](Quad& row, int i) {
-    row = i < tile.octet.rows ? row * scale + (slope * (products.rows[i] - mean) + offset) : Quad{};
-    put_shared(smem_tile.own(tile.row_block, block, i), Products<kExact>::operand(row));
+  const Float4 scale = tile.norm(kScale, pass.top, channel);
+  const Float4 mean = tile.norm(kMean, pass.top, channel);
+  const Float4 offset = fetch_vec4(params.term<float>(kOffset, layer), channel);
+  const Float4 slope = fetch_vec4(params.term<float>(kSlope, layer), channel);
+  const ActivationTile smem_tile = tile.smem_tile(pass.top + 1);
+  dy.each_row([&](Float4& row, int i) {
+    row = i < tile.lane_rows.rows ? row * scale + (slope * (z.rows[i] - mean) + offset) : Float4{};
+    store_shared(smem_tile.own(tile.row_block, block, i), BlockGemm<kExact>::operand(row));
   });
   if (pass.top == 0 && params.keeps_first) {
-    tile.for_own_rows(buffer, layer.out, channel, [&](Quad& kept, int i) { kept = dy.rows[i]; });
+    tile.for_own_rows(buffer, layer.out, channel, [&](Float4& kept, int i) { kept = dy.rows[i]; });
   }
 }
 
@@ -114,12 +113,12 @@ __device__ __forceinline__ void write_direct_gradient(const BackwardParams& para
                                                       const Tile<kExact>& tile, Block& gradient,
                                                       int channel) {
   const int width = params.mlp.layers[0].in;
-  gradient.each_row([&](const Quad& row, int i) {
-    if (i < tile.octet.rows && channel < width) {
-      const int64_t number = tile.octet.first_row + i;
+  gradient.each_row([&](const Float4& row, int i) {
+    if (i < tile.lane_rows.rows && channel < width) {
+      const int64_t number = tile.lane_rows.first_row + i;
       const bool has_source = params.mlp.rows.source[number] >= 0;
 #pragma unroll
-      for (int c = 0; c < kQuad; ++c) {
+      for (int c = 0; c < kVec4; ++c) {
         if (channel + c < width) {
           static_cast<float*>(params.of_direct)[number * width + channel + c] =
               has_source ? row.lane[c] : 0;
@@ -129,26 +128,27 @@ __device__ __forceinline__ void write_direct_gradient(const BackwardParams& para
   });
 }
 
-// The thread that stashed a product below now replaces it with its dy.
+// The thread that stashed a z of the layer below now replaces it with its dy.
 template <bool kExact>
-__device__ __forceinline__ void hand_down(const BackwardParams& params, const Pass& pass,
-                                          const PackedWeights& weights, const Tile<kExact>& tile) {
+__device__ __forceinline__ void backward_to_input(const BackwardParams& params, const Pass& pass,
+                                                  const PackedWeights& weights,
+                                                  const Tile<kExact>& tile) {
   const Layer& layer = params.mlp.layers[pass.top];
-  const int chunks = padded(layer.out) / kChunk;
+  const int chunks = padded(layer.out) / kMmaK;
   tile.for_own_blocks(layer.in, [&](int block, int channel) {
-    Block dy = Products<kExact>::multiply(
-        weights.transposed[pass.top] + block * chunks * kChannelBlock * kChunk, chunks,
+    Block dy = BlockGemm<kExact>::gemm_nt(
+        weights.transposed[pass.top] + block * chunks * kChannelBlock * kMmaK, chunks,
         tile.smem_tile(pass.top + 1), tile.row_block);
     if (pass.top == 0) {
       write_direct_gradient(params, tile, dy, channel);
       return;
     }
     void* buffer = params.buffers[(pass.top - 1) % 2];
-    Block products{};
+    Block z{};
     tile.for_own_rows(buffer, layer.in, channel,
-                      [&](const Quad& kept, int i) { products.rows[i] = kept; });
-    pass_relu(params.mlp, tile, pass.top - 1, block, channel, products, dy, true);
-    tile.for_own_rows(buffer, layer.in, channel, [&](Quad& kept, int i) { kept = dy.rows[i]; });
+                      [&](const Float4& kept, int i) { z.rows[i] = kept; });
+    pass_relu(params.mlp, tile, pass.top - 1, block, channel, z, dy, true);
+    tile.for_own_rows(buffer, layer.in, channel, [&](Float4& kept, int i) { kept = dy.rows[i]; });
   });
 }
 
@@ -157,21 +157,21 @@ __device__ __forceinline__ void hand_down(const BackwardParams& params, const Pa
 template <bool kExact>
 __device__ __forceinline__ void add_weight_gradient(const Pass& pass, const Tile<kExact>& tile,
                                                     float* slabs) {
-  const SmemTile gradient = tile.smem_tile(pass.top + 1);
-  const SmemTile input = tile.smem_tile(pass.top);
+  const ActivationTile gradient = tile.smem_tile(pass.top + 1);
+  const ActivationTile input = tile.smem_tile(pass.top);
   const int columns = input.width / kChannelBlock;
   const int items = gradient.width / kChannelBlock * columns;
 #pragma unroll 1
   for (int item = warps_in_block() - 1 - warp_id(); item < items; item += warps_in_block()) {
-    const Tiles sums =
-        Products<kExact>::outer(gradient, item / columns, input, item % columns, pass.row_blocks);
-    float* slab = slabs + (int64_t{blockIdx.x} * items + item) * kBlockSize + lane_id() * kQuad;
+    const Acc sums = BlockGemm<kExact>::gemm_tn(gradient, item / columns, input, item % columns,
+                                                pass.row_blocks);
+    float* slab = slabs + (int64_t{blockIdx.x} * items + item) * kBlockSize + lane_id() * kVec4;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       if (tile.is_first()) {
-        quad_at(slab, i * kWarpSize * kQuad) = sums.tiles[i / 4][i % 4];
+        vec4_at(slab, i * kWarpSize * kVec4) = sums.tiles[i / 4][i % 4];
       } else {
-        kernel::cuda::add_to(slab + i * kWarpSize * kQuad, sums.tiles[i / 4][i % 4]);
+        kernel::cuda::add_to(slab + i * kWarpSize * kVec4, sums.tiles[i / 4][i % 4]);
       }
     }
   }
@@ -179,16 +179,16 @@ __device__ __forceinline__ void add_weight_gradient(const Pass& pass, const Tile
 
 // Starts this tile's dy on its way from memory, while the layers below are rebuilt.
 __device__ __forceinline__ void prefetch_dy(const BackwardParams& params, const Pass& pass,
-                                            const Octet& octet) {
+                                            const LaneRows& lane_rows) {
   const Mlp& mlp = params.mlp;
   const bool is_last = pass.top + 1 == mlp.depth;
-  if (warp_id() < pass.row_blocks && own_quad() < octet.rows &&
+  if (warp_id() < pass.row_blocks && group_id() < lane_rows.rows &&
       (!is_last || (mlp.pool == Pool::kNone && mlp.cloud_rows == 0))) {
     const int width = padded(mlp.layers[pass.top].out);
     const auto* dy =
         static_cast<const float*>(is_last ? params.gradient : params.buffers[pass.top % 2]);
     for (int channel = 0; channel < width; channel += kChannelBlock) {
-      kernel::prefetch(dy + int64_t{octet.first_row + own_quad()} * width + channel);
+      kernel::prefetch(dy + int64_t{lane_rows.first_row + group_id()} * width + channel);
     }
   }
 }
@@ -203,14 +203,14 @@ __global__ void __launch_bounds__(kMaxPassThreads, 1)
   for (auto number = static_cast<int>(blockIdx.x); number < pass.tiles;
        number += static_cast<int>(gridDim.x)) {
     const Tile<kExact> tile(params.mlp, pass, weights, number);
-    prefetch_dy(params, pass, tile.octet);
-    tile.climb(stash, [&](const Block& products, int block, int channel) {
-      differentiate_top(params, pass, tile, products, block, channel, only_sums);
+    prefetch_dy(params, pass, tile.lane_rows);
+    tile.run_layers(stash, [&](const Block& z, int block, int channel) {
+      differentiate_top(params, pass, tile, z, block, channel, only_sums);
     });
     if (!only_sums) {
       __syncthreads();
       if (pass.top > 0 || params.of_direct != nullptr) {
-        hand_down(params, pass, weights, tile);
+        backward_to_input(params, pass, weights, tile);
       }
       add_weight_gradient(pass, tile, slabs);
     }
@@ -244,8 +244,8 @@ __global__ void __launch_bounds__(kSlabWarps* kWarpSize)
       sum += of_warp[warp][lane_id()];
     }
     const int columns = padded(layer.in) / kChannelBlock;
-    const int lane = i / kQuad % kWarpSize;
-    const int tile = i / (kQuad * kWarpSize) % 8;
+    const int lane = i / kVec4 % kWarpSize;
+    const int tile = i / (kVec4 * kWarpSize) % 8;
     const int channel =
         i / kBlockSize / columns * kChannelBlock + tile / 4 * 16 + lane / 4 * 2 + i / 2 % 2;
     const int k = i / kBlockSize % columns * kChannelBlock + tile % 4 * 8 + lane % 4 * 2 + i % 2;

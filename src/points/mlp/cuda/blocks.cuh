@@ -1,72 +1,56 @@
-// Products of 32 x 32 blocks on tensor cores.
+// The MLP's GEMMs on mma.sync, in blocks of 32 rows by 32 channels. z is a layer's pre-activation.
 //
-// Weights are the A operand and rows the B operand, and both are permuted. Lane 4 q + o of a warp
-// then holds channels 4 q .. 4 q + 3 of rows 8 o .. 8 o + 7, so that every access moves 16 bytes,
+// Weights are the A operand and rows the B operand, and both are permuted. Lane 4 g + t of a warp
+// then holds channels 4 g .. 4 g + 3 of rows 8 t .. 8 t + 7, so that every access moves 16 bytes,
 // and pooling and statistics over those rows need no other lane.
 #pragma once
 
 #include <cstdint>
 
-#include "core/kernel/cuda/lanes.cuh"
-#include "core/kernel/cuda/launch.cuh"
-#include "core/kernel/cuda/mma.cuh"
+#include "core/kernel/cuda/fragments.cuh"
 #include "points/mlp/kernels.h"
 
 namespace offgrid::points::mlp::cuda {
 
+using kernel::kVec4;
+using kernel::cuda::Float4;
+using kernel::cuda::group_id;
+using kernel::cuda::kMmaK;
 using kernel::cuda::kWarpSize;
 using kernel::cuda::kWholeWarp;
 using kernel::cuda::lane_id;
+using kernel::cuda::max_or_nan;
 using kernel::cuda::round_to_tf32;
+using kernel::cuda::store_shared;
+using kernel::cuda::thread_in_group;
 
-constexpr int kQuad = 4;
 constexpr int kBlockRows = 32;
-constexpr int kChunk = 16;  // of the summed axis: two steps of the instruction
 
-using Quad = kernel::cuda::Lanes<float, kQuad>;
-
-__device__ __forceinline__ int own_octet() { return lane_id() % 4; }
-__device__ __forceinline__ int own_quad() { return lane_id() / 4; }
-
-__device__ __forceinline__ Quad splat(float value) {
-  return kernel::cuda::Unrolled<kQuad>::splat(value);
+__device__ __forceinline__ Float4 splat(float value) {
+  return kernel::cuda::Unrolled<kVec4>::splat(value);
 }
 
 // For memory that the running kernel does not write.
-__device__ __forceinline__ Quad fetch_quad(const void* values, int64_t offset) {
-  return kernel::cuda::Unrolled<kQuad>::load<float>(static_cast<const float*>(values) + offset);
+__device__ __forceinline__ Float4 fetch_vec4(const void* values, int64_t offset) {
+  return kernel::cuda::Unrolled<kVec4>::load<float>(static_cast<const float*>(values) + offset);
 }
 
-__device__ __forceinline__ Quad& quad_at(void* values, int64_t offset) {
-  return *reinterpret_cast<Quad*>(static_cast<float*>(values) + offset);
+__device__ __forceinline__ Float4& vec4_at(void* values, int64_t offset) {
+  return *reinterpret_cast<Float4*>(static_cast<float*>(values) + offset);
 }
 
-__device__ __forceinline__ const Quad& quad_at(const void* values, int64_t offset) {
-  return *reinterpret_cast<const Quad*>(static_cast<const float*>(values) + offset);
-}
-
-// The compiler splits a plain assignment to shared memory into four stores, whose banks conflict.
-__device__ __forceinline__ void put_shared(Quad& target, const Quad& values) {
-  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(
-                   static_cast<uint32_t>(__cvta_generic_to_shared(&target))),
-               "f"(values.lane[0]), "f"(values.lane[1]), "f"(values.lane[2]), "f"(values.lane[3]));
-}
-
-// Unlike fmaxf, it keeps a NaN.
-__device__ __forceinline__ float max_or_nan(float a, float b) {
-  float result = 0;  // NOLINT(misc-const-correctness): the asm writes it
-  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
-  return result;
+__device__ __forceinline__ const Float4& vec4_at(const void* values, int64_t offset) {
+  return *reinterpret_cast<const Float4*>(static_cast<const float*>(values) + offset);
 }
 
 // A lane's part of a block.
 struct Block {
-  Quad rows[kOctet];
+  Float4 rows[kVec8];
 
   template <class Function>
   __device__ __forceinline__ void each_row(const Function& function) {
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) {
+    for (int i = 0; i < kVec8; ++i) {
       function(rows[i], i);
     }
   }
@@ -74,91 +58,91 @@ struct Block {
 
 // The same values in the register order of the instruction: tiles[m][j] holds channels 2 m and 2 m
 // + 1 of rows 2 j and 2 j + 1. Keeping the two apart keeps register moves out of the inner loops.
-struct Tiles {
-  Quad tiles[2][4];
+struct Acc {
+  Float4 tiles[2][4];
 
   [[nodiscard]] __device__ __forceinline__ Block as_block() const {
     Block block;
-    block.each_row([&](Quad& row, int i) {
-      row = Quad::generate([&](int c) { return tiles[c / 2][i / 2].lane[c % 2 * 2 + i % 2]; });
+    block.each_row([&](Float4& row, int i) {
+      row = Float4::generate([&](int c) { return tiles[c / 2][i / 2].lane[c % 2 * 2 + i % 2]; });
     });
     return block;
   }
 };
 
 // A tile's rows in shared memory. Columns are swizzled so that neither way of reading conflicts.
-struct SmemTile {
+struct ActivationTile {
   float* data;
   int width;
 
   static __device__ __forceinline__ int swizzle(int row) { return ((row & 1) << 4) ^ (row & 24); }
 
-  [[nodiscard]] __device__ __forceinline__ Quad& at(int row, int column) const {
-    return quad_at(data + (row * width + (column ^ swizzle(row))), 0);
+  [[nodiscard]] __device__ __forceinline__ Float4& at(int row, int column) const {
+    return vec4_at(data + (row * width + (column ^ swizzle(row))), 0);
   }
 
   // Row i of the lane's part of a block.
-  [[nodiscard]] __device__ __forceinline__ Quad& own(int row_block, int channel_block,
-                                                     int i) const {
-    const int column = (own_quad() * kQuad) ^ (own_octet() * kOctet) ^ ((i & 1) << 4);
-    return quad_at(data + ((row_block * kBlockRows + own_octet() * kOctet + i) * width +
+  [[nodiscard]] __device__ __forceinline__ Float4& own(int row_block, int channel_block,
+                                                       int i) const {
+    const int column = (group_id() * kVec4) ^ (thread_in_group() * kVec8) ^ ((i & 1) << 4);
+    return vec4_at(data + ((row_block * kBlockRows + thread_in_group() * kVec8 + i) * width +
                            channel_block * kChannelBlock + column),
                    0);
   }
 };
 
-// Where packed weights keep weight[channel, k]: in the order that `multiply` reads them.
+// Where packed weights keep weight[channel, k]: in the order that gemm_nt reads them.
 struct PackedPlace {
   int channel;
   int k;
 
   __device__ PackedPlace(int i, int chunks) {
-    const int lane = i / kQuad % kWarpSize;
-    const int fragment = i / (kQuad * kWarpSize) % 4;
-    const int chunk = i / (kChannelBlock * kChunk);
-    channel = chunk / chunks * kChannelBlock + lane / 4 * kQuad + fragment % 2 * 2 + i % 2;
-    k = chunk % chunks * kChunk + lane % 4 * kQuad + fragment / 2 * 2 + i / 2 % 2;
+    const int lane = i / kVec4 % kWarpSize;
+    const int fragment = i / (kVec4 * kWarpSize) % 4;
+    const int chunk = i / (kChannelBlock * kMmaK);
+    channel = chunk / chunks * kChannelBlock + lane / 4 * kVec4 + fragment % 2 * 2 + i % 2;
+    k = chunk % chunks * kMmaK + lane % 4 * kVec4 + fragment / 2 * 2 + i / 2 % 2;
   }
 };
 
-// With kExact, each operand is split in two and three products give float32 accuracy. Without it,
-// operands must have been rounded.
+// 3xTF32 with kExact. Without it, operands must have gone through `operand`, which rounds them to
+// TF32 once as they are stored, and not at each use.
 template <bool kExact>
-struct Products {
-  static __device__ __forceinline__ Quad operand(Quad values) {
-    return kExact ? values : kernel::cuda::Unrolled<kQuad>::each(values, round_to_tf32);
+struct BlockGemm {
+  static __device__ __forceinline__ Float4 operand(Float4 values) {
+    return kExact ? values : kernel::cuda::Unrolled<kVec4>::each(values, round_to_tf32);
   }
 
-  // weights x rows. `weights` are those of one channel block.
-  static __device__ __forceinline__ Block multiply(const float* weights, int chunks,
-                                                   const SmemTile& smem_tile, int row_block) {
-    const int row = row_block * kBlockRows + own_quad() / 2 * kOctet + own_quad() % 2;
+  // rows x weights^T, in `chunks` steps along k. `weights` are those of one channel block.
+  static __device__ __forceinline__ Block gemm_nt(const float* weights, int chunks,
+                                                  const ActivationTile& smem_tile, int row_block) {
+    const int row = row_block * kBlockRows + group_id() / 2 * kVec8 + group_id() % 2;
     const float* rows = smem_tile.data + row * smem_tile.width;
-    const int column = (own_octet() * kQuad) ^ SmemTile::swizzle(row);
-    weights += lane_id() * kQuad;
-    Tiles sums{};
-    const auto load = [&](Quad(&fragments)[4], int chunk) {
+    const int column = (thread_in_group() * kVec4) ^ ActivationTile::swizzle(row);
+    weights += lane_id() * kVec4;
+    Acc acc{};
+    const auto load = [&](Float4(&fragments)[4], int chunk) {
 #pragma unroll
       for (int f = 0; f < 4; ++f) {
-        fragments[f] = fetch_quad(weights + chunk * kChannelBlock * kChunk, f * kWarpSize * kQuad);
+        fragments[f] = fetch_vec4(weights + chunk * kChannelBlock * kMmaK, f * kWarpSize * kVec4);
       }
     };
-    const auto apply = [&](const Quad(&fragments)[4], int chunk) {
+    const auto apply = [&](const Float4(&fragments)[4], int chunk) {
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        const Quad b = *reinterpret_cast<const Quad*>(
-            rows + (2 * j * smem_tile.width + (column ^ (chunk * kChunk))));
-        add_chunk(sums.tiles[0][j], fragments[0], fragments[2], b);
-        add_chunk(sums.tiles[1][j], fragments[1], fragments[3], b);
+        const Float4 b = *reinterpret_cast<const Float4*>(
+            rows + (2 * j * smem_tile.width + (column ^ (chunk * kMmaK))));
+        mma_step(acc.tiles[0][j], fragments[0], fragments[2], b);
+        mma_step(acc.tiles[1][j], fragments[1], fragments[3], b);
       }
     };
     // Weights come from the cache, so they are loaded a chunk ahead. An odd count is 1.
-    Quad even[4];
-    Quad odd[4];
+    Float4 even[4];
+    Float4 odd[4];
     load(even, 0);
     if (chunks == 1) {
       apply(even, 0);
-      return sums.as_block();
+      return acc.as_block();
     }
 #pragma unroll 1
     for (int chunk = 0; chunk < chunks; chunk += 2) {
@@ -169,74 +153,67 @@ struct Products {
       }
       apply(odd, chunk + 1);
     }
-    return sums.as_block();
+    return acc.as_block();
   }
 
-  // The sum over rows of left[row, channel] right[row, k], for a block of each. Element e of
-  // tiles[m][j] belongs to channel 16 m + 2 q + e / 2 and k = 8 j + 2 o + e % 2. The loads are
-  // narrow so that each lands in the register where the instruction wants it.
-  static __device__ __forceinline__ Tiles outer(const SmemTile& left, int left_block,
-                                                const SmemTile& right, int right_block,
+  // left^T x right: the sum over rows of left[row, channel] right[row, k], for a block of each.
+  // Element e of tiles[m][j] belongs to channel 16 m + 2 g + e / 2 and k = 8 j + 2 t + e % 2. The
+  // loads are narrow so that each lands in the register where the instruction wants it.
+  static __device__ __forceinline__ Acc gemm_tn(const ActivationTile& left, int left_block,
+                                                const ActivationTile& right, int right_block,
                                                 int row_blocks) {
-    const int first_row = own_octet() * kOctet;
+    const int first_row = thread_in_group() * kVec8;
     const float* a = left.data + first_row * left.width + left_block * kChannelBlock;
     const float* b = right.data + first_row * right.width + right_block * kChannelBlock;
-    const auto offset = [&](const SmemTile& smem_tile, int i, int column) {
+    const auto offset = [&](const ActivationTile& smem_tile, int i, int column) {
       return i * smem_tile.width + (column ^ first_row ^ (i % 2 * 16));
     };
-    Tiles sums{};
+    Acc acc{};
 #pragma unroll 1
     for (int row_block = 0; row_block < row_blocks; ++row_block) {
 #pragma unroll
-      for (int first = 0; first < kOctet; first += 4) {
-        const auto fragment = [&](int i, int m) {
+      for (int first = 0; first < kVec8; first += 4) {
+        const auto frag_a = [&](int i, int m) {
           const auto upper =
-              *reinterpret_cast<const float2*>(a + offset(left, i, 16 * m + 2 * own_quad()));
+              *reinterpret_cast<const float2*>(a + offset(left, i, 16 * m + 2 * group_id()));
           const auto lower =
-              *reinterpret_cast<const float2*>(a + offset(left, i + 1, 16 * m + 2 * own_quad()));
-          return Quad{{upper.x, upper.y, lower.x, lower.y}};
+              *reinterpret_cast<const float2*>(a + offset(left, i + 1, 16 * m + 2 * group_id()));
+          return Float4{{upper.x, upper.y, lower.x, lower.y}};
         };
-        const Quad fragments[4]{fragment(first, 0), fragment(first, 1), fragment(first + 2, 0),
-                                fragment(first + 2, 1)};
+        const Float4 fragments[4]{frag_a(first, 0), frag_a(first, 1), frag_a(first + 2, 0),
+                                  frag_a(first + 2, 1)};
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
-          const Quad column = Quad::generate(
-              [&](int i) { return b[offset(right, first + i, 8 * j + own_quad())]; });
-          add_chunk(sums.tiles[0][j], fragments[0], fragments[2], column);
-          add_chunk(sums.tiles[1][j], fragments[1], fragments[3], column);
+          const Float4 column = Float4::generate(
+              [&](int i) { return b[offset(right, first + i, 8 * j + group_id())]; });
+          mma_step(acc.tiles[0][j], fragments[0], fragments[2], column);
+          mma_step(acc.tiles[1][j], fragments[1], fragments[3], column);
         }
       }
       a += kBlockRows * left.width;
       b += kBlockRows * right.width;
     }
-    return sums;
+    return acc;
   }
 
  private:
-  static __device__ __forceinline__ void two_steps(Quad& sum, const Quad& a0, const Quad& a1,
-                                                   const Quad& b) {
-    kernel::cuda::mma_tf32(sum, a0, b.lane[0], b.lane[1]);
-    kernel::cuda::mma_tf32(sum, a1, b.lane[2], b.lane[3]);
+  using Mma = kernel::cuda::MmaTf32<kExact>;
+
+  static __device__ __forceinline__ typename Mma::FragB fragment(const Float4& values) {
+    return kExact ? Mma::split(values) : typename Mma::FragB{values};
   }
 
-  static __device__ __forceinline__ void add_chunk(Quad& sum, const Quad& a0, const Quad& a1,
-                                                   const Quad& b) {
-    if constexpr (kExact) {
-      // Tensor cores truncate their sums too, so each chunk starts from zero, with its small terms.
-      const auto high = [](const Quad& x) { return Products<false>::operand(x); };
-      Quad part{};
-      two_steps(part, a0 - high(a0), a1 - high(a1), high(b));
-      two_steps(part, high(a0), high(a1), b - high(b));
-      two_steps(part, high(a0), high(a1), high(b));
-      sum = sum + part;
-    } else {
-      two_steps(sum, a0, a1, b);
-    }
+  // One m16n8k16 step, whose A comes as the registers of two m16n8k8 instructions.
+  static __device__ __forceinline__ void mma_step(Float4& acc, const Float4& a0, const Float4& a1,
+                                                  const Float4& b) {
+    const typename Mma::FragA frag_a[]{{{fragment(a0), fragment(a1)}}};
+    const typename Mma::FragB frag_b[]{fragment(b)};
+    kernel::cuda::warp_gemm<Mma>(frag_a, frag_b, [&](int, int) -> Float4& { return acc; });
   }
 };
 
-// Adds `values` over the four lanes that share a quad. Lane o gets the total of element o.
-__device__ __forceinline__ float sum_over_octets(const Quad& values) {
+// Adds `values` over the four lanes of a group. Lane t gets the total of element t.
+__device__ __forceinline__ float sum_over_group(const Float4& values) {
   const auto exchange = [](float low, float high, int bit) {
     const bool is_high = (lane_id() & bit) != 0;
     return (is_high ? high : low) + __shfl_xor_sync(kWholeWarp, is_high ? low : high, bit);

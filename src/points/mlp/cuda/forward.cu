@@ -9,100 +9,99 @@ namespace {
 // Sums in float32 around the block's first row, which loses nothing to a large mean, and from there
 // on in float64.
 template <bool kExact>
-__device__ __forceinline__ void add_statistics(const Tile<kExact>& tile, Block& products, int width,
+__device__ __forceinline__ void add_statistics(const Tile<kExact>& tile, Block& z, int width,
                                                int block) {
-  const Quad pivot = Quad::generate(
-      [&](int c) { return __shfl_sync(kWholeWarp, products.rows[0].lane[c], 4 * own_quad()); });
-  Quad sum{};
-  Quad squares{};
-  products.each_row([&](const Quad& row, int i) {
-    if (i < tile.octet.rows) {
-      const Quad gap = row - pivot;
+  const Float4 pivot = Float4::generate(
+      [&](int c) { return __shfl_sync(kWholeWarp, z.rows[0].lane[c], 4 * group_id()); });
+  Float4 sum{};
+  Float4 squares{};
+  z.each_row([&](const Float4& row, int i) {
+    if (i < tile.lane_rows.rows) {
+      const Float4 gap = row - pivot;
       sum = sum + gap;
       squares = squares + gap * gap;
     }
   });
-  const int rows = __reduce_add_sync(kWholeWarp, tile.octet.rows) / (kWarpSize / 4);
-  const float of_low = own_octet() % 2 == 0 ? pivot.lane[0] : pivot.lane[1];
-  const float of_high = own_octet() % 2 == 0 ? pivot.lane[2] : pivot.lane[3];
+  const int rows = __reduce_add_sync(kWholeWarp, tile.lane_rows.rows) / (kWarpSize / 4);
+  const float of_low = thread_in_group() % 2 == 0 ? pivot.lane[0] : pivot.lane[1];
+  const float of_high = thread_in_group() % 2 == 0 ? pivot.lane[2] : pivot.lane[3];
   tile.add_moments(width, block,
-                   moments_around(own_octet() < 2 ? of_low : of_high, rows,
-                                  {sum_over_octets(sum), sum_over_octets(squares)}));
+                   moments_around(thread_in_group() < 2 ? of_low : of_high, rows,
+                                  {sum_over_group(sum), sum_over_group(squares)}));
 }
 
-// 1 where the highest product gives the highest output, -1 where the lowest does, else 0.
-__device__ __forceinline__ Quad direction_of(const Quad& scale) {
-  return Quad::generate(
+// 1 where the highest pre-activation gives the highest output, -1 where the lowest does, else 0.
+__device__ __forceinline__ Float4 direction_of(const Float4& scale) {
+  return Float4::generate(
       [&](int c) { return scale.lane[c] == 0 ? 0.0F : copysignf(1, scale.lane[c]); });
 }
 
-using Slots = kernel::cuda::Lanes<uint8_t, kQuad>;
+using Slots = kernel::cuda::Lanes<uint8_t, kVec4>;
 
-// What each octet leaves for its group's pooling.
+// What each vec8 leaves for its group's pooling.
 struct Pooled {
-  Quad* values;
+  Float4* values;
   Slots* slots;
-  int quads;
+  int vec4s;
 
-  __device__ Pooled(const SmemTile& smem_tile, const Pass& pass)
-      : values(reinterpret_cast<Quad*>(smem_tile.data)),
+  __device__ Pooled(const ActivationTile& smem_tile, const Pass& pass)
+      : values(reinterpret_cast<Float4*>(smem_tile.data)),
         slots(reinterpret_cast<Slots*>(smem_tile.data + 4 * pass.row_blocks * smem_tile.width)),
-        quads(smem_tile.width / kQuad) {}
+        vec4s(smem_tile.width / kVec4) {}
 };
 
-__device__ __forceinline__ void find_best(Block& products, const Octet& octet,
-                                          const Quad& direction, Quad& best, Slots& slots) {
-  if (octet.rows < kOctet) {
-    products.each_row([&](Quad& row, int i) { row = i < octet.rows ? row : products.rows[0]; });
+__device__ __forceinline__ void find_best(Block& z, const LaneRows& lane_rows,
+                                          const Float4& direction, Float4& best, Slots& slots) {
+  if (lane_rows.rows < kVec8) {
+    z.each_row([&](Float4& row, int i) { row = i < lane_rows.rows ? row : z.rows[0]; });
   }
   Slots found;
-  const Quad values = Quad::generate([&](int c) {
-    float keys[kOctet];
+  const Float4 values = Float4::generate([&](int c) {
+    float keys[kVec8];
     float highest = -kernel::kInfinity<float>;
-    products.each_row([&](const Quad& row, int i) {
+    z.each_row([&](const Float4& row, int i) {
       keys[i] = row.lane[c] * direction.lane[c];
       highest = max_or_nan(highest, keys[i]);
     });
     int slot = 0;
 #pragma unroll
-    for (int i = kOctet - 1; i >= 0; --i) {
+    for (int i = kVec8 - 1; i >= 0; --i) {
       slot = keys[i] == highest ? i : slot;
     }
-    found.lane[c] = static_cast<uint8_t>(octet.first_slot + slot);
-    return direction.lane[c] == 0 ? products.rows[0].lane[c] + highest
-                                  : highest * direction.lane[c];
+    found.lane[c] = static_cast<uint8_t>(lane_rows.first_slot + slot);
+    return direction.lane[c] == 0 ? z.rows[0].lane[c] + highest : highest * direction.lane[c];
   });
   best = values;
   slots = found;
 }
 
-// A thread joins the octets of one group, for four channels.
+// A thread joins the vec8s of one group, for four channels.
 template <bool kExact>
 __device__ __forceinline__ void pool_groups(const ForwardParams& params, const Pass& pass,
                                             const Tile<kExact>& tile, int number) {
   const Mlp& mlp = params.mlp;
   const Pooled pooled(tile.smem_tile(pass.top + 1), pass);
-  const int per_tile = pass.octets_per_tile / pass.octets_per_group;
+  const int per_tile = pass.vec8s_per_tile / pass.vec8s_per_group;
   const int groups = kernel::min(per_tile, mlp.groups() - number * per_tile);
-  for (int item = thread_in_block(); item < groups * pooled.quads;
+  for (int item = thread_in_block(); item < groups * pooled.vec4s;
        item += static_cast<int>(blockDim.x)) {
-    const int quad = item % pooled.quads;
-    const int first = (item - quad) * pass.octets_per_group + quad;
-    const int64_t target = int64_t{number} * per_tile * pooled.quads + item;
-    Quad result = pooled.values[first];
+    const int vec4 = item % pooled.vec4s;
+    const int first = (item - vec4) * pass.vec8s_per_group + vec4;
+    const int64_t target = int64_t{number} * per_tile * pooled.vec4s + item;
+    Float4 result = pooled.values[first];
     if (mlp.pool == Pool::kMean) {
-      for (int i = 1; i < pass.octets_per_group; ++i) {
-        result = result + pooled.values[first + i * pooled.quads];
+      for (int i = 1; i < pass.vec8s_per_group; ++i) {
+        result = result + pooled.values[first + i * pooled.vec4s];
       }
       result = result / splat(static_cast<float>(mlp.rows.slots));
     } else {
-      const Quad direction = direction_of(tile.norm(kScale, pass.top, quad * kQuad));
+      const Float4 direction = direction_of(tile.norm(kScale, pass.top, vec4 * kVec4));
       Slots winners = pooled.slots[first];
-      for (int i = 1; i < pass.octets_per_group; ++i) {
-        const Quad values = pooled.values[first + i * pooled.quads];
-        const Slots slots = pooled.slots[first + i * pooled.quads];
+      for (int i = 1; i < pass.vec8s_per_group; ++i) {
+        const Float4 values = pooled.values[first + i * pooled.vec4s];
+        const Slots slots = pooled.slots[first + i * pooled.vec4s];
 #pragma unroll
-        for (int c = 0; c < kQuad; ++c) {
+        for (int c = 0; c < kVec4; ++c) {
           if (values.lane[c] * direction.lane[c] > result.lane[c] * direction.lane[c] ||
               isnan(values.lane[c])) {
             result.lane[c] = values.lane[c];
@@ -112,39 +111,38 @@ __device__ __forceinline__ void pool_groups(const ForwardParams& params, const P
       }
       reinterpret_cast<Slots*>(params.winners)[target] = winners;
     }
-    static_cast<Quad*>(params.out)[target] = result;
+    static_cast<Float4*>(params.out)[target] = result;
   }
 }
 
 template <bool kExact>
 __device__ __forceinline__ void write_output(const ForwardParams& params, const Pass& pass,
-                                             const Tile<kExact>& tile, Block& products,
-                                             int channel) {
+                                             const Tile<kExact>& tile, Block& z, int channel) {
   const Mlp& mlp = params.mlp;
   const Pooled pooled(tile.smem_tile(pass.top + 1), pass);
-  const int place = (4 * tile.row_block + own_octet()) * pooled.quads + channel / kQuad;
-  const Quad scale = tile.norm(kScale, pass.top, channel);
+  const int place = (4 * tile.row_block + thread_in_group()) * pooled.vec4s + channel / kVec4;
+  const Float4 scale = tile.norm(kScale, pass.top, channel);
   if (mlp.pool == Pool::kMax) {
-    find_best(products, tile.octet, direction_of(scale), pooled.values[place], pooled.slots[place]);
+    find_best(z, tile.lane_rows, direction_of(scale), pooled.values[place], pooled.slots[place]);
     return;
   }
-  const Quad shift = tile.norm(kShift, pass.top, channel);
-  products.each_row([&](Quad& row, int /*i*/) { row = relu(row * scale + shift); });
+  const Float4 shift = tile.norm(kShift, pass.top, channel);
+  z.each_row([&](Float4& row, int /*i*/) { row = relu(row * scale + shift); });
   if (mlp.pool == Pool::kMean) {
-    Quad sum{};
-    products.each_row([&](const Quad& row, int i) { sum = i < tile.octet.rows ? sum + row : sum; });
+    Float4 sum{};
+    z.each_row([&](const Float4& row, int i) { sum = i < tile.lane_rows.rows ? sum + row : sum; });
     pooled.values[place] = sum;
   } else if (mlp.cloud_rows == 0) {
     tile.for_own_rows(params.out, mlp.last().out, channel,
-                      [&](Quad& out, int i) { out = products.rows[i]; });
-  } else if (tile.octet.rows > 0) {
+                      [&](Float4& out, int i) { out = z.rows[i]; });
+  } else if (tile.lane_rows.rows > 0) {
     float* column = static_cast<float*>(params.out) + tile.column_offset(channel);
 #pragma unroll
-    for (int c = 0; c < kQuad; ++c) {
+    for (int c = 0; c < kVec4; ++c) {
 #pragma unroll
-      for (int first = 0; first < kOctet; first += kQuad) {
-        quad_at(column, int64_t{c} * mlp.cloud_rows + first) =
-            Quad::generate([&](int i) { return products.rows[first + i].lane[c]; });
+      for (int first = 0; first < kVec8; first += kVec4) {
+        vec4_at(column, int64_t{c} * mlp.cloud_rows + first) =
+            Float4::generate([&](int i) { return z.rows[first + i].lane[c]; });
       }
     }
   }
@@ -158,12 +156,12 @@ __global__ void __launch_bounds__(kMaxPassThreads, 1)
   for (auto number = static_cast<int>(blockIdx.x); number < pass.tiles;
        number += static_cast<int>(gridDim.x)) {
     const Tile<kExact> tile(mlp, pass, weights, number);
-    tile.climb(nullptr, [&](Block& products, int block, int channel) {
+    tile.run_layers(nullptr, [&](Block& z, int block, int channel) {
       if (pass.moments != nullptr) {
-        add_statistics(tile, products, mlp.layers[pass.top].out, block);
+        add_statistics(tile, z, mlp.layers[pass.top].out, block);
       }
       if (writes_output) {
-        write_output(params, pass, tile, products, channel);
+        write_output(params, pass, tile, z, channel);
       }
     });
     if (writes_output && mlp.pool != Pool::kNone) {
@@ -175,11 +173,11 @@ __global__ void __launch_bounds__(kMaxPassThreads, 1)
 
 constexpr int kFinishThreads = 256;
 
-// A thread owns eight channels of a group, which are a sector of the best products.
+// A thread owns eight channels of a group, which are a sector of the best pre-activations.
 __global__ void __launch_bounds__(kFinishThreads)
     finish_groups(const __grid_constant__ ForwardParams params) {
-  if (const int64_t octet = kernel::cuda::thread_in_grid(); octet < params.pooled_octets()) {
-    finish_pooled<float>(params, octet);
+  if (const int64_t lane_rows = kernel::cuda::thread_in_grid(); lane_rows < params.pooled_vec8s()) {
+    finish_pooled<float>(params, lane_rows);
   }
 }
 
@@ -204,7 +202,7 @@ void run(const ForwardParams& params, const kernel::CudaContext& context) {
   });
   if (mlp.pool == Pool::kMax) {
     kernel::cuda::launch(finish_groups,
-                         kernel::ceil_div<int64_t>(params.pooled_octets(), kFinishThreads),
+                         kernel::ceil_div<int64_t>(params.pooled_vec8s(), kFinishThreads),
                          kFinishThreads, context, params);
   }
 }

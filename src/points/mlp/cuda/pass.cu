@@ -29,13 +29,13 @@ __global__ void __launch_bounds__(kPackThreads)
     return mlp.allows_tf32 ? round_to_tf32(value) : value;
   };
   const int chunks = chunks_of(mlp, index);
-  for (int i = first; i < padded(layer.out) * chunks * kChunk; i += kPackBlocks * kPackThreads) {
+  for (int i = first; i < padded(layer.out) * chunks * kMmaK; i += kPackBlocks * kPackThreads) {
     const PackedPlace place(i, chunks);
     packed.forward[index][i] = weight(place.channel, place.k);
   }
   if (packed.transposed[0] != nullptr) {
     for (int i = first; i < padded(layer.in) * padded(layer.out); i += kPackBlocks * kPackThreads) {
-      const PackedPlace place(i, padded(layer.out) / kChunk);
+      const PackedPlace place(i, padded(layer.out) / kMmaK);
       packed.transposed[index][i] = weight(place.k, place.channel);
     }
   } else if (first < padded(layer.out)) {
@@ -102,35 +102,35 @@ Pass plan_pass(const Mlp& mlp, int top, Purpose purpose) {
     widths[i % 2] = std::max(widths[i % 2], padded(mlp.layers[i].in));
     widest = std::max(widest, padded(mlp.layers[i].in));
   }
-  // Pooling leaves a value and a one-byte slot for each octet.
+  // Pooling leaves a value and a one-byte slot for each vec8.
   const int written = purpose == Purpose::kGradient ? top_width : top_width * 5 / 32;
   widths[1 - top % 2] =
       std::max(widths[1 - top % 2], purpose == Purpose::kGradient || pools ? written : 0);
 
   Pass pass;
   pass.top = top;
-  pass.octets_per_group = ceil_div(slots_of(mlp), kOctet);
-  const int64_t octets = int64_t{ceil_div(mlp.rows.count, slots_of(mlp))} * pass.octets_per_group;
+  pass.vec8s_per_group = ceil_div(slots_of(mlp), kVec8);
+  const int64_t vec8s = int64_t{ceil_div(mlp.rows.count, slots_of(mlp))} * pass.vec8s_per_group;
   const int block_bytes = (widths[0] + widths[1]) * kBlockRows * static_cast<int>(sizeof(float));
-  const int fewest = pools ? ceil_div(pass.octets_per_group, 4) : 1;
+  const int fewest = pools ? ceil_div(pass.vec8s_per_group, 4) : 1;
   // Smaller tiles read the weights more often, but can give every SM some of a few rows.
   for (int count = 1; count <= kMaxRowBlocks && count * block_bytes <= limits.shared_bytes;
        count *= 2) {
-    if (count >= fewest && (pass.row_blocks == 0 || octets >= 4 * count * limits.sm_count)) {
+    if (count >= fewest && (pass.row_blocks == 0 || vec8s >= 4 * count * limits.sm_count)) {
       pass.row_blocks = count;
     }
   }
   if (pass.row_blocks == 0) {
     return pass;
   }
-  pass.octets_per_tile = 4 * pass.row_blocks;
-  pass.octets_per_tile -= pools ? pass.octets_per_tile % pass.octets_per_group : 0;
-  pass.tiles = static_cast<int>(ceil_div<int64_t>(octets, pass.octets_per_tile));
+  pass.vec8s_per_tile = 4 * pass.row_blocks;
+  pass.vec8s_per_tile -= pools ? pass.vec8s_per_tile % pass.vec8s_per_group : 0;
+  pass.tiles = static_cast<int>(ceil_div<int64_t>(vec8s, pass.vec8s_per_tile));
   pass.odd_region = widths[0] * pass.row_blocks * kBlockRows;
   pass.shared_bytes = pass.row_blocks * block_bytes;
 
   // Registers allow 16 warps on an SM. They come in as many blocks as shared memory allows,
-  // so that one block's barriers and gathers hide behind the others' products.
+  // so that one block's barriers and gathers hide behind the others' GEMMs.
   constexpr int kReservedBytes = 1024;
   const int room = (limits.shared_bytes + kReservedBytes) / (pass.shared_bytes + kReservedBytes);
   int resident = room >= 4 ? 4 : std::min(room, 2);

@@ -22,18 +22,18 @@ OFFGRID_SHARED_FN int chunks_of(const Mlp& mlp, int layer) {
 
 // Without pooling, every eight rows are a group.
 OFFGRID_SHARED_FN int slots_of(const Mlp& mlp) {
-  return mlp.pool == Pool::kNone ? kOctet : mlp.rows.slots;
+  return mlp.pool == Pool::kNone ? kVec8 : mlp.rows.slots;
 }
 
 enum class Purpose : uint8_t { kSums, kOutput, kGradient };
 
-// Blocks take tiles in turn. A group fills whole octets, and if it is pooled, lies in one tile.
-// The input of layer i is a sheet in shared region i % 2, and the top layer writes to the other.
+// Blocks take tiles in turn. A group fills whole vec8s, and if it is pooled, lies in one tile.
+// The input of layer i is a tile in shared region i % 2, and the top layer writes to the other.
 struct Pass {
   int top = 0;         // the last layer that it runs
   int row_blocks = 0;  // of a tile; 0 if none fits
-  int octets_per_group = 0;
-  int octets_per_tile = 0;
+  int vec8s_per_group = 0;
+  int vec8s_per_tile = 0;
   int tiles = 0;
   int odd_region = 0;  // its offset in floats
   int blocks = 0;

@@ -1,5 +1,6 @@
-// A block's way through one tile of rows, from the gather to the products of a pass's top layer.
-// A warp owns one block of 32 rows, and takes turns with others at that block's channel blocks.
+// A block's way through one tile of rows, from the gather to the pre-activations of a pass's top
+// layer. A warp owns one block of 32 rows, and takes turns with others at that block's channel
+// blocks.
 #pragma once
 
 #include <cstdint>
@@ -13,42 +14,43 @@ using kernel::cuda::thread_in_block;
 using kernel::cuda::warp_id;
 using kernel::cuda::warps_in_block;
 
-struct Octet {
+// The eight consecutive rows that a lane holds. They belong to one group.
+struct LaneRows {
   int group;
   int first_slot;
   int first_row;
   int rows;  // that exist; the others are computed from zeros, and ignored
 
-  __device__ Octet(const Mlp& mlp, const Pass& pass, int tile, int octet) {
+  __device__ LaneRows(const Mlp& mlp, const Pass& pass, int tile, int lane_rows) {
     const int slots = slots_of(mlp);
-    const int number = tile * pass.octets_per_tile + octet;
-    group = number / pass.octets_per_group;
-    first_slot = (number - group * pass.octets_per_group) * kOctet;
+    const int number = tile * pass.vec8s_per_tile + lane_rows;
+    group = number / pass.vec8s_per_group;
+    first_slot = (number - group * pass.vec8s_per_group) * kVec8;
     first_row = group * slots + first_slot;
     const int left = kernel::min(slots - first_slot, mlp.rows.count - first_row);
-    rows = octet < pass.octets_per_tile ? kernel::clamp(left, 0, kOctet) : 0;
+    rows = lane_rows < pass.vec8s_per_tile ? kernel::clamp(left, 0, kVec8) : 0;
   }
 };
 
-__device__ __forceinline__ Quad relu(const Quad& x) {
-  return Quad::generate([&](int c) { return max_or_nan(x.lane[c], 0); });
+__device__ __forceinline__ Float4 relu(const Float4& x) {
+  return Float4::generate([&](int c) { return max_or_nan(x.lane[c], 0); });
 }
 
 template <bool kExact>
 class Tile {
  public:
-  using Math = Products<kExact>;
+  using Gemm = BlockGemm<kExact>;
 
   __device__ Tile(const Mlp& mlp, const Pass& pass, const PackedWeights& weights, int tile)
       : row_block(warp_id() & (pass.row_blocks - 1)),
-        octet(mlp, pass, tile, 4 * row_block + own_octet()),
+        lane_rows(mlp, pass, tile, 4 * row_block + thread_in_group()),
         mlp_(mlp),
         pass_(pass),
         weights_(weights),
         tile_(tile) {}
 
   // The input of a layer; one past the top is free for what that writes.
-  [[nodiscard]] __device__ __forceinline__ SmemTile smem_tile(int layer) const {
+  [[nodiscard]] __device__ __forceinline__ ActivationTile smem_tile(int layer) const {
     const int width = layer > pass_.top ? mlp_.layers[pass_.top].out : mlp_.layers[layer].in;
     return {kernel::cuda::dynamic_shared<float>() + (layer % 2) * pass_.odd_region, padded(width)};
   }
@@ -60,37 +62,38 @@ class Tile {
 #pragma unroll 1
     for (int block = warp_id() >> bits; block * kChannelBlock < width;
          block += warps_in_block() >> bits) {
-      body(block, block * kChannelBlock + own_quad() * kQuad);
+      body(block, block * kChannelBlock + group_id() * kVec4);
     }
   }
 
-  [[nodiscard]] __device__ __forceinline__ Quad norm(Norm kind, int layer, int channel) const {
-    return fetch_quad(mlp_.norm<float>(kind, mlp_.layers[layer]), channel);
+  [[nodiscard]] __device__ __forceinline__ Float4 norm(Norm kind, int layer, int channel) const {
+    return fetch_vec4(mlp_.norm<float>(kind, mlp_.layers[layer]), channel);
   }
 
-  // Calls visit(quad, i) on the lane's rows of a [rows, padded width] array.
+  // Calls visit(vec4, i) on the lane's rows of a [rows, padded width] array.
   template <class Void, class Visit>
   __device__ __forceinline__ void for_own_rows(Void* values, int width, int channel,
                                                const Visit& visit) const {
-    auto* first = &quad_at(values, int64_t{octet.first_row} * padded(width) + channel);
+    auto* first = &vec4_at(values, int64_t{lane_rows.first_row} * padded(width) + channel);
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) {
-      if (i < octet.rows) {
-        visit(first[i * padded(width) / kQuad], i);
+    for (int i = 0; i < kVec8; ++i) {
+      if (i < lane_rows.rows) {
+        visit(first[i * padded(width) / kVec4], i);
       }
     }
   }
 
   // Where the lane's rows of a channel start in a channels-first array.
   [[nodiscard]] __device__ __forceinline__ int64_t column_offset(int channel) const {
-    const int64_t cloud = octet.first_row / mlp_.cloud_rows;
-    return (cloud * (padded(mlp_.last().out) - 1) + channel) * mlp_.cloud_rows + octet.first_row;
+    const int64_t cloud = lane_rows.first_row / mlp_.cloud_rows;
+    return (cloud * (padded(mlp_.last().out) - 1) + channel) * mlp_.cloud_rows +
+           lane_rows.first_row;
   }
 
-  // Calls top(products, channel block, channel) for the warp's blocks of the top layer. If there is
-  // a `stash`, the products of the layer below are left in it.
+  // Calls top(z, channel block, channel) for the warp's blocks of the top layer. If there is
+  // a `stash`, the pre-activations of the layer below are left in it.
   template <class Top>
-  __device__ __forceinline__ void climb(void* stash, const Top& top) const {
+  __device__ __forceinline__ void run_layers(void* stash, const Top& top) const {
     __syncthreads();
     if (mlp_.layers[0].in > 0) {
       load_direct();
@@ -101,28 +104,27 @@ class Tile {
       const int width = mlp_.layers[layer].out;
       const int chunks = chunks_of(mlp_, layer);
       for_own_blocks(width, [&](int block, int channel) {
-        Block products =
-            chunks > 0
-                ? Math::multiply(weights_.forward[layer] + block * chunks * kChannelBlock * kChunk,
-                                 chunks, smem_tile(layer), row_block)
-                : Block{};
+        Block z = chunks > 0 ? Gemm::gemm_nt(
+                                   weights_.forward[layer] + block * chunks * kChannelBlock * kMmaK,
+                                   chunks, smem_tile(layer), row_block)
+                             : Block{};
         if (layer == 0) {
-          add_gathered(products, channel);
+          add_gathered(z, channel);
         }
         if (layer == pass_.top) {
-          top(products, block, channel);
+          top(z, block, channel);
           return;
         }
         if (stash != nullptr && layer + 1 == pass_.top) {
           // Adding zero moves the values to other registers here, and not in the inner loop.
           for_own_rows(stash, width, channel,
-                       [&](Quad& kept, int i) { kept = products.rows[i] + Quad{}; });
+                       [&](Float4& kept, int i) { kept = z.rows[i] + Float4{}; });
         }
-        const Quad scale = norm(kScale, layer, channel);
-        const Quad shift = norm(kShift, layer, channel);
-        const SmemTile next = smem_tile(layer + 1);
-        products.each_row([&](const Quad& row, int i) {
-          put_shared(next.own(row_block, block, i), Math::operand(relu(row * scale + shift)));
+        const Float4 scale = norm(kScale, layer, channel);
+        const Float4 shift = norm(kShift, layer, channel);
+        const ActivationTile next = smem_tile(layer + 1);
+        z.each_row([&](const Float4& row, int i) {
+          store_shared(next.own(row_block, block, i), Gemm::operand(relu(row * scale + shift)));
         });
       });
     }
@@ -145,7 +147,7 @@ class Tile {
   }
 
   int row_block;
-  Octet octet;
+  LaneRows lane_rows;
 
  private:
   // A thread owns a row. Offsets are taken in float32, before anything is rounded.
@@ -155,9 +157,9 @@ class Tile {
     if (row >= pass_.row_blocks * kBlockRows) {
       return;
     }
-    const Octet home(mlp_, pass_, tile_, row / kOctet);
+    const LaneRows home(mlp_, pass_, tile_, row / kVec8);
     const int64_t source =
-        row % kOctet < home.rows ? __ldg(rows.source + home.first_row + row % kOctet) : -1;
+        row % kVec8 < home.rows ? __ldg(rows.source + home.first_row + row % kVec8) : -1;
     const int width = source >= 0 ? mlp_.layers[0].in : 0;
     const float* direct = static_cast<const float*>(rows.direct) + source * width;
     float values[kMaxDirect];
@@ -172,38 +174,39 @@ class Tile {
       }
     }
 #pragma unroll
-    for (int first = 0; first < kMaxDirect; first += kQuad) {
+    for (int first = 0; first < kMaxDirect; first += kVec4) {
       smem_tile(0).at(row, first) =
-          Math::operand(Quad::generate([&](int c) { return values[first + c]; }));
+          Gemm::operand(Float4::generate([&](int c) { return values[first + c]; }));
     }
   }
 
-  __device__ __forceinline__ void add_gathered(Block& products, int channel) const {
+  __device__ __forceinline__ void add_gathered(Block& z, int channel) const {
     const Rows& rows = mlp_.rows;
     const int width = mlp_.layers[0].out;
     if (rows.addend != nullptr) {
       for_own_rows(rows.addend, width, channel,
-                   [&](const Quad& given, int i) { products.rows[i] = products.rows[i] + given; });
+                   [&](const Float4& given, int i) { z.rows[i] = z.rows[i] + given; });
     }
 #pragma unroll 1
-    for (int tap = 0; tap < (rows.table != nullptr ? rows.taps : 0); ++tap) {
-      const int64_t first = int64_t{octet.first_row} * rows.taps + tap;
-      int sources[kOctet];
-      float weights[kOctet];
+    for (int neighbour = 0; neighbour < (rows.table != nullptr ? rows.neighbours : 0);
+         ++neighbour) {
+      const int64_t first = int64_t{lane_rows.first_row} * rows.neighbours + neighbour;
+      int sources[kVec8];
+      float weights[kVec8];
 #pragma unroll
-      for (int i = 0; i < kOctet; ++i) {
-        sources[i] = i < octet.rows ? __ldg(rows.source + first + i * rows.taps) : -1;
-        const bool is_weighted = i < octet.rows && rows.tap_weight != nullptr;
-        weights[i] = is_weighted
-                         ? __ldg(static_cast<const float*>(rows.tap_weight) + first + i * rows.taps)
-                         : 1;
+      for (int i = 0; i < kVec8; ++i) {
+        sources[i] = i < lane_rows.rows ? __ldg(rows.source + first + i * rows.neighbours) : -1;
+        const bool is_weighted = i < lane_rows.rows && rows.neighbour_weight != nullptr;
+        weights[i] = is_weighted ? __ldg(static_cast<const float*>(rows.neighbour_weight) + first +
+                                         i * rows.neighbours)
+                                 : 1;
       }
       // Every load is issued, so that they are in flight together.
       Block gathered{};
-      gathered.each_row([&](Quad& row, int i) {
-        row = fetch_quad(rows.table, int64_t{kernel::max(sources[i], 0)} * padded(width) + channel);
+      gathered.each_row([&](Float4& row, int i) {
+        row = fetch_vec4(rows.table, int64_t{kernel::max(sources[i], 0)} * padded(width) + channel);
       });
-      products.each_row([&](Quad& row, int i) {
+      z.each_row([&](Float4& row, int i) {
         if (sources[i] >= 0) {
           row = row + gathered.rows[i] * splat(weights[i]);
         }

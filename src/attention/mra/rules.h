@@ -1,0 +1,44 @@
+// What MRA's CPU and CUDA kernels must agree on.
+#pragma once
+
+#include <cstdint>
+
+#include "attention/mra/kernels.h"
+#include "core/kernel/ordered_key.h"
+
+namespace offgrid::attention {
+
+struct BlockPair {
+  int64_t row;
+  int64_t column;
+  bool is_valid;
+};
+
+// Entry i, counted over all matrices. One that is out of range is reported.
+OFFGRID_KERNEL_FN BlockPair pair_at(const Entries& entries, int64_t i,
+                                    const kernel::FaultSink& faults) {
+  const int64_t index = entries.indices[i];
+  if (!kernel::in_range(index, entries.rows * entries.columns)) {
+    faults.report({kernel::FaultKind::kIndexOutOfRange, i, index, entries.rows * entries.columns});
+    return {0, 0, false};
+  }
+  if (const auto low = static_cast<uint32_t>(index); (index | entries.columns) >> 32 == 0) {
+    // Far fewer instructions on a GPU.
+    return {low / static_cast<uint32_t>(entries.columns),
+            low % static_cast<uint32_t>(entries.columns), true};
+  }
+  return {index / entries.columns, index % entries.columns, true};
+}
+
+// A live pair's rank in MRA-2's selection. It is never 0, which stands for a pair that is not live.
+template <class A>
+OFFGRID_KERNEL_FN kernel::Bits<sizeof(A)> selection_key(const SelectParams& p, int row, int column,
+                                                        A logit, A row_max) {
+  constexpr A kPriorBonus = 5000;
+  const int distance = row < column ? column - row : row - column;
+  const int priors = (row < p.first_blocks ? 1 : 0) + (column < p.first_blocks ? 1 : 0) +
+                     (p.diagonal_blocks > 0 && distance <= p.diagonal_blocks / 2 ? 1 : 0);
+  return kernel::ordered_key(logit - row_max + kPriorBonus * static_cast<A>(priors));
+}
+
+}  // namespace offgrid::attention

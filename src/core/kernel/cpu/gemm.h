@@ -1,0 +1,28 @@
+// The matrix product inside fused CPU kernels, for tiles that stay in one thread's cache.
+#pragma once
+
+#include <cstdint>
+
+namespace offgrid::kernel::cpu {
+
+constexpr int kGemmColumns = 32;
+
+// Swapping the strides transposes it.
+template <class A>
+struct StridedMatrix {
+  const A* data;
+  int64_t row_stride;
+  int64_t column_stride;
+};
+
+struct GemmSizes {
+  int64_t m;
+  int64_t n;  // a multiple of kGemmColumns
+  int64_t k;
+};
+
+// c[m, n] += a[m, k] b[k, n], where `b` and `c` are dense and row-major. A is float or double.
+template <class A>
+void gemm(A* c, StridedMatrix<A> a, const A* b, GemmSizes sizes);
+
+}  // namespace offgrid::kernel::cpu

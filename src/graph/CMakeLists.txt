@@ -1,0 +1,14 @@
+offgrid_family(graph
+  HOST
+    adjacency.cpp
+    launches.cpp
+    ops.cpp
+    plan.cpp
+    primitives.cpp
+  CPU
+    cpu/edges.cpp
+    cpu/gather.cpp
+  CUDA
+    cuda/edges.cu
+    cuda/gather.cu
+    cuda/masked_sum.cu)

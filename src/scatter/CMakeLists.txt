@@ -1,0 +1,16 @@
+offgrid_family(scatter
+  HOST
+    calls.cpp
+    composed_gradients.cpp
+    grouped_axis.cpp
+    ops.cpp
+    schemas.cpp
+    statistics.cpp
+  CPU
+    cpu/deviation.cpp
+    cpu/exponential.cpp
+    cpu/product.cpp
+  CUDA
+    cuda/deviation.cu
+    cuda/exponential.cu
+    cuda/product.cu)

@@ -1,0 +1,17 @@
+offgrid_family(segment
+  HOST
+    grouping.cpp
+    index_plan.cpp
+    indptr.cpp
+    primitives.cpp
+  CPU
+    cpu/gather.cpp
+    cpu/indices.cpp
+    cpu/reduce.cpp
+  CUDA
+    cuda/extreme.cu
+    cuda/gather.cu
+    cuda/indices.cu
+    cuda/reduce.cu
+    cuda/sum.cu
+    cuda/tiles.cu)

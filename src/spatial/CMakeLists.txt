@@ -1,0 +1,7 @@
+offgrid_family(spatial
+  CPU
+    cpu/bvh.cpp
+    cpu/curve_order.cpp
+  CUDA
+    cuda/bvh.cu
+    cuda/curve_order.cu)

@@ -1,0 +1,26 @@
+offgrid_family(sphere
+  HOST
+    bases.cpp
+    channel_gemm.cpp
+    convolution.cpp
+    entries.cpp
+    grid.cpp
+    layouts.cpp
+    passes.cpp
+    plan.cpp
+    psi.cpp
+    raw_contraction.cpp
+    resample.cpp
+    stage.cpp
+    work.cpp
+  CPU
+    cpu/entry_list.cpp
+    cpu/separable.cpp
+    cpu/stencil.cpp
+  CUDA
+    cuda/channel_gemm.cu
+    cuda/entry_list.cu
+    cuda/separable.cu
+    cuda/toeplitz.cu
+    cuda/transpose.cu
+    cuda/weight_gradient.cu)

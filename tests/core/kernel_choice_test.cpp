@@ -1,0 +1,168 @@
+// Every op gives the same results on its slow paths, so only these tests notice a dead fast one.
+#include <c10/util/ScopeExit.h>
+#include <torch/utils.h>
+
+#include "offgrid/offgrid.h"
+
+#include "support/kernels_run.h"
+
+namespace offgrid::test {
+namespace {
+
+TEST(KernelChoice, UsesAvx2UnlessPortable) {
+  const auto restore =
+      c10::make_scope_exit([was = portable_kernels()] { set_portable_kernels(was); });
+  const auto sum = [] {
+    ops::scatter_sum(at::randn({500, 64}), at::randint(9, {500}, at::kLong), 0);
+  };
+  set_portable_kernels(true);
+  EXPECT_EQ(kernels_of(sum), Names{"baseline"});
+#ifdef __x86_64__
+  set_portable_kernels(false);
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  EXPECT_EQ(kernels_of(sum), Names{has_avx2 ? "avx2" : "baseline"});
+#endif
+  EXPECT_EQ(kernels_of([] {}), Names{});
+}
+
+class CudaKernelChoice : public testing::Test {
+ protected:
+  void SetUp() override { require_device(at::kCUDA); }
+
+  static bool is_on_hopper() { return can_run_hopper_kernels() && !portable_kernels(); }
+
+  static Tensor values(at::IntArrayRef sizes, at::ScalarType dtype = at::kFloat) {
+    return at::randn(sizes, at::TensorOptions(at::kCUDA).dtype(dtype)).requires_grad_();
+  }
+  static Tensor indices(int64_t count, int64_t bound) {
+    return at::randint(bound, {count}, at::TensorOptions(at::kCUDA).dtype(at::kLong));
+  }
+
+  // Both directions of `forward` must start a kernel for each pattern.
+  static void expect_kernels(const std::function<Tensor()>& forward, const Names& patterns) {
+    const Names kernels = kernels_of([&] {
+      if (const Tensor result = forward(); result.requires_grad()) {
+        result.backward(at::ones_like(result));
+      }
+    });
+    for (const std::string& pattern : patterns) {
+      EXPECT_TRUE(has_kernel(kernels, pattern));
+    }
+  }
+
+  // `pipeline` is what follows the pass in the kernel's template arguments.
+  static void expect_attention(at::ScalarType dtype, int64_t head_dim, int64_t block,
+                               const std::string& kernel, const std::string& pipeline) {
+    SCOPED_TRACE(c10::str(dtype, ", heads of ", head_dim, ", blocks of ", block));
+    const Tensor x = values({1, 2, 256, head_dim}, dtype);
+    const auto layout = ops::BlockLayout::global_tokens({256, 256, block, at::kCUDA}, 256);
+    Names patterns;
+    for (const char* pass : {"Forward", "Dq", "Dkv"}) {
+      patterns.push_back(c10::str("attention_", kernel, "<[a-z:]*", pass, "Params,.*", pipeline));
+    }
+    expect_kernels([&] { return std::get<0>(ops::block_sparse_attention(x, x, x, layout)); },
+                   patterns);
+  }
+};
+
+TEST_F(CudaKernelChoice, GivesAttentionIn16BitsItsFastestPipeline) {
+  for (const auto& [head_dim, padded] :
+       {std::pair{32, 32}, {33, 64}, {64, 64}, {65, 128}, {128, 128}, {129, 256}}) {
+    for (const int64_t block : {16, 32, 64, 128}) {
+      const bool uses_tma = is_on_hopper() && block >= 32 && head_dim > 32 && head_dim <= 128;
+      // Two tiles to a step are what wgmma multiplies.
+      const std::string sizes = uses_tma ? c10::str(", ", padded, ", ", block >= 64 ? 2 : 1, ">")
+                                         : c10::str(">, ", padded, ">");
+      // Cards with less shared memory cannot hold the widest heads in large blocks.
+      if (padded < 256 || block <= 32 || can_run_hopper_kernels()) {
+        expect_attention(at::kHalf, head_dim, block, uses_tma ? "sm90" : "sm80", ":Half" + sizes);
+        expect_attention(at::kBFloat16, head_dim, block, uses_tma ? "sm90" : "sm80",
+                         "BFloat16" + sizes);
+      }
+    }
+  }
+}
+
+TEST_F(CudaKernelChoice, KeepsAttentionInFloat32OnTensorCores) {
+  expect_attention(at::kFloat, 64, 64, "sm80", "MmaTf32<true>, 64>");
+  expect_attention(at::kFloat, 128, 32, "sm80", "MmaTf32<true>, 128>");
+  expect_attention(at::kFloat, 136, 32, "simt", "float>");
+  expect_attention(at::kDouble, 64, 32, "simt", "double>");
+  at::globalContext().setAllowTF32CuBLAS(true);
+  const auto restore = c10::make_scope_exit([] { at::globalContext().setAllowTF32CuBLAS(false); });
+  expect_attention(at::kFloat, 64, 64, "sm80", "MmaTf32<false>, 64>");
+}
+
+TEST_F(CudaKernelChoice, RunsMra2OnTheAttentionCore) {
+  for (const auto& [tokens, selection] :
+       {std::pair{1024, "::select_small<"}, {8192, "::select<"}}) {
+    const Tensor x = values({1, 2, tokens, 64}, at::kBFloat16);
+    expect_kernels(
+        [&] { return ops::mra2_attention(x, x, x, {}, 100, "full"); },
+        {selection, "sum_coarse_gradient", is_on_hopper() ? "attention_sm90" : "attention_sm80"});
+  }
+}
+
+TEST_F(CudaKernelChoice, SamplesSmallCloudsInRegistersAndLargeOnesInRounds) {
+  const auto sample = [](int64_t points) {
+    return kernels_of([&] { ops::farthest_point_sample(values({2, points, 3}).detach(), 64); });
+  };
+  const Names small = sample(4096);
+  EXPECT_TRUE(has_kernel(small, "sample_in_registers"));
+  EXPECT_FALSE(has_kernel(small, "sample_in_rounds"));
+  const Names large = sample(4097);
+  EXPECT_TRUE(has_kernel(large, "sample_in_rounds"));
+  if (can_run_hopper_kernels()) {
+    EXPECT_EQ(static_cast<bool>(has_kernel(large, "sample_in_rounds.* on a cluster")),
+              !portable_kernels());
+  }
+}
+
+TEST_F(CudaKernelChoice, SearchesOnlyLargeCloudsInABvh) {
+  const auto balls = [](int64_t points) {
+    const Tensor xyz = values({1, points, 3}).detach();
+    return kernels_of([&] { ops::ball_query(0.1, 16, xyz, xyz); });
+  };
+  EXPECT_FALSE(has_kernel(balls(1000), "fill_bvh"));
+  const Names large = balls(50'000);
+  EXPECT_TRUE(has_kernel(large, "fill_bvh"));
+  EXPECT_TRUE(has_kernel(large, "find_balls"));
+}
+
+TEST_F(CudaKernelChoice, ReducesSortedRowsInVectorsWhereTheyFit) {
+  const Tensor index = std::get<0>(indices(5000, 100).sort());
+  const auto sum = [&](int64_t width) {
+    return [=] { return ops::segment_sum_coo(values({5000, width}), index); };
+  };
+  expect_kernels(sum(64), {"reduce_wide_tiles<.*Unrolled<4>", "map_tiles<.*Unrolled<4>"});
+  expect_kernels(sum(67), {"reduce_wide_tiles<.*Spaced"});
+  expect_kernels(sum(1), {"reduce_column_tiles"});
+}
+
+TEST_F(CudaKernelChoice, FusesThePointMlpUpTo256Channels) {
+  const auto kernels = [](int64_t channels) {
+    nn::SetAbstraction layer(nn::SetAbstractionOptions(32, {{0.5, 16, {8, 32, channels}}}));
+    layer->to(at::kCUDA);
+    return kernels_of([&] {
+      std::get<1>(layer(values({2, 200, 3}).detach(), values({2, 8, 200}))).sum().backward();
+    });
+  };
+  const Names fused = kernels(256);
+  EXPECT_TRUE(has_kernel(fused, "forward_pass<true>"));
+  EXPECT_TRUE(has_kernel(fused, "backward_pass<true>"));
+  EXPECT_FALSE(has_kernel(kernels(257), "forward_pass"));
+}
+
+TEST_F(CudaKernelChoice, ConvolvesOnTheSphereOnTensorCores) {
+  nn::DiscreteContinuousConvS2 layer(nn::DiscreteContinuousConvS2Options(8, 8, {16, 32}, {16, 32}));
+  layer->to(at::kCUDA);
+  expect_kernels(
+      [&] { return layer(values({2, 8, 16, 32})); },
+      {"toeplitz<.*Mma3xFp16", "::channel_gemm<.*MmaTf32<true>", "weight_gradient_gemm"});
+  layer->to(at::kBFloat16);
+  expect_kernels([&] { return layer(values({2, 8, 16, 32}, at::kBFloat16)); },
+                 {"toeplitz<.*MmaHalf", "resident_channel_gemm"});
+}
+
+}  // namespace
+}  // namespace offgrid::test
