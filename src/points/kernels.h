@@ -132,7 +132,7 @@ struct Holes {
 };
 
 // out = NeighbourIndices::row of every entry, or -1 if that point or the entry's centre is a hole.
-// Only the clouds, sizes and index of `neighbours` are read.
+// Only the clouds, sizes and index of `indices` are read.
 struct ResolveParams {
   NeighbourIndices indices;
   Holes points;

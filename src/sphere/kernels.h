@@ -218,7 +218,7 @@ struct WeightGradientParams {
   float* partial;
 };
 
-// The rows and columns of the result that one warp of the outer product owns.
+// The rows and columns of the result that one warp of the weight gradient owns.
 constexpr Shape weight_gradient_tile(int64_t left_rows, int64_t right_rows) {
   return left_rows > 32 && right_rows > 16 ? Shape{64, 32} : Shape{16, 16};
 }

@@ -26,7 +26,7 @@ struct Banding {
 };
 
 // For ToeplitzParams: host_step_starts, step_starts, strips, vec4s and weights. With `splits`,
-// float32 weights come as ScaledProducts takes them.
+// float32 weights come as Mma3xFp16 takes them.
 std::vector<at::Tensor> toeplitz_bands(const Stage& stage, at::ScalarType dtype, bool splits);
 
 }  // namespace offgrid::sphere

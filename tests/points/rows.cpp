@@ -214,7 +214,7 @@ OpRow taps_row(const std::string& name, const std::function<std::vector<Tensors>
            changed([](Tensor& features, Tensor&) { features = features.to(at::kInt); })}}};
 }
 
-std::vector<OpRow> taps_rows() {
+std::vector<OpRow> neighbour_rows() {
   using List = std::vector<Tensors>;
   const auto look_up = [](const Tensors& in) {
     return plain::look_up(in[0], in[1]).movedim(-1, 1);
@@ -369,7 +369,7 @@ std::vector<OpRow> mlp_rows() {
 std::vector<OpRow> point_rows() {
   std::vector<OpRow> all;
   for (const auto& rows :
-       {sampling_rows(), search_rows(false), search_rows(true), taps_rows(), mlp_rows()}) {
+       {sampling_rows(), search_rows(false), search_rows(true), neighbour_rows(), mlp_rows()}) {
     all.insert(all.end(), rows.begin(), rows.end());
   }
   return all;

@@ -190,6 +190,7 @@ std::tuple<Tensor, Tensor> attend(const Tensor& query, const Tensor& key, const 
                                   const Tensor& mask, const Pattern& pattern) {
   TORCH_CHECK(pattern.dropout >= 0 && pattern.dropout < 1, pattern.op,
               ": dropout_p must lie in [0, 1), but is ", pattern.dropout);
+  TORCH_INTERNAL_ASSERT(pattern.initial == nullptr || pattern.block_size == kTile);
   const variable_list results = Attend::apply(query, key, value, core::if_defined(mask), pattern);
   return {results[0], results[1]};
 }

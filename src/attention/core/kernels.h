@@ -59,7 +59,8 @@ struct AttentionParams {
 };
 
 // The result of attending to other keys beforehand, which the queries of a tile share. The online
-// softmax starts from it. Both pointers are null if there is none.
+// softmax starts from it. Both pointers are null if there is none. It needs a layout in blocks of
+// one tile, as Gradient::addend does.
 struct InitialState {
   const void* lse;  // [batch, heads, tiles]
   const void* out;  // [batch, heads, tiles, head_dim_v]

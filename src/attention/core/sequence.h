@@ -24,8 +24,8 @@ struct Tokens {
   }
 };
 
-// The queries, or the keys. A token that is not real is padding: it is never read, and its results
-// are 0.
+// The queries, or the keys. A token that is not real is padding: it affects no other, and its
+// results are 0.
 struct Sequence {
   int heads;
   int length;

@@ -9,11 +9,17 @@
 
 namespace offgrid::attention {
 
-// The tokens that a fused kernel takes at a time, those of an MRA block, and the bits of a word.
+// The tokens that a fused kernel takes at a time, and those of an MRA block.
 constexpr int kTile = 32;
 
 OFFGRID_SHARED_FN constexpr int64_t tiles_in(int64_t count) {
   return kernel::ceil_div<int64_t>(count, kTile);
+}
+
+constexpr int kWordBits = 32;
+
+OFFGRID_SHARED_FN constexpr int64_t words_for(int64_t bits) {
+  return kernel::ceil_div<int64_t>(bits, kWordBits);
 }
 
 struct BitShape {
@@ -22,7 +28,7 @@ struct BitShape {
   int64_t columns;
 
   [[nodiscard]] OFFGRID_SHARED_FN int64_t words() const {
-    return matrices * rows * tiles_in(columns);
+    return matrices * rows * words_for(columns);
   }
 };
 
@@ -56,7 +62,7 @@ struct TransposeParams {
 };
 
 OFFGRID_KERNEL_FN bool has_bit(const uint32_t* row, int64_t column) {
-  return (row[column / kTile] >> (column % kTile) & 1U) != 0;
+  return (row[column / kWordBits] >> (column % kWordBits) & 1U) != 0;
 }
 
 // The word that entry i of the lists sets a bit in, or null.
@@ -72,8 +78,8 @@ OFFGRID_KERNEL_FN uint32_t* marked_word(const MarkParams& p, int64_t i,
   }
   const int64_t row = i / p.list_length * (p.is_flat ? p.shape.rows : 1) + value / p.shape.columns;
   const int64_t column = value % p.shape.columns;
-  bit = 1U << (column % kTile);
-  return p.bits + (row * tiles_in(p.shape.columns) + column / kTile);
+  bit = 1U << (column % kWordBits);
+  return p.bits + (row * words_for(p.shape.columns) + column / kWordBits);
 }
 
 OFFGRID_KERNEL_FN void convert_mask_value(const TokenMaskParams& p, int64_t i,

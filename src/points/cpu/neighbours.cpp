@@ -38,7 +38,7 @@ void resolve(const NeighbourIndices& indices, int* rows, const kernel::FaultSink
   });
 }
 
-// Calls body(lane policy, channel) on whole packs where channels are neighbours, then on the rest.
+// Calls body(lane policy, channel) on whole packs where channels are contiguous, then on the rest.
 template <class Body>
 void for_channels(const NeighbourIndices& indices, const Body& body) {
   int channel = 0;

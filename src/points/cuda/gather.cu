@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kPatchThreads)
 }
 
 // Calls visitor(slots, channels) with the largest patch that fits, as integral constants. A patch
-// of one slot and several channels is used only if those channels are neighbours in the values too.
+// of one slot and several channels is used only if those channels are contiguous in the values too.
 template <class Visitor>
 void visit_patch(const NeighbourIndices& indices, const Visitor& visitor) {
   constexpr std::integral_constant<int, 1> kOne;
@@ -217,7 +217,7 @@ void launch_by_channel(const GatherParams& params, const kernel::CudaContext& co
          context.faults);
 }
 
-// A team of lanes owns an entry: a warp where channels are neighbours, else one thread.
+// A team of lanes owns an entry: a warp where channels are contiguous, else one thread.
 template <class T>
 __global__ void __launch_bounds__(kPatchThreads)
     weight_gradient(const WeightGradientParams params, int team_bits,

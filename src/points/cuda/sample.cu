@@ -11,6 +11,9 @@ namespace offgrid::points {
 namespace cuda {
 namespace {
 
+// The rank of a pick, so that its duplicates, and then holes, come before it.
+constexpr int kTaken = kNoPoint;
+
 constexpr int kRegisterThreads = 512;
 constexpr int kMaxPerThread = 8;
 constexpr int kFewWarps = 4;

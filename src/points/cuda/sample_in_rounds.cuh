@@ -1,6 +1,8 @@
-// Farthest point sampling of a large cloud, many picks at a time. A cloud has a cluster of blocks,
-// or just one, and is cut into buckets of points that lie together on the BVH's curve. Some of
-// each block's threads own a bucket each. In a round:
+// Farthest point sampling of a large cloud, many picks at a time. A point's rank is its least
+// squared distance to the picks so far, as an integer that sorts alike. A pick's own is 0.
+//
+// A cloud has a cluster of blocks, or just one, and is cut into buckets of points that lie together
+// on the BVH's curve. Some of each block's threads own a bucket each. In a round:
 //
 //   1. every owner tests its bucket's box against the last picks;
 //   2. all warps update the buckets that a pick can reach, and find the farthest point of each;
@@ -25,9 +27,10 @@ using kernel::cuda::lane_id;
 using kernel::cuda::thread_in_block;
 using kernel::cuda::warp_id;
 
-// Ranks below every distance.
+// Ranks below every distance, which are never picked.
 constexpr int kNotFinite = -1;
-constexpr int kTaken = -2;
+constexpr int kNoPoint = -2;      // beyond the end of a bucket
+constexpr int kAlreadySent = -3;  // below even an empty bucket
 
 template <class T>
 __device__ __forceinline__ Rank<T> first_rank(const Xyz<T>& p) {
@@ -36,7 +39,7 @@ __device__ __forceinline__ Rank<T> first_rank(const Xyz<T>& p) {
 
 constexpr int kBuckets = kWarpSize * kWarpSize;
 constexpr int kPointsPerLane = 4;
-constexpr int kStride = kPointsPerLane * kWarpSize;
+constexpr int kChunkSize = kPointsPerLane * kWarpSize;
 constexpr int kCandidatesPerWarp = 2;
 constexpr int kCandidates = kCandidatesPerWarp * kWarpSize;
 constexpr int kLanesPerCandidate = 8;
@@ -51,10 +54,10 @@ struct Summary {
   Rank<T> after;   // the same, once `farthest` has been picked
 };
 
+// A bucket that must be updated.
 struct alignas(8) Visit {
-  uint32_t picks;
-  int16_t bucket;
-  bool loses_farthest;
+  uint32_t picks;  // a bit for each of the last round's picks that can reach it
+  int owner;       // the thread that owns it
 };
 
 template <class T>
@@ -65,7 +68,7 @@ struct Candidates {
 
 template <class T>
 struct SharedStorage {
-  Summary<T> buckets[kBuckets];
+  Summary<T> buckets[kBuckets];  // by owner
   Visit visits[kBuckets];
   AllGather<Candidates<T>> exchanges[2];  // other blocks may be a round ahead
   Rank<T> bounds[kCandidates];
@@ -80,14 +83,14 @@ class Buckets {
  public:
   __device__ Buckets(Span cloud, const Cluster& cluster)
       : cloud_(cloud), origin_(cloud.begin / kLeafSize * kLeafSize), cluster_(cluster) {
-    // A lone block is short of instruction slots, so it fills every stride.
-    const int unit = cluster.size > 1 ? kLeafSize : kStride;
+    // A lone block is short of instruction slots, so it fills every chunk.
+    const int unit = cluster.size > 1 ? kLeafSize : kChunkSize;
     size_ = kernel::ceil_div(cloud.end - origin_, kBuckets * unit) * unit;
   }
 
   // Among all the cluster's warps of owners.
   [[nodiscard]] __device__ int warp_of(int owner) const {
-    return owner / kWarpSize * cluster_.size + cluster_.rank;
+    return owner / kWarpSize * cluster_.size + cluster_.block_rank;
   }
 
   [[nodiscard]] __device__ Span span(int owner) const {
@@ -103,36 +106,36 @@ class Buckets {
   Cluster cluster_;
 };
 
-// A lane's share of one stride of a bucket.
+// A lane's share of one chunk of a bucket.
 template <class T>
-struct Stride {
+struct Chunk {
   Point<T> points[kPointsPerLane];
   Rank<T> ranks[kPointsPerLane];
 
   __device__ __forceinline__ void load(const Bvh<T>& bvh, const Rank<T>* stored, Span bucket,
-                                       int first, bool is_new) {
+                                       int first, bool is_first_round) {
 #pragma unroll
     for (int i = 0; i < kPointsPerLane; ++i) {
       const int position = first + i * kWarpSize + lane_id();
       points[i] = fetch(bvh.points + kernel::min(position, bucket.end - 1));
-      ranks[i] = kTaken;
+      ranks[i] = kNoPoint;
       if (position < bucket.end) {
-        ranks[i] = is_new ? first_rank(points[i].at) : stored[position];
+        ranks[i] = is_first_round ? first_rank(points[i].at) : stored[position];
       }
     }
   }
 };
 
-// Which of the last `count` picks can change the calling thread's bucket.
+// Which of the last `count` picks can change the calling thread's bucket. The first round visits
+// every bucket, to give it ranks and a summary.
 template <class T>
 __device__ __forceinline__ Visit plan_visit(const SharedStorage<T>& shared, int count,
-                                            const Aabb<T>& box, Ranked<T> farthest, bool is_new) {
-  Visit visit{is_new ? 1U : 0, static_cast<int16_t>(thread_in_block()), false};
+                                            const Aabb<T>& box, Ranked<T> farthest,
+                                            bool is_first_round) {
+  Visit visit{is_first_round ? 1U : 0, thread_in_block()};
 #pragma unroll 4
   for (int i = 0; i < count; ++i) {
-    const Point<T> pick = shared.picks[i];
-    visit.picks |= box.rank_from(pick.at) < farthest.rank ? 1U << i : 0;
-    visit.loses_farthest |= pick.row == farthest.row;
+    visit.picks |= box.rank_from(shared.picks[i].at) < farthest.rank ? 1U << i : 0;
   }
   return visit;
 }
@@ -141,52 +144,51 @@ __device__ __forceinline__ Visit plan_visit(const SharedStorage<T>& shared, int 
 template <class T>
 __device__ __forceinline__ void update_bucket(SharedStorage<T>& shared, const Bvh<T>& bvh,
                                               Rank<T>* stored, Span bucket, Visit visit,
-                                              bool is_new) {
-  Summary<T>& summary = shared.buckets[visit.bucket];
-  const int taken = visit.loses_farthest ? summary.farthest.row : -1;
-  Stride<T> stride;
-  Ranked<T> best{kTaken, kHighest<int>};
+                                              bool is_first_round) {
+  Summary<T>& summary = shared.buckets[visit.owner];
+  Chunk<T> chunk;
+  Ranked<T> best{kNoPoint, kHighest<int>};
   Xyz<T> best_at{};
-  for (int first = bucket.begin; first < bucket.end; first += kStride) {
-    stride.load(bvh, stored, bucket, first, is_new);
+  for (int first = bucket.begin; first < bucket.end; first += kChunkSize) {
+    chunk.load(bvh, stored, bucket, first, is_first_round);
     for (uint32_t left = visit.picks; left != 0; left &= left - 1) {
       const Xyz<T> picked = shared.picks[kernel::cuda::lowest_bit(left)].at;
 #pragma unroll
       for (int i = 0; i < kPointsPerLane; ++i) {
-        stride.ranks[i] =
-            kernel::min(stride.ranks[i], rank_of(squared_distance(stride.points[i].at, picked)));
+        chunk.ranks[i] =
+            kernel::min(chunk.ranks[i], rank_of(squared_distance(chunk.points[i].at, picked)));
       }
     }
 #pragma unroll
     for (int i = 0; i < kPointsPerLane; ++i) {
-      stride.ranks[i] = stride.points[i].row == taken ? kTaken : stride.ranks[i];
       if (const int position = first + i * kWarpSize + lane_id(); position < bucket.end) {
-        stored[position] = stride.ranks[i];
+        stored[position] = chunk.ranks[i];
       }
-      if (const Ranked<T> own{stride.ranks[i], stride.points[i].row}; own.is_farther_than(best)) {
+      if (const Ranked<T> own{chunk.ranks[i], chunk.points[i].row}; own.is_farther_than(best)) {
         best = own;
-        best_at = stride.points[i].at;
+        best_at = chunk.points[i].at;
       }
     }
   }
 
+  // The farthest point, and then a second look at the others for `second` and `after`.
   const Ranked<T> farthest = best.farthest_in_warp();
-  const int owner = first_lane_with(best.row == farthest.row && best.rank == farthest.rank);
-  const Xyz<T> at{__shfl_sync(kWholeWarp, best_at.x, owner),
-                  __shfl_sync(kWholeWarp, best_at.y, owner),
-                  __shfl_sync(kWholeWarp, best_at.z, owner)};
-  Rank<T> second = kTaken;
-  Rank<T> after = kTaken;
-  for (int first = bucket.begin; first < bucket.end; first += kStride) {
-    if (bucket.size() > kStride) {
-      stride.load(bvh, stored, bucket, first, false);
+  const int holder = first_lane_with(best.row == farthest.row && best.rank == farthest.rank);
+  const Xyz<T> at{__shfl_sync(kWholeWarp, best_at.x, holder),
+                  __shfl_sync(kWholeWarp, best_at.y, holder),
+                  __shfl_sync(kWholeWarp, best_at.z, holder)};
+  Rank<T> second = kNoPoint;
+  Rank<T> after = kNoPoint;
+  for (int first = bucket.begin; first < bucket.end; first += kChunkSize) {
+    if (bucket.size() > kChunkSize) {
+      chunk.load(bvh, stored, bucket, first, false);
     }
 #pragma unroll
     for (int i = 0; i < kPointsPerLane; ++i) {
-      const Rank<T> rank = stride.points[i].row == farthest.row ? kTaken : stride.ranks[i];
+      const Rank<T> rank = chunk.points[i].row == farthest.row ? kNoPoint : chunk.ranks[i];
       second = kernel::max(second, rank);
       after =
-          kernel::max(after, kernel::min(rank, rank_of(squared_distance(stride.points[i].at, at))));
+          kernel::max(after, kernel::min(rank, rank_of(squared_distance(chunk.points[i].at, at))));
     }
   }
   second = warp_max(second);
@@ -211,7 +213,7 @@ __device__ __forceinline__ void send_candidates(const SharedStorage<T>& shared,
       exchange.send(cluster, lane_id(), exchange.value.buckets[i * kWarpSize + warp],
                     shared.buckets[warp_id() * kWarpSize + lane]);
     }
-    own = lane == lane_id() ? Ranked<T>{kTaken - 1, kHighest<int>} : own;
+    own = lane == lane_id() ? Ranked<T>{kAlreadySent, kHighest<int>} : own;
   }
   const Rank<T> left_out = warp_max(own.rank);
   if (writes) {
@@ -219,10 +221,9 @@ __device__ __forceinline__ void send_candidates(const SharedStorage<T>& shared,
   }
 }
 
-// Picking one at a time would take the candidates from the farthest down, skip those that an
-// earlier pick has lowered, and stop where some bucket's other points might come first. All of that
-// can be read off the pairs of candidates at once. A team of lanes owns a candidate. Returns how
-// many it picks, which is 0 once only duplicates of picks and holes are left.
+// Finds the candidates that the plain algorithm is sure to pick next, from all pairs of candidates
+// at once. A team of lanes owns a candidate, and each of its lanes looks at a few of the others.
+// Returns how many it picks, which is 0 once only duplicates of picks and holes are left.
 template <class T>
 __device__ __forceinline__ int select_batch(SharedStorage<T>& shared,
                                             const Candidates<T>& candidates, int most) {
@@ -237,6 +238,8 @@ __device__ __forceinline__ int select_batch(SharedStorage<T>& shared,
     return value;
   };
   const Summary<T> own = candidates.buckets[number];
+
+  // A candidate is lowered if one that comes before it is nearer to it than its rank.
   constexpr Rank<T> kNotBefore = -1;
   Rank<T> distances[kPairs]{};
   bool is_lowered = false;
@@ -258,6 +261,8 @@ __device__ __forceinline__ int select_batch(SharedStorage<T>& shared,
   }
   __syncthreads();
 
+  // Of the candidates before it, those that are not lowered give it its place among the picks and
+  // its rank after them. From that comes a bound on what its bucket will have left.
   int place = 0;
   if (has_candidate) {
     Rank<T> rank = own.rank;
@@ -276,6 +281,7 @@ __device__ __forceinline__ int select_batch(SharedStorage<T>& shared,
   }
   __syncthreads();
 
+  // A candidate is picked if it lies above all that can be left in any bucket.
   Rank<T> bound = candidates.best_left_out[lane_id()];
 #pragma unroll
   for (int i = 0; i < kCandidatesPerWarp; ++i) {
@@ -303,7 +309,7 @@ __global__ void __launch_bounds__(kBuckets)
   if (job.points.size() <= done_size) {
     return;
   }
-  if (cluster.rank == 0) {
+  if (cluster.block_rank == 0) {
     job.write_spare_slots(thread, static_cast<int>(blockDim.x));
   }
   if (job.picks == 0) {
@@ -317,8 +323,8 @@ __global__ void __launch_bounds__(kBuckets)
   for (int leaf = own.begin / kLeafSize; own.size() > 0 && leaf * kLeafSize < own.end; ++leaf) {
     box.include(fetch(bvh.leaves + leaf));
   }
-  Ranked<T> farthest{kTaken, own.size() > 0 ? job.start : kHighest<int>};
-  shared.buckets[thread] = {{{}, farthest.row}, kTaken, kTaken, kTaken};
+  Ranked<T> farthest{kNoPoint, kHighest<int>};
+  shared.buckets[thread] = {{{}, farthest.row}, kNoPoint, kNoPoint, kNoPoint};
   if (thread == 0) {
     shared.picks[0] = {static_cast<const Xyz<T>*>(params.xyz)[job.start], job.start};
     shared.visit_count = 0;
@@ -328,12 +334,12 @@ __global__ void __launch_bounds__(kBuckets)
   cluster.synchronize();
 
   for (int round = 0, done = 0, count = 1;; ++round) {
-    if (thread < count && cluster.rank == 0) {
+    if (thread < count && cluster.block_rank == 0) {
       job.write(done + thread, shared.picks[thread].row);
     }
     done += count;
     if (count == 0 || done == job.picks) {
-      if (thread == 0 && cluster.rank == 0) {
+      if (thread == 0 && cluster.block_rank == 0) {
         filled[blockIdx.x / cluster.size] = done;
       }
       return;
@@ -342,7 +348,7 @@ __global__ void __launch_bounds__(kBuckets)
     // Step 1. The order of the visits varies, and changes no result.
     if (own.size() > 0) {
       const Visit visit = plan_visit(shared, count, box, farthest, round == 0);
-      if (visit.picks != 0 || visit.loses_farthest) {
+      if (visit.picks != 0) {
         shared.visits[atomicAdd(&shared.visit_count, 1)] = visit;
       }
     }
@@ -351,7 +357,7 @@ __global__ void __launch_bounds__(kBuckets)
     // Step 2.
     for (int i = warp_id(); i < shared.visit_count; i += kernel::cuda::warps_in_block()) {
       const Visit next = shared.visits[i];
-      update_bucket(shared, bvh, stored, buckets.span(next.bucket), next, round == 0);
+      update_bucket(shared, bvh, stored, buckets.span(next.owner), next, round == 0);
     }
     __syncthreads();
 

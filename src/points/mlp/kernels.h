@@ -23,7 +23,7 @@ constexpr int kMaxChannels = 256;
 constexpr int kMaxDirect = 16;
 constexpr int kMaxSlots = 128;
 
-// Rows that a thread moves together: a vec8.
+// The rows, or the channels, that a thread moves together.
 constexpr int kVec8 = 8;
 
 OFFGRID_SHARED_FN constexpr int padded(int channels) {
@@ -34,8 +34,8 @@ enum class Pool : uint8_t { kMax, kMean, kNone };
 
 // The first layer's pre-activation for row r of group g is
 //
-//   weight (direct[source[r]] - origins[g]) + the sum over neighbours of neighbour_weight
-//   table[source[r, neighbour]]
+//   weight (direct[source[r]] - origins[g])
+//     + the sum over neighbours n of neighbour_weight[r, n] table[source[r, n]]
 //     + addend[r]
 //
 // where each term is optional, and a source of -1 gives 0.

@@ -1,4 +1,5 @@
-// The channel GEMM.
+// The channel GEMM, register-tiled on mma.sync. A is the weights, and B the source, with a column
+// for each point. A warp owns a tile of the result, and a lane loads four neighbouring points.
 #include <cstdint>
 
 #include "sphere/cuda/thin_gemm.cuh"

@@ -1,4 +1,5 @@
-// The weight gradient of the channel GEMM.
+// The weight gradient of the channel GEMM: a split-K product over the points, on mma.sync. A warp
+// owns a tile of the result for one part of the points, and the host adds up the parts in order.
 #include <cstdint>
 
 #include "sphere/cuda/thin_gemm.cuh"

@@ -84,13 +84,13 @@ class WorkTile {
   void for_each_streamed(const Body& body) {
     const int block_size = params_.layout.block_size;
     const int length = Role::streamed(params_).length;
-    const auto words = static_cast<int>(tiles_in(kernel::ceil_div(length, block_size)));
+    const auto words = static_cast<int>(words_for(kernel::ceil_div(length, block_size)));
     const int heads = Role::query_heads(params_);
     for (query_head = head * heads; query_head < (head + 1) * heads; ++query_head) {
       const uint32_t* row = params_.layout.row(sample, query_head, first_token / block_size, words);
       for (int word = 0; word < words; ++word) {
         for (uint32_t bits = row[word]; bits != 0; bits &= bits - 1) {
-          const int begin = (word * kTile + std::countr_zero(bits)) * block_size;
+          const int begin = (word * kWordBits + std::countr_zero(bits)) * block_size;
           const int end = std::min(begin + block_size, length);
           for (first_streamed = begin; first_streamed < end; first_streamed += kTile) {
             if (!Role::hides_all(params_, range(first_token), range(first_streamed))) {

@@ -4,7 +4,9 @@
 //   P  = exp(S - lse)        dS = P * (dP - delta)   dQ = scale dS K
 //                                                    dK = scale dS^T Q
 //
-// lse and delta = rowsum(O * dO) - dlse have a value for each query, from statistics.cu.
+// lse and delta = rowsum(O * dO) - dlse have a value for each query, from statistics.cu. dlse is
+// the gradient of the lse that the op returns. The code holds S and lse times log2(e), so its exp
+// is exp2.
 //
 // FlashAttention 2 (Dao, 2023) computes all three gradients in one loop, and adds up dQ with
 // atomics. Here each loop computes S and dP for itself. That is seven products and not five, but
@@ -68,7 +70,9 @@ __device__ __forceinline__ void mainloop(const DqParams& params, const WorkTile&
 __device__ __forceinline__ Statistics<float> of_column(const Statistics<float>* statistics,
                                                        AccIndex i) {
   const Float4 pair = *reinterpret_cast<const Float4*>(statistics + AccIndex{i.tile, 0}.column());
-  return {pair.lane[i.element % 2 * 2] * kLog2OfE, pair.lane[i.element % 2 * 2 + 1]};
+  const float lse = pair.lane[i.element % 2 * 2];
+  const float delta = pair.lane[i.element % 2 * 2 + 1];
+  return {lse * kLog2OfE, delta};
 }
 
 // dK and dV. A warp owns 16 keys, and the queries of all heads in their group stream past them. It

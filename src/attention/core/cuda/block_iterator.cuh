@@ -9,6 +9,8 @@
 
 namespace offgrid::attention {
 
+constexpr uint32_t kAllTokens = ~0U;
+
 // 32 consecutive tokens of the streamed sequence.
 struct StreamedTile {
   int query_head;
@@ -32,7 +34,7 @@ class BlockIterator {
         block_bits_(lowest_bit(params.layout.block_size)),
         query_head_(work.head * Role::query_heads(params)),
         end_query_head_(query_head_ + Role::query_heads(params)),
-        words_(static_cast<int>(tiles_in(
+        words_(static_cast<int>(words_for(
             (Role::streamed(params).length + params.layout.block_size - 1) >> block_bits_))) {}
 
   // Before the first `next`. It waits for memory, so loads that need no layout should come first.
@@ -41,7 +43,7 @@ class BlockIterator {
   __device__ __forceinline__ StreamedTile next() {
     const Sequence& streamed = Role::streamed(params_);
     while (true) {
-      uint32_t visible = kWholeWarp;
+      uint32_t visible = kAllTokens;
       if (tiles_left_ == 0) {
         if (bits_ == 0 && !next_word()) {
           return {0, 0, 0};
@@ -66,11 +68,14 @@ class BlockIterator {
   // Takes the lowest bit of the current word. Returns the listed tokens of the block's first tile:
   // two blocks of 16 share a tile, and either may be left out.
   __device__ __forceinline__ uint32_t next_block() {
-    uint32_t listed = kWholeWarp;
+    uint32_t listed = kAllTokens;
     int bit = lowest_bit(bits_);
     bits_ &= bits_ - 1;
     if (params_.layout.block_size < kTile) {
-      listed = bit % 2 == 1 ? 0xffff0000U : 0xffffU | (bits_ >> bit & 2U) / 2 * 0xffff0000U;
+      constexpr uint32_t kLowHalf = 0xffffU;
+      constexpr uint32_t kHighHalf = ~kLowHalf;
+      const uint32_t next_bit = (bits_ >> bit & 2U) / 2;
+      listed = bit % 2 == 1 ? kHighHalf : kLowHalf | next_bit * kHighHalf;
       bit &= ~1;
       bits_ &= ~(2U << bit);
     }
@@ -104,7 +109,7 @@ class BlockIterator {
       load_words();
     }
     bits_ = __shfl_sync(kWholeWarp, word_, lowest_bit(pending_));
-    first_block_ = (first_word_ + lowest_bit(pending_)) * kTile;
+    first_block_ = (first_word_ + lowest_bit(pending_)) * kWordBits;
     pending_ &= pending_ - 1;
     return true;
   }

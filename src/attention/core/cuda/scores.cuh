@@ -25,7 +25,7 @@ __device__ __forceinline__ void modify_and_mask(AccTile<kTiles * kTile>& s, cons
   bool needs_mask = false;
 #pragma unroll
   for (const StreamedTile& tile : tiles.tile) {
-    needs_mask |= tile.visible != kWholeWarp ||
+    needs_mask |= tile.visible != kAllTokens ||
                   Role::hides_any(params, rows, {tile.first_token, tile.first_token + kTile - 1});
   }
   if (!needs_mask) {
@@ -68,8 +68,10 @@ class KeepMask {
     for (int i = 0; i < 4 * kTiles; ++i) {
       const StreamedTile tile =
           i < 4 ? StreamedTile{tiles.tile[0]} : StreamedTile{tiles.tile[kTiles - 1]};
+      const int acc_tile = i / 2 * 2;  // the patch spans this one and the next
+      const int parity = i % 2;        // of its columns
       const int row = work.token_of_lane(0);
-      const int column = tile.first_token + AccIndex{i & 2, i % 2}.column();
+      const int column = tile.first_token + AccIndex{acc_tile % 4, parity}.column();
       const auto patch = philox.patch(params.queries.head_index(work.sample, tile.query_head),
                                       Role::of_query(row, column), Role::of_key(row, column));
 #pragma unroll
@@ -78,7 +80,7 @@ class KeepMask {
         const int column_half = corner / 2;
         const bool keeps = philox.keeps(patch, Role::of_query(row_half, column_half),
                                         Role::of_key(row_half, column_half));
-        bits_ |= (keeps ? 1U : 0U) << bit_of({i / 2 * 2 + column_half, 2 * row_half + i % 2});
+        bits_ |= (keeps ? 1U : 0U) << bit_of({acc_tile + column_half, 2 * row_half + parity});
       }
     }
   }

@@ -53,14 +53,14 @@ struct WarpTile {
 template <class T>
 __device__ __forceinline__ void write_statistics(const StatisticsParams& p, const WarpTile& place) {
   using A = kernel::Accumulator<T>;
-  const uint32_t real = ballot(place.first_token + lane_id() < p.length);
+  const uint32_t exists = ballot(place.first_token + lane_id() < p.length);
   A products[kRounds]{};
   for (int feature = WarpTile::first_feature(); feature < p.head_dim_v;
        feature += kTokenLanes * kVec8) {
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
-      const auto terms = Vec8::widen<A, T>(place.fetch<T>(p.out, round, feature, real)) *
-                         Vec8::widen<A, T>(place.fetch<T>(p.dout, round, feature, real));
+      const auto terms = Vec8::widen<A, T>(place.fetch<T>(p.out, round, feature, exists)) *
+                         Vec8::widen<A, T>(place.fetch<T>(p.dout, round, feature, exists));
 #pragma unroll
       for (const A term : terms.lane) {
         products[round] += term;
@@ -77,7 +77,7 @@ __device__ __forceinline__ void write_statistics(const StatisticsParams& p, cons
   const int64_t query =
       (int64_t{place.sample} * p.heads + place.head) * p.length + place.first_token + token;
   const A lse =
-      (real >> token & 1U) != 0 ? static_cast<const A*>(p.lse)[query] : -kernel::kInfinity<A>;
+      (exists >> token & 1U) != 0 ? static_cast<const A*>(p.lse)[query] : -kernel::kInfinity<A>;
   Statistics<A> result{kernel::kInfinity<A>, 0};
   if (lse != -kernel::kInfinity<A>) {
     result = {lse, product - (p.dlse != nullptr ? static_cast<const A*>(p.dlse)[query] : 0)};

@@ -70,11 +70,11 @@ class TileScheduler {
   static __device__ __forceinline__ bool is_long(const Params& params, const WorkTile& work) {
     const int block_bits = lowest_bit(params.layout.block_size);
     const int columns = ((Role::streamed(params).length - 1) >> block_bits) + 1;
-    const auto words = static_cast<int>(tiles_in(columns));
+    const auto words = static_cast<int>(words_for(columns));
     const uint32_t* row = params.layout.row(work.sample, work.head * Role::query_heads(params),
                                             work.first_token >> block_bits, words);
     const int listed = warp_sum(lane_id() < words ? __popc(__ldg(row + lane_id())) : 0);
-    return 2 * listed > kernel::min(columns, kTile * kWarpSize);
+    return 2 * listed > kernel::min(columns, kWordBits * kWarpSize);
   }
 
   int tokens_;

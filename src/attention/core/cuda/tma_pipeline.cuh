@@ -5,10 +5,10 @@
 // multiplies with wgmma. One tile has too few rows for that, so its two warps use mma.sync.
 // Shared memory holds
 //
-//   a slot for each stage   both streamed operands
-//   one more slot           the resident tokens, unless they move into registers from the last
-//   stage statistics              for each stage, if queries are streamed mbarriers one for each
-//   stage, and a last one for the resident tokens
+//   stages       each has both streamed operands
+//   resident     absent if they move into registers, by way of the last stage
+//   statistics   for each stage, if queries are streamed
+//   mbarriers    one for each stage, and a last one for the resident tokens
 #pragma once
 
 #include <cstdint>
@@ -213,7 +213,7 @@ class TmaPipeline {
   // thread clears one token of one operand.
   __device__ __forceinline__ void clear_padding(const Tiles& tiles) const {
     if (Role::streamed(params_).mask == nullptr ||
-        (tiles.tile[0].visible & tiles.tile[kTiles - 1].visible) == kWholeWarp) {
+        (tiles.tile[0].visible & tiles.tile[kTiles - 1].visible) == kAllTokens) {
       return;
     }
     if ((own_tile(tiles).visible >> lane_id() & 1U) == 0) {

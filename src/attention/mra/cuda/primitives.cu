@@ -102,15 +102,16 @@ __device__ __forceinline__ void add_up_warps(Acc (&sums)[kCount], int first) {
   }
 }
 
-// Terms first .. first + 15 of a [terms, kTile] matrix. Result j is the lane's vec4 of terms for
-// token 4 * vec4 + j.
+// Terms first .. first + 15 of a [terms, kTile] matrix. Result j is the lane's four terms for
+// token 4 * token_group + j.
 template <class T>
 struct Columns {
-  __device__ Columns(const T* matrix, int64_t first, int64_t terms, int vec4) {
+  __device__ Columns(const T* matrix, int64_t first, int64_t terms, int token_group) {
 #pragma unroll
     for (int e = 0; e < kVec4; ++e) {
       const int64_t term = first + thread_in_group() * kVec4 + e;
-      rows[e] = term < terms ? Vec4::fetch(matrix + (term * kTile + vec4 * kVec4)) : RawVec4<T>{};
+      rows[e] =
+          term < terms ? Vec4::fetch(matrix + (term * kTile + token_group * kVec4)) : RawVec4<T>{};
     }
   }
 

@@ -13,12 +13,12 @@ namespace offgrid::kernel::cuda {
 
 struct Cluster {
   int size = 1;
-  int rank = 0;
+  int block_rank = 0;
 
   __device__ __forceinline__ Cluster() {  // NOLINT(modernize-use-equals-default): not on Hopper
 #if __CUDA_ARCH__ >= 900
     size = static_cast<int>(cooperative_groups::this_cluster().num_blocks());
-    rank = static_cast<int>(cooperative_groups::this_cluster().block_rank());
+    block_rank = static_cast<int>(cooperative_groups::this_cluster().block_rank());
 #endif
   }
 
@@ -78,7 +78,8 @@ class AllGather {
   }
 
   // The whole block calls this. It returns once every byte of `value` has been sent for this use,
-  // counted from 0.
+  // counted from 0. The bytes land in this block's own shared memory, so the wait needs only block
+  // scope. Cluster scope would empty the L1 cache.
   __device__ __forceinline__ void wait([[maybe_unused]] const Cluster& cluster,
                                        [[maybe_unused]] int use) {
 #if __CUDA_ARCH__ >= 900

@@ -5,8 +5,9 @@
 //   frag_a, frag_b     which make them from a lane's raw elements
 //   issue              one of the kInstructions that make up the product
 //
-// The order of a sum's terms is free, so lane 4 g + t takes k = 4 t to 4 t + 3 of rows g and g + 8
-// of A, and of column g of B. Each of those is then a plain vector load.
+// The order of a sum's terms is free, as long as A and B agree. Lane 4 g + t gives frag_a any four
+// terms of rows g and g + 8, and frag_b the same four of column g. Taking k = 4 t to 4 t + 3 makes
+// each of those a plain vector load.
 #pragma once
 
 #include <cstdint>
