@@ -154,13 +154,14 @@ TEST_F(CudaKernelChoice, FusesThePointMlpUpTo256Channels) {
 }
 
 TEST_F(CudaKernelChoice, ConvolvesOnTheSphereOnTensorCores) {
-  nn::DiscreteContinuousConvS2 layer(nn::DiscreteContinuousConvS2Options(8, 8, {16, 32}, {16, 32}));
+  nn::DiscreteContinuousConvS2 layer(
+      nn::DiscreteContinuousConvS2Options(64, 64, {16, 32}, {16, 32}));
   layer->to(at::kCUDA);
   expect_kernels(
-      [&] { return layer(values({2, 8, 16, 32})); },
+      [&] { return layer(values({2, 64, 16, 32})); },
       {"toeplitz<.*Mma3xFp16", "::channel_gemm<.*MmaTf32<true>", "weight_gradient_gemm"});
   layer->to(at::kBFloat16);
-  expect_kernels([&] { return layer(values({2, 8, 16, 32}, at::kBFloat16)); },
+  expect_kernels([&] { return layer(values({2, 64, 16, 32}, at::kBFloat16)); },
                  {"toeplitz<.*MmaHalf", "resident_channel_gemm"});
 }
 

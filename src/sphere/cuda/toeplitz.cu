@@ -241,6 +241,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, (TileSizes<Mma, kStrips>::k
       cp_async(shared_address(shared + (chunk % 2 * Sizes::kChunkBytes + i)),
                weights + (int64_t{chunk} * Sizes::kChunkBytes + i));
     }
+    cp_async_commit();
   };
   stage(0);
 

@@ -59,6 +59,7 @@ class CpAsyncPipeline {
   }
 
   __device__ __forceinline__ auto wait_for_resident() const {
+    cp_async_commit();
     cp_async_wait_block();
     const auto resident = take_resident<Params, kInRegisters>(resident_tile(0), resident_tile(1));
     __syncthreads();  // stage 1 is free now
@@ -83,6 +84,7 @@ class CpAsyncPipeline {
   __device__ __forceinline__ void release() {
     current_ = next_;
     stage_ ^= 1;
+    cp_async_commit();
     cp_async_wait_block();
   }
 

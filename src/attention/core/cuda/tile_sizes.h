@@ -27,11 +27,16 @@ struct TileSizes {
 
 constexpr TileSizes sm80_tile_sizes(Pass pass, int head_dim, bool is_half) {
   const bool is_dkv = pass == Pass::kDkv;
-  // Left alone, the compiler gives small heads more registers than they gain from.
-  const int blocks_when_small = is_dkv ? 3 : 4;
+  // Left alone, the compiler gives small heads in 16 bits more registers than they gain from. It
+  // gives float32 dQ too few to interleave its products, though shared memory limits the blocks.
+  int blocks_per_sm = 0;
+  if (head_dim <= 64 && is_half) {
+    blocks_per_sm = is_dkv ? 3 : 4;
+  } else if (head_dim <= 64 && pass == Pass::kDq) {
+    blocks_per_sm = 3;
+  }
   return {is_dkv ? kernel::min(head_dim, 128) : head_dim,
-          is_half && head_dim <= (is_dkv ? 64 : 128),
-          is_half && head_dim <= 64 ? blocks_when_small : 0, 2};
+          is_half && head_dim <= (is_dkv ? 64 : 128), blocks_per_sm, 2};
 }
 
 // `tokens` is 64 for a warpgroup on wgmma, or 32 for two warps on mma.sync.

@@ -41,9 +41,12 @@ __device__ __forceinline__ void cp_async(uint32_t target, const void* source, bo
       "l"(source), "r"(exists ? 1 : 0));
 }
 
-// Returns once the copies of every thread of the block have landed.
+// Closes the group of this thread's copies since the last one.
+__device__ __forceinline__ void cp_async_commit() { asm volatile("cp.async.commit_group;"); }
+
+// Returns once the committed copies of every thread of the block have landed.
 __device__ __forceinline__ void cp_async_wait_block() {
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  asm volatile("cp.async.wait_group 0;" ::: "memory");
   __syncthreads();
 }
 
