@@ -35,6 +35,9 @@ if(TARGET offgrid_netcdf)
   offgrid_family(io_netcdf
     HOST netcdf/file.cpp netcdf/netcdf.cpp netcdf/roles.cpp netcdf/time.cpp netcdf/values.cpp)
   target_link_libraries(offgrid_io_netcdf_host PRIVATE offgrid_netcdf)
+  # Nothing builds this. It tells the linter how the other choice compiles.
+  add_library(offgrid_io_netcdf_absent OBJECT EXCLUDE_FROM_ALL netcdf/absent.cpp)
+  offgrid_configure_host(offgrid_io_netcdf_absent)
 else()
   offgrid_family(io_netcdf HOST netcdf/absent.cpp)
 endif()

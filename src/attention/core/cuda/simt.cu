@@ -125,8 +125,8 @@ __device__ void attend_token(const ForwardParams& params, int64_t index) {
     const A s = params.score_mod.score<A>(dot(q, k));
     const A old_max = row_max;
     row_max = fmax(row_max, s);
-    const A rescale = exp(old_max - row_max);
-    const A p = exp(s - row_max);
+    const A rescale = std::exp(old_max - row_max);
+    const A p = std::exp(s - row_max);
     row_sum = row_sum * rescale + p;
     acc_o = acc_o * Share::splat(rescale) + v * Share::splat(p * z);
   });
@@ -148,7 +148,7 @@ __device__ void attend_token(const DqParams& params, int64_t index) {
   query.for_each_pair([&](int /*query_head*/, int key, A z) {
     const auto k = query.load(params.k, params.head_dim, key_head, key);
     const auto v = query.load(params.v, params.head_dim_v, key_head, key);
-    const A p = exp(params.score_mod.score<A>(dot(q, k)) - saved.lse);
+    const A p = std::exp(params.score_mod.score<A>(dot(q, k)) - saved.lse);
     const A ds = p * (z * dot(dout, v) - saved.delta);
     acc_dq = acc_dq + k * Share::splat(params.score_mod.derivative<A>() * ds);
   });
@@ -166,7 +166,7 @@ __device__ void attend_token(const DkvParams& params, int64_t index) {
     const auto q = key.load(params.q, params.head_dim, query_head, query);
     const auto dout = key.load(params.dout, params.head_dim_v, query_head, query);
     const Statistics<A> saved = params.statistics_of<A>(key.work().sample, query_head)[query];
-    const A p = exp(params.score_mod.score<A>(dot(k, q)) - saved.lse);
+    const A p = std::exp(params.score_mod.score<A>(dot(k, q)) - saved.lse);
     const A ds = p * (z * dot(v, dout) - saved.delta);
     acc_dk = acc_dk + q * Share::splat(params.score_mod.derivative<A>() * ds);
     acc_dv = acc_dv + dout * Share::splat(p * z);

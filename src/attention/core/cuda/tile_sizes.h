@@ -52,7 +52,7 @@ constexpr TileSizes sm90_tile_sizes(Pass pass, int head_dim, int tokens) {
 #else
   const bool can_hold = !is_wgmma;
 #endif
-  const bool holds = can_hold && !(pass == Pass::kDkv && is_wide);
+  const bool holds = can_hold && (pass != Pass::kDkv || !is_wide);
   int warps_per_sm = 16;
   if (is_wide) {
     warps_per_sm = pass == Pass::kForward && holds ? 12 : 8;
