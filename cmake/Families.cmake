@@ -1,6 +1,8 @@
 # The libraries are put together from families. Each is a target, offgrid_NAME, that builds some
 # object libraries. So one family can be built alone, and a program can link only those that it uses.
 
+add_custom_target(offgrid_kernels) # those of all families
+
 # Adds an object library to a family.
 function(offgrid_family_part family target)
   add_library(${target} OBJECT ${ARGN})
@@ -26,6 +28,7 @@ function(offgrid_family name)
     if(OFFGRID_CUDA)
       target_sources(${kernels} PRIVATE ${files_CUDA})
     endif()
+    add_dependencies(offgrid_kernels ${kernels})
     offgrid_configure(${kernels})
     target_include_directories(${kernels} PRIVATE ${PROJECT_SOURCE_DIR}/src)
     # SIMD packs never cross a call that is not inlined, so their calling convention does not matter.

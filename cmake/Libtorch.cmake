@@ -4,6 +4,7 @@ if(OFFGRID_CUDA)
   # find_package(Torch) turns this list into nvcc flags, and ignores CMAKE_CUDA_ARCHITECTURES.
   if(NOT DEFINED TORCH_CUDA_ARCH_LIST AND NOT DEFINED ENV{TORCH_CUDA_ARCH_LIST})
     set(TORCH_CUDA_ARCH_LIST "8.0;9.0+PTX")
+    set(machine --this-machine) # with a list, the build may be meant for another one
   endif()
   find_package(Torch 2.10 REQUIRED GLOBAL) # a parent project links these targets too
   if(NOT TARGET torch_cuda)
@@ -11,6 +12,15 @@ if(OFFGRID_CUDA)
                         "Name one that has in CMAKE_PREFIX_PATH, or pass -DOFFGRID_CUDA=OFF.")
   endif()
   enable_language(CUDA)
+  execute_process(OUTPUT_VARIABLE obstacle OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND
+    ${CMAKE_CURRENT_LIST_DIR}/cuda_obstacle.sh ${CMAKE_CUDA_COMPILER} ${TORCH_INSTALL_PREFIX} ${machine})
+  if(CMAKE_CUDA_FLAGS MATCHES "arch=compute_([1-7])([0-9]),")
+    string(CONCAT obstacle "TORCH_CUDA_ARCH_LIST asks for ${CMAKE_MATCH_1}.${CMAKE_MATCH_2}, "
+      "and offgrid needs 8.0 or newer")
+  endif()
+  if(obstacle)
+    message(FATAL_ERROR "offgrid cannot use CUDA: ${obstacle}. -DOFFGRID_CUDA=OFF builds for the CPU.")
+  endif()
   string(REGEX MATCH "code=sm_90" offgrid_builds_hopper "${CMAKE_CUDA_FLAGS}")
 endif()
 

@@ -4,9 +4,18 @@
 # It wraps `torch` if find_package(Torch) has run. Otherwise it names the libraries itself: a CUDA
 # libtorch's own package file demands a CUDA toolkit, which only compiling kernels needs.
 
-find_path(TORCH_INCLUDE_DIR torch/library.h HINTS ${TORCH_INSTALL_PREFIX}/include)
+# As for find_package(Torch), Torch_DIR is the folder share/cmake/Torch, and comes before any prefix.
+if(TORCH_INSTALL_PREFIX OR Torch_DIR)
+  find_path(TORCH_INCLUDE_DIR torch/library.h NO_DEFAULT_PATH
+    HINTS ${TORCH_INSTALL_PREFIX}/include ${Torch_DIR}/../../../include)
+elseif(DEFINED ENV{Torch_DIR})
+  find_path(TORCH_INCLUDE_DIR torch/library.h HINTS $ENV{Torch_DIR}/../../../include)
+else()
+  find_path(TORCH_INCLUDE_DIR torch/library.h)
+endif()
 if(NOT TORCH_INCLUDE_DIR)
-  message(FATAL_ERROR "offgrid needs libtorch: add its folder to CMAKE_PREFIX_PATH.")
+  message(FATAL_ERROR "offgrid needs libtorch: add its folder to CMAKE_PREFIX_PATH, "
+                      "or set Torch_DIR to its share/cmake/Torch.")
 endif()
 
 block(PROPAGATE OFFGRID_FOUND_TORCH)
@@ -26,11 +35,15 @@ function(offgrid_add_libtorch with_cuda)
     return()
   endif()
   add_library(offgrid::libtorch INTERFACE IMPORTED GLOBAL)
+  if(OFFGRID_FOUND_TORCH VERSION_GREATER_EQUAL 2.14)
+    target_compile_features(offgrid::libtorch INTERFACE cxx_std_20) # its headers need it
+  endif()
   if(TARGET torch)
     target_link_libraries(offgrid::libtorch INTERFACE torch)
     return()
   endif()
-  find_library(TORCH_CPU_LIBRARY torch_cpu HINTS ${TORCH_INCLUDE_DIR}/../lib REQUIRED)
+  find_library(TORCH_CPU_LIBRARY torch_cpu HINTS ${TORCH_INCLUDE_DIR}/../lib NO_DEFAULT_PATH)
+  find_library(TORCH_CPU_LIBRARY torch_cpu REQUIRED)
   cmake_path(GET TORCH_CPU_LIBRARY PARENT_PATH folder)
   target_include_directories(offgrid::libtorch INTERFACE
     ${TORCH_INCLUDE_DIR} ${TORCH_INCLUDE_DIR}/torch/csrc/api/include)

@@ -79,6 +79,8 @@ endif()
 
 offgrid_example(train_text train_text/corpus.cpp train_text/main.cpp train_text/model.cpp)
 
+offgrid_example(deploy deploy/main.cpp)
+
 offgrid_example(offgrid_bench
   benchmark/attention.cpp
   benchmark/clouds.cpp

@@ -26,5 +26,6 @@ target_compile_features(offgrid_static INTERFACE cxx_std_17)
 target_link_libraries(offgrid_static INTERFACE
   $<LINK_LIBRARY:WHOLE_ARCHIVE,offgrid::archive> ${OpenMP_CXX_FLAGS})
 
+add_subdirectory(dropin)
 add_subdirectory(io)
 add_subdirectory(train)

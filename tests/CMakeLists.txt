@@ -11,6 +11,7 @@ offgrid_example(offgrid_tests
   core/faults_test.cpp
   core/kernel_choice_test.cpp
   core/layering_test.cpp
+  dropin/torch_scatter_test.cpp
   examples/docs_test.cpp
   examples/loop_test.cpp
   examples/released_test.cpp
@@ -71,13 +72,27 @@ file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOUR
 offgrid_add_doc_examples(offgrid_tests ${pages})
 
 target_include_directories(offgrid_tests PRIVATE . ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(offgrid_tests PRIVATE offgrid_graph_parts GTest::gtest GTest::gtest_main)
+target_link_libraries(offgrid_tests PRIVATE
+  offgrid_graph_parts offgrid::dropin GTest::gtest GTest::gtest_main)
 target_compile_definitions(offgrid_tests PRIVATE OFFGRID_GLOO=$<BOOL:${GLOO_INCLUDE_DIR}>
-  OFFGRID_HOPPER=$<BOOL:${offgrid_builds_hopper}> OFFGRID_LZF=$<TARGET_EXISTS:offgrid_lzf>
+  OFFGRID_LZF=$<TARGET_EXISTS:offgrid_lzf>
   OFFGRID_SOURCE_DIR="${PROJECT_SOURCE_DIR}" OFFGRID_PROGRAM_DIR="$<TARGET_FILE_DIR:train_graph>")
+# For this file alone, so that other architectures leave the rest of the tests built.
+set_source_files_properties(support/kernels_run.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON
+  COMPILE_DEFINITIONS OFFGRID_HOPPER=$<BOOL:${offgrid_builds_hopper}>)
 add_dependencies(offgrid_tests train_graph train_points train_sphere train_text)
 
 add_test(NAME offgrid_tests COMMAND offgrid_tests --gtest_brief=1)
+add_test(NAME cuda_obstacles COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/check_cuda_obstacles.sh)
+if(OFFGRID_CUDA)
+  add_test(NAME before_hopper
+    COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/check_before_hopper.sh ${CMAKE_CUDA_COMPILER})
+endif()
+if(OFFGRID_PYTHON_TESTS)
+  add_test(NAME python COMMAND python3 -m pytest -q WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(python PROPERTIES ENVIRONMENT_MODIFICATION
+    "OFFGRID_BUILD=set:${PROJECT_BINARY_DIR};PYTHONPATH=path_list_prepend:${TORCH_INCLUDE_DIR}/../..")
+endif()
 if(OFFGRID_INSTALL AND OFFGRID_EXAMPLES AND PROJECT_IS_TOP_LEVEL)
   add_test(NAME package COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/check_archive.sh
     ${PROJECT_BINARY_DIR} ${TORCH_INCLUDE_DIR}/..)

@@ -90,12 +90,17 @@ Tensors run_both_ways(const Sample& sample, const Tensors& inputs) {
 }
 
 Tensors call_by_name(const std::string& name, const Sample& sample, const Tensors& inputs) {
-  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(("offgrid::" + name).c_str(), "");
+  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(("offgrid::" + name).c_str(),
+                                                                 sample.overload.c_str());
+  Keywords keywords = sample.keywords;
+  if (sample.keywords_from_inputs) {
+    keywords.merge(sample.keywords_from_inputs(inputs));
+  }
   c10::Stack stack;
   auto next = inputs.begin();
   for (const c10::Argument& parameter : op.schema().arguments()) {
-    if (sample.keywords.contains(parameter.name())) {
-      stack.push_back(sample.keywords.at(parameter.name()));
+    if (keywords.contains(parameter.name())) {
+      stack.push_back(keywords.at(parameter.name()));
     } else if (next != inputs.end() && parameter.type()->str().starts_with("Tensor")) {
       stack.emplace_back((next++)->clone());
     } else {
@@ -108,6 +113,12 @@ Tensors call_by_name(const std::string& name, const Sample& sample, const Tensor
     results.push_back(value.toTensor());
   }
   return results;
+}
+
+Sample by_name(const std::string& name, const Sample& sample) {
+  Sample named = sample;
+  named.run = [=](const Tensors& inputs) { return call_by_name(name, sample, inputs); };
+  return named;
 }
 
 class OpTable : public testing::TestWithParam<std::tuple<size_t, at::DeviceType>> {
@@ -144,16 +155,16 @@ TEST_P(OpTable, MatchesPlainLoops) {
   }
 }
 
-TEST_P(OpTable, IsCallableByNameIfItHasASchema) {
+TEST_P(OpTable, IsCallableByName) {
   bool was_called = false;
   for_each_sample(at::kFloat, [&](const Sample& sample, const Tensors& inputs) {
     if (sample.callable_by_name) {
-      expect_same_float32(call_by_name(row().name, sample, inputs), sample.run(inputs));
+      expect_same_float32(run_both_ways(by_name(row().name, sample), inputs),
+                          run_both_ways(sample, inputs));
       was_called = true;
     }
   });
-  const auto schema = c10::Dispatcher::singleton().findSchema({"offgrid::" + row().name, ""});
-  EXPECT_EQ(was_called, schema.has_value()) << "an op with a schema needs a sample for it";
+  EXPECT_TRUE(was_called) << "each op needs a schema, and a sample for it";
 }
 
 TEST_P(OpTable, TakesAnyStrides) {
@@ -392,7 +403,8 @@ std::set<std::string>& dispatched_ops() {
   return names;
 }
 
-// A public op needs a row. A primitive, whose name starts with '_', must be reached by some row.
+// A public op needs a row, unless it builds a plan, which tests/python covers. A primitive, whose
+// name starts with '_', must be reached by some row.
 TEST(OpRegistry, HasNoOpThatTheTableLeavesOut) {
   const at::CallbackHandle watcher = at::addThreadLocalCallback(at::RecordFunctionCallback(
       [](const at::RecordFunction& call) -> std::unique_ptr<at::ObserverContext> {
@@ -404,6 +416,9 @@ TEST(OpRegistry, HasNoOpThatTheTableLeavesOut) {
     rows.insert("offgrid::" + row.name);
     for (const Sample& sample : row.samples()) {
       run_both_ways(sample, sample.inputs);
+      if (sample.callable_by_name) {
+        run_both_ways(by_name(row.name, sample), sample.inputs);
+      }
     }
   }
   at::removeCallback(watcher);
@@ -411,8 +426,12 @@ TEST(OpRegistry, HasNoOpThatTheTableLeavesOut) {
   for (const c10::OperatorName& op : c10::Dispatcher::singleton().getAllOpNames()) {
     if (op.name.starts_with("offgrid::")) {
       const bool is_primitive = op.name.starts_with("offgrid::_");
-      EXPECT_TRUE((is_primitive ? dispatched_ops() : rows).contains(op.name)) << op.name;
-      const auto handle = c10::Dispatcher::singleton().findSchemaOrThrow(op.name.c_str(), "");
+      const auto handle =
+          c10::Dispatcher::singleton().findSchemaOrThrow(op.name.c_str(), op.overload_name.c_str());
+      const bool builds_plan =
+          !is_primitive && handle.schema().returns().front().type()->kind() == c10::ListType::Kind;
+      EXPECT_TRUE(builds_plan || (is_primitive ? dispatched_ops() : rows).contains(op.name))
+          << op.name;
       EXPECT_TRUE(handle.hasKernelForDispatchKey(c10::DispatchKey::Autograd) ||
                   handle.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd))
           << op.name;

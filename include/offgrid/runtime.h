@@ -23,4 +23,8 @@ void register_ops();
 void set_portable_kernels(bool portable);
 bool portable_kernels();
 
+/// Makes CUDA ops stay within the 99 KB of shared memory that a block has on RTX cards. For tests.
+void set_small_shared_memory(bool small);
+bool small_shared_memory();
+
 }  // namespace offgrid

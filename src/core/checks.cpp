@@ -5,6 +5,8 @@
 #include <limits>
 #include <string>
 
+#include <ATen/ops/constant_pad_nd.h>
+
 namespace offgrid::core {
 namespace {
 
@@ -60,22 +62,26 @@ void check_index(std::string_view op, std::string_view name, const at::Tensor& t
 }
 
 void check_shape(std::string_view op, std::string_view name, const at::Tensor& tensor,
-                 at::IntArrayRef sizes, std::string_view shape) {
+                 SizesRef sizes, std::string_view shape) {
   check_strided(op, name, tensor);
-  const auto matches = [](int64_t wanted, int64_t size) { return wanted < 0 || wanted == size; };
-  if (!std::ranges::equal(sizes, tensor.sizes(), matches)) {
+  const auto is_any = [](const SymInt& wanted) { return wanted.maybe_as_int().value_or(0) < 0; };
+  const auto matches = [&](const SymInt& wanted, const SymInt& size) {
+    return is_any(wanted) || agree(wanted, size);
+  };
+  if (!std::ranges::equal(sizes, tensor.sym_sizes(), matches)) {
     std::string known;
-    for (const int64_t size : sizes) {
-      known += (known.empty() ? "" : ", ") + (size < 0 ? "any" : std::to_string(size));
+    for (const SymInt& size : sizes) {
+      known += (known.empty() ? "" : ", ") + (is_any(size) ? "any" : c10::str(size));
     }
     TORCH_CHECK(false, op, ": ", name, " must be ", shape, ", here [", known, "], but has shape ",
-                tensor.sizes());
+                tensor.sym_sizes());
   }
 }
 
 void check_one_dimensional(std::string_view op, std::string_view name, const at::Tensor& tensor) {
   check_strided(op, name, tensor);
-  TORCH_CHECK(tensor.dim() == 1, op, ": ", name, " must be 1-D, but has shape ", tensor.sizes());
+  TORCH_CHECK(tensor.dim() == 1, op, ": ", name, " must be 1-D, but has shape ",
+              tensor.sym_sizes());
 }
 
 void check_same_device(std::string_view op, std::string_view name, const at::Tensor& tensor,
@@ -85,29 +91,33 @@ void check_same_device(std::string_view op, std::string_view name, const at::Ten
 }
 
 void check_like(std::string_view op, std::string_view name, const at::Tensor& tensor,
-                at::IntArrayRef sizes, std::string_view other_name, const at::Tensor& other) {
+                SizesRef sizes, std::string_view other_name, const at::Tensor& other) {
   check_strided(op, name, tensor);
   check_same_device(op, name, tensor, other_name, other);
   TORCH_CHECK(tensor.scalar_type() == other.scalar_type(), op, ": ", name, " must be ",
               other.scalar_type(), " like ", other_name, ", but is ", tensor.scalar_type());
-  TORCH_CHECK(tensor.sizes() == sizes, op, ": ", name, " must have shape ", sizes,
-              ", but has shape ", tensor.sizes());
+  TORCH_CHECK(std::ranges::equal(tensor.sym_sizes(), sizes, agree), op, ": ", name,
+              " must have shape ", sizes, ", but has shape ", tensor.sym_sizes());
 }
 
 void check_arg(std::string_view op, const at::Tensor& arg, const at::Tensor& values) {
   check_strided(op, "arg", arg);
   check_same_device(op, "arg", arg, "its values", values);
-  TORCH_CHECK(arg.scalar_type() == at::kLong && arg.sizes() == values.sizes(), op,
-              ": arg must be int64 of shape ", values.sizes(), ", but is ", arg.scalar_type(),
-              " of shape ", arg.sizes());
+  TORCH_CHECK(arg.scalar_type() == at::kLong &&
+                  std::ranges::equal(arg.sym_sizes(), values.sym_sizes(), agree),
+              op, ": arg must be int64 of shape ", values.sym_sizes(), ", but is ",
+              arg.scalar_type(), " of shape ", arg.sym_sizes());
 }
 
-void check_not_negative(std::string_view op, std::string_view name, int64_t value) {
-  TORCH_CHECK(value >= 0, op, ": ", name, " must not be negative, but is ", value);
+void check_not_negative(std::string_view op, std::string_view name, const SymInt& value) {
+  TORCH_CHECK(!known_above(0, value), op, ": ", name, " must not be negative, but is ", value);
 }
 
 void check_fits(std::string_view op, std::string_view name, const at::Scalar& value,
                 at::ScalarType dtype) {
+  if (value.isSymbolic()) {
+    return;
+  }
   const size_t magnitude_bits = 8 * at::elementSize(dtype) - (dtype == at::kByte ? 0 : 1);
   const auto highest = static_cast<int64_t>((uint64_t{1} << magnitude_bits) - 1);
   const int64_t lowest = dtype == at::kByte ? 0 : -highest - 1;
@@ -117,19 +127,27 @@ void check_fits(std::string_view op, std::string_view name, const at::Scalar& va
 
 int64_t checked_dim(std::string_view op, int64_t dim, const at::Tensor& tensor) {
   TORCH_CHECK(dim >= -tensor.dim() && dim < tensor.dim(), op, ": dim ", dim,
-              " is out of range for a tensor of shape ", tensor.sizes());
+              " is out of range for a tensor of shape ", tensor.sym_sizes());
   return dim < 0 ? dim + tensor.dim() : dim;
 }
 
-int64_t read_largest(std::string_view op, const at::Tensor& values, std::string_view size_name) {
-  if (values.numel() == 0) {
-    return -1;
+SymInt read_size(std::string_view op, const at::Tensor& values, int64_t extra,
+                 std::string_view size_name) {
+  if (known_equal(values.sym_numel(), 0)) {
+    return extra - 1;
   }
   TORCH_CHECK(!values.is_meta(), op, ": ", size_name, " must be given for Meta tensors");
+  if (is_traced(values)) {
+    // The tracer can only name a size that is a symbol by itself. Kernels refuse negative values.
+    const at::Tensor largest = at::constant_pad_nd(values.flatten(), {0, 1}, -extra).max();
+    SymInt size = largest.to(at::kLong).add(extra).item().toSymInt();
+    TORCH_SYM_CHECK(size.sym_ge(0), op, ": ", size_name, " is out of range");
+    return size;
+  }
   const auto largest = (values.numel() == 1 ? values : values.max()).item<int64_t>();
-  TORCH_CHECK(largest < std::numeric_limits<int64_t>::max(), op, ": value ", largest,
-              " is out of range");
-  return largest;
+  TORCH_CHECK(largest < std::numeric_limits<int64_t>::max() && SymInt::check_range(largest), op,
+              ": value ", largest, " is out of range");
+  return largest + extra;
 }
 
 }  // namespace offgrid::core

@@ -8,6 +8,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "core/sizes.h"
+
 namespace offgrid::core {
 
 // Undefined tensors cross the dispatcher as absent ones.
@@ -35,7 +37,7 @@ void check_index(std::string_view op, std::string_view name, const at::Tensor& t
 
 // `shape` is for the message. Sizes of -1 in `sizes` match any.
 void check_shape(std::string_view op, std::string_view name, const at::Tensor& tensor,
-                 at::IntArrayRef sizes, std::string_view shape);
+                 SizesRef sizes, std::string_view shape);
 
 void check_one_dimensional(std::string_view op, std::string_view name, const at::Tensor& tensor);
 
@@ -44,12 +46,12 @@ void check_same_device(std::string_view op, std::string_view name, const at::Ten
 
 // `tensor` has these sizes, and the dtype and device of `other`.
 void check_like(std::string_view op, std::string_view name, const at::Tensor& tensor,
-                at::IntArrayRef sizes, std::string_view other_name, const at::Tensor& other);
+                SizesRef sizes, std::string_view other_name, const at::Tensor& other);
 
 // `arg` is int64, with the sizes and device of `values`.
 void check_arg(std::string_view op, const at::Tensor& arg, const at::Tensor& values);
 
-void check_not_negative(std::string_view op, std::string_view name, int64_t value);
+void check_not_negative(std::string_view op, std::string_view name, const SymInt& value);
 
 // The integer `dtype` holds `value` exactly.
 void check_fits(std::string_view op, std::string_view name, const at::Scalar& value,
@@ -58,8 +60,10 @@ void check_fits(std::string_view op, std::string_view name, const at::Scalar& va
 // `dim` counted from the front.
 int64_t checked_dim(std::string_view op, int64_t dim, const at::Tensor& tensor);
 
-// The largest of `values`, or -1 if there are none: a size that the caller left out. It waits for
-// the device, so the error for Meta tensors asks for the argument `size_name`.
-int64_t read_largest(std::string_view op, const at::Tensor& values, std::string_view size_name);
+// A size that the caller left out: `extra` more than the largest of `values`, or than -1 if there
+// are none. It waits for the device, so the error for Meta tensors asks for the argument
+// `size_name`. Traced values give a new symbol.
+SymInt read_size(std::string_view op, const at::Tensor& values, int64_t extra,
+                 std::string_view size_name);
 
 }  // namespace offgrid::core

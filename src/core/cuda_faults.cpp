@@ -204,11 +204,23 @@ DeviceLimits device_limits() {
       return value;
     };
     limits = {.sm_count = read(cudaDevAttrMultiProcessorCount),
-              .shared_bytes = read(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kStaticSharedBytes,
+              .total_shared_bytes = read(cudaDevAttrMaxSharedMemoryPerBlockOptin),
               .has_clusters = read(cudaDevAttrClusterLaunch) != 0};
     known = device;
   }
-  return {limits.sm_count, limits.shared_bytes, limits.has_clusters && !portable_kernels()};
+  constexpr int kSmallShared = 99 << 10;
+  const int shared = small_shared_memory() ? std::min(limits.total_shared_bytes, kSmallShared)
+                                           : limits.total_shared_bytes;
+  return {.sm_count = limits.sm_count,
+          .total_shared_bytes = shared,
+          .shared_bytes = shared - kStaticSharedBytes,
+          .has_clusters = limits.has_clusters && !portable_kernels()};
+}
+
+void check_shared_memory(int64_t bytes, const CudaContext& context) {
+  const int limit = device_limits().total_shared_bytes;
+  TORCH_CHECK(bytes <= limit, context.faults.op, ": a kernel needs ", bytes,
+              " bytes of shared memory, but this GPU has ", limit);
 }
 
 }  // namespace offgrid::kernel::cuda

@@ -89,7 +89,7 @@ void finish_work([[maybe_unused]] c10::Device device) {
 void keep_for_current_stream([[maybe_unused]] at::TensorList tensors) {
 #if OFFGRID_CUDA
   for (const at::Tensor& tensor : tensors) {
-    if (tensor.defined() && tensor.is_cuda()) {
+    if (tensor.defined() && tensor.is_cuda() && !is_traced(tensor)) {
       c10::cuda::CUDACachingAllocator::recordStream(
           tensor.storage().data_ptr(), c10::cuda::getCurrentCUDAStream(tensor.device().index()));
     }
@@ -111,8 +111,18 @@ at::Tensor upload(const at::Tensor& tensor, c10::Device device) {
   return tensor.to(device, tensor.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
 }
 
-at::Tensor allocate(at::IntArrayRef sizes, at::ScalarType dtype, c10::Device device) {
-  at::Tensor tensor = at::empty(sizes, at::TensorOptions(device).dtype(dtype));
+bool is_capturing([[maybe_unused]] c10::Device device) {
+#if OFFGRID_CUDA
+  if (device.is_cuda()) {
+    const c10::cuda::CUDAGuard guard(device);
+    return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
+  }
+#endif
+  return false;
+}
+
+at::Tensor allocate(SizesRef sizes, at::ScalarType dtype, c10::Device device) {
+  at::Tensor tensor = at::empty_symint(sizes, at::TensorOptions(device).dtype(dtype));
   if (device.is_cpu()) {
     prefer_huge_pages(tensor.mutable_data_ptr(), tensor.nbytes());
   }
@@ -120,7 +130,10 @@ at::Tensor allocate(at::IntArrayRef sizes, at::ScalarType dtype, c10::Device dev
 }
 
 at::Tensor dense(const std::optional<at::Tensor>& tensor) {
-  return tensor.has_value() && tensor->defined() ? tensor->contiguous() : at::Tensor();
+  if (!tensor.has_value() || !tensor->defined()) {
+    return {};
+  }
+  return tensor->is_meta() ? *tensor : tensor->contiguous();
 }
 
 const void* input_data(const at::Tensor& tensor) {

@@ -11,6 +11,7 @@
 
 #include "core/kernel/context.h"
 #include "core/kernel/dtype.h"
+#include "core/sizes.h"
 
 namespace offgrid::core {
 
@@ -63,8 +64,11 @@ void keep_for_current_stream(at::TensorList tensors);
 // alone, and may be called while a CUDA graph is being captured.
 at::Tensor upload(const at::Tensor& tensor, c10::Device device);
 
+// Whether a CUDA graph is recording the device's current stream.
+bool is_capturing(c10::Device device);
+
 // An uninitialised contiguous tensor for a kernel to fill.
-at::Tensor allocate(at::IntArrayRef sizes, at::ScalarType dtype, c10::Device device);
+at::Tensor allocate(SizesRef sizes, at::ScalarType dtype, c10::Device device);
 
 // The values of a tensor in row-major order; undefined if there is none.
 at::Tensor dense(const std::optional<at::Tensor>& tensor);

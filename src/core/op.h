@@ -4,6 +4,9 @@
 //   struct Twice : core::Function<Twice> { ... };              // forward calls core::below<twice>
 //   core::define<twice, Twice>(library, "twice(Tensor x) -> Tensor");
 //   at::Tensor y = core::call<twice>(x);
+//
+// While a model is traced, the host function gets Meta tensors whose sizes may be symbolic. It must
+// allocate its results, and return before it reads a size as a number. See core/sizes.h.
 #pragma once
 
 #include <initializer_list>
@@ -16,6 +19,8 @@
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
+
+#include "core/sizes.h"
 
 namespace offgrid::core {
 
@@ -64,16 +69,15 @@ auto below(Args&&... args) {
 }
 
 // Declares the schema and returns the op's name.
-inline std::string declare(torch::Library& library, const char* schema) {
-  library.def(schema);
-  const std::string_view text(schema);
-  return std::string(text.substr(0, text.find('(')));
+inline std::string declare(torch::Library& library, const std::string& schema) {
+  library.def(torch::schema(schema.c_str()), {at::Tag::pt2_compliant_tag});
+  return schema.substr(0, schema.find('('));
 }
 
 // An op with kernels of its own; `kHost` serves CPU, CUDA and Meta. Without a `Derivative`,
 // differentiating it throws.
 template <auto kHost, class Derivative = void>
-void define(torch::Library& library, const char* schema) {
+void define(torch::Library& library, const std::string& schema) {
   const std::string name = declare(library, schema);
   Op<kHost>::name() = "offgrid::" + name;
   library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, kHost));
@@ -87,11 +91,15 @@ void define(torch::Library& library, const char* schema) {
 }
 
 // An op made of other ops, whose derivatives it inherits.
-template <class Result, class... Args>
-void define_composite(torch::Library& library, const char* schema, Result (*host)(Args...)) {
+template <class Host>
+void define_composite(torch::Library& library, const std::string& schema, Host host) {
   library.impl(declare(library, schema).c_str(),
-               torch::dispatch(c10::DispatchKey::CompositeImplicitAutograd, host));
+               torch::dispatch(c10::DispatchKey::CompositeImplicitAutograd, std::move(host)));
 }
+
+// AOTInductor 2.11 passes a ScalarType argument as another dtype, so primitives take its number.
+inline int64_t dtype_number(at::ScalarType dtype) { return static_cast<int64_t>(dtype); }
+inline at::ScalarType numbered_dtype(int64_t number) { return static_cast<at::ScalarType>(number); }
 
 // What Function::backward returns when the differentiable arguments come first.
 template <class Result, class... Args>

@@ -17,6 +17,11 @@ std::atomic<bool>& portable_flag() {
   return flag;
 }
 
+std::atomic<bool>& small_shared_flag() {
+  static std::atomic<bool> flag{false};
+  return flag;
+}
+
 std::string release_of(uint64_t abi_version) {
   return std::to_string(abi_version >> 56U) + "." + std::to_string((abi_version >> 48U) & 0xffU);
 }
@@ -44,5 +49,9 @@ void synchronize() {
 void set_portable_kernels(bool portable) { portable_flag() = portable; }
 
 bool portable_kernels() { return portable_flag(); }
+
+void set_small_shared_memory(bool small) { small_shared_flag() = small; }
+
+bool small_shared_memory() { return small_shared_flag(); }
 
 }  // namespace offgrid

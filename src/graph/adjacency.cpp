@@ -23,22 +23,23 @@ segment::PackedGrouping Adjacency::pack() const {
 Adjacency Adjacency::unpack(std::string_view op, const segment::PackedGrouping& packed,
                             const Tensor& x) {
   TORCH_CHECK(packed.size() == 8, op, ": the graph must have 8 tables, but has ", packed.size());
-  const auto table = [&](size_t i, at::ScalarType dtype, int64_t length) {
+  const auto table = [&](size_t i, at::ScalarType dtype, const SymInt& length) {
     Tensor tensor = core::dense(packed.get(i));
     core::check_shape(op, "a table of the graph", tensor, {length}, "1-D and fit the others");
     core::check_same_device(op, "the graph", tensor, "x", x);
-    TORCH_CHECK(tensor.scalar_type() == dtype && (dtype == at::kInt || tensor.numel() > 0), op,
-                ": table ", i, " of the graph is not that of a plan");
+    TORCH_CHECK(tensor.scalar_type() == dtype &&
+                    (dtype == at::kInt || !core::known_equal(tensor.sym_numel(), 0)),
+                op, ": table ", i, " of the graph is not that of a plan");
     core::keep_for_current_stream(tensor);
     return tensor;
   };
-  const int64_t edges = packed.get(0).value_or(Tensor()).numel();
+  const SymInt edges = packed.get(0).value_or(Tensor()).sym_numel();
   const auto side = [&](size_t first) {
     const Tensor indptr = table(first + 1, at::kLong, -1);
     return Incidence{
         .edges = {.op = core::lasting_name(op),
                   .rows = edges,
-                  .groups = indptr.numel() - 1,
+                  .groups = indptr.sym_numel() - 1,
                   .index = table(first, at::kInt, edges),
                   .indptr = indptr,
                   .order = packed.get(first + 2).has_value() ? table(first + 2, at::kInt, edges)
@@ -46,8 +47,9 @@ Adjacency Adjacency::unpack(std::string_view op, const segment::PackedGrouping& 
         .neighbours = table(first + 3, at::kInt, edges)};
   };
   Adjacency adjacency{side(0), side(4)};
-  TORCH_CHECK(edges == 0 || (adjacency.sources() > 0 && adjacency.targets() > 0), op,
-              ": the graph has edges, but no nodes");
+  TORCH_CHECK(!core::known_above(edges, 0) ||
+                  !core::known_equal(adjacency.sources().min(adjacency.targets()), 0),
+              op, ": the graph has edges, but no nodes");
   return adjacency;
 }
 

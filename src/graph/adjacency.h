@@ -18,9 +18,9 @@ struct Adjacency {
   Incidence by_target;
   Incidence by_source;
 
-  [[nodiscard]] int64_t edges() const { return by_target.edges.rows; }
-  [[nodiscard]] int64_t sources() const { return by_source.edges.groups; }
-  [[nodiscard]] int64_t targets() const { return by_target.edges.groups; }
+  [[nodiscard]] const SymInt& edges() const { return by_target.edges.rows; }
+  [[nodiscard]] const SymInt& sources() const { return by_source.edges.groups; }
+  [[nodiscard]] const SymInt& targets() const { return by_target.edges.groups; }
   [[nodiscard]] Adjacency reversed() const { return {by_source, by_target}; }
 
   // Each incidence's (index, indptr, order, neighbours), as one `Tensor?[]` argument.

@@ -40,4 +40,7 @@ std::tuple<at::Tensor, at::Tensor> launch_attention_backward(
     const at::Tensor& delta, const at::Tensor& grad, const PackedGraph& graph,
     double negative_slope, std::string_view op);
 
+// Refuses negative degrees, and says which are 0.
+at::Tensor launch_degree_check(const at::Tensor& degrees, std::string_view op);
+
 }  // namespace offgrid::graph

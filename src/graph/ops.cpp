@@ -1,5 +1,7 @@
 // The public graph ops: their checks and schemas.
 #include <cmath>
+#include <string>
+#include <vector>
 
 #include <ATen/ATen.h>
 #include <c10/core/InferenceMode.h>
@@ -10,7 +12,6 @@
 #include "core/checks.h"
 #include "core/op.h"
 #include "core/precision.h"
-#include "graph/kernels.h"
 #include "graph/primitives.h"
 #include "segment/primitives.h"
 
@@ -22,7 +23,7 @@ using OptionalTensor = std::optional<Tensor>;
 
 // In the dtype of x's sums; undefined if there is none.
 Tensor per_head(std::string_view op, std::string_view name, const OptionalTensor& tensor,
-                at::IntArrayRef sizes, std::string_view shape, const Tensor& x) {
+                core::SizesRef sizes, std::string_view shape, const Tensor& x) {
   if (!tensor.has_value() || !tensor->defined()) {
     return {};
   }
@@ -35,92 +36,148 @@ Tensor per_head(std::string_view op, std::string_view name, const OptionalTensor
 // `x` as the primitives take it, with its plan and the result's sizes.
 struct Gathering {
   Gathering(std::string_view op, const Tensor& x, const Edges& edges, const Tensor& weight,
-            std::optional<int64_t> num_targets)
+            const core::OptionalSize& num_targets)
       : plan(edges.plan(op, checked_rows(op, x), num_targets)),
         has_heads(x.dim() > 1 && weight.dim() == 2),
-        rows(x.reshape({x.size(0), has_heads ? x.size(1) : 1,
-                        c10::multiply_integers(x.sizes().slice(has_heads ? 2 : 1))})),
-        sizes(x.sizes()) {
-    sizes[0] = plan.num_targets();
+        rows(x.reshape_symint({x.sym_size(0), has_heads ? x.sym_size(1) : SymInt(1),
+                               c10::multiply_integers(x.sym_sizes().slice(has_heads ? 2 : 1))})),
+        sizes(x.sym_sizes()) {
+    sizes[0] = plan.adjacency().targets();
   }
 
-  static int64_t checked_rows(std::string_view op, const Tensor& x) {
+  static SymInt checked_rows(std::string_view op, const Tensor& x) {
     core::check_floating(op, "x", x);
     TORCH_CHECK(x.dim() > 0, op, ": x must be [M, ..], but has no axes");
-    return x.size(0);
+    return x.sym_size(0);
   }
 
   // [E, H], or undefined.
   [[nodiscard]] Tensor weights(std::string_view op, const Tensor& weight) const {
-    const Tensor wide =
-        per_head(op, "weight", weight,
-                 at::IntArrayRef({plan.num_edges(), rows.size(1)}).slice(0, has_heads ? 2 : 1),
-                 "[E], or [E, H] for an x of [M, H, ..]", rows);
+    const Tensor wide = per_head(
+        op, "weight", weight,
+        core::SizesRef({plan.adjacency().edges(), rows.sym_size(1)}).slice(0, has_heads ? 2 : 1),
+        "[E], or [E, H] for an x of [M, H, ..]", rows);
     return wide.defined() && !has_heads ? wide.unsqueeze(1) : wide;
   }
 
   GraphPlan plan;
   bool has_heads;
   Tensor rows;
-  at::DimVector sizes;
+  core::Sizes sizes;
 };
 
 // The winners are undefined for a sum or a mean.
 std::tuple<Tensor, Tensor> gather(std::string_view op, const Tensor& x, const Edges& edges,
                                   const OptionalTensor& weight, std::string_view reduce,
-                                  std::optional<int64_t> num_targets) {
+                                  const core::OptionalSize& num_targets) {
   const Gathering gathering(op, x, edges, weight.value_or(Tensor()), num_targets);
   const Tensor weights = gathering.weights(op, weight.value_or(Tensor()));
   const auto& [plan, has_heads, rows, sizes] = gathering;
   if (reduce == "min" || reduce == "max") {
     const auto [values, winners] =
         graph::gather_extreme(op, rows, weights, plan.adjacency(), reduce == "min");
-    return {values.view(sizes), winners.view(sizes)};
+    return {values.view_symint(sizes), winners.view_symint(sizes)};
   }
   TORCH_CHECK(reduce == "sum" || reduce == "add" || reduce == "mean", op,
               ": reduce must be sum, mean, min or max, but is '", reduce, "'");
-  return {graph::spmm(op, rows, weights, plan.adjacency(), reduce == "mean").view(sizes), {}};
+  return {graph::spmm(op, rows, weights, plan.adjacency(), reduce == "mean").view_symint(sizes),
+          {}};
 }
 
 std::tuple<Tensor, Tensor> with_arg(const std::tuple<Tensor, Tensor>& found) {
   return {std::get<0>(found), std::get<1>(found).to(at::kLong, false, /*copy=*/true)};
 }
 
-// A schema cannot say Edges, so a call by name passes the list.
-template <auto kOp>
-struct ByName;
+Tensor normalized(const Tensor& weight, const Edges& edges, const SymInt& num_nodes) {
+  constexpr std::string_view kOp = "normalize_edges";
+  core::check_floating(kOp, "weight", weight);
+  const GraphPlan plan = edges.plan(kOp, num_nodes, num_nodes);
+  const graph::Adjacency adjacency = graph::Adjacency::unpack(kOp, plan.adjacency().pack(), weight);
+  const Tensor wide = per_head(kOp, "weight", weight, {plan.adjacency().edges()}, "[E]", weight);
+  const Tensor degrees = segment::reduce(wide, adjacency.by_target.edges).values;
+  // The root never sees a 0, whose gradient would be NaN.
+  const Tensor is_zero = graph::zero_degrees(kOp, degrees);
+  const Tensor scales = segment::zero_where(is_zero, (degrees + is_zero).rsqrt());
+  return (wide * segment::gather(scales, adjacency.by_source.edges) *
+          segment::gather(scales, adjacency.by_target.edges))
+      .to(weight.scalar_type());
+}
 
-template <class Result, class... Rest, Result (*kOp)(const Tensor&, const Edges&, Rest...)>
-struct ByName<kOp> {
-  static Result call(const Tensor& first, const Tensor& edge_index, Rest... rest) {
-    return kOp(first, edge_index, rest...);
+// By name, a plan is the list of its tables. They share no memory, so that each can be a model's
+// input.
+std::vector<Tensor> tables_of_plan(const Tensor& edge_index, SymInt num_sources,
+                                   core::OptionalSize num_targets) {
+  const GraphPlan plan = Edges(edge_index).plan("graph_plan", num_sources, num_targets);
+  std::vector<Tensor> tables;
+  for (const graph::Incidence& side : {plan.adjacency().by_target, plan.adjacency().by_source}) {
+    tables.insert(tables.end(),
+                  {side.edges.index.clone(), side.edges.indptr, side.edges.order, side.neighbours});
   }
-};
+  return tables;
+}
 
-constexpr Tensor (*kGatherReduce)(const Tensor&, const Edges&, const OptionalTensor&,
-                                  std::string_view, std::optional<int64_t>) = gather_reduce;
+Edges edges_of(std::string_view /*op*/, const Tensor& edge_index, const Tensor& /*x*/) {
+  return edge_index;
+}
 
-TORCH_LIBRARY_FRAGMENT(offgrid, library) {
-  core::define_composite(library,
-                         "gather_reduce(Tensor x, Tensor edge_index, Tensor? weight=None, "
-                         "str reduce=\"sum\", int? num_targets=None) -> Tensor",
-                         ByName<kGatherReduce>::call);
-  core::define_composite(library,
-                         "gather_min(Tensor x, Tensor edge_index, Tensor? weight=None, "
-                         "int? num_targets=None) -> (Tensor, Tensor)",
-                         ByName<gather_min>::call);
-  core::define_composite(library,
-                         "gather_max(Tensor x, Tensor edge_index, Tensor? weight=None, "
-                         "int? num_targets=None) -> (Tensor, Tensor)",
-                         ByName<gather_max>::call);
+Edges edges_of(std::string_view op, at::TensorList plan, const Tensor& x) {
+  core::check_strided(op, "x", x);
+  const segment::PackedGrouping packed;  // a handle
+  for (const Tensor& table : plan) {
+    packed.push_back(table);
+  }
+  return GraphPlan(graph::Adjacency::unpack(op, packed, x));
+}
+
+// `Keys` is an edge list or a plan, which the schemas call `keys`.
+template <class Keys>
+void define_overloads(torch::Library& library, std::string_view overload, std::string_view keys) {
+  const std::string head = c10::str(overload, "(Tensor x, ", keys);
   core::define_composite(
       library,
-      "gather_attention(Tensor x, Tensor edge_index, Tensor source_score, Tensor target_score, "
-      "Tensor? edge_score=None, Tensor? factor=None, float negative_slope=0.2) -> Tensor",
-      ByName<gather_attention>::call);
+      "gather_reduce" + head +
+          ", Tensor? weight=None, str reduce='sum', SymInt? num_targets=None) -> Tensor",
+      [](const Tensor& x, Keys edges, const OptionalTensor& weight, std::string_view reduce,
+         core::OptionalSize num_targets) {
+        constexpr std::string_view kOp = "gather_reduce";
+        return std::get<0>(gather(kOp, x, edges_of(kOp, edges, x), weight, reduce, num_targets));
+      });
+  for (const std::string_view op : {"gather_min", "gather_max"}) {
+    core::define_composite(
+        library,
+        c10::str(op, head, ", Tensor? weight=None, SymInt? num_targets=None) -> (Tensor, Tensor)"),
+        [op](const Tensor& x, Keys edges, const OptionalTensor& weight,
+             core::OptionalSize num_targets) {
+          return with_arg(gather(op, x, edges_of(op, edges, x), weight,
+                                 op == "gather_min" ? "min" : "max", num_targets));
+        });
+  }
   core::define_composite(
-      library, "normalize_edges(Tensor weight, Tensor edge_index, int num_nodes) -> Tensor",
-      ByName<normalize_edges>::call);
+      library,
+      "gather_attention" + head +
+          ", Tensor source_score, Tensor target_score, "
+          "Tensor? edge_score=None, Tensor? factor=None, float negative_slope=0.2) -> Tensor",
+      [](const Tensor& x, Keys edges, const Tensor& source_score, const Tensor& target_score,
+         const OptionalTensor& edge_score, const OptionalTensor& factor, double negative_slope) {
+        return gather_attention(x, edges_of("gather_attention", edges, x), source_score,
+                                target_score, edge_score, factor, negative_slope);
+      });
+  core::define_composite(library,
+                         c10::str("normalize_edges", overload, "(Tensor weight, ", keys,
+                                  ", SymInt num_nodes) -> Tensor"),
+                         [](const Tensor& weight, Keys edges, SymInt num_nodes) {
+                           return normalized(weight, edges_of("normalize_edges", edges, weight),
+                                             num_nodes);
+                         });
+}
+
+TORCH_LIBRARY_FRAGMENT(offgrid, library) {
+  core::define_composite(
+      library,
+      "graph_plan(Tensor edge_index, SymInt num_sources, SymInt? num_targets=None) -> Tensor[]",
+      tables_of_plan);
+  define_overloads<const Tensor&>(library, "", "Tensor edge_index");
+  define_overloads<at::TensorList>(library, ".plan", "Tensor[] plan");
 }
 
 }  // namespace
@@ -133,9 +190,10 @@ Tensor gather_reduce(const Tensor& x, const Edges& edges, const OptionalTensor& 
 WeightedGraph::WeightedGraph(GraphPlan plan, const Tensor& weight) : plan_(std::move(plan)) {
   constexpr std::string_view kOp = "WeightedGraph";
   core::check_floating(kOp, "weight", weight);
-  core::check_shape(kOp, "weight", weight,
-                    at::IntArrayRef({plan_.num_edges(), -1}).slice(0, weight.dim() == 2 ? 2 : 1),
-                    "[E] or [E, H]");
+  core::check_shape(
+      kOp, "weight", weight,
+      core::SizesRef({plan_.adjacency().edges(), -1}).slice(0, weight.dim() == 2 ? 2 : 1),
+      "[E] or [E, H]");
   TORCH_CHECK(!weight.requires_grad(), kOp,
               ": weight would get no gradient; detach it, or pass it to gather_reduce");
   const c10::InferenceMode normal_tensors(false);  // which a later backward pass can save
@@ -154,7 +212,7 @@ Tensor gather_reduce(const Tensor& x, const WeightedGraph& graph) {
   const Gathering gathering(kOp, x, graph.plan_, graph.by_target_, std::nullopt);
   return graph::gather_sorted_sum(kOp, gathering.rows, gathering.weights(kOp, graph.by_target_),
                                   gathering.weights(kOp, graph.by_source_), graph.plan_.adjacency())
-      .view(gathering.sizes);
+      .view_symint(gathering.sizes);
 }
 
 std::tuple<Tensor, Tensor> gather_min(const Tensor& x, const Edges& edges,
@@ -179,36 +237,24 @@ Tensor gather_attention(const Tensor& x, const Edges& edges, const Tensor& sourc
   core::check_strided(kOp, "target_score", target_score);
   TORCH_CHECK(std::isfinite(negative_slope), kOp, ": negative_slope must be finite, but is ",
               negative_slope);
-  const int64_t heads = x.size(1);
+  const SymInt heads = x.sym_size(1);
   const Tensor targets = per_head(kOp, "target_score", target_score, {-1, heads}, "[N, H]", x);
-  const GraphPlan plan = edges.plan(kOp, x.size(0), targets.size(0));
-  const Tensor factors = per_head(kOp, "factor", factor, {plan.num_edges(), heads}, "[E, H]", x);
+  const GraphPlan plan = edges.plan(kOp, x.sym_size(0), targets.sym_size(0));
+  const Tensor factors =
+      per_head(kOp, "factor", factor, {plan.adjacency().edges(), heads}, "[E, H]", x);
   return graph::attend(
       kOp, x,
-      {.source = per_head(kOp, "source_score", source_score, {x.size(0), heads}, "[M, H]", x),
+      {.source = per_head(kOp, "source_score", source_score, {x.sym_size(0), heads}, "[M, H]", x),
        .target = targets,
-       .edge = per_head(kOp, "edge_score", edge_score, {plan.num_edges(), heads}, "[E, H]", x),
+       .edge =
+           per_head(kOp, "edge_score", edge_score, {plan.adjacency().edges(), heads}, "[E, H]", x),
        .factor = factors.defined() ? factors.detach() : factors,
        .negative_slope = negative_slope},
       plan.adjacency());
 }
 
 Tensor normalize_edges(const Tensor& weight, const Edges& edges, int64_t num_nodes) {
-  constexpr std::string_view kOp = "normalize_edges";
-  core::check_floating(kOp, "weight", weight);
-  const GraphPlan plan = edges.plan(kOp, num_nodes, num_nodes);
-  const graph::Adjacency adjacency = graph::Adjacency::unpack(kOp, plan.adjacency().pack(), weight);
-  const Tensor wide = per_head(kOp, "weight", weight, {plan.num_edges()}, "[E]", weight);
-  const Tensor degrees = segment::reduce(wide, adjacency.by_target.edges).values;
-  core::Launch(kOp, weight.device())(graph::DegreeParams{.is_double = degrees.element_size() == 8,
-                                                         .nodes = num_nodes,
-                                                         .degrees = core::input_data(degrees)});
-  // The root never sees a 0, whose gradient would be NaN.
-  const Tensor is_zero = degrees == 0;
-  const Tensor scales = segment::zero_where(is_zero, (degrees + is_zero).rsqrt());
-  return (wide * segment::gather(scales, adjacency.by_source.edges) *
-          segment::gather(scales, adjacency.by_target.edges))
-      .to(weight.scalar_type());
+  return normalized(weight, edges, num_nodes);
 }
 
 }  // namespace offgrid::ops

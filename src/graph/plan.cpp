@@ -24,30 +24,32 @@ constexpr std::string_view kPlan = "GraphPlan";
 struct EdgeList {
   std::string_view op;
   Tensor ends;
-  int64_t sources;
-  int64_t targets;
+  SymInt sources;
+  SymInt targets;
 
   void check_sizes() const {
     constexpr int64_t kMost = std::numeric_limits<int32_t>::max();
     core::check_index(op, "edge_index", ends);
     core::check_shape(op, "edge_index", ends, {2, -1}, "[2, E]");
-    core::check_not_negative(op, "the number of nodes", std::min(sources, targets));
-    TORCH_CHECK(std::max({sources, targets, ends.size(1)}) <= kMost, op, ": there are ",
-                ends.size(1), " edges and ", std::max(sources, targets),
-                " nodes, and the limit is ", kMost);
-    TORCH_CHECK(ends.size(1) == 0 || (sources > 0 && targets > 0), op,
-                ": there are edges, but no nodes");
+    const SymInt edges = ends.sym_size(1);
+    for (const SymInt& nodes : {sources, targets}) {
+      core::check_not_negative(op, "the number of nodes", nodes);
+      TORCH_CHECK(!core::known_above(nodes, kMost) && !core::known_above(edges, kMost), op,
+                  ": there are ", edges, " edges and ", nodes, " nodes, and the limit is ", kMost);
+      TORCH_CHECK(!core::known_above(edges, 0) || !core::known_equal(nodes, 0), op,
+                  ": there are edges, but no nodes");
+    }
   }
 
-  // Waits for the device.
+  // Waits for the device. In a traced model, the sort finds a bad node.
   void check_nodes() const {
-    if (ends.is_meta() || ends.numel() == 0) {
+    if (core::is_traced(ends) || ends.numel() == 0) {
       return;
     }
     const Tensor extremes = at::cat({ends.amin(1), ends.amax(1)}).to(at::kCPU, at::kLong);
     const auto* found = extremes.const_data_ptr<int64_t>();
     for (const int end : {0, 1}) {
-      if (const int64_t count = end == 0 ? sources : targets;
+      if (const int64_t count = core::fixed(end == 0 ? sources : targets);
           found[end] < 0 || found[2 + end] >= count) {
         const Tensor is_bad = (ends[end] < 0) | (ends[end] >= count);
         const auto edge = is_bad.to(at::kByte).argmax().item<int64_t>();
@@ -61,9 +63,11 @@ struct EdgeList {
   [[nodiscard]] graph::Adjacency sorted(bool may_wait) const {
     const Tensor narrow =
         ends.to(at::kInt, /*non_blocking=*/false, /*copy=*/true, at::MemoryFormat::Contiguous);
-    const auto by = [&](int end, int64_t nodes) {
-      segment::Grouping edges{
-          .op = core::lasting_name(op), .rows = ends.size(1), .groups = nodes, .index = ends[end]};
+    const auto by = [&](int end, const SymInt& nodes) {
+      segment::Grouping edges{.op = core::lasting_name(op),
+                              .rows = ends.sym_size(1),
+                              .groups = nodes,
+                              .index = ends[end]};
       Tensor neighbours = narrow[1 - end];
       if (may_wait && segment::is_sorted(edges.index)) {
         edges.indptr = segment::indptr_of_sorted(op, edges.index, nodes, at::kLong);
@@ -84,7 +88,7 @@ struct EdgeList {
     const Tensor is_loop = wide[0] == wide[1];
     const Tensor kept = is_loop.logical_not().nonzero().squeeze(1);
     const Tensor loops = is_loop.nonzero().squeeze(1);
-    const Tensor nodes = at::arange(std::min(sources, targets), wide.options());
+    const Tensor nodes = at::arange(sources.min(targets), wide.options());
     const Tensor last = at::full_like(nodes, ends.size(1))
                             .scatter_reduce_(0, wide[0].index_select(0, loops), loops, "amax",
                                              /*include_self=*/false);
@@ -121,11 +125,11 @@ GraphPlan GraphPlan::enqueue(const Tensor& edge_index, int64_t num_sources, int6
   return Edges(edge_index).plan(kPlan, num_sources, num_targets);
 }
 
-int64_t GraphPlan::num_edges() const { return adjacency_->edges(); }
+int64_t GraphPlan::num_edges() const { return core::fixed(adjacency_->edges()); }
 
-int64_t GraphPlan::num_sources() const { return adjacency_->sources(); }
+int64_t GraphPlan::num_sources() const { return core::fixed(adjacency_->sources()); }
 
-int64_t GraphPlan::num_targets() const { return adjacency_->targets(); }
+int64_t GraphPlan::num_targets() const { return core::fixed(adjacency_->targets()); }
 
 at::Device GraphPlan::device() const { return adjacency_->by_target.neighbours.device(); }
 
@@ -142,14 +146,14 @@ IndexPlan GraphPlan::by_target() const {
   return IndexPlan({adjacency_, &adjacency_->by_target.edges});
 }
 
-GraphPlan Edges::plan(std::string_view op, int64_t num_sources,
-                      std::optional<int64_t> num_targets) const {
+GraphPlan Edges::plan(std::string_view op, const SymInt& num_sources,
+                      const core::OptionalSize& num_targets) const {
   if (plan_.has_value()) {
-    TORCH_CHECK(plan_->num_sources() == num_sources &&
-                    plan_->num_targets() == num_targets.value_or(plan_->num_targets()),
-                op, ": the plan has ", plan_->num_sources(), " sources and ", plan_->num_targets(),
-                " targets, but the inputs have ", num_sources, " and ",
-                num_targets.value_or(plan_->num_targets()));
+    const graph::Adjacency& own = plan_->adjacency();
+    const SymInt targets = num_targets.value_or(own.targets());
+    TORCH_CHECK(core::agree(own.sources(), num_sources) && core::agree(own.targets(), targets), op,
+                ": the plan has ", own.sources(), " sources and ", own.targets(),
+                " targets, but the inputs have ", num_sources, " and ", targets);
     return *plan_;
   }
   const c10::InferenceMode normal_tensors(false);

@@ -68,8 +68,8 @@ struct AlongWinners : core::Function<AlongWinners> {
           .gather(0, index);
     };
     const Tensor edges = winners.to(at::kLong);
-    const Tensor sources =
-        at::constant_pad_nd(call.graph.by_source.edges.index, {0, 1}, call.graph.sources());
+    const Tensor sources = at::constant_pad_nd(call.graph.by_source.edges.index, {0, 1},
+                                               core::fixed(call.graph.sources()));
     const Tensor values = taken(x, sources.to(at::kLong).take(edges));
     return weight.has_value() ? (values * taken(weight->unsqueeze(2), edges)).to(x.scalar_type())
                               : values;
@@ -256,6 +256,7 @@ TORCH_LIBRARY_FRAGMENT(offgrid, library) {
       "_gather_attention_backward(Tensor x, Tensor source_score, Tensor target_score, "
       "Tensor? edge_score, Tensor? factor, Tensor lse, Tensor delta, Tensor grad, Tensor?[] graph, "
       "float negative_slope, str op) -> (Tensor, Tensor)");
+  core::define<launch_degree_check>(library, "_check_degrees(Tensor degrees, str op) -> Tensor");
 }
 
 }  // namespace
@@ -283,6 +284,10 @@ Tensor attend(std::string_view op, const Tensor& x, const AttentionTerms& terms,
   return std::get<0>(core::call<launch_attention>(x, terms.source, terms.target,
                                                   if_defined(terms.edge), if_defined(terms.factor),
                                                   graph.pack(), terms.negative_slope, op));
+}
+
+Tensor zero_degrees(std::string_view op, const Tensor& degrees) {
+  return core::below<launch_degree_check>(degrees, op);
 }
 
 }  // namespace offgrid::graph

@@ -33,4 +33,7 @@ struct AttentionTerms {
 at::Tensor attend(std::string_view op, const at::Tensor& x, const AttentionTerms& terms,
                   const Adjacency& graph);
 
+// Where [N] `degrees` are 0. A negative one is an error.
+at::Tensor zero_degrees(std::string_view op, const at::Tensor& degrees);
+
 }  // namespace offgrid::graph

@@ -8,6 +8,8 @@ offgrid_family(points
     mlp/fused.cpp
     mlp/layers.cpp
     mlp/ops.cpp
+    mlp/passes.cpp
+    mlp/schemas.cpp
     neighbours.cpp
     sampling.cpp
     search.cpp

@@ -43,7 +43,7 @@ TORCH_LIBRARY_FRAGMENT(offgrid, library) {
 Tensor gather_points(const Tensor& features, const Tensor& idx) {
   constexpr std::string_view kOp = "gather_points";
   core::check_shape(kOp, "features", features, {-1, -1, -1}, "[B, C, N]");
-  core::check_shape(kOp, "idx", idx, {features.size(0), -1}, "[B, M]");
+  core::check_shape(kOp, "idx", idx, {features.sym_size(0), -1}, "[B, M]");
   return points::gather(features, {.op = kOp, .index = idx});
 }
 
@@ -57,7 +57,7 @@ Tensor stack_gather_points(const Tensor& features, const Tensor& idx) {
 Tensor group_points(const Tensor& features, const Tensor& idx) {
   constexpr std::string_view kOp = "group_points";
   core::check_shape(kOp, "features", features, {-1, -1, -1}, "[B, C, N]");
-  core::check_shape(kOp, "idx", idx, {features.size(0), -1, -1}, "[B, M, S]");
+  core::check_shape(kOp, "idx", idx, {features.sym_size(0), -1, -1}, "[B, M, S]");
   return points::gather(features, {.op = kOp, .index = idx});
 }
 
@@ -74,7 +74,7 @@ Tensor stack_group_points(const Tensor& features, const Tensor& xyz_cnt, const T
 Tensor three_interpolate(const Tensor& features, const Tensor& idx, const Tensor& weight) {
   constexpr std::string_view kOp = "three_interpolate";
   core::check_shape(kOp, "features", features, {-1, -1, -1}, "[B, C, N]");
-  core::check_shape(kOp, "idx", idx, {features.size(0), -1, 3}, "[B, n, 3]");
+  core::check_shape(kOp, "idx", idx, {features.sym_size(0), -1, 3}, "[B, n, 3]");
   return points::gather(
       features, {.op = kOp, .index = idx, .weight = accumulator_weight(kOp, weight, features)});
 }

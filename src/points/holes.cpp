@@ -15,7 +15,7 @@ using core::variable_list;
 
 // `rows` are dense and the caller's own.
 Tensor clear_holes(std::string_view op, Tensor rows, const Tensor& xyz) {
-  if (rows.requires_grad()) {
+  if (rows.requires_grad() || core::is_traced(rows)) {
     return rows.masked_fill(xyz.isfinite().all(-1).logical_not_().view({-1, 1}), 0);
   }
   core::Launch(op, rows.device())(ClearHolesParams{.holes = holes_of(xyz),

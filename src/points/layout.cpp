@@ -28,8 +28,9 @@ void check_counts(std::string_view op, const at::Tensor& data, const Counts& cou
 void check_coordinates(std::string_view op, std::string_view name, const at::Tensor& xyz,
                        bool is_stack) {
   core::check_floating(op, name, xyz);
-  TORCH_CHECK(xyz.dim() == (is_stack ? 2 : 3) && xyz.size(-1) == 3, op, ": ", name, " must be ",
-              is_stack ? "[points, 3]" : "[clouds, points, 3]", ", but has shape ", xyz.sizes());
+  TORCH_CHECK(xyz.dim() == (is_stack ? 2 : 3) && core::agree(xyz.sym_size(-1), 3), op, ": ", name,
+              " must be ", is_stack ? "[points, 3]" : "[clouds, points, 3]", ", but has shape ",
+              xyz.sym_sizes());
 }
 
 void check_coordinate_pair(std::string_view op, std::string_view first_label,
@@ -38,8 +39,9 @@ void check_coordinate_pair(std::string_view op, std::string_view first_label,
   check_coordinates(op, first_label, first, is_stack);
   check_coordinates(op, second_label, second, is_stack);
   core::check_same_device(op, second_label, second, first_label, first);
-  TORCH_CHECK(is_stack || first.size(0) == second.size(0), op, ": ", first_label, " has ",
-              first.size(0), " clouds, but ", second_label, " has ", second.size(0));
+  TORCH_CHECK(is_stack || core::agree(first.sym_size(0), second.sym_size(0)), op, ": ", first_label,
+              " has ", first.sym_size(0), " clouds, but ", second_label, " has ",
+              second.sym_size(0));
   TORCH_CHECK((first.scalar_type() == at::kDouble) == (second.scalar_type() == at::kDouble), op,
               ": ", first_label, " is ", first.scalar_type(), ", but ", second_label, " is ",
               second.scalar_type());
@@ -72,7 +74,7 @@ StackedClouds::StackedClouds(std::string_view op, core::Launch& launch, const at
       of_centres.has_value() ? of_centres->sizes.contiguous() : at::Tensor();
   const auto list = [&](const Counts& counts, const at::Tensor& sizes, int64_t place,
                         Clouds& clouds) {
-    int* offsets = data.is_meta() ? nullptr : core::output_as<int>(offsets_) + place;
+    int* offsets = core::output_as<int>(offsets_) + place;
     clouds = {.count = static_cast<int>(count),
               .rows = static_cast<int>(counts.rows),
               .offsets = offsets};

@@ -28,42 +28,64 @@ using core::variable_list;
 // One launch's checked view of a primitive's arguments. `data` is its floating operand.
 class Plan {
  public:
-  Plan(const NeighbourLists& lists, at::IntArrayRef feature_sizes, const Tensor& data,
+  Plan(const NeighbourLists& lists, core::SizesRef feature_sizes, const Tensor& data,
        int neighbours)
       : launch(lists.op, data.device()) {
     const std::string_view op = lists.op;
     core::check_index(op, "idx", lists.index);
     core::check_same_device(op, "idx", lists.index, "features", data);
     const bool is_batch = feature_sizes.size() == 3;
-    TORCH_CHECK((is_batch || feature_sizes.size() == 2) && std::ranges::min(feature_sizes) >= 0 &&
-                    feature_sizes[1] <= kMaxRows,
+    const auto is_negative = [](const SymInt& size) { return core::known_above(0, size); };
+    TORCH_CHECK((is_batch || feature_sizes.size() == 2) &&
+                    std::ranges::none_of(feature_sizes, is_negative) &&
+                    !core::known_above(feature_sizes[1], kMaxRows),
                 op, ": features must be [B, C, N] or [N, C], but have shape ", feature_sizes);
-    at::IntArrayRef slots = lists.index.sizes();
+    core::SizesRef slots = lists.index.sym_sizes();
     TORCH_CHECK(slots.size() > (neighbours > 1 ? 1 : 0) &&
-                    (neighbours == 1 || slots.back() == neighbours) &&
-                    (!is_batch || slots[0] == feature_sizes[0]),
+                    (neighbours == 1 || core::agree(slots.back(), neighbours)) &&
+                    (!is_batch || core::agree(slots[0], feature_sizes[0])),
                 op, ": idx of shape ", slots, " does not suit features of shape ", feature_sizes);
-    const int64_t items = slots[0];
+    value_sizes = {slots[0], feature_sizes[1]};
     slots = slots.slice(1, slots.size() - (neighbours > 1 ? 2 : 1));
-    value_sizes = {items, feature_sizes[1]};
     value_sizes.append(slots.begin(), slots.end());
-
-    index_ = lists.index.contiguous();
     if (lists.weight.defined()) {
-      core::check_shape(op, "weight", lists.weight, lists.index.sizes(), "shaped like idx");
+      core::check_shape(op, "weight", lists.weight, lists.index.sym_sizes(), "shaped like idx");
       core::check_same_device(op, "weight", lists.weight, "features", data);
       TORCH_CHECK(lists.weight.scalar_type() == at::toOpMathType(data.scalar_type()), op,
                   ": weight is ", lists.weight.scalar_type(), ", but features are ",
                   data.scalar_type());
-      weight_ = lists.weight.contiguous();
     }
-    indices_ = {.slots = c10::multiply_integers(slots),
+    if (!data.is_meta()) {
+      describe(lists, C10_AS_INTARRAYREF_SLOW(feature_sizes), data,
+               core::fixed(c10::multiply_integers(slots)), neighbours);
+    }
+  }
+
+  // For kernels over these dense operands.
+  [[nodiscard]] NeighbourIndices indices(const Tensor& first, const Tensor& second) const {
+    NeighbourIndices result = indices_;
+    result.dtype = core::kernel_dtype(first.scalar_type());
+    result.aligned = core::vector_aligned({first, second, index_, weight_});
+    return result;
+  }
+
+  core::Launch launch;
+  core::Sizes value_sizes;
+
+ private:
+  void describe(const NeighbourLists& lists, at::IntArrayRef feature_sizes, const Tensor& data,
+                int64_t slots, int neighbours) {
+    const std::string_view op = lists.op;
+    const int64_t items = lists.index.size(0);
+    index_ = lists.index.contiguous();
+    weight_ = core::dense(lists.weight);
+    indices_ = {.slots = slots,
                 .neighbours = neighbours,
                 .channels = static_cast<int>(feature_sizes[1]),
-                .channels_first = is_batch,
+                .channels_first = feature_sizes.size() == 3,
                 .index = core::index_view(index_),
                 .weight = core::input_data(weight_)};
-    if (is_batch) {
+    if (indices_.channels_first) {
       indices_.points = equal_clouds(op, items, feature_sizes[2]);
       indices_.items = equal_clouds(op, items, 1);
     } else if (lists.xyz_cnt.defined() || lists.new_cnt.defined()) {
@@ -78,18 +100,6 @@ class Plan {
     }
   }
 
-  // For kernels over these dense operands.
-  [[nodiscard]] NeighbourIndices indices(const Tensor& first, const Tensor& second) const {
-    NeighbourIndices result = indices_;
-    result.dtype = core::kernel_dtype(first.scalar_type());
-    result.aligned = core::vector_aligned({first, second, index_, weight_});
-    return result;
-  }
-
-  core::Launch launch;
-  at::DimVector value_sizes;
-
- private:
   Tensor index_;
   Tensor weight_;
   std::optional<StackedClouds> stack_;
@@ -105,12 +115,15 @@ NeighbourLists lists_of(std::string_view op, const Tensor& index, const Optional
 int neighbours_of(const NeighbourLists& lists) { return lists.weight.defined() ? 3 : 1; }
 
 Tensor resolve_index(const Tensor& index, const OptionalTensor& xyz_cnt,
-                     const OptionalTensor& new_cnt, at::IntArrayRef feature_sizes,
+                     const OptionalTensor& new_cnt, core::SizesRef feature_sizes,
                      const OptionalTensor& xyz, const OptionalTensor& new_xyz,
                      std::string_view op) {
   core::check_index(op, "idx", index);
   Plan plan(lists_of(op, index, {}, xyz_cnt, new_cnt), feature_sizes, index, 1);
-  Tensor rows = core::allocate(index.sizes(), at::kInt, index.device());
+  Tensor rows = core::allocate(index.sym_sizes(), at::kInt, index.device());
+  if (rows.is_meta()) {
+    return rows;
+  }
   const NeighbourIndices indices = plan.indices(rows, rows);
   Tensor points;
   Tensor centres;
@@ -147,9 +160,9 @@ Tensor gather_neighbours(const Tensor& features, const OptionalTensor& weight, c
                          std::string_view op) {
   core::check_floating(op, "features", features);
   const NeighbourLists lists = lists_of(op, index, weight, xyz_cnt, new_cnt);
-  Plan plan(lists, features.sizes(), features, neighbours_of(lists));
+  Plan plan(lists, features.sym_sizes(), features, neighbours_of(lists));
   Tensor values = core::allocate(plan.value_sizes, features.scalar_type(), features.device());
-  if (values.numel() > 0) {
+  if (core::has_values(values)) {
     const bool turns = is_faster_in_rows(plan.indices(features, values), features);
     const Tensor dense = (turns ? features.transpose(1, 2) : features).contiguous();
     NeighbourIndices indices = plan.indices(dense, values);
@@ -163,9 +176,9 @@ Tensor gather_neighbours(const Tensor& features, const OptionalTensor& weight, c
 
 // Sorts the slots by point in place of using atomics. Group 0 takes those that read nothing.
 Tensor scatter_add_in_order(const Tensor& values, const NeighbourLists& lists,
-                            at::IntArrayRef feature_sizes) {
-  const int64_t channels = feature_sizes[1];
-  const int64_t points = c10::multiply_integers(feature_sizes) / channels;
+                            core::SizesRef feature_sizes) {
+  const int64_t channels = core::fixed(feature_sizes[1]);
+  const SymInt points = c10::multiply_integers(feature_sizes) / channels;
   const int neighbours = neighbours_of(lists);
   const Tensor groups = resolve_rows(lists, feature_sizes).add_(1).view({-1, neighbours});
   const Tensor rows = values.movedim(1, -1).reshape({-1, channels});
@@ -181,19 +194,23 @@ Tensor scatter_add_in_order(const Tensor& values, const NeighbourLists& lists,
     sums = segment::reduce(terms, grouping, {.start = sums}).values;
   }
   sums = sums.slice(0, 1);
-  return feature_sizes.size() == 3 ? sums.view({feature_sizes[0], -1, channels}).transpose(1, 2)
-                                   : sums;
+  return feature_sizes.size() == 3
+             ? sums.view_symint({feature_sizes[0], -1, channels}).transpose(1, 2)
+             : sums;
 }
 
 Tensor scatter_add_neighbours(const Tensor& values, const OptionalTensor& weight,
                               const Tensor& index, const OptionalTensor& xyz_cnt,
                               const OptionalTensor& new_cnt, std::string_view op,
-                              at::IntArrayRef feature_sizes) {
+                              core::SizesRef feature_sizes) {
   core::check_floating(op, "values", values);
   const NeighbourLists lists = lists_of(op, index, weight, xyz_cnt, new_cnt);
   Plan plan(lists, feature_sizes, values, neighbours_of(lists));
   core::check_like(op, "values", values, plan.value_sizes, "values", values);
   Tensor features = core::allocate(feature_sizes, values.scalar_type(), values.device());
+  if (features.is_meta()) {
+    return features;
+  }
   if (features.numel() == 0 || values.numel() == 0) {
     return features.zero_();
   }
@@ -210,11 +227,11 @@ Tensor scatter_add_neighbours(const Tensor& values, const OptionalTensor& weight
 Tensor neighbour_weight_gradient(const Tensor& features, const Tensor& values, const Tensor& index,
                                  std::string_view op) {
   core::check_floating(op, "features", features);
-  Plan plan({.op = op, .index = index}, features.sizes(), features, 3);
+  Plan plan({.op = op, .index = index}, features.sym_sizes(), features, 3);
   core::check_like(op, "values", values, plan.value_sizes, "features", features);
-  Tensor out =
-      core::allocate(index.sizes(), at::toOpMathType(features.scalar_type()), features.device());
-  if (out.numel() > 0) {
+  Tensor out = core::allocate(index.sym_sizes(), at::toOpMathType(features.scalar_type()),
+                              features.device());
+  if (core::has_values(out)) {
     const Tensor dense_features = features.contiguous();
     const Tensor dense_values = values.contiguous();
     plan.launch(WeightGradientParams{.indices = plan.indices(dense_features, dense_values),
@@ -229,7 +246,7 @@ struct Saved {
   NeighbourLists lists;
   Tensor features;
   Tensor values;
-  std::vector<int64_t> feature_sizes;
+  std::vector<SymInt> feature_sizes;
 
   void save(AutogradContext* context) const {
     context->save_for_backward(
@@ -244,7 +261,7 @@ struct Saved {
     return {{op, saved[0], saved[1], saved[2], saved[3]},
             saved[4],
             saved[5],
-            context->saved_data["sizes"].toIntVector()};
+            context->saved_data["sizes"].toSymIntVector()};
   }
 
   [[nodiscard]] bool weight_needs_gradient() const {
@@ -262,7 +279,7 @@ struct GatherNeighbours : core::Function<GatherNeighbours> {
                         std::string_view op) {
     Tensor values = core::below<gather_neighbours>(features, weight, index, xyz_cnt, new_cnt, op);
     Saved saved{.lists = lists_of(op, index, weight, xyz_cnt, new_cnt),
-                .feature_sizes = features.sizes().vec()};
+                .feature_sizes = features.sym_sizes().vec()};
     saved.features = saved.weight_needs_gradient() ? features : Tensor();
     saved.save(context);
     return values;
@@ -282,7 +299,7 @@ struct ScatterAddNeighbours : core::Function<ScatterAddNeighbours> {
   static Tensor forward(AutogradContext* context, const Tensor& values,
                         const OptionalTensor& weight, const Tensor& index,
                         const OptionalTensor& xyz_cnt, const OptionalTensor& new_cnt,
-                        std::string_view op, at::IntArrayRef feature_sizes) {
+                        std::string_view op, core::SizesRef feature_sizes) {
     Tensor features = core::below<scatter_add_neighbours>(values, weight, index, xyz_cnt, new_cnt,
                                                           op, feature_sizes);
     Saved saved{.lists = lists_of(op, index, weight, xyz_cnt, new_cnt),
@@ -315,25 +332,25 @@ struct NeighbourWeightGradient : core::Function<NeighbourWeightGradient> {
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     Saved saved = Saved::restore(context);
     saved.lists.weight = grads[0];
-    return core::leading_gradients(neighbour_weight_gradient,
-                                   {scatter_add(saved.values, saved.lists, saved.features.sizes()),
-                                    gather(saved.features, saved.lists)});
+    return core::leading_gradients(
+        neighbour_weight_gradient,
+        {scatter_add(saved.values, saved.lists, saved.features.sym_sizes()),
+         gather(saved.features, saved.lists)});
   }
 };
 
 TORCH_LIBRARY_FRAGMENT(offgrid, library) {
   core::define<resolve_index>(library,
-                              "_resolve_index(Tensor idx, Tensor? xyz_cnt, Tensor? new_cnt, int[] "
-                              "sizes, Tensor? xyz, Tensor? new_xyz, str op) -> Tensor");
+                              "_resolve_index(Tensor idx, Tensor? xyz_cnt, Tensor? new_cnt, "
+                              "SymInt[] sizes, Tensor? xyz, Tensor? new_xyz, str op) -> Tensor");
   core::define<gather_neighbours, GatherNeighbours>(
       library,
       "_gather_neighbours(Tensor features, Tensor? weight, Tensor idx, Tensor? xyz_cnt, Tensor? "
       "new_cnt, str op) -> Tensor");
   core::define<scatter_add_neighbours, ScatterAddNeighbours>(
       library,
-      "_scatter_add_neighbours(Tensor values, Tensor? weight, Tensor idx, Tensor? xyz_cnt, Tensor? "
-      "new_cnt, "
-      "str op, int[] sizes) -> Tensor");
+      "_scatter_add_neighbours(Tensor values, Tensor? weight, Tensor idx, Tensor? xyz_cnt, "
+      "Tensor? new_cnt, str op, SymInt[] sizes) -> Tensor");
   core::define<neighbour_weight_gradient, NeighbourWeightGradient>(
       library,
       "_neighbour_weight_gradient(Tensor features, Tensor values, Tensor idx, str op) -> Tensor");
@@ -358,13 +375,13 @@ Tensor gather(const Tensor& features, const NeighbourLists& lists) {
 }
 
 Tensor scatter_add(const Tensor& values, const NeighbourLists& lists,
-                   at::IntArrayRef feature_sizes) {
+                   core::SizesRef feature_sizes) {
   return core::call<scatter_add_neighbours>(values, if_defined(lists.weight), lists.index,
                                             if_defined(lists.xyz_cnt), if_defined(lists.new_cnt),
                                             lists.op, feature_sizes);
 }
 
-Tensor resolve_rows(const NeighbourLists& lists, at::IntArrayRef feature_sizes, const Tensor& xyz,
+Tensor resolve_rows(const NeighbourLists& lists, core::SizesRef feature_sizes, const Tensor& xyz,
                     const Tensor& new_xyz) {
   return core::below<resolve_index>(lists.index, if_defined(lists.xyz_cnt),
                                     if_defined(lists.new_cnt), feature_sizes, if_defined(xyz),

@@ -7,6 +7,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "core/sizes.h"
+
 namespace offgrid::points {
 
 // Which points each slot reads. Features are [B, C, N] with an index [B, slots..], or [N, C] with
@@ -24,11 +26,11 @@ at::Tensor gather(const at::Tensor& features, const NeighbourLists& lists);
 
 // The transpose of gather, for features of `feature_sizes`.
 at::Tensor scatter_add(const at::Tensor& values, const NeighbourLists& lists,
-                       at::IntArrayRef feature_sizes);
+                       core::SizesRef feature_sizes);
 
 // The index as int32 rows of all clouds laid end to end, checked. Only the sizes' points are read.
 // With coordinates, a slot is -1 if its point or its centre is not finite.
-at::Tensor resolve_rows(const NeighbourLists& lists, at::IntArrayRef feature_sizes,
+at::Tensor resolve_rows(const NeighbourLists& lists, core::SizesRef feature_sizes,
                         const at::Tensor& xyz = {}, const at::Tensor& new_xyz = {});
 
 }  // namespace offgrid::points

@@ -1,5 +1,6 @@
 // Farthest point sampling.
 #include <algorithm>
+#include <numeric>
 #include <vector>
 
 #include "offgrid/ops/points.h"
@@ -39,12 +40,25 @@ Clouds plan_picks(std::string_view op, core::Launch& launch, const Tensor& xyz, 
           .offsets = core::output_as<int>(offsets)};
 }
 
-Tensor sample_farthest(const Tensor& xyz, const OptionalTensor& xyz_cnt, at::IntArrayRef npoint,
+Tensor allocate_picks(const Tensor& xyz, const OptionalTensor& xyz_cnt, core::SizesRef npoint) {
+  if (!xyz_cnt.has_value()) {
+    return core::allocate({xyz.sym_size(0), npoint[0]}, at::kInt, xyz.device());
+  }
+  const SymInt total = npoint.size() == 1
+                           ? npoint[0] * xyz_cnt->sym_numel()
+                           : std::accumulate(npoint.begin(), npoint.end(), SymInt(0));
+  return core::allocate({total}, at::kInt, xyz.device());
+}
+
+Tensor sample_farthest(const Tensor& xyz, const OptionalTensor& xyz_cnt, core::SizesRef npoint,
                        const OptionalTensor& start, bool skip_holes, std::string_view op) {
   const bool is_stack = xyz_cnt.has_value();
   check_coordinates(op, "xyz", xyz, is_stack);
   TORCH_CHECK(is_stack || npoint.size() == 1, op, ": a batch takes one npoint, but has ",
               npoint.size());
+  if (xyz.is_meta()) {
+    return allocate_picks(xyz, xyz_cnt, npoint);
+  }
   core::Launch launch(op, xyz.device());
   std::optional<StackedClouds> stack;
   const Clouds clouds =
@@ -57,9 +71,9 @@ Tensor sample_farthest(const Tensor& xyz, const OptionalTensor& xyz_cnt, at::Int
     core::check_shape(op, "start", starts, {clouds.count}, "[B]");
   }
   Tensor offsets;
-  const Clouds picks = plan_picks(op, launch, xyz, clouds.count, npoint, offsets);
-  Tensor out = is_stack ? core::allocate({picks.rows}, at::kInt, xyz.device())
-                        : core::allocate({clouds.count, npoint[0]}, at::kInt, xyz.device());
+  const Clouds picks =
+      plan_picks(op, launch, xyz, clouds.count, C10_AS_INTARRAYREF_SLOW(npoint), offsets);
+  Tensor out = allocate_picks(xyz, xyz_cnt, npoint);
   if (picks.rows > 0) {
     const Tensor dense = widened(xyz);
     launch(SampleParams{.points = clouds,
@@ -76,20 +90,22 @@ Tensor sample_farthest(const Tensor& xyz, const OptionalTensor& xyz_cnt, at::Int
 
 TORCH_LIBRARY_FRAGMENT(offgrid, library) {
   core::define<sample_farthest>(library,
-                                "_sample_farthest(Tensor xyz, Tensor? xyz_cnt, int[] npoint, "
+                                "_sample_farthest(Tensor xyz, Tensor? xyz_cnt, SymInt[] npoint, "
                                 "Tensor? start, bool skip_holes, str op) -> Tensor");
   core::define_composite(
-      library, "farthest_point_sample(Tensor xyz, int npoint, Tensor? start=None) -> Tensor",
-      +[](const Tensor& xyz, int64_t npoint, const OptionalTensor& start) {
-        return ops::farthest_point_sample(xyz, npoint, start);
+      library, "farthest_point_sample(Tensor xyz, SymInt npoint, Tensor? start=None) -> Tensor",
+      [](const Tensor& xyz, SymInt npoint, const OptionalTensor& start) {
+        return core::below<sample_farthest>(xyz, std::nullopt, npoint, start, false,
+                                            "farthest_point_sample");
       });
   core::define_composite(
       library,
-      "stack_farthest_point_sample(Tensor xyz, Tensor xyz_cnt, int[1] npoint, "
+      "stack_farthest_point_sample(Tensor xyz, Tensor xyz_cnt, SymInt[1] npoint, "
       "Tensor? start=None) -> Tensor",
-      +[](const Tensor& xyz, const Tensor& xyz_cnt, at::IntArrayRef npoint,
-          const OptionalTensor& start) {
-        return ops::stack_farthest_point_sample(xyz, xyz_cnt, npoint, start);
+      [](const Tensor& xyz, const Tensor& xyz_cnt, core::SizesRef npoint,
+         const OptionalTensor& start) {
+        return core::below<sample_farthest>(xyz, xyz_cnt, npoint, start, false,
+                                            "stack_farthest_point_sample");
       });
 }
 
@@ -100,15 +116,15 @@ namespace offgrid::ops {
 
 at::Tensor farthest_point_sample(const at::Tensor& xyz, int64_t npoint,
                                  const std::optional<at::Tensor>& start, bool skip_holes) {
-  return core::below<points::sample_farthest>(xyz, std::nullopt, npoint, start, skip_holes,
+  return core::below<points::sample_farthest>(xyz, std::nullopt, SymInt(npoint), start, skip_holes,
                                               "farthest_point_sample");
 }
 
 at::Tensor stack_farthest_point_sample(const at::Tensor& xyz, const at::Tensor& xyz_cnt,
                                        at::IntArrayRef npoint,
                                        const std::optional<at::Tensor>& start, bool skip_holes) {
-  return core::below<points::sample_farthest>(xyz, xyz_cnt, npoint, start, skip_holes,
-                                              "stack_farthest_point_sample");
+  return core::below<points::sample_farthest>(xyz, xyz_cnt, c10::fromIntArrayRefSlow(npoint), start,
+                                              skip_holes, "stack_farthest_point_sample");
 }
 
 }  // namespace offgrid::ops

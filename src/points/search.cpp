@@ -8,6 +8,7 @@
 #include "core/checks.h"
 #include "core/faults.h"
 #include "core/op.h"
+#include "core/precision.h"
 #include "points/kernels.h"
 #include "points/layout.h"
 #include "points/neighbours.h"
@@ -40,12 +41,28 @@ class Searcher {
  public:
   Searcher(std::string_view op, const Names& names, const Tensor& xyz,
            const OptionalTensor& xyz_cnt, const Tensor& new_xyz, const OptionalTensor& new_cnt,
-           int64_t slots)
-      : launch(op, checked_device(op, names, xyz, new_xyz, xyz_cnt.has_value())),
-        xyz_(widened(xyz)),
-        new_xyz_(widened(new_xyz)) {
-    TORCH_CHECK(slots >= 0 && slots <= kMaxRows, op, ": ", names.slots, " must be from 0 to ",
-                kMaxRows, ", but is ", slots);
+           const SymInt& slots)
+      : launch(op, checked_device(op, names, xyz, new_xyz, xyz_cnt.has_value())) {
+    TORCH_CHECK(!core::known_above(0, slots) && !core::known_above(slots, kMaxRows), op, ": ",
+                names.slots, " must be from 0 to ", kMaxRows, ", but is ", slots);
+    if (!xyz.is_meta()) {
+      describe_clouds(op, names, xyz, xyz_cnt, new_xyz, new_cnt);
+      search.slots = static_cast<int>(core::fixed(slots));
+    }
+    core::Sizes sizes(new_xyz.sym_sizes());
+    sizes.back() = slots;
+    index = core::allocate(sizes, at::kInt, xyz.device());
+    search.index = core::output_as<int>(index);
+  }
+
+  core::Launch launch;
+  Search search{};
+  Tensor index;
+
+ private:
+  void describe_clouds(std::string_view op, const Names& names, const Tensor& xyz,
+                       const OptionalTensor& xyz_cnt, const Tensor& new_xyz,
+                       const OptionalTensor& new_cnt) {
     if (xyz_cnt.has_value()) {
       const StackedClouds& stack =
           stack_.emplace(op, launch, xyz, Counts{names.xyz_cnt, *xyz_cnt, xyz.size(0)},
@@ -56,21 +73,13 @@ class Searcher {
       search.points = equal_clouds(op, xyz.size(0), xyz.size(1));
       search.centres = equal_clouds(op, xyz.size(0), new_xyz.size(1));
     }
-    at::DimVector sizes(new_xyz.sizes());
-    sizes.back() = slots;
-    index = core::allocate(sizes, at::kInt, xyz.device());
+    xyz_ = widened(xyz);
+    new_xyz_ = widened(new_xyz);
     search.is_double = xyz_.scalar_type() == at::kDouble;
     search.xyz = core::input_data(xyz_);
     search.new_xyz = core::input_data(new_xyz_);
-    search.slots = static_cast<int>(slots);
-    search.index = core::output_as<int>(index);
   }
 
-  core::Launch launch;
-  Search search{};
-  Tensor index;
-
- private:
   Tensor xyz_;
   Tensor new_xyz_;
   std::optional<StackedClouds> stack_;
@@ -79,16 +88,16 @@ class Searcher {
 using Triple = std::tuple<Tensor, Tensor, Tensor>;
 
 Triple find_balls(const Tensor& xyz, const OptionalTensor& xyz_cnt, const Tensor& new_xyz,
-                  const OptionalTensor& new_cnt, double radius, int64_t nsample, double min_radius,
+                  const OptionalTensor& new_cnt, double radius, SymInt nsample, double min_radius,
                   bool mark_empty, std::string_view op) {
   TORCH_CHECK(radius >= 0, op, ": radius must not be negative, but is ", radius);
   TORCH_CHECK(min_radius >= 0 && min_radius <= radius, op,
               ": min_radius must be from 0 to the radius ", radius, ", but is ", min_radius);
   Searcher searcher(op, {.slots = "nsample"}, xyz, xyz_cnt, new_xyz, new_cnt, nsample);
-  const at::IntArrayRef sizes = new_xyz.sizes().slice(0, new_xyz.dim() - 1);
+  const core::SizesRef sizes = new_xyz.sym_sizes().slice(0, new_xyz.dim() - 1);
   Tensor count = core::allocate(sizes, at::kInt, xyz.device());
   Tensor empty = core::allocate(sizes, at::kBool, xyz.device());
-  if (count.numel() > 0) {
+  if (core::has_values(count)) {
     searcher.launch(BallParams{.search = searcher.search,
                                .radius = radius,
                                .min_radius = min_radius,
@@ -101,14 +110,14 @@ Triple find_balls(const Tensor& xyz, const OptionalTensor& xyz_cnt, const Tensor
 
 std::tuple<Tensor, Tensor> find_nearest(const Tensor& xyz, const Tensor& new_xyz,
                                         const OptionalTensor& xyz_cnt,
-                                        const OptionalTensor& new_cnt, int64_t k, bool is_three_nn,
+                                        const OptionalTensor& new_cnt, SymInt k, bool is_three_nn,
                                         std::string_view op) {
   const Names names = is_three_nn ? Names{"known", "known_cnt", "unknown", "unknown_cnt", "k"}
                                   : Names{.slots = "k"};
   Searcher searcher(op, names, xyz, xyz_cnt, new_xyz, new_cnt, k);
-  Tensor distance = core::allocate(
-      searcher.index.sizes(), searcher.search.is_double ? at::kDouble : at::kFloat, xyz.device());
-  if (distance.numel() > 0) {
+  Tensor distance =
+      core::allocate(searcher.index.sym_sizes(), core::sum_dtype(xyz.scalar_type()), xyz.device());
+  if (core::has_values(distance)) {
     searcher.launch(NearestParams{.search = searcher.search,
                                   .counts_from_stack = xyz_cnt.has_value(),
                                   .takes_root = is_three_nn,
@@ -120,7 +129,7 @@ std::tuple<Tensor, Tensor> find_nearest(const Tensor& xyz, const Tensor& new_xyz
 struct FindNearest : core::Function<FindNearest> {
   static variable_list forward(AutogradContext* context, const Tensor& xyz, const Tensor& new_xyz,
                                const OptionalTensor& xyz_cnt, const OptionalTensor& new_cnt,
-                               int64_t k, bool is_three_nn, std::string_view op) {
+                               SymInt k, bool is_three_nn, std::string_view op) {
     auto [distance, index] =
         core::below<find_nearest>(xyz, new_xyz, xyz_cnt, new_cnt, k, is_three_nn, op);
     context->save_for_backward({xyz, new_xyz, distance, index});
@@ -144,21 +153,32 @@ struct FindNearest : core::Function<FindNearest> {
     const Tensor pulls = segment::zero_where(is_spare, 2 * grads[0].unsqueeze(1) * gaps);
     return core::leading_gradients(
         find_nearest,
-        {as_features(scatter_add(-pulls, lists, points.sizes())), as_features(pulls.sum(-1))});
+        {as_features(scatter_add(-pulls, lists, points.sym_sizes())), as_features(pulls.sum(-1))});
   }
 };
 
-Triple ball_query_by_name(double radius, int64_t nsample, const Tensor& xyz, const Tensor& new_xyz,
+Triple ball_query_by_name(double radius, SymInt nsample, const Tensor& xyz, const Tensor& new_xyz,
                           double min_radius, bool mark_empty) {
   return core::below<find_balls>(xyz, std::nullopt, new_xyz, std::nullopt, radius, nsample,
                                  min_radius, mark_empty, "ball_query");
 }
 
-Triple stack_ball_query_by_name(double radius, int64_t nsample, const Tensor& xyz,
+Triple stack_ball_query_by_name(double radius, SymInt nsample, const Tensor& xyz,
                                 const Tensor& xyz_cnt, const Tensor& new_xyz, const Tensor& new_cnt,
                                 double min_radius, bool mark_empty) {
   return core::below<find_balls>(xyz, xyz_cnt, new_xyz, new_cnt, radius, nsample, min_radius,
                                  mark_empty, "stack_ball_query");
+}
+
+std::tuple<Tensor, Tensor> knn_by_name(SymInt k, const Tensor& xyz, const Tensor& new_xyz) {
+  check_coordinate_pair("knn", "xyz", xyz, "new_xyz", new_xyz, false);
+  return core::call<find_nearest>(xyz, new_xyz, std::nullopt, std::nullopt, k, false, "knn");
+}
+
+std::tuple<Tensor, Tensor> stack_knn_by_name(SymInt k, const Tensor& xyz, const Tensor& xyz_cnt,
+                                             const Tensor& new_xyz, const Tensor& new_cnt) {
+  check_coordinate_pair("stack_knn", "xyz", xyz, "new_xyz", new_xyz, true);
+  return core::call<find_nearest>(xyz, new_xyz, xyz_cnt, new_cnt, k, false, "stack_knn");
 }
 
 TORCH_LIBRARY_FRAGMENT(offgrid, library) {
@@ -166,27 +186,28 @@ TORCH_LIBRARY_FRAGMENT(offgrid, library) {
   core::define<find_balls>(
       library,
       "_find_balls(Tensor xyz, Tensor? xyz_cnt, Tensor new_xyz, Tensor? new_cnt, float radius, "
-      "int nsample, float min_radius, bool mark_empty, str op) -> (Tensor, Tensor, Tensor)");
+      "SymInt nsample, float min_radius, bool mark_empty, str op) -> (Tensor, Tensor, Tensor)");
   core::define<find_nearest, FindNearest>(
       library,
       "_find_nearest(Tensor xyz, Tensor new_xyz, Tensor? xyz_cnt, Tensor? new_cnt, "
-      "int k, bool is_three_nn, str op) -> (Tensor, Tensor)");
-  define_composite(
-      library,
-      "ball_query(float radius, int nsample, Tensor xyz, Tensor new_xyz, *, float min_radius=0.0, "
-      "bool mark_empty=False) -> (Tensor, Tensor, Tensor)",
-      ball_query_by_name);
-  define_composite(
-      library,
-      "stack_ball_query(float radius, int nsample, Tensor xyz, Tensor xyz_cnt, Tensor new_xyz, "
-      "Tensor "
-      "new_cnt, *, float min_radius=0.0, bool mark_empty=False) -> (Tensor, Tensor, Tensor)",
-      stack_ball_query_by_name);
-  define_composite(library, "knn(int k, Tensor xyz, Tensor new_xyz) -> (Tensor, Tensor)", ops::knn);
+      "SymInt k, bool is_three_nn, str op) -> (Tensor, Tensor)");
   define_composite(library,
-                   "stack_knn(int k, Tensor xyz, Tensor xyz_cnt, Tensor new_xyz, Tensor new_cnt) "
-                   "-> (Tensor, Tensor)",
-                   ops::stack_knn);
+                   "ball_query(float radius, SymInt nsample, Tensor xyz, Tensor new_xyz, *, float "
+                   "min_radius=0.0, "
+                   "bool mark_empty=False) -> (Tensor, Tensor, Tensor)",
+                   ball_query_by_name);
+  define_composite(
+      library,
+      "stack_ball_query(float radius, SymInt nsample, Tensor xyz, Tensor xyz_cnt, Tensor new_xyz, "
+      "Tensor new_cnt, *, float min_radius=0.0, bool mark_empty=False) -> (Tensor, Tensor, Tensor)",
+      stack_ball_query_by_name);
+  define_composite(library, "knn(SymInt k, Tensor xyz, Tensor new_xyz) -> (Tensor, Tensor)",
+                   knn_by_name);
+  define_composite(
+      library,
+      "stack_knn(SymInt k, Tensor xyz, Tensor xyz_cnt, Tensor new_xyz, Tensor new_cnt) "
+      "-> (Tensor, Tensor)",
+      stack_knn_by_name);
   define_composite(library, "three_nn(Tensor unknown, Tensor known) -> (Tensor, Tensor)",
                    ops::three_nn);
   define_composite(library,
@@ -218,14 +239,12 @@ Balls stack_ball_query(double radius, int64_t nsample, const Tensor& xyz, const 
 }
 
 std::tuple<Tensor, Tensor> knn(int64_t k, const Tensor& xyz, const Tensor& new_xyz) {
-  points::check_coordinate_pair("knn", "xyz", xyz, "new_xyz", new_xyz, false);
-  return core::call<find_nearest>(xyz, new_xyz, std::nullopt, std::nullopt, k, false, "knn");
+  return points::knn_by_name(k, xyz, new_xyz);
 }
 
 std::tuple<Tensor, Tensor> stack_knn(int64_t k, const Tensor& xyz, const Tensor& xyz_cnt,
                                      const Tensor& new_xyz, const Tensor& new_cnt) {
-  points::check_coordinate_pair("stack_knn", "xyz", xyz, "new_xyz", new_xyz, true);
-  return core::call<find_nearest>(xyz, new_xyz, xyz_cnt, new_cnt, k, false, "stack_knn");
+  return points::stack_knn_by_name(k, xyz, xyz_cnt, new_xyz, new_cnt);
 }
 
 std::tuple<Tensor, Tensor> three_nn(const Tensor& unknown, const Tensor& known) {

@@ -33,12 +33,12 @@ int64_t grouped_dim(const Call& call) {
   core::check_index(call.op, name, keys);
   TORCH_CHECK(keys.dim() >= 1 && keys.dim() <= call.src.dim(), call.op, ": ", name,
               " must have between 1 and ", call.src.dim(), " axes, like src, but has shape ",
-              keys.sizes());
+              keys.sym_sizes());
   return keys.dim() - 1;
 }
 
 // The result's size along `dim`, if the caller has told it.
-std::optional<int64_t> told_size(const Call& call, int64_t dim, std::string_view size_name) {
+core::OptionalSize told_size(const Call& call, int64_t dim, std::string_view size_name) {
   core::check_not_negative(call.op, size_name, call.size.value_or(0));
   if (!call.out.defined()) {
     return call.size;
@@ -46,10 +46,11 @@ std::optional<int64_t> told_size(const Call& call, int64_t dim, std::string_view
   const Tensor& out = call.out;
   core::check_strided(call.op, "out", out);
   TORCH_CHECK(out.dim() == call.src.dim(), call.op, ": out must have ", call.src.dim(),
-              " axes like src, but has shape ", out.sizes());
-  TORCH_CHECK(out.size(dim) == call.size.value_or(out.size(dim)), call.op, ": ", size_name, " is ",
-              call.size.value_or(0), ", but out has size ", out.size(dim), " along dim ", dim);
-  return out.size(dim);
+              " axes like src, but has shape ", out.sym_sizes());
+  TORCH_CHECK(!call.size.has_value() || core::agree(out.sym_size(dim), *call.size), call.op, ": ",
+              size_name, " is ", call.size.value_or(0), ", but out has size ", out.sym_size(dim),
+              " along dim ", dim);
+  return out.sym_size(dim);
 }
 
 // Ops keep src's dtype under autocast. But there the caller cannot know what it will be, so an
@@ -67,7 +68,7 @@ GroupedAxis axis_of_rows(const Call& call) {
   const int64_t dim = grouped_dim(call);
   return {{.op = call.op,
            .dim = dim,
-           .rows = call.src.size(dim),
+           .rows = call.src.sym_size(dim),
            .groups = told_size(call, dim, "dim_size"),
            .sorted = call.style != Style::kScatter},
           call.src,
@@ -75,7 +76,10 @@ GroupedAxis axis_of_rows(const Call& call) {
 }
 
 Tensor deliver(const Call& call, const Tensor& result) {
-  return call.out.defined() ? call.out.copy_(result) : result;
+  if (call.out.defined()) {
+    call.out.copy_(result);
+  }
+  return call.out.defined() && call.returns_out ? call.out : result;
 }
 
 // The narrow integers have no kernels of their own: wrapping at the end gives the same results.
@@ -84,6 +88,37 @@ Tensor widen_integers(const Tensor& tensor) {
 }
 
 }  // namespace
+
+Call unsorted(std::string_view op, const Tensor& src, const ops::Groups& index, int64_t dim,
+              const std::optional<Tensor>& out, const core::OptionalSize& size) {
+  return {.op = op,
+          .style = Style::kScatter,
+          .src = src,
+          .index = index,
+          .dim = dim,
+          .out = out.value_or(Tensor()),
+          .size = size};
+}
+
+Call coo(std::string_view op, const Tensor& src, const ops::Groups& index,
+         const std::optional<Tensor>& out, const core::OptionalSize& size) {
+  return {.op = op,
+          .style = Style::kCoo,
+          .src = src,
+          .index = index,
+          .out = out.value_or(Tensor()),
+          .size = size};
+}
+
+Call csr(std::string_view op, const Tensor& src, const Tensor& indptr,
+         const std::optional<Tensor>& out, const core::OptionalSize& size) {
+  return {.op = op,
+          .style = Style::kCsr,
+          .src = src,
+          .index = ops::Groups::from_indptr(indptr),
+          .out = out.value_or(Tensor()),
+          .size = size};
+}
 
 std::string_view checked_reduce(std::string_view op, std::string_view reduce) {
   TORCH_CHECK(is_primitive(reduce) || reduce == "add" || reduce == "mul" || reduce == "div", op,
@@ -141,7 +176,7 @@ Tensor gather(const Call& call, const std::optional<Tensor>& arg) {
   const GroupedAxis axis({.op = call.op,
                           .dim = dim,
                           .rows = told_size(call, dim, "output_size"),
-                          .groups = src.size(dim),
+                          .groups = src.sym_size(dim),
                           .sorted = call.style != Style::kScatter},
                          src, call.index);
   if (call.out.defined()) {

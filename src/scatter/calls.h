@@ -11,6 +11,8 @@
 
 #include "offgrid/ops/groups.h"
 
+#include "core/sizes.h"
+
 namespace offgrid::scatter {
 
 enum class Style : uint8_t {
@@ -25,9 +27,18 @@ struct Call {
   at::Tensor src;
   ops::Groups index;
   int64_t dim = 0;
-  at::Tensor out;               // undefined if there is none
-  std::optional<int64_t> size;  // the result's, along the grouped axis
+  at::Tensor out;           // undefined if there is none
+  core::OptionalSize size;  // the result's, along the grouped axis
+  bool returns_out = true;  // else a tensor of its own, as the schemas promise
 };
+
+// The calls of the three styles.
+Call unsorted(std::string_view op, const at::Tensor& src, const ops::Groups& index, int64_t dim,
+              const std::optional<at::Tensor>& out, const core::OptionalSize& size);
+Call coo(std::string_view op, const at::Tensor& src, const ops::Groups& index,
+         const std::optional<at::Tensor>& out, const core::OptionalSize& size);
+Call csr(std::string_view op, const at::Tensor& src, const at::Tensor& indptr,
+         const std::optional<at::Tensor>& out, const core::OptionalSize& size = {});
 
 // The canonical form of a `reduce` argument. Throws if it names no reduction.
 std::string_view checked_reduce(std::string_view op, std::string_view reduce);

@@ -118,7 +118,7 @@ Tensor composed_source_gradient(const Backward& pass) {
   }
   // An indptr may leave rows outside all groups. They can hold anything, and get 0.
   const Tensor everywhere =
-      at::ones(pass.grouping.group_sizes(pass.src), pass.src.options().dtype(at::kByte));
+      at::ones_symint(pass.grouping.group_sizes(pass.src), pass.src.options().dtype(at::kByte));
   const Tensor is_outside = gather(everywhere, pass.grouping) == 0;
   wide.src = wide.src.masked_fill(is_outside, 1);
   return source_gradient(wide).masked_fill(is_outside, 0).to(pass.src.scalar_type());

@@ -20,10 +20,10 @@ class GroupedAxis {
  public:
   struct Request {
     std::string_view op;
-    int64_t dim;                    // counted from the front
-    std::optional<int64_t> rows;    // if absent, read from the index or indptr
-    std::optional<int64_t> groups;  // likewise
-    bool sorted;                    // an index tensor must be non-decreasing
+    int64_t dim;                // counted from the front
+    core::OptionalSize rows;    // if absent, read from the index or indptr
+    core::OptionalSize groups;  // likewise
+    bool sorted;                // an index tensor must be non-decreasing
   };
 
   // `values` gives the device, and the sizes of the other axes.
@@ -32,8 +32,8 @@ class GroupedAxis {
   [[nodiscard]] const segment::Grouping& grouping() const { return grouping_; }
 
   // The caller's shapes with rows, or groups, along dim.
-  [[nodiscard]] at::DimVector row_sizes() const { return sizes_with(rows_); }
-  [[nodiscard]] at::DimVector group_sizes() const { return sizes_with(groups_); }
+  [[nodiscard]] core::Sizes row_sizes() const { return sizes_with(rows_); }
+  [[nodiscard]] core::Sizes group_sizes() const { return sizes_with(groups_); }
 
   // From the caller's form to the primitives', and back. All are differentiable.
   [[nodiscard]] at::Tensor rows_in(const at::Tensor& tensor) const;
@@ -54,23 +54,23 @@ class GroupedAxis {
   at::Tensor split_batches(std::string_view name, const at::Tensor& keys);
   void arrange_axes(const at::Tensor& values);
 
-  [[nodiscard]] at::DimVector sizes_with(int64_t length) const;
+  [[nodiscard]] core::Sizes sizes_with(const SymInt& length) const;
   [[nodiscard]] at::Tensor to_batches(const at::Tensor& tensor) const;
   [[nodiscard]] at::Tensor from_batches(const at::Tensor& batched) const;
   [[nodiscard]] at::Tensor first_rows(const at::Tensor& like) const;
 
-  at::DimVector sizes_;
+  core::Sizes sizes_;
   int64_t dim_;
-  int64_t rows_ = 0;
-  int64_t groups_ = 0;
-  int64_t batches_ = 1;
+  SymInt rows_ = 0;
+  SymInt groups_ = 0;
+  SymInt batches_ = 1;
   // Batched indptrs get one more group each, for the rows between two batches' groups.
   int64_t gap_groups_ = 0;
   at::DimVector batch_axes_;
   // Slice axes, batch axes, dim, column axes. Empty if tensors pass through untouched.
   at::DimVector axes_;
-  int64_t slices_ = 1;
-  int64_t width_ = 1;
+  SymInt slices_ = 1;
+  SymInt width_ = 1;
   segment::Grouping grouping_;
 };
 

@@ -8,42 +8,14 @@ namespace offgrid::ops {
 namespace {
 
 using at::Tensor;
-using offgrid::scatter::Call;
 using offgrid::scatter::checked_reduce;
-using offgrid::scatter::Style;
+using offgrid::scatter::coo;
+using offgrid::scatter::csr;
+using offgrid::scatter::unsorted;
 using Out = const std::optional<Tensor>&;
 using Size = std::optional<int64_t>;
 using Pair = std::tuple<Tensor, Tensor>;
 namespace calls = offgrid::scatter;
-
-Call unsorted(std::string_view op, const Tensor& src, const Groups& index, int64_t dim, Out out,
-              Size size) {
-  return {.op = op,
-          .style = Style::kScatter,
-          .src = src,
-          .index = index,
-          .dim = dim,
-          .out = out.value_or(Tensor()),
-          .size = size};
-}
-
-Call coo(std::string_view op, const Tensor& src, const Groups& index, Out out, Size size) {
-  return {.op = op,
-          .style = Style::kCoo,
-          .src = src,
-          .index = index,
-          .out = out.value_or(Tensor()),
-          .size = size};
-}
-
-Call csr(std::string_view op, const Tensor& src, const Tensor& indptr, Out out, Size size = {}) {
-  return {.op = op,
-          .style = Style::kCsr,
-          .src = src,
-          .index = Groups::from_indptr(indptr),
-          .out = out.value_or(Tensor()),
-          .size = size};
-}
 
 }  // namespace
 

@@ -60,7 +60,7 @@ Tensor compute(const Grouping& grouping, Statistic kind, const Operands& given,
     core::check_floating(op, "src", src);
   }
   TORCH_CHECK(grouping.indptr.defined(), op, ": grouping needs an indptr");
-  const at::DimVector result_sizes =
+  const core::Sizes result_sizes =
       is_softmax(kind) ? grouping.row_sizes(src) : grouping.group_sizes(src);
   if (given.start.defined()) {
     TORCH_CHECK(!is_softmax(kind) && !is_deviation(kind), op, ": this statistic takes no start");
@@ -75,9 +75,9 @@ Tensor compute(const Grouping& grouping, Statistic kind, const Operands& given,
   }
 
   core::Launch launch(op, src.device());
-  Tensor out = core::allocate(is_backward ? src.sizes() : at::IntArrayRef(result_sizes),
+  Tensor out = core::allocate(is_backward ? src.sym_sizes() : core::SizesRef(result_sizes),
                               src.scalar_type(), src.device());
-  if (out.numel() == 0) {
+  if (!core::has_values(out)) {
     return out;
   }
   if (is_backward && given.grad.numel() == 0) {
@@ -108,7 +108,7 @@ Tensor compute(const Grouping& grouping, Statistic kind, const Operands& given,
 }
 
 Tensor segment_statistic(const Tensor& src, const OptionalTensor& start,
-                         const PackedGrouping& packed, int64_t dim, int64_t size,
+                         const PackedGrouping& packed, int64_t dim, SymInt size,
                          std::string_view op, std::string_view name,
                          const std::optional<at::Scalar>& fill) {
   return compute(Grouping::of_rows(op, src, packed, dim, size), parse_statistic(op, name),
@@ -118,7 +118,7 @@ Tensor segment_statistic(const Tensor& src, const OptionalTensor& start,
 // Softmax needs only its result, which the caller passes as `src` too.
 Tensor segment_statistic_backward(const Tensor& grad, const Tensor& src,
                                   const OptionalTensor& start, const OptionalTensor& result,
-                                  const PackedGrouping& packed, int64_t dim, int64_t size,
+                                  const PackedGrouping& packed, int64_t dim, SymInt size,
                                   std::string_view op, std::string_view name) {
   core::check_strided(op, "grad", grad);
   return compute(Grouping::of_rows(op, src, packed, dim, size), parse_statistic(op, name),
@@ -131,9 +131,8 @@ Tensor segment_statistic_backward(const Tensor& grad, const Tensor& src,
 
 struct SegmentStatistic : core::Function<SegmentStatistic> {
   static Tensor forward(AutogradContext* context, const Tensor& src, const OptionalTensor& start,
-                        const PackedGrouping& packed, int64_t dim, int64_t size,
-                        std::string_view op, std::string_view name,
-                        const std::optional<at::Scalar>& fill) {
+                        const PackedGrouping& packed, int64_t dim, SymInt size, std::string_view op,
+                        std::string_view name, const std::optional<at::Scalar>& fill) {
     Tensor out = core::below<segment_statistic>(src, start, packed, dim, size, op, name, fill);
     const Statistic kind = parse_statistic(op, name);
     const bool needs_result = is_softmax(kind) || kind == Statistic::kQuotient;
@@ -171,12 +170,12 @@ struct SegmentStatistic : core::Function<SegmentStatistic> {
 TORCH_LIBRARY_FRAGMENT(offgrid, library) {
   core::define<segment_statistic, SegmentStatistic>(
       library,
-      "_segment_statistic(Tensor src, Tensor? start, Tensor?[] grouping, int dim, int size, "
+      "_segment_statistic(Tensor src, Tensor? start, Tensor?[] grouping, int dim, SymInt size, "
       "str op, str name, Scalar? fill) -> Tensor");
   core::define<segment_statistic_backward>(
       library,
       "_segment_statistic_backward(Tensor grad, Tensor src, Tensor? start, Tensor? result, "
-      "Tensor?[] grouping, int dim, int size, str op, str name) -> Tensor");
+      "Tensor?[] grouping, int dim, SymInt size, str op, str name) -> Tensor");
 }
 
 }  // namespace

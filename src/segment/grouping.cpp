@@ -16,19 +16,20 @@ namespace {
 
 using at::Tensor;
 
-void check_part(std::string_view op, std::string_view name, const Tensor& part, int64_t length,
-                const Tensor& values) {
+void check_part(std::string_view op, std::string_view name, const Tensor& part,
+                const SymInt& length, const Tensor& values) {
   if (part.defined()) {
     core::check_index(op, name, part);
     core::check_same_device(op, name, part, "src", values);
-    TORCH_CHECK(part.dim() == 1 && part.size(0) == length, op, ": ", name, " must have shape [",
-                length, "], but has shape ", part.sizes());
+    TORCH_CHECK(part.dim() == 1 && core::agree(part.sym_size(0), length), op, ": ", name,
+                " must have shape [", length, "], but has shape ", part.sym_sizes());
   }
 }
 
 Grouping unpack(Grouping grouping, const Tensor& values, const PackedGrouping& packed) {
   const std::string_view op = grouping.op;
-  core::check_not_negative(op, "size", std::min(grouping.rows, grouping.groups));
+  core::check_not_negative(op, "size", grouping.rows);
+  core::check_not_negative(op, "size", grouping.groups);
   TORCH_CHECK(packed.size() == 3, op, ": grouping must be (index, indptr, order), but has ",
               packed.size(), " entries");
   grouping.index = core::dense(packed.get(0));
@@ -45,76 +46,84 @@ Grouping unpack(Grouping grouping, const Tensor& values, const PackedGrouping& p
   return grouping;
 }
 
-at::DimVector resized(const Tensor& values, int64_t dim, int64_t size) {
-  at::DimVector sizes(values.sizes());
+core::Sizes resized(const Tensor& values, int64_t dim, const SymInt& size) {
+  core::Sizes sizes(values.sym_sizes());
   sizes[dim] = size;
   return sizes;
 }
 
-void check_flat_index(std::string_view op, const Tensor& index, int64_t size) {
+void check_flat_index(std::string_view op, const Tensor& index, const SymInt& size) {
   core::check_index(op, "index", index);
   core::check_one_dimensional(op, "index", index);
   core::check_not_negative(op, "size", size);
 }
 
-std::tuple<Tensor, Tensor> sort_index(const Tensor& index, int64_t size, std::string_view op) {
+std::tuple<Tensor, Tensor> sort_index(const Tensor& index, SymInt size, std::string_view op) {
   check_flat_index(op, index, size);
-  TORCH_CHECK(index.numel() <= kMaxPositions && size <= kMaxPositions, op, ": at most ",
-              kMaxPositions, " rows and groups can be sorted, but there are ", index.numel(),
-              " and ", size);
+  const SymInt rows = index.sym_numel();
+  TORCH_CHECK(!core::known_above(rows, kMaxPositions) && !core::known_above(size, kMaxPositions),
+              op, ": at most ", kMaxPositions, " rows and groups can be sorted, but there are ",
+              rows, " and ", size);
   core::Launch launch(op, index.device());
-  const Tensor keys = index.contiguous();
   Tensor indptr = core::allocate({size + 1}, at::kLong, index.device());
-  Tensor order = core::allocate({index.numel()}, at::kInt, index.device());
-  launch(SortParams{.index = core::index_view(keys),
-                    .rows = index.numel(),
-                    .groups = size,
-                    .indptr = static_cast<int64_t*>(core::output_data(indptr)),
-                    .order = static_cast<uint32_t*>(core::output_data(order))});
+  Tensor order = core::allocate({rows}, at::kInt, index.device());
+  if (!index.is_meta()) {
+    const Tensor keys = index.contiguous();
+    launch(SortParams{.index = core::index_view(keys),
+                      .rows = index.numel(),
+                      .groups = core::fixed(size),
+                      .indptr = static_cast<int64_t*>(core::output_data(indptr)),
+                      .order = static_cast<uint32_t*>(core::output_data(order))});
+  }
   return {std::move(indptr), std::move(order)};
 }
 
-Tensor count_sorted(const Tensor& index, int64_t size, at::ScalarType dtype, std::string_view op) {
+Tensor count_sorted(const Tensor& index, SymInt size, int64_t number, std::string_view op) {
+  const at::ScalarType dtype = core::numbered_dtype(number);
   check_flat_index(op, index, size);
   core::check_integer(op, "dtype", dtype);
-  core::check_fits(op, "the index's length", index.numel(), dtype);
+  core::check_fits(op, "the index's length", index.sym_numel(), dtype);
   core::Launch launch(op, index.device());
-  const Tensor keys = index.contiguous();
   const Tensor indptr =
       core::allocate({size + 1}, dtype == at::kLong ? at::kLong : at::kInt, index.device());
-  launch(IndptrParams{.index = core::index_view(keys),
-                      .rows = index.numel(),
-                      .groups = size,
-                      .indptr_is_int64 = dtype == at::kLong,
-                      .indptr = core::output_data(indptr)});
+  if (!index.is_meta()) {
+    const Tensor keys = index.contiguous();
+    launch(IndptrParams{.index = core::index_view(keys),
+                        .rows = index.numel(),
+                        .groups = core::fixed(size),
+                        .indptr_is_int64 = dtype == at::kLong,
+                        .indptr = core::output_data(indptr)});
+  }
   return indptr.scalar_type() == dtype ? indptr : indptr.to(dtype);
 }
 
-Tensor join(const Tensor& values, int64_t step, bool offsets, bool sorted, std::string_view op) {
+Tensor join(const Tensor& values, SymInt step, bool offsets, bool sorted, std::string_view op) {
   core::check_index(op, "values", values);
   core::check_not_negative(op, "step", step);
-  TORCH_CHECK(values.dim() == 2, op, ": values must be 2-D, but has shape ", values.sizes());
+  TORCH_CHECK(values.dim() == 2, op, ": values must be 2-D, but has shape ", values.sym_sizes());
   core::Launch launch(op, values.device());
-  const Tensor batches = values.contiguous();
-  Tensor joined = core::allocate({values.numel()}, at::kLong, values.device());
-  launch(JoinParams{.values = core::index_view(batches),
-                    .batches = values.size(0),
-                    .length = values.size(1),
-                    .step = step,
-                    .offsets = offsets,
-                    .sorted = sorted,
-                    .out = static_cast<int64_t*>(core::output_data(joined))});
+  Tensor joined = core::allocate({values.sym_numel()}, at::kLong, values.device());
+  if (!values.is_meta()) {
+    const Tensor batches = values.contiguous();
+    launch(JoinParams{.values = core::index_view(batches),
+                      .batches = values.size(0),
+                      .length = values.size(1),
+                      .step = core::fixed(step),
+                      .offsets = offsets,
+                      .sorted = sorted,
+                      .out = static_cast<int64_t*>(core::output_data(joined))});
+  }
   return joined;
 }
 
 TORCH_LIBRARY_FRAGMENT(offgrid, library) {
   core::define<sort_index>(library,
-                           "_sort_index(Tensor index, int size, str op) -> (Tensor, Tensor)");
+                           "_sort_index(Tensor index, SymInt size, str op) -> (Tensor, Tensor)");
   core::define<count_sorted>(
-      library, "_count_sorted(Tensor index, int size, ScalarType dtype, str op) -> Tensor");
+      library, "_count_sorted(Tensor index, SymInt size, int dtype, str op) -> Tensor");
   core::define<join>(
       library,
-      "_join_batches(Tensor values, int step, bool offsets, bool sorted, str op) -> Tensor");
+      "_join_batches(Tensor values, SymInt step, bool offsets, bool sorted, str op) -> Tensor");
 }
 
 }  // namespace
@@ -124,37 +133,40 @@ PackedGrouping Grouping::pack() const {
 }
 
 Grouping Grouping::of_rows(std::string_view op, const Tensor& values, const PackedGrouping& packed,
-                           int64_t dim, int64_t groups) {
+                           int64_t dim, const SymInt& groups) {
   dim = core::checked_dim(op, dim, values);
-  return unpack({.op = op, .dim = dim, .rows = values.size(dim), .groups = groups}, values, packed);
+  return unpack({.op = op, .dim = dim, .rows = values.sym_size(dim), .groups = groups}, values,
+                packed);
 }
 
 Grouping Grouping::of_groups(std::string_view op, const Tensor& values,
-                             const PackedGrouping& packed, int64_t dim, int64_t rows) {
+                             const PackedGrouping& packed, int64_t dim, const SymInt& rows) {
   dim = core::checked_dim(op, dim, values);
-  return unpack({.op = op, .dim = dim, .rows = rows, .groups = values.size(dim)}, values, packed);
+  return unpack({.op = op, .dim = dim, .rows = rows, .groups = values.sym_size(dim)}, values,
+                packed);
 }
 
-at::DimVector Grouping::row_sizes(const Tensor& values) const { return resized(values, dim, rows); }
+core::Sizes Grouping::row_sizes(const Tensor& values) const { return resized(values, dim, rows); }
 
-at::DimVector Grouping::group_sizes(const Tensor& values) const {
+core::Sizes Grouping::group_sizes(const Tensor& values) const {
   return resized(values, dim, groups);
 }
 
-int64_t Grouping::width(const Tensor& values) const {
-  return c10::multiply_integers(values.sizes().slice(dim + 1));
+SymInt Grouping::width(const Tensor& values) const {
+  return c10::multiply_integers(values.sym_sizes().slice(dim + 1));
 }
 
 Segments Grouping::segments(const Tensor& values, at::TensorList operands) const {
-  TORCH_CHECK(width(values) <= kMaxWidth, op, ": a row may have at most ", kMaxWidth,
-              " elements, but the axes after dim have ", width(values));
+  const int64_t row_width = core::fixed(width(values));
+  TORCH_CHECK(row_width <= kMaxWidth, op, ": a row may have at most ", kMaxWidth,
+              " elements, but the axes after dim have ", row_width);
   return {.index = core::index_view(index),
           .indptr = core::index_view(indptr),
           .order = static_cast<const uint32_t*>(core::input_data(order)),
           .slices = c10::multiply_integers(values.sizes().slice(0, dim)),
-          .rows = rows,
-          .groups = groups,
-          .width = width(values),
+          .rows = core::fixed(rows),
+          .groups = core::fixed(groups),
+          .width = row_width,
           .aligned = core::vector_aligned(operands)};
 }
 
@@ -170,8 +182,8 @@ std::pair<Grouping, std::vector<Tensor>> Grouping::restore(core::AutogradContext
   const size_t own = tensors.size() - 3;
   Grouping grouping{.op = core::lasting_name(sizes[0].toStringView()),
                     .dim = sizes[1].toInt(),
-                    .rows = sizes[2].toInt(),
-                    .groups = sizes[3].toInt(),
+                    .rows = sizes[2].toSymInt(),
+                    .groups = sizes[3].toSymInt(),
                     .index = tensors[own],
                     .indptr = tensors[own + 1],
                     .order = tensors[own + 2]};
@@ -192,27 +204,28 @@ bool is_sorted(const Tensor& index) {
          (!index.is_meta() && index.slice(0, 1).ge(index.slice(0, 0, -1)).all().item<bool>());
 }
 
-Tensor indptr_of_sorted(std::string_view op, const Tensor& index, int64_t groups,
+Tensor indptr_of_sorted(std::string_view op, const Tensor& index, const SymInt& groups,
                         at::ScalarType dtype) {
-  return core::below<count_sorted>(index, groups, dtype, op);
+  return core::below<count_sorted>(index, groups, core::dtype_number(dtype), op);
 }
 
-Tensor join_batches(std::string_view op, const Tensor& values, int64_t step, bool offsets,
+Tensor join_batches(std::string_view op, const Tensor& values, const SymInt& step, bool offsets,
                     bool sorted) {
   return core::below<join>(values, step, offsets, sorted, op);
 }
 
-int64_t count_groups(std::string_view op, const Tensor& index, std::optional<int64_t> size) {
+SymInt count_groups(std::string_view op, const Tensor& index, const core::OptionalSize& size) {
+  const bool has_rows = core::known_above(index.sym_numel(), 0);
   if (size.has_value()) {
     core::check_not_negative(op, "dim_size", *size);
-    TORCH_CHECK(*size > 0 || index.numel() == 0, op,
+    TORCH_CHECK(!has_rows || !core::known_equal(*size, 0), op,
                 ": every index is out of range, since there are 0 groups");
     return *size;
   }
-  const int64_t largest = core::read_largest(op, index, "dim_size");
-  TORCH_CHECK(largest >= 0 || index.numel() == 0, op, ": index ", largest,
+  SymInt count = core::read_size(op, index, 1, "dim_size");
+  TORCH_CHECK(!has_rows || !core::known_above(1, count), op, ": index ", count - 1,
               " is out of range: it must not be negative");
-  return largest + 1;
+  return count;
 }
 
 }  // namespace offgrid::segment

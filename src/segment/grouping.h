@@ -9,6 +9,9 @@
 #include <ATen/core/List.h>
 #include <ATen/core/Tensor.h>
 
+#include "offgrid/ops/groups.h"
+
+#include "core/sizes.h"
 #include "segment/segments.h"
 
 namespace torch::autograd {
@@ -24,8 +27,8 @@ using PackedGrouping = c10::List<std::optional<at::Tensor>>;
 struct Grouping {
   std::string_view op;  // the public op, for messages
   int64_t dim = 0;
-  int64_t rows = 0;
-  int64_t groups = 0;
+  SymInt rows = 0;
+  SymInt groups = 0;
   at::Tensor index;
   at::Tensor indptr;
   at::Tensor order;  // int32, read as unsigned
@@ -34,16 +37,16 @@ struct Grouping {
 
   // Checked views of a primitive's arguments. `values` has the rows, or the groups, along `dim`.
   static Grouping of_rows(std::string_view op, const at::Tensor& values,
-                          const PackedGrouping& packed, int64_t dim, int64_t groups);
+                          const PackedGrouping& packed, int64_t dim, const SymInt& groups);
   static Grouping of_groups(std::string_view op, const at::Tensor& values,
-                            const PackedGrouping& packed, int64_t dim, int64_t rows);
+                            const PackedGrouping& packed, int64_t dim, const SymInt& rows);
 
   // The shape of `values` with the rows, or the groups, along dim.
-  [[nodiscard]] at::DimVector row_sizes(const at::Tensor& values) const;
-  [[nodiscard]] at::DimVector group_sizes(const at::Tensor& values) const;
+  [[nodiscard]] core::Sizes row_sizes(const at::Tensor& values) const;
+  [[nodiscard]] core::Sizes group_sizes(const at::Tensor& values) const;
 
   // The product of the sizes after dim.
-  [[nodiscard]] int64_t width(const at::Tensor& values) const;
+  [[nodiscard]] SymInt width(const at::Tensor& values) const;
 
   // For kernels over `values`, whose dense operands are `operands`. Points into this object.
   [[nodiscard]] Segments segments(const at::Tensor& values, at::TensorList operands) const;
@@ -61,15 +64,18 @@ Grouping with_indptr(Grouping grouping);
 bool is_sorted(const at::Tensor& index);
 
 // The indptr of an index that must already be sorted.
-at::Tensor indptr_of_sorted(std::string_view op, const at::Tensor& index, int64_t groups,
+at::Tensor indptr_of_sorted(std::string_view op, const at::Tensor& index, const SymInt& groups,
                             at::ScalarType dtype);
 
 // Checks [batches, length] independent indices or indptrs, and joins them into one int64 list whose
 // batch b is shifted by b * step.
-at::Tensor join_batches(std::string_view op, const at::Tensor& values, int64_t step, bool offsets,
-                        bool sorted);
+at::Tensor join_batches(std::string_view op, const at::Tensor& values, const SymInt& step,
+                        bool offsets, bool sorted);
 
 // N for an index: `size` if it is given, else max(index) + 1.
-int64_t count_groups(std::string_view op, const at::Tensor& index, std::optional<int64_t> size);
+SymInt count_groups(std::string_view op, const at::Tensor& index, const core::OptionalSize& size);
+
+// An IndexPlan crosses the dispatcher as the list (index, indptr, order).
+ops::IndexPlan plan_of_tensors(std::string_view op, at::TensorList tensors);
 
 }  // namespace offgrid::segment

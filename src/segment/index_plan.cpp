@@ -2,6 +2,7 @@
 #include <memory>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include <c10/core/InferenceMode.h>
 
@@ -9,40 +10,76 @@
 
 #include "core/checks.h"
 #include "core/launch.h"
+#include "core/op.h"
 #include "segment/grouping.h"
 
-namespace offgrid::ops {
+namespace offgrid::segment {
 namespace {
-
-using segment::Grouping;
 
 constexpr std::string_view kPlanOp = "IndexPlan";
 
-Grouping checked_grouping(const at::Tensor& index, std::optional<int64_t> dim_size) {
-  core::check_index(kPlanOp, "index", index);
-  core::check_one_dimensional(kPlanOp, "index", index);
-  return {.op = kPlanOp,
-          .rows = index.numel(),
-          .groups = segment::count_groups(kPlanOp, index, dim_size),
+Grouping checked_grouping(std::string_view op, const at::Tensor& index,
+                          const core::OptionalSize& dim_size) {
+  core::check_index(op, "index", index);
+  core::check_one_dimensional(op, "index", index);
+  return {.op = op,
+          .rows = index.sym_numel(),
+          .groups = count_groups(op, index, dim_size),
           .index = index};
 }
 
 // Narrow rows are gathered by index, so the plan keeps a copy that its maker cannot change.
 Grouping sort_and_detach(const Grouping& unsorted) {
-  Grouping sorted = segment::with_indptr(unsorted);
+  Grouping sorted = with_indptr(unsorted);
   const bool fits = sorted.groups <= std::numeric_limits<int32_t>::max();
   sorted.index = sorted.index.to(fits ? at::kInt : at::kLong, /*non_blocking=*/false,
                                  /*copy=*/true, at::MemoryFormat::Contiguous);
   return sorted;
 }
 
+// The index keeps its dtype, which must not depend on a size that may be symbolic.
+std::vector<at::Tensor> tensors_of_plan(const at::Tensor& index, core::OptionalSize dim_size) {
+  const Grouping sorted = with_indptr(checked_grouping("index_plan", index, dim_size));
+  return {index.clone(at::MemoryFormat::Contiguous), sorted.indptr, sorted.order};
+}
+
+TORCH_LIBRARY_FRAGMENT(offgrid, library) {
+  core::define_composite(library, "index_plan(Tensor index, SymInt? dim_size=None) -> Tensor[]",
+                         tensors_of_plan);
+}
+
 }  // namespace
+
+ops::IndexPlan plan_of_tensors(std::string_view op, at::TensorList tensors) {
+  TORCH_CHECK(tensors.size() == 3, op, ": a plan is the 3 tensors of index_plan, but there are ",
+              tensors.size());
+  for (const at::Tensor& tensor : tensors) {
+    core::check_index(op, "a tensor of the plan", tensor);
+    core::check_one_dimensional(op, "a tensor of the plan", tensor);
+  }
+  return ops::IndexPlan(
+      std::make_shared<const Grouping>(Grouping{.op = kPlanOp,
+                                                .rows = tensors[0].sym_numel(),
+                                                .groups = tensors[1].sym_numel() - 1,
+                                                .index = tensors[0],
+                                                .indptr = tensors[1],
+                                                .order = tensors[2]}));
+}
+
+}  // namespace offgrid::segment
+
+namespace offgrid::ops {
+
+using segment::checked_grouping;
+using segment::Grouping;
+using segment::kPlanOp;
+using segment::sort_and_detach;
 
 // Both builders leave inference mode, whose tensors a later backward pass could not save.
 
 IndexPlan::IndexPlan(const at::Tensor& index, std::optional<int64_t> dim_size) {
   const c10::InferenceMode normal_tensors(false);
-  Grouping grouping = checked_grouping(index, dim_size);
+  Grouping grouping = checked_grouping(kPlanOp, index, dim_size);
   if (segment::is_sorted(index)) {
     grouping.indptr = segment::indptr_of_sorted(kPlanOp, index, grouping.groups, at::kLong);
     grouping.index = at::Tensor();
@@ -55,13 +92,13 @@ IndexPlan::IndexPlan(const at::Tensor& index, std::optional<int64_t> dim_size) {
 
 IndexPlan IndexPlan::enqueue(const at::Tensor& index, int64_t dim_size) {
   const c10::InferenceMode normal_tensors(false);
-  return IndexPlan(
-      std::make_shared<const Grouping>(sort_and_detach(checked_grouping(index, dim_size))));
+  return IndexPlan(std::make_shared<const Grouping>(
+      sort_and_detach(checked_grouping(kPlanOp, index, dim_size))));
 }
 
-int64_t IndexPlan::rows() const { return grouping_->rows; }
+int64_t IndexPlan::rows() const { return core::fixed(grouping_->rows); }
 
-int64_t IndexPlan::dim_size() const { return grouping_->groups; }
+int64_t IndexPlan::dim_size() const { return core::fixed(grouping_->groups); }
 
 at::Device IndexPlan::device() const { return grouping_->indptr.device(); }
 

@@ -35,8 +35,8 @@ Reduce parse_reduce(std::string_view op, std::string_view name) {
 bool has_arg(Reduce reduce) { return reduce == Reduce::kMin || reduce == Reduce::kMax; }
 
 void check_positions_fit(const Grouping& grouping) {
-  TORCH_CHECK(grouping.rows <= kMaxPositions, grouping.op, ": min and max take at most ",
-              kMaxPositions, " rows, but there are ", grouping.rows);
+  TORCH_CHECK(!core::known_above(grouping.rows, kMaxPositions), grouping.op,
+              ": min and max take at most ", kMaxPositions, " rows, but there are ", grouping.rows);
 }
 
 // Going by index updates a result per row, which is quick while the results stay in cache. A sort
@@ -47,11 +47,11 @@ bool sorting_pays(const Tensor& src, const Grouping& grouping, Reduce reduce) {
       (order_matters && at::globalContext().deterministicAlgorithms())) {
     return true;
   }
-  const int64_t width = grouping.width(src);
+  const int64_t width = core::fixed(grouping.width(src));
   if (width < 8 || grouping.rows > kMaxPositions) {
     return false;
   }
-  const int64_t state_bytes = grouping.groups * width * (has_arg(reduce) ? 8 : 4);
+  const int64_t state_bytes = core::fixed(grouping.groups) * width * (has_arg(reduce) ? 8 : 4);
   if (!src.is_cuda()) {
     return state_bytes > (1 << 20);
   }
@@ -60,13 +60,13 @@ bool sorting_pays(const Tensor& src, const Grouping& grouping, Reduce reduce) {
 }
 
 std::tuple<Tensor, Tensor> segment_reduce(const Tensor& src, const OptionalTensor& start,
-                                          const PackedGrouping& packed, int64_t dim, int64_t size,
+                                          const PackedGrouping& packed, int64_t dim, SymInt size,
                                           std::string_view op, std::string_view reduce_name,
                                           bool last_tie, const std::optional<at::Scalar>& fill) {
   core::check_arithmetic(op, "src", src);
   const Reduce reduce = parse_reduce(op, reduce_name);
-  const Grouping grouping = Grouping::of_rows(op, src, packed, dim, size);
-  const at::DimVector sizes = grouping.group_sizes(src);
+  Grouping grouping = Grouping::of_rows(op, src, packed, dim, size);
+  const core::Sizes sizes = grouping.group_sizes(src);
   const Tensor starts = core::dense(start);
   if (starts.defined()) {
     core::check_like(op, "out", starts, sizes, "src", src);
@@ -74,18 +74,19 @@ std::tuple<Tensor, Tensor> segment_reduce(const Tensor& src, const OptionalTenso
   if (has_arg(reduce)) {
     check_positions_fit(grouping);
   }
-  TORCH_CHECK(grouping.indptr.defined() || has_index_kernel(reduce, src.element_size()), op, ": ",
-              reduce_name, " of ", src.scalar_type(), " needs an indptr");
 
   core::Launch launch(op, src.device());
   const bool divides = reduce == Reduce::kMean && src.is_floating_point();
   Tensor out = core::allocate(sizes, src.scalar_type(), src.device());
-  Tensor detail =
-      has_arg(reduce)
-          ? core::allocate(sizes, at::kLong, src.device())
-          : core::allocate({divides ? size : 0}, at::toOpMathType(src.scalar_type()), src.device());
-  if (out.numel() == 0) {
-    return {std::move(out), detail.fill_(1)};
+  Tensor detail = has_arg(reduce)
+                      ? core::allocate(sizes, at::kLong, src.device())
+                      : core::allocate({divides ? size : SymInt(0)},
+                                       at::toOpMathType(src.scalar_type()), src.device());
+  if (!core::has_values(out)) {
+    return {std::move(out), detail.is_meta() ? detail : detail.fill_(1)};
+  }
+  if (!grouping.indptr.defined() && sorting_pays(src, grouping, reduce)) {
+    grouping = with_indptr(grouping);
   }
   const Tensor values = src.contiguous();
   launch(ReduceParams{
@@ -102,7 +103,7 @@ std::tuple<Tensor, Tensor> segment_reduce(const Tensor& src, const OptionalTenso
   return {std::move(out), std::move(detail)};
 }
 
-Tensor segment_gather(const Tensor& src, const PackedGrouping& packed, int64_t dim, int64_t size,
+Tensor segment_gather(const Tensor& src, const PackedGrouping& packed, int64_t dim, SymInt size,
                       std::string_view op, const OptionalTensor& arg,
                       const OptionalTensor& divisor) {
   core::check_numeric(op, "src", src);
@@ -116,13 +117,16 @@ Tensor segment_gather(const Tensor& src, const PackedGrouping& packed, int64_t d
   if (divisors.defined()) {
     core::check_floating(op, "src", src);
     core::check_same_device(op, "divisor", divisors, "src", src);
-    TORCH_CHECK(!args.defined() && divisors.numel() == grouping.groups &&
+    TORCH_CHECK(!args.defined() && core::agree(divisors.sym_numel(), grouping.groups) &&
                     divisors.scalar_type() == at::toOpMathType(src.scalar_type()),
                 op, ": divisor must come without an arg, and hold an accumulator for each group");
   }
 
   core::Launch launch(op, src.device());
   Tensor out = core::allocate(grouping.row_sizes(src), src.scalar_type(), src.device());
+  if (out.is_meta()) {
+    return out;
+  }
   const Tensor values = src.contiguous();
   const Segments segments = grouping.segments(src, {values, args});
   // With no rows the kernel still runs, to check the indptr.
@@ -139,17 +143,17 @@ Tensor segment_gather(const Tensor& src, const PackedGrouping& packed, int64_t d
   return out;
 }
 
-Tensor place_at_arg(const Tensor& src, const Tensor& arg, int64_t dim, int64_t size,
+Tensor place_at_arg(const Tensor& src, const Tensor& arg, int64_t dim, SymInt size,
                     std::string_view op) {
   core::check_numeric(op, "src", src);
   core::check_not_negative(op, "size", size);
   dim = core::checked_dim(op, dim, src);
-  const Grouping grouping{.op = op, .dim = dim, .rows = size, .groups = src.size(dim)};
+  const Grouping grouping{.op = op, .dim = dim, .rows = size, .groups = src.sym_size(dim)};
   core::check_arg(op, arg, src);
 
   core::Launch launch(op, src.device());
   Tensor out = core::allocate(grouping.row_sizes(src), src.scalar_type(), src.device());
-  if (out.numel() > 0) {
+  if (core::has_values(out)) {
     const Tensor values = src.contiguous();
     const Tensor args = arg.contiguous();
     launch(PlaceParams{.segments = grouping.segments(src, {}),
@@ -168,17 +172,17 @@ Tensor gather_with(const Tensor& src, const Grouping& grouping, const Tensor& ar
 }
 
 Tensor divide_groups(const Tensor& values, const Tensor& divisor, int64_t dim) {
-  at::DimVector sizes(values.dim(), 1);
-  sizes[dim] = divisor.numel();
-  return (values / divisor.view(sizes)).to(values.scalar_type());
+  core::Sizes sizes(values.dim(), 1);
+  sizes[dim] = divisor.sym_numel();
+  return (values / divisor.view_symint(sizes)).to(values.scalar_type());
 }
 
 // Clearing all rows and then storing the winners needs no index, but touches memory twice. One pass
 // over sorted rows is faster, if they fill whole sectors or lie in order.
 Tensor gradient_of_winners(const Tensor& grad, const Tensor& arg, const Grouping& grouping) {
-  const int64_t row_bytes = grouping.width(grad) * grad.element_size();
-  const bool streams =
-      grouping.order.defined() ? row_bytes % kSectorBytes == 0 : row_bytes >= kSectorBytes;
+  const SymInt row_bytes = grouping.width(grad) * grad.element_size();
+  const bool streams = grouping.order.defined() ? core::known_equal(row_bytes % kSectorBytes, 0)
+                                                : core::known_above(row_bytes, kSectorBytes - 1);
   if (grouping.indptr.defined() && streams) {
     return gather(grad, grouping, arg);
   }
@@ -188,7 +192,7 @@ Tensor gradient_of_winners(const Tensor& grad, const Tensor& arg, const Grouping
 struct SegmentReduce : core::Function<SegmentReduce> {
   static variable_list forward(AutogradContext* context, const Tensor& src,
                                const OptionalTensor& start, const PackedGrouping& packed,
-                               int64_t dim, int64_t size, std::string_view op,
+                               int64_t dim, SymInt size, std::string_view op,
                                std::string_view reduce, bool last_tie,
                                const std::optional<at::Scalar>& fill) {
     auto [out, detail] =
@@ -227,7 +231,7 @@ struct SegmentReduce : core::Function<SegmentReduce> {
 
 struct SegmentGather : core::Function<SegmentGather> {
   static Tensor forward(AutogradContext* context, const Tensor& src, const PackedGrouping& packed,
-                        int64_t dim, int64_t size, std::string_view op, const OptionalTensor& arg,
+                        int64_t dim, SymInt size, std::string_view op, const OptionalTensor& arg,
                         const OptionalTensor& divisor) {
     Tensor out = core::below<segment_gather>(src, packed, dim, size, op, arg, divisor);
     Grouping::of_groups(op, src, packed, dim, size)
@@ -251,7 +255,7 @@ struct SegmentGather : core::Function<SegmentGather> {
 
 struct PlaceAtArg : core::Function<PlaceAtArg> {
   static Tensor forward(AutogradContext* context, const Tensor& src, const Tensor& arg, int64_t dim,
-                        int64_t size, std::string_view op) {
+                        SymInt size, std::string_view op) {
     context->save_for_backward({arg});
     context->saved_data["dim"] = dim;
     return core::below<place_at_arg>(src, arg, dim, size, op);
@@ -261,9 +265,9 @@ struct PlaceAtArg : core::Function<PlaceAtArg> {
     const Tensor arg = context->get_saved_variables()[0];
     const int64_t dim = context->saved_data["dim"].toInt();
     const Tensor& grad = grads[0];
-    const int64_t rows = grad.size(dim);
-    const Tensor taken =
-        rows > 0 ? grad.gather(dim, arg.clamp(0, rows - 1)) : grad.new_zeros(arg.sizes());
+    const SymInt rows = grad.sym_size(dim);
+    const Tensor taken = core::known_equal(rows, 0) ? grad.new_zeros_symint(arg.sym_sizes())
+                                                    : grad.gather(dim, arg.clamp(0, rows - 1));
     return core::leading_gradients(place_at_arg, {zero_where((arg < 0) | (arg >= rows), taken)});
   }
 };
@@ -271,20 +275,22 @@ struct PlaceAtArg : core::Function<PlaceAtArg> {
 TORCH_LIBRARY_FRAGMENT(offgrid, library) {
   core::define<segment_reduce, SegmentReduce>(
       library,
-      "_segment_reduce(Tensor src, Tensor? start, Tensor?[] grouping, int dim, int size, str op, "
+      "_segment_reduce(Tensor src, Tensor? start, Tensor?[] grouping, int dim, SymInt size, str "
+      "op, "
       "str reduce, bool last_tie, Scalar? fill) -> (Tensor, Tensor)");
   core::define<segment_gather, SegmentGather>(
       library,
-      "_segment_gather(Tensor src, Tensor?[] grouping, int dim, int size, str op, Tensor? arg, "
+      "_segment_gather(Tensor src, Tensor?[] grouping, int dim, SymInt size, str op, Tensor? arg, "
       "Tensor? divisor) -> Tensor");
   core::define<place_at_arg, PlaceAtArg>(
-      library, "_place_at_arg(Tensor src, Tensor arg, int dim, int size, str op) -> Tensor");
+      library, "_place_at_arg(Tensor src, Tensor arg, int dim, SymInt size, str op) -> Tensor");
 }
 
 }  // namespace
 
 Reduced reduce(const Tensor& src, const Grouping& grouping, const ReduceSpec& spec) {
-  const bool sorts = !grouping.indptr.defined() &&
+  // Sorted here, the groups also serve the backward pass. A traced call decides when it runs.
+  const bool sorts = !grouping.indptr.defined() && !core::is_traced(src) &&
                      sorting_pays(src, grouping, parse_reduce(grouping.op, spec.reduce));
   auto [values, detail] = core::call<segment_reduce>(
       src, core::if_defined(spec.start), (sorts ? with_indptr(grouping) : grouping).pack(),

@@ -3,14 +3,17 @@ offgrid_family(sphere
     bases.cpp
     channel_gemm.cpp
     convolution.cpp
+    disco_schemas.cpp
     entries.cpp
     grid.cpp
     layouts.cpp
     passes.cpp
     plan.cpp
     psi.cpp
+    quadrature.cpp
     raw_contraction.cpp
     resample.cpp
+    resampling.cpp
     stage.cpp
     work.cpp
   CPU

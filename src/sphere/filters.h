@@ -61,7 +61,10 @@ struct StageOptions {
 void run_stage(const Work& work, const Stage& stage, const at::Tensor& source,
                const at::Tensor& target, const StageOptions& options = {});
 
-// The differentiable stage: [B, C, rows, columns], with K after C on one side.
+// The stage on [B, C, rows, columns], with K after C on one side.
+at::Tensor run_contraction(std::string_view op, const Stage& stage, const at::Tensor& x);
+
+// The same, checked and differentiable.
 at::Tensor contract(std::string_view op, const Stage& stage, const at::Tensor& x);
 
 }  // namespace offgrid::sphere

@@ -1,4 +1,4 @@
-// The four quadrature rules, and integration by them.
+// The four quadrature rules.
 #include "sphere/grid.h"
 
 #include <cmath>
@@ -7,12 +7,9 @@
 #include <numbers>
 #include <utility>
 
-#include <ATen/TensorOperators.h>
-
 #include "offgrid/ops/sphere.h"
 
 #include "core/checks.h"
-#include "core/precision.h"
 
 namespace offgrid::sphere {
 namespace {
@@ -130,6 +127,18 @@ void check_field(std::string_view op, const at::Tensor& x, Shape shape) {
               x.sizes());
 }
 
+std::vector<SymInt> field_and_target_shapes(std::string_view op, const at::Tensor& x,
+                                            core::SizesRef out_shape) {
+  core::check_floating(op, "x", x);
+  TORCH_CHECK(x.dim() >= 2, op, ": x must be [..., nlat, nlon], but has shape ", x.sym_sizes());
+  TORCH_CHECK(out_shape.size() == 2 && !core::known_above(1, out_shape[0]) &&
+                  !core::known_above(1, out_shape[1]),
+              op, ": out_shape must be a positive nlat and nlon, but is ", out_shape);
+  return {x.sym_size(-2), x.sym_size(-1), out_shape[0], out_shape[1]};
+}
+
+bool has_poles(std::string_view kind) { return rule_named(kind) != legendre_gauss; }
+
 }  // namespace offgrid::sphere
 
 namespace offgrid::ops {
@@ -148,17 +157,5 @@ at::Tensor SphereGrid::colatitudes() const {
 }
 
 at::Tensor SphereGrid::weights() const { return sphere::to_tensor(grid_->weights, at::kDouble); }
-
-at::Tensor quadrature_s2(const at::Tensor& x, const SphereGrid& grid, bool normalize) {
-  sphere::check_field("quadrature_s2", x, grid.grid().shape);
-  const at::ScalarType dtype = core::sum_dtype(x.scalar_type());
-  const auto& areas = grid.grid().tables.on(x.device(), static_cast<int>(dtype), [&] {
-    const at::Tensor shares = grid.weights() / (2 * grid.nlon());
-    return std::vector{shares.to(dtype), (shares * (4 * std::numbers::pi)).to(dtype)};
-  });
-  return (x.sum(-1, /*keepdim=*/false, dtype) * areas[normalize ? 0 : 1])
-      .sum(-1)
-      .to(x.scalar_type());
-}
 
 }  // namespace offgrid::ops

@@ -21,4 +21,11 @@ struct Grid {
 // `x` is floating point, and [..., rows, columns].
 void check_field(std::string_view op, const at::Tensor& x, Shape shape);
 
+// For a call by name: nlat and nlon of the field `x`, and then `out_shape`. Checks both.
+std::vector<SymInt> field_and_target_shapes(std::string_view op, const at::Tensor& x,
+                                            core::SizesRef out_shape);
+
+// Whether the first and last rows of such a grid are the poles. Throws if there is no such kind.
+bool has_poles(std::string_view kind);
+
 }  // namespace offgrid::sphere

@@ -18,8 +18,8 @@ using at::Tensor;
 
 template <bool kTransposes>
 Tensor raw_contract(const Tensor& inp, const Tensor& roff_idx, const Tensor& ker_idx,
-                    const Tensor& row_idx, const Tensor& col_idx, const Tensor& val,
-                    int64_t kernels, int64_t rows, int64_t columns) {
+                    const Tensor& row_idx, const Tensor& col_idx, const Tensor& val, SymInt kernels,
+                    SymInt rows, SymInt columns) {
   const std::string_view op = kTransposes ? "disco_contract_transpose" : "disco_contract";
   core::check_floating(op, "inp", inp);
   if (kTransposes) {
@@ -29,9 +29,19 @@ Tensor raw_contract(const Tensor& inp, const Tensor& roff_idx, const Tensor& ker
   }
   core::check_strided(op, "val", val);
   core::check_same_device(op, "val", val, "inp", inp);
+  const auto allocate_result = [&] {
+    core::Sizes sizes{inp.sym_size(0), inp.sym_size(1), rows, columns};
+    if (!kTransposes) {
+      sizes.insert(sizes.begin() + 2, kernels);
+    }
+    return core::allocate(sizes, inp.scalar_type(), inp.device());
+  };
+  if (inp.is_meta()) {
+    return allocate_result();
+  }
   const Shape given{.rows = inp.size(-2), .columns = inp.size(-1)};
-  const Shape wanted{.rows = rows, .columns = columns};
-  const Geometry geometry{.kernels = kernels,
+  const Shape wanted{.rows = core::fixed(rows), .columns = core::fixed(columns)};
+  const Geometry geometry{.kernels = core::fixed(kernels),
                           .fine = kTransposes ? wanted : given,
                           .coarse = kTransposes ? given : wanted};
   const Decoded decoded = decode(op,
@@ -40,19 +50,17 @@ Tensor raw_contract(const Tensor& inp, const Tensor& roff_idx, const Tensor& ker
                                   .row_idx = row_idx,
                                   .col_idx = col_idx,
                                   .val = val,
-                                  .K = kernels},
+                                  .K = geometry.kernels},
                                  geometry, kTransposes);
 
-  at::DimVector sizes{inp.size(0), inp.size(1), rows, columns};
   segment::Grouping rings{
       .op = op, .rows = val.numel(), .groups = rows, .index = decoded.target_rings};
   if (kTransposes) {
     rings = segment::with_indptr(rings);
   } else {
-    sizes.insert(sizes.begin() + 2, kernels);
     rings.indptr = segment::indptr_of_sorted(op, rings.index, kernels * rows, at::kLong);
   }
-  const Tensor result = core::allocate(sizes, inp.scalar_type(), inp.device());
+  const Tensor result = allocate_result();
   const Tensor source = inp.contiguous();
   const Tensor values = val.to(core::sum_dtype(inp.scalar_type())).contiguous();
   core::Launch(op, inp.device())(EntryListParams{.geometry = geometry,
@@ -73,18 +81,18 @@ template <bool kTransposes>
 struct RawContract : core::Function<RawContract<kTransposes>> {
   static Tensor forward(core::AutogradContext* context, const Tensor& inp, const Tensor& roff_idx,
                         const Tensor& ker_idx, const Tensor& row_idx, const Tensor& col_idx,
-                        const Tensor& val, int64_t kernels, int64_t rows, int64_t columns) {
+                        const Tensor& val, SymInt kernels, SymInt rows, SymInt columns) {
     Tensor result = core::below<raw_contract<kTransposes>>(inp, roff_idx, ker_idx, row_idx, col_idx,
                                                            val, kernels, rows, columns);
     context->save_for_backward({roff_idx, ker_idx, row_idx, col_idx, val});
-    context->saved_data["sizes"] = std::vector{kernels, inp.size(-2), inp.size(-1)};
+    context->saved_data["sizes"] = std::vector{kernels, inp.sym_size(-2), inp.sym_size(-1)};
     return result;
   }
 
   static core::variable_list backward(core::AutogradContext* context,
                                       const core::variable_list& grads) {
     const core::variable_list psi = context->get_saved_variables();
-    const std::vector<int64_t> sizes = context->saved_data["sizes"].toIntVector();
+    const std::vector<SymInt> sizes = context->saved_data["sizes"].toSymIntVector();
     return core::leading_gradients(
         raw_contract<kTransposes>,
         {core::call<raw_contract<!kTransposes>>(grads[0], psi[0], psi[1], psi[2], psi[3], psi[4],
@@ -95,12 +103,10 @@ struct RawContract : core::Function<RawContract<kTransposes>> {
 TORCH_LIBRARY_FRAGMENT(offgrid, library) {
   const std::string signature =
       "(Tensor inp, Tensor roff_idx, Tensor ker_idx, Tensor row_idx, Tensor col_idx, Tensor val, "
-      "int K, "
-      "int Ho, int Wo) -> Tensor";
-  core::define<raw_contract<false>, RawContract<false>>(library,
-                                                        ("disco_contract" + signature).c_str());
-  core::define<raw_contract<true>, RawContract<true>>(
-      library, ("disco_contract_transpose" + signature).c_str());
+      "SymInt K, SymInt Ho, SymInt Wo) -> Tensor";
+  core::define<raw_contract<false>, RawContract<false>>(library, "disco_contract" + signature);
+  core::define<raw_contract<true>, RawContract<true>>(library,
+                                                      "disco_contract_transpose" + signature);
 }
 
 }  // namespace

@@ -1,9 +1,7 @@
-// Linear interpolation from one grid to another. The grids' rows and columns are independent, so
-// it is a list of taps for each axis, and its gradient is the same with the lists transposed.
-#include <algorithm>
-#include <array>
-#include <memory>
+// Resampling as an op, with a plan or by name.
 #include <numbers>
+#include <string>
+#include <tuple>
 #include <vector>
 
 #include <ATen/TensorOperators.h>
@@ -11,141 +9,26 @@
 
 #include "offgrid/ops/sphere.h"
 
-#include "core/op.h"
 #include "core/precision.h"
-#include "core/saved.h"
-#include "sphere/grid.h"
+#include "sphere/linear_map.h"
+#include "sphere/plan_cache.h"
+#include "sphere/resampling.h"
 
 namespace offgrid::sphere {
-
-struct Resampling {
-  // A place between two source indices.
-  struct Between {
-    int32_t low;
-    int32_t high;
-    double fraction;
-  };
-
-  bool is_identity = false;
-  bool adds_poles = false;
-  Shape source;  // with the poles
-  Shape target;
-  std::array<std::vector<Between>, 2> axes;
-  Tables tables;
-};
-
 namespace {
 
 using at::Tensor;
-using Between = Resampling::Between;
-using Plan = std::shared_ptr<const Resampling>;
-
-constexpr std::string_view kResampleOp = "resample_s2";
 using std::numbers::pi;
 
-enum TableKind : uint8_t { kTaps, kTransposedTaps, kNeighbours };
-
-Plan make_plan(const Grid& from, const Grid& to) {
-  auto plan = std::make_shared<Resampling>();
-  plan->is_identity = from.colatitudes == to.colatitudes && from.shape.columns == to.shape.columns;
-  std::vector<double> known = from.colatitudes;
-  plan->adds_poles = known.front() > 0;
-  if (plan->adds_poles) {
-    known.insert(known.begin(), 0);
-    known.push_back(pi);
-  }
-  plan->source = {.rows = std::ssize(known), .columns = from.shape.columns};
-  plan->target = to.shape;
-  for (const double theta : to.colatitudes) {
-    const auto high = std::upper_bound(known.begin() + 1, known.end() - 1, theta);
-    const auto index = static_cast<int32_t>(high - known.begin());
-    plan->axes[0].push_back(
-        {.low = index - 1, .high = index, .fraction = (theta - high[-1]) / (*high - high[-1])});
-  }
-  for (int64_t column = 0; column < to.shape.columns; ++column) {
-    const int64_t scaled = column * from.shape.columns;
-    const int64_t low = scaled / to.shape.columns;
-    plan->axes[1].push_back({.low = static_cast<int32_t>(low),
-                             .high = static_cast<int32_t>((low + 1) % from.shape.columns),
-                             .fraction = static_cast<double>(scaled % to.shape.columns) /
-                                         static_cast<double>(to.shape.columns)});
-  }
-  return plan;
+bool is_for_angles(std::string_view mode) {
+  TORCH_CHECK(mode == "bilinear" || mode == "bilinear-spherical", kResampleOp, ": unknown mode '",
+              mode, "'; the modes are bilinear and bilinear-spherical");
+  return mode != "bilinear";
 }
-
-// Appends the three arrays of an AxisTaps. A weight of 0 is no tap, so that it passes on no NaN.
-void append_taps(const std::vector<Between>& axis, int64_t sources, bool transposes,
-                 std::vector<Tensor>& tables) {
-  std::vector<std::vector<std::pair<int32_t, double>>> lists(transposes ? sources : axis.size());
-  for (int32_t i = 0; i < std::ssize(axis); ++i) {
-    for (const auto& [source, weight] : {std::pair(axis[i].low, 1 - axis[i].fraction),
-                                         std::pair(axis[i].high, axis[i].fraction)}) {
-      if (weight != 0) {
-        lists[transposes ? source : i].emplace_back(transposes ? i : source, weight);
-      }
-    }
-  }
-  std::vector<int32_t> starts{0};
-  std::vector<int32_t> indices;
-  std::vector<double> weights;
-  for (const auto& list : lists) {
-    for (const auto& [index, weight] : list) {
-      indices.push_back(index);
-      weights.push_back(weight);
-    }
-    starts.push_back(static_cast<int32_t>(indices.size()));
-  }
-  tables.insert(tables.end(), {to_tensor(starts, at::kInt), to_tensor(indices, at::kInt),
-                               to_tensor(weights, at::kDouble)});
-}
-
-struct Interpolation {
-  Plan plan;
-  bool transposes;
-};
-
-struct Interpolate : core::Function<Interpolate> {
-  static Tensor forward(core::AutogradContext* context, const Tensor& x, const Interpolation& how) {
-    core::Saved<Interpolation>::put(context, {.plan = how.plan, .transposes = !how.transposes});
-    const Resampling& plan = *how.plan;
-    const Shape target = how.transposes ? plan.source : plan.target;
-    at::DimVector sizes(x.sizes());
-    sizes.end()[-2] = target.rows;
-    sizes.back() = target.columns;
-    core::Launch launch(kResampleOp, x.device());
-    const Tensor result = core::allocate(sizes, x.scalar_type(), x.device());
-    const auto& tables = plan.tables.on(x.device(), how.transposes ? kTransposedTaps : kTaps, [&] {
-      std::vector<Tensor> made;
-      append_taps(plan.axes[0], plan.source.rows, how.transposes, made);
-      append_taps(plan.axes[1], plan.source.columns, how.transposes, made);
-      return made;
-    });
-    const auto taps = [&](int first) {
-      return AxisTaps{.starts = table_data<int32_t>(tables[first]),
-                      .indices = table_data<int32_t>(tables[first + 1]),
-                      .weights = table_data<double>(tables[first + 2])};
-    };
-    const Tensor source = x.contiguous();
-    launch(SeparableParams{.dtype = core::kernel_dtype(x.scalar_type()),
-                           .planes = result.numel() / target.points(),
-                           .source_shape = how.transposes ? plan.target : plan.source,
-                           .target_shape = target,
-                           .rows = taps(0),
-                           .columns = taps(3),
-                           .source = core::input_data(source),
-                           .target = core::output_data(result)});
-    return result;
-  }
-
-  static core::variable_list backward(core::AutogradContext* context,
-                                      const core::variable_list& grads) {
-    return {apply(grads[0], core::Saved<Interpolation>::get(context)), Tensor()};
-  }
-};
 
 template <class Mean>
-Tensor with_poles(const Tensor& x, const Resampling& plan, const Mean& mean) {
-  if (!plan.adds_poles) {
+Tensor with_poles(const Tensor& x, bool adds_poles, const Mean& mean) {
+  if (!adds_poles) {
     return x;
   }
   const auto pole = [&](int64_t row) {
@@ -157,33 +40,103 @@ Tensor with_poles(const Tensor& x, const Resampling& plan, const Mean& mean) {
   return at::cat({pole(0), x, pole(-1)}, -2);
 }
 
-Tensor resample_angles(const Tensor& angles, const Resampling& plan) {
-  const auto& tables = plan.tables.on(angles.device(), kNeighbours, [&] {
-    std::vector<Tensor> made;
-    for (const std::vector<Between>& axis : plan.axes) {
-      const Tensor indices = to_tensor(axis, at::kInt).view({-1, 4}).to(at::kLong);
-      made.insert(made.end(),
-                  {indices.select(1, 0).contiguous(), indices.select(1, 1).contiguous(),
-                   to_tensor(axis, at::kDouble).view({-1, 2}).select(1, 1).contiguous()});
-    }
-    return made;
-  });
+Tensor resample_values(const Tensor& x, bool adds_poles, const LinearMap::Run& run) {
+  const auto mean = [](const Tensor& ring) { return ring.mean(-1, /*keepdim=*/true); };
+  return LinearMap::apply(with_poles(x, adds_poles, mean), run, false);
+}
+
+// `tables` are those of neighbour_tables.
+Tensor resample_angles(const Tensor& angles, bool adds_poles, at::TensorList tables) {
   const auto along = [&](const Tensor& x, int64_t dim, int first) {
     const auto along_dim = [&](const Tensor& table) {
       return dim == -2 ? table.unsqueeze(1) : table;
     };
-    at::DimVector sizes(x.sizes());
-    sizes.end()[dim] = tables[first].numel();
-    const Tensor low = x.gather(dim, along_dim(tables[first]).expand(sizes));
-    const Tensor high = x.gather(dim, along_dim(tables[first + 1]).expand(sizes));
+    core::Sizes sizes(x.sym_sizes());
+    sizes.end()[dim] = tables[first].sym_numel();
+    const Tensor low = x.gather(dim, along_dim(tables[first]).expand_symint(sizes));
+    const Tensor high = x.gather(dim, along_dim(tables[first + 1]).expand_symint(sizes));
     const Tensor step = pi - (pi - (high - low)).remainder(2 * pi);
     return low + along_dim(tables[first + 2]).to(x.scalar_type()) * step;
   };
-  const Tensor whole =
-      with_poles(angles.to(core::sum_dtype(angles.scalar_type())), plan, [](const Tensor& ring) {
+  const Tensor whole = with_poles(
+      angles.to(core::sum_dtype(angles.scalar_type())), adds_poles, [](const Tensor& ring) {
         return ring.sin().sum(-1, /*keepdim=*/true).atan2(ring.cos().sum(-1, /*keepdim=*/true));
       });
   return along(along(whole, -2, 0), -1, 3).to(angles.scalar_type());
+}
+
+// `shapes` are nlat and nlon of the input, without added poles, and then of the output.
+ops::ResamplePlan described_plan(core::SizesRef shapes, std::string_view grid_in,
+                                 std::string_view grid_out, at::Device device) {
+  const std::vector<int64_t> sizes = C10_AS_INTARRAYREF_SLOW(shapes).vec();
+  return cached_plan(std::tuple(sizes, std::string(grid_in), std::string(grid_out)), device, [&] {
+    return ops::ResamplePlan({sizes.at(0), sizes.at(1), grid_in},
+                             {sizes.at(2), sizes.at(3), grid_out});
+  });
+}
+
+Tensor described_interpolation(const Tensor& x, core::SizesRef shapes, std::string_view grid_in,
+                               std::string_view grid_out, bool is_adjoint) {
+  if (x.is_meta()) {
+    core::Sizes sizes(x.sym_sizes());
+    sizes.end()[-2] = is_adjoint ? shapes.at(0) + (has_poles(grid_in) ? 0 : 2) : shapes.at(2);
+    sizes.back() = shapes.at(is_adjoint ? 1 : 3);
+    return core::allocate(sizes, x.scalar_type(), x.device());
+  }
+  const ops::ResamplePlan plan = described_plan(shapes, grid_in, grid_out, x.device());
+  const Resampling& resampling = *plan.resampling();
+  check_field(kResampleOp, x, is_adjoint ? resampling.target : resampling.source);
+  return interpolate(resampling, x, is_adjoint);
+}
+
+// Copies, since a compiled model reuses the memory of what an op returns.
+std::vector<Tensor> described_neighbours(const Tensor& x, core::SizesRef shapes,
+                                         std::string_view grid_in, std::string_view grid_out) {
+  std::vector<Tensor> copies;
+  for (const size_t axis : {2, 3}) {
+    for (const at::ScalarType dtype : {at::kLong, at::kLong, at::kDouble}) {
+      copies.push_back(core::allocate({shapes.at(axis)}, dtype, x.device()));
+    }
+  }
+  if (!x.is_meta()) {
+    const ops::ResamplePlan plan = described_plan(shapes, grid_in, grid_out, x.device());
+    const std::vector<Tensor>& tables = neighbour_tables(*plan.resampling(), x.device());
+    for (size_t i = 0; i < copies.size(); ++i) {
+      copies[i].copy_(tables[i]);
+    }
+  }
+  return copies;
+}
+
+Tensor resample_by_name(const Tensor& x, core::SizesRef out_shape, std::string_view grid_in,
+                        std::string_view grid_out, std::string_view mode) {
+  const std::vector<SymInt> shapes = field_and_target_shapes(kResampleOp, x, out_shape);
+  const bool adds_poles = !has_poles(grid_in);
+  if (is_for_angles(mode)) {
+    // Between equal grids, a step the short way round could change an angle by a whole turn.
+    return grid_in == grid_out && shapes[0] == shapes[2] && shapes[1] == shapes[3]
+               ? x.clone()
+               : resample_angles(x, adds_poles,
+                                 core::below<described_neighbours>(x, shapes, grid_in, grid_out));
+  }
+  return resample_values(x, adds_poles,
+                         [shapes, from = std::string(grid_in), to = std::string(grid_out)](
+                             const Tensor& field, bool is_adjoint) {
+                           return core::below<described_interpolation>(field, shapes, from, to,
+                                                                       is_adjoint);
+                         });
+}
+
+TORCH_LIBRARY_FRAGMENT(offgrid, library) {
+  core::define<described_interpolation>(library,
+                                        "_interpolate_s2(Tensor x, SymInt[] shapes, str grid_in, "
+                                        "str grid_out, bool is_adjoint) -> Tensor");
+  core::define<described_neighbours>(
+      library, "_neighbours_s2(Tensor x, SymInt[] shapes, str grid_in, str grid_out) -> Tensor[]");
+  core::define_composite(library,
+                         "resample_s2(Tensor x, SymInt[2] out_shape, str grid_in='equiangular', "
+                         "str grid_out='equiangular', str mode='bilinear') -> Tensor",
+                         resample_by_name);
 }
 
 }  // namespace
@@ -191,26 +144,23 @@ Tensor resample_angles(const Tensor& angles, const Resampling& plan) {
 
 namespace offgrid::ops {
 
-ResamplePlan::ResamplePlan(const SphereGrid& from, const SphereGrid& to)
-    : resampling_(sphere::make_plan(from.grid(), to.grid())) {}
-
 at::Tensor resample_s2(const at::Tensor& x, const ResamplePlan& plan, std::string_view mode) {
   const sphere::Resampling& resampling = *plan.resampling();
-  TORCH_CHECK(mode == "bilinear" || mode == "bilinear-spherical", sphere::kResampleOp,
-              ": unknown mode '", mode, "'; the modes are bilinear and bilinear-spherical");
+  const bool is_for_angles = sphere::is_for_angles(mode);
   sphere::check_field(sphere::kResampleOp, x,
                       {.rows = resampling.source.rows - (resampling.adds_poles ? 2 : 0),
                        .columns = resampling.source.columns});
   if (resampling.is_identity) {
     return x;
   }
-  if (mode != "bilinear") {
-    return sphere::resample_angles(x, resampling);
+  if (is_for_angles) {
+    return sphere::resample_angles(x, resampling.adds_poles,
+                                   sphere::neighbour_tables(resampling, x.device()));
   }
-  const auto mean = [](const at::Tensor& ring) { return ring.mean(-1, /*keepdim=*/true); };
-  return sphere::Interpolate::apply(
-      sphere::with_poles(x, resampling, mean),
-      sphere::Interpolation{.plan = plan.resampling(), .transposes = false});
+  return sphere::resample_values(
+      x, resampling.adds_poles, [plan](const at::Tensor& field, bool is_adjoint) {
+        return sphere::interpolate(*plan.resampling(), field, is_adjoint);
+      });
 }
 
 }  // namespace offgrid::ops

@@ -2,10 +2,9 @@
 #include <limits>
 
 #include "core/checks.h"
-#include "core/op.h"
-#include "core/saved.h"
 #include "sphere/filters.h"
 #include "sphere/layouts.h"
+#include "sphere/linear_map.h"
 
 namespace offgrid::sphere {
 namespace {
@@ -43,11 +42,12 @@ Tensor in_whole_vec4s(const Tensor& source) {
   if (columns % kVec4 == 0) {
     return core::vector_aligned(source) ? source : source.clone();
   }
-  at::DimVector sizes(source.sizes());
-  sizes.back() = (ceil_div<int64_t>(2 * columns, kVec4) + 1) * kVec4;
+  const int64_t pitch = (ceil_div<int64_t>(2 * columns, kVec4) + 1) * kVec4;
+  core::Sizes sizes(source.sym_sizes());
+  sizes.back() = pitch;
   const Tensor rings = core::allocate(sizes, source.scalar_type(), source.device());
-  for (int64_t first = 0; first < sizes.back(); first += columns) {
-    rings.slice(-1, first, first + columns).copy_(source.slice(-1, 0, sizes.back() - first));
+  for (int64_t first = 0; first < pitch; first += columns) {
+    rings.slice(-1, first, first + columns).copy_(source.slice(-1, 0, pitch - first));
   }
   return rings;
 }
@@ -96,31 +96,6 @@ void run_toeplitz(const Work& work, const Stage& stage, Planes planes, const Ten
       .target_advance = narrow(kSegment * stage.target_phases())});
 }
 
-struct Contraction {
-  std::string_view op;
-  Stage stage;
-};
-
-struct Contract : core::Function<Contract> {
-  static Tensor forward(core::AutogradContext* context, const Tensor& x, const Contraction& how) {
-    core::Saved<Contraction>::put(context, {.op = how.op, .stage = how.stage.adjoint()});
-    const Work work(how.op, x.device(), x.scalar_type());
-    const Shape target = how.stage.direction.target();
-    at::DimVector sizes{x.size(0), x.size(1), target.rows, target.columns};
-    if (how.stage.expands) {
-      sizes.insert(sizes.begin() + 2, how.stage.target_kernels());
-    }
-    const Tensor result = core::allocate(sizes, work.dtype, x.device());
-    run_stage(work, how.stage, work.readable(x), result);
-    return result.to(x.scalar_type());
-  }
-
-  static core::variable_list backward(core::AutogradContext* context,
-                                      const core::variable_list& grads) {
-    return {apply(grads[0], core::Saved<Contraction>::get(context)), Tensor()};
-  }
-};
-
 }  // namespace
 
 void run_stage(const Work& work, const Stage& stage, const Tensor& source, const Tensor& target,
@@ -145,6 +120,18 @@ void run_stage(const Work& work, const Stage& stage, const Tensor& source, const
   }
 }
 
+Tensor run_contraction(std::string_view op, const Stage& stage, const Tensor& x) {
+  const Work work(op, x.device(), x.scalar_type());
+  const Shape target = stage.direction.target();
+  core::Sizes sizes{x.size(0), x.size(1), target.rows, target.columns};
+  if (stage.expands) {
+    sizes.insert(sizes.begin() + 2, stage.target_kernels());
+  }
+  const Tensor result = core::allocate(sizes, work.dtype, x.device());
+  run_stage(work, stage, work.readable(x), result);
+  return result.to(x.scalar_type());
+}
+
 Tensor contract(std::string_view op, const Stage& stage, const Tensor& x) {
   core::check_floating(op, "inp", x);
   const Shape source = stage.direction.source();
@@ -154,7 +141,10 @@ Tensor contract(std::string_view op, const Stage& stage, const Tensor& x) {
     core::check_shape(op, "inp", x, {-1, -1, stage.source_kernels(), source.rows, source.columns},
                       "[B, C, K, Hc, Wc]");
   }
-  return Contract::apply(x, Contraction{.op = op, .stage = stage});
+  const LinearMap::Run run = [=](const Tensor& planes, bool is_adjoint) {
+    return run_contraction(op, is_adjoint ? stage.adjoint() : stage, planes);
+  };
+  return LinearMap::apply(x, run, false);
 }
 
 }  // namespace offgrid::sphere

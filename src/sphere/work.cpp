@@ -39,7 +39,7 @@ Tensor Work::readable(const Tensor& tensor) const {
   if (takes(tensor.scalar_type()) && tensor.is_contiguous()) {
     return tensor;
   }
-  Tensor copy = core::allocate(tensor.sizes(), dtype, device);
+  Tensor copy = core::allocate(tensor.sym_sizes(), dtype, device);
   if (device.is_cuda() && takes(tensor.scalar_type()) &&
       tensor.is_contiguous(at::MemoryFormat::ChannelsLast)) {
     transpose(*this, tensor, {.rows = tensor.size(2) * tensor.size(3), .columns = tensor.size(1)},
@@ -49,7 +49,7 @@ Tensor Work::readable(const Tensor& tensor) const {
   return copy.copy_(tensor);
 }
 
-Result::Result(const Work& work, at::IntArrayRef sizes, at::ScalarType dtype)
+Result::Result(const Work& work, core::SizesRef sizes, at::ScalarType dtype)
     : values(core::allocate(sizes, work.takes(dtype) ? dtype : work.dtype, work.device)),
       work_(work),
       dtype_(dtype) {}

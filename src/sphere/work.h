@@ -5,6 +5,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "core/sizes.h"
 #include "sphere/kernels.h"
 
 namespace offgrid::sphere {
@@ -28,7 +29,7 @@ struct Work {
 // A [B, C, rows, columns] result. Kernels fill `values`, which is contiguous.
 class Result {
  public:
-  Result(const Work& work, at::IntArrayRef sizes, at::ScalarType dtype);
+  Result(const Work& work, core::SizesRef sizes, at::ScalarType dtype);
 
   [[nodiscard]] at::Tensor finish(at::MemoryFormat format) const;
 

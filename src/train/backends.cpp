@@ -14,7 +14,14 @@
 #endif
 #ifdef OFFGRID_WITH_NCCL
 #include <c10/cuda/CUDAGuard.h>
+#include <torch/csrc/cuda/nccl.h>
+#if __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+using NcclBackend = c10d::ProcessGroupNCCL;
+#else
+#include <torch/csrc/distributed/c10d/nccl2/ProcessGroupNCCL.hpp>
+using NcclBackend = c10d::nccl2::ProcessGroupNCCL;
+#endif
 #endif
 
 namespace offgrid::train {
@@ -57,6 +64,19 @@ void keep_serving(const c10::intrusive_ptr<c10d::TCPStore>& store) {
   return own;
 }
 
+#ifdef OFFGRID_WITH_NCCL
+// libtorch has no factory for its backends, so this file must construct one, and the sizes of those
+// classes follow nccl.h. With another header than libtorch's own, that would corrupt memory.
+void check_nccl_header() {
+  const uint64_t version = torch::cuda::nccl::version();
+  const uint64_t major = version >> 32U;
+  const uint64_t minor = version >> 16U & 0xffffU;
+  TORCH_CHECK(major == NCCL_MAJOR && minor == NCCL_MINOR, "libtorch was built for NCCL ", major,
+              ".", minor, ", but offgrid with the header of ", NCCL_MAJOR, ".", NCCL_MINOR,
+              ". Build offgrid again with NCCL_INCLUDE_DIR set to the matching header's folder");
+}
+#endif
+
 }  // namespace
 
 c10::intrusive_ptr<c10d::Backend> connect([[maybe_unused]] const Rendezvous& rendezvous,
@@ -64,11 +84,14 @@ c10::intrusive_ptr<c10d::Backend> connect([[maybe_unused]] const Rendezvous& ren
                                           [[maybe_unused]] std::chrono::milliseconds timeout) {
 #ifdef OFFGRID_WITH_NCCL
   if (device.is_cuda()) {
+    check_nccl_header();
     const c10::cuda::CUDAGuard guard(device);
-    const auto options = c10d::ProcessGroupNCCL::Options::create();
+    const auto options = NcclBackend::Options::create();
     options->timeout = timeout;
-    return c10::make_intrusive<c10d::ProcessGroupNCCL>(meet(rendezvous, timeout), rendezvous.rank,
-                                                       rendezvous.world_size, options);
+    const auto backend = c10::make_intrusive<NcclBackend>(
+        meet(rendezvous, timeout), rendezvous.rank, rendezvous.world_size, options);
+    backend->setBoundDeviceId(device);  // from 2.16 on, this makes the communicator
+    return backend;
   }
 #endif
 #ifdef OFFGRID_WITH_GLOO

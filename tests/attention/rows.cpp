@@ -156,7 +156,7 @@ std::vector<Sample> fused_samples() {
             .inputs = {noise({batch, 2, queries, 8}), noise({batch, 1, keys, 8}),
                        noise({batch, 1, keys, 5}) / 2,
                        at::rand({1, 2, grid.query_blocks(), grid.key_blocks()}) < 0.7,
-                       at::rand({batch, keys}) < 0.8},
+                       (at::rand({batch, keys}) < 0.8).to(causal ? at::kLong : at::kBool)},
             .run =
                 [=](const Tensors& in) {
                   const auto [output, lse] = ops::block_sparse_attention(

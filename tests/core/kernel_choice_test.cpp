@@ -73,12 +73,9 @@ TEST_F(CudaKernelChoice, GivesAttentionIn16BitsItsFastestPipeline) {
       // Two tiles to a step are what wgmma multiplies.
       const std::string sizes = uses_tma ? c10::str(", ", padded, ", ", block >= 64 ? 2 : 1, ">")
                                          : c10::str(">, ", padded, ">");
-      // Cards with less shared memory cannot hold the widest heads in large blocks.
-      if (padded < 256 || block <= 32 || can_run_hopper_kernels()) {
-        expect_attention(at::kHalf, head_dim, block, uses_tma ? "sm90" : "sm80", ":Half" + sizes);
-        expect_attention(at::kBFloat16, head_dim, block, uses_tma ? "sm90" : "sm80",
-                         "BFloat16" + sizes);
-      }
+      expect_attention(at::kHalf, head_dim, block, uses_tma ? "sm90" : "sm80", ":Half" + sizes);
+      expect_attention(at::kBFloat16, head_dim, block, uses_tma ? "sm90" : "sm80",
+                       "BFloat16" + sizes);
     }
   }
 }
@@ -91,6 +88,16 @@ TEST_F(CudaKernelChoice, KeepsAttentionInFloat32OnTensorCores) {
   at::globalContext().setAllowTF32CuBLAS(true);
   const auto restore = c10::make_scope_exit([] { at::globalContext().setAllowTF32CuBLAS(false); });
   expect_attention(at::kFloat, 64, 64, "sm80", "MmaTf32<false>, 64>");
+}
+
+TEST_F(CudaKernelChoice, KeepsAttentionOnTensorCoresIn99Kilobytes) {
+  const auto restore =
+      c10::make_scope_exit([was = small_shared_memory()] { set_small_shared_memory(was); });
+  set_small_shared_memory(true);
+  for (const int64_t block : {16, 32, 64, 128}) {
+    expect_attention(at::kFloat, 128, block, "sm80", "MmaTf32<true>, 128>");
+    expect_attention(at::kBFloat16, 256, block, "sm80", ">, 256>");
+  }
 }
 
 TEST_F(CudaKernelChoice, RunsMra2OnTheAttentionCore) {

@@ -21,6 +21,9 @@ foreach(kind offgrid static)
   target_link_libraries(indirect_${kind} PRIVATE caller middle_${kind})
 endforeach()
 
+add_executable(dropin torch_scatter_by_name.cpp)
+target_link_libraries(dropin PRIVATE offgrid::dropin)
+
 # Preloaded, it makes libtorch claim to be release 2.3.
 file(CONFIGURE OUTPUT other_release.cpp CONTENT
   "extern \"C\" unsigned long aoti_torch_abi_version() { return 0x0203UL << 48; }")

@@ -22,14 +22,16 @@ cpack --config "$build/CPackConfig.cmake" -B packed >/dev/null
 mkdir offgrid
 tar -xf packed/offgrid-*.tar.gz -C offgrid --strip-components 1
 cp -r "$source/examples/consumer" "$source/tests/package" .
+cmake -S consumer -B consumer/build --log-level=ERROR "-DCMAKE_PREFIX_PATH=$work/offgrid;$torch"
+env -u CMAKE_PREFIX_PATH cmake -S package -B package/build --log-level=ERROR \
+  "-DCMAKE_PREFIX_PATH=$work/offgrid" "-DTorch_DIR=$torch/share/cmake/Torch"
 for project in consumer package; do
-  cmake -S $project -B $project/build --log-level=ERROR "-DCMAKE_PREFIX_PATH=$work/offgrid;$torch"
   cmake --build $project/build --parallel 2
 done
 
 env -i consumer/build/consumer
 env -i offgrid/bin/train_graph --device cpu --epochs 1 --hidden 8
-for program in {direct,indirect}_{offgrid,static}; do
+for program in {direct,indirect}_{offgrid,static} dropin; do
   env -i "package/build/$program"
 done
 env -i package/build/unlinked offgrid/lib/liboffgrid.so

@@ -268,19 +268,44 @@ std::vector<OpRow> neighbour_rows() {
           interpolate)};
 }
 
-// The last four inputs: a layer with batch statistics, and the weight of one without.
-std::vector<ops::MlpLayer> layers_in(const Tensors& in) {
-  const auto last = in.end();
-  return {{.weight = last[-4],
-           .gamma = last[-3],
-           .beta = last[-2],
-           .statistics = ops::MlpLayer::Statistics::kBatch},
-          {.weight = last[-1]}};
+// `own` are a layer with batch statistics, and perhaps the weight of one without.
+std::vector<ops::MlpLayer> layers_of(at::TensorList own) {
+  std::vector<ops::MlpLayer> layers{{.weight = own[0],
+                                     .gamma = own[1],
+                                     .beta = own[2],
+                                     .statistics = ops::MlpLayer::Statistics::kBatch}};
+  if (own.size() > 3) {
+    layers.push_back({.weight = own[3]});
+  }
+  return layers;
 }
 
+using Mlp = std::function<Tensor(const Tensors& in, ops::MlpLayers layers)>;
+
+// The inputs are `data`, and then the layers' tensors. By name, all layers have the same
+// statistics.
 OpRow mlp_row(const std::string& name, int64_t channels, const std::function<Tensors()>& data,
-              const std::function<Tensor(const Tensors&)>& run,
-              const std::function<Tensor(const Tensors&)>& reference) {
+              const Mlp& op, const Mlp& plain_op,
+              const std::function<Keywords(const Tensors&)>& options = {}) {
+  const size_t first = data().size();
+  const auto with_layers = [=](const Mlp& mlp) {
+    return [=](const Tensors& in) {
+      return Tensors{mlp(in, layers_of(at::TensorList(in).slice(first)))};
+    };
+  };
+  const Function run = with_layers(op);
+  const auto keywords = [=](const Tensors& in) {
+    Keywords all = options ? options(in) : Keywords{};
+    all.insert({{"weights", Tensors{in[first]}},
+                {"gammas", Tensors{in[first + 1]}},
+                {"betas", Tensors{in[first + 2]}},
+                {"running_means", Tensors{}},
+                {"running_vars", Tensors{}},
+                {"statistics", "batch"},
+                {"unknown", {}},
+                {"known", {}}});
+    return all;
+  };
   const auto inputs = [=] {
     Tensors in = data();
     in.insert(in.end(), {values({5, channels}), values({5}), values({5}), values({4, 5}) / 2});
@@ -296,20 +321,26 @@ OpRow mlp_row(const std::string& name, int64_t channels, const std::function<Ten
       run(in);
     };
   };
-  return {
-      .name = name,
-      .dtypes = {at::kFloat, at::kDouble},
-      .samples =
-          [=] {
-            return Samples{{.label = "two layers",
-                            .inputs = inputs(),
-                            .run = [=](const Tensors& in) { return Tensors{run(in)}; },
-                            .reference = [=](const Tensors& in) { return Tensors{reference(in)}; },
-                            .callable_by_name = false}};
-          },
-      .bad_inputs = {{{"layer 0 gets", "shape [5, 1]"}, with(4, {5, 1})},
-                     {{"layer 0 has 5 channels", "gamma", "[4]"}, with(3, {4})}},
-      .follows_autocast = true};
+  return {.name = name,
+          .dtypes = {at::kFloat, at::kDouble},
+          .samples =
+              [=] {
+                Tensors one_layer = inputs();
+                one_layer.pop_back();
+                return Samples{{.label = "two layers",
+                                .inputs = inputs(),
+                                .run = run,
+                                .reference = with_layers(plain_op),
+                                .callable_by_name = false},
+                               {.label = "one layer",
+                                .inputs = one_layer,
+                                .run = run,
+                                .reference = with_layers(plain_op),
+                                .keywords_from_inputs = keywords}};
+              },
+          .bad_inputs = {{{"layer 0 gets", "shape [5, 1]"}, with(4, {5, 1})},
+                         {{"layer 0 has 5 channels", "gamma", "[4]"}, with(3, {4})}},
+          .follows_autocast = true};
 }
 
 std::vector<OpRow> mlp_rows() {
@@ -318,50 +349,61 @@ std::vector<OpRow> mlp_rows() {
   const auto thirds = [](const Tensor& idx) {
     return at::full(idx.sizes(), 1.0 / 3, idx.options().dtype(at::kDouble));
   };
-  const auto interpolated = [=](const Tensors& in) {
-    return plain::interpolated_mlp(in[0], in[1], thirds(in[1]), in[2], layers_in(in));
+  const auto interpolated = [=](const Tensors& in, ops::MlpLayers layers) {
+    return plain::interpolated_mlp(in[0], in[1], thirds(in[1]), in[2], layers);
   };
-  return {mlp_row(
-              "grouped_mlp", 5,
-              [] {
-                return Tensors{values({2, 9, 3}), values({2, 3, 3}), values({2, 2, 9}),
-                               indices(9, {2, 3, 5})};
-              },
-              [](const Tensors& in) {
-                return ops::grouped_mlp(in[0], in[1], in[2], in[3], layers_in(in));
-              },
-              [](const Tensors& in) {
-                return plain::grouped_mlp(in[0], in[1], in[2], in[3], layers_in(in), {});
-              }),
-          mlp_row(
-              "stack_grouped_mlp", 17,
-              [] {
-                return Tensors{values({12, 3}), ints({7, 5}),     values({5, 3}),
-                               ints({2, 3}),    values({12, 14}), indices(5, {5, 4})};
-              },
-              [=](const Tensors& in) {
-                return ops::stack_grouped_mlp(in[0], in[1], in[2], in[3], in[4], in[5],
-                                              layers_in(in), kMean);
-              },
-              [=](const Tensors& in) {
-                return plain::grouped_mlp(in[0], in[2], in[4], in[5], layers_in(in), kMean, in[1],
-                                          in[3]);
-              }),
-          mlp_row(
-              "interpolated_mlp", 5,
-              [] { return Tensors{values({2, 3, 9}), indices(9, {2, 8, 3}), values({2, 2, 8})}; },
-              [=](const Tensors& in) {
-                return ops::interpolated_mlp(in[0], in[1], thirds(in[1]), in[2], layers_in(in));
-              },
-              interpolated),
-          mlp_row(
-              "stack_interpolated_mlp", 5,
-              [] { return Tensors{values({9, 3}), indices(9, {11, 3}), values({11, 2})}; },
-              [=](const Tensors& in) {
-                return ops::stack_interpolated_mlp(in[0], in[1], thirds(in[1]), in[2],
-                                                   layers_in(in));
-              },
-              interpolated)};
+  const auto with_thirds = [=](const Tensors& in) { return Keywords{{"weight", thirds(in[1])}}; };
+  const auto slots = [] { return Tensors{values({3, 4, 5})}; };
+  return {
+      mlp_row(
+          "apply_mlp", 5, slots,
+          [](const Tensors& in, ops::MlpLayers layers) { return ops::apply_mlp(in[0], layers); },
+          [](const Tensors& in, ops::MlpLayers layers) { return plain::mlp(in[0], layers); }),
+      mlp_row(
+          "pooled_mlp", 5, slots,
+          [](const Tensors& in, ops::MlpLayers layers) { return ops::pooled_mlp(in[0], layers); },
+          [](const Tensors& in, ops::MlpLayers layers) {
+            return plain::mlp(in[0], layers).amax(-2);
+          }),
+      mlp_row(
+          "grouped_mlp", 5,
+          [] {
+            return Tensors{values({2, 9, 3}), values({2, 3, 3}), values({2, 2, 9}),
+                           indices(9, {2, 3, 5})};
+          },
+          [](const Tensors& in, ops::MlpLayers layers) {
+            return ops::grouped_mlp(in[0], in[1], in[2], in[3], layers);
+          },
+          [](const Tensors& in, ops::MlpLayers layers) {
+            return plain::grouped_mlp(in[0], in[1], in[2], in[3], layers, {});
+          }),
+      mlp_row(
+          "stack_grouped_mlp", 17,
+          [] {
+            return Tensors{values({12, 3}), ints({7, 5}),     values({5, 3}),
+                           ints({2, 3}),    values({12, 14}), indices(5, {5, 4})};
+          },
+          [=](const Tensors& in, ops::MlpLayers layers) {
+            return ops::stack_grouped_mlp(in[0], in[1], in[2], in[3], in[4], in[5], layers, kMean);
+          },
+          [=](const Tensors& in, ops::MlpLayers layers) {
+            return plain::grouped_mlp(in[0], in[2], in[4], in[5], layers, kMean, in[1], in[3]);
+          },
+          [](const Tensors& /*in*/) { return Keywords{{"pool", "mean"}, {"offset_scale", 2.0}}; }),
+      mlp_row(
+          "interpolated_mlp", 5,
+          [] { return Tensors{values({2, 3, 9}), indices(9, {2, 8, 3}), values({2, 2, 8})}; },
+          [=](const Tensors& in, ops::MlpLayers layers) {
+            return ops::interpolated_mlp(in[0], in[1], thirds(in[1]), in[2], layers);
+          },
+          interpolated, with_thirds),
+      mlp_row(
+          "stack_interpolated_mlp", 5,
+          [] { return Tensors{values({9, 3}), indices(9, {11, 3}), values({11, 2})}; },
+          [=](const Tensors& in, ops::MlpLayers layers) {
+            return ops::stack_interpolated_mlp(in[0], in[1], thirds(in[1]), in[2], layers);
+          },
+          interpolated, with_thirds)};
 }
 
 }  // namespace

@@ -29,6 +29,43 @@ ops::Psi psi_from(const Tensors& in, int64_t kernels) {
           .K = kernels};
 }
 
+ops::DiscoPlan small_plan(Shape fine, Shape coarse, bool transposes) {
+  const ops::SphereGrid fine_grid(fine[0], fine[1]);
+  const ops::SphereGrid coarse_grid(coarse[0], coarse[1]);
+  return ops::DiscoPlan::shared(transposes ? coarse_grid : fine_grid,
+                                transposes ? fine_grid : coarse_grid, "morlet", 2,
+                                {.theta_cutoff = 1.0, .transpose = transposes});
+}
+
+// The same plan in a call by name.
+Keywords small_plan_keywords(Shape fine, Shape coarse, bool transposes) {
+  const Shape result = transposes ? fine : coarse;
+  return {{"out_shape", std::vector{result[0], result[1]}},
+          {"kernel_shape", std::vector<int64_t>{2}},
+          {"basis_type", "morlet"},
+          {"theta_cutoff", 1.0}};
+}
+
+Sample described_contraction(bool transposes) {
+  const Shape fine{5, 8};
+  const Shape coarse{3, 4};
+  const ops::DiscoPlan plan = small_plan(fine, coarse, transposes);
+  return {.label = "a built-in basis",
+          .inputs = {(transposes ? noise({1, 2, 4, 3, 4}) : noise({1, 2, 5, 8})) / 4},
+          .run =
+              [=](const Tensors& in) {
+                return Tensors{transposes ? ops::disco_contract_transpose(in[0], plan)
+                                          : ops::disco_contract(in[0], plan)};
+              },
+          .reference =
+              [=](const Tensors& in) {
+                return Tensors{
+                    plain::contract(in[0], plan.psi(), transposes ? fine : coarse, transposes)};
+              },
+          .keywords = small_plan_keywords(fine, coarse, transposes),
+          .overload = "plan"};
+}
+
 std::vector<Sample> contractions(bool transposes) {
   std::vector<Sample> samples;
   for (const Link& link : {Link{"same grid", 2, 3, {4, 8}, {4, 8}, 0.1},
@@ -64,6 +101,7 @@ std::vector<Sample> contractions(bool transposes) {
                        .reference = reference,
                        .callable_by_name = false});
   }
+  samples.push_back(described_contraction(transposes));
   return samples;
 }
 
@@ -114,14 +152,6 @@ std::vector<BadInput> bad_contractions(bool transposes) {
           {{"inp", "Long"}, planned(at::ones({1, 1, 3, 4}, at::kLong))}};
 }
 
-ops::DiscoPlan small_plan(Shape fine, Shape coarse, bool transposes) {
-  const ops::SphereGrid fine_grid(fine[0], fine[1]);
-  const ops::SphereGrid coarse_grid(coarse[0], coarse[1]);
-  return ops::DiscoPlan::shared(transposes ? coarse_grid : fine_grid,
-                                transposes ? fine_grid : coarse_grid, "morlet", 2,
-                                {.theta_cutoff = 1.0, .transpose = transposes});
-}
-
 std::vector<Sample> convolutions(bool transposes) {
   const auto sample = [=](const char* label, int64_t batch, int64_t inputs, int64_t outputs,
                           int64_t groups, Shape fine, Shape coarse, bool has_bias) -> Sample {
@@ -148,7 +178,7 @@ std::vector<Sample> convolutions(bool transposes) {
                                                             transposes ? fine : coarse, transposes);
                                    })};
                 },
-            .callable_by_name = false};
+            .keywords = small_plan_keywords(fine, coarse, transposes)};
   };
   return {sample("widening", 2, 2, 6, 2, {5, 8}, {5, 8}, true),
           sample("narrowing", 2, 6, 2, 2, {5, 8}, {5, 8}, true),
@@ -208,7 +238,10 @@ std::vector<Sample> resamplings() {
                 [=](const Tensors& in) {
                   return Tensors{plain_resample(in[0].to(at::kDouble), from, to)};
                 },
-            .callable_by_name = false};
+            .keywords = {{"out_shape", std::vector{to.nlat(), to.nlon()}},
+                         {"grid_in", from.kind()},
+                         {"grid_out", to.kind()},
+                         {"mode", mode}}};
   };
   return {sample("up", noise({3, 3, 4, 9}), {4, 9}, {7, 20, "lobatto"}),
           sample("down, with added poles", noise({9, 12}), {9, 12, "legendre-gauss"}, {4, 5}),
@@ -229,7 +262,7 @@ std::vector<Sample> quadratures() {
               return Tensors{in[0].to(at::kDouble).mean(-1).matmul(grid.weights()) *
                              (normalize ? 0.5 : 2 * std::numbers::pi)};
             },
-        .callable_by_name = false};
+        .keywords = {{"grid", grid.kind()}, {"normalize", normalize}}};
   };
   return {sample("integral", noise({2, 3, 5, 6}), false), sample("mean", noise({5, 6}), true),
           sample("no planes", noise({0, 5, 6}), true)};

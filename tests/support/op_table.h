@@ -10,6 +10,8 @@
 
 namespace offgrid::test {
 
+using Keywords = std::map<std::string, c10::IValue>;
+
 struct Sample {
   std::string label;
   // On the CPU. Float64 tensors are values, which tests cast; all others are indices.
@@ -19,7 +21,9 @@ struct Sample {
   Function reference;
   // For the call by name: the inputs fill the schema's tensor parameters in order, and these or
   // the defaults fill the rest.
-  std::map<std::string, c10::IValue> keywords;
+  Keywords keywords;
+  std::function<Keywords(const Tensors&)> keywords_from_inputs;  // more of them, or null
+  std::string overload;
   bool callable_by_name = true;
   bool reads_size_from_data = false;  // so it can be neither captured nor run on Meta
 };

@@ -25,6 +25,7 @@ std::string environment(const char* name) {
 void require_device(at::DeviceType device) {
   torch::manual_seed(0);
   set_portable_kernels(environment("OFFGRID_PORTABLE") == "1");
+  set_small_shared_memory(environment("OFFGRID_SMALL_SHARED") == "1");
   if (device == at::kCUDA && (OFFGRID_CUDA == 0 || !torch::cuda::is_available())) {
     ASSERT_NE(environment("OFFGRID_REQUIRE_CUDA"), "1") << "there is no GPU, or no CUDA build";
     GTEST_SKIP() << "no GPU";

@@ -64,7 +64,7 @@ class BlockLayout {
   [[nodiscard]] at::Tensor block_mask() const;
 
   /// For the library's own use: int32 words of bits, [B, H, blocks, words].
-  BlockLayout(std::string_view op, at::Tensor by_query, int64_t key_blocks, int64_t block_size);
+  BlockLayout(std::string_view op, at::Tensor by_query, at::Tensor by_key, int64_t block_size);
   [[nodiscard]] const at::Tensor& by_query() const { return by_query_; }
   [[nodiscard]] const at::Tensor& by_key() const { return by_key_; }
 

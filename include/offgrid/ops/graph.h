@@ -56,12 +56,11 @@ class GraphPlan {
   [[nodiscard]] IndexPlan by_target() const;
 
   /// For the library's own use.
+  explicit GraphPlan(graph::Adjacency adjacency);
   [[nodiscard]] const graph::Adjacency& adjacency() const { return *adjacency_; }
 
  private:
   friend class Edges;
-
-  explicit GraphPlan(graph::Adjacency adjacency);
 
   std::shared_ptr<const graph::Adjacency> adjacency_;
   std::shared_ptr<const SelfLoops> self_loops_;
@@ -84,8 +83,8 @@ class Edges {
   Edges(GraphPlan plan) : plan_(std::move(plan)) {}  // NOLINT(google-explicit-constructor)
 
   /// Throws if a plan has other sizes. Without `num_targets`, a list has as many as sources.
-  [[nodiscard]] GraphPlan plan(std::string_view op, int64_t num_sources,
-                               std::optional<int64_t> num_targets) const;
+  [[nodiscard]] GraphPlan plan(std::string_view op, const c10::SymInt& num_sources,
+                               const std::optional<c10::SymInt>& num_targets) const;
 
   /// For a list, this waits for the device.
   [[nodiscard]] SelfLoops with_self_loops(std::string_view op, int64_t num_sources,

@@ -40,14 +40,11 @@ class IndexPlan {
   [[nodiscard]] std::optional<at::Tensor> permutation() const;
 
   /// For the library's own use.
+  explicit IndexPlan(std::shared_ptr<const segment::Grouping> grouping)
+      : grouping_(std::move(grouping)) {}
   [[nodiscard]] const segment::Grouping& grouping() const { return *grouping_; }
 
  private:
-  friend class GraphPlan;
-
-  explicit IndexPlan(std::shared_ptr<const segment::Grouping> grouping)
-      : grouping_(std::move(grouping)) {}
-
   std::shared_ptr<const segment::Grouping> grouping_;
 };
 

@@ -7,7 +7,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "attention/core/kernels.h"
+#include "attention/core/passes.h"
 
 namespace offgrid::attention {
 
@@ -17,13 +17,15 @@ class PriorAttention {
  public:
   virtual ~PriorAttention() = default;
 
-  [[nodiscard]] virtual InitialState state() const = 0;
+  // What InitialState points to.
+  [[nodiscard]] virtual at::Tensor output() const = 0;
+  [[nodiscard]] virtual at::Tensor lse() const = 0;
 
-  // The Gradient::addend of query, key and value, stacked. It must also run `statistics`, which it
-  // may fuse with a pass of its own over `grad_output`. `mask` is that of the queries.
-  [[nodiscard]] virtual at::Tensor gradients(const StatisticsParams& statistics,
-                                             const at::Tensor& grad_output,
-                                             const at::Tensor& mask) const = 0;
+  // The result of statistics_pass, which it may fuse with a pass of its own over the output's
+  // gradient, and the Gradient::addend of query, key and value, stacked. `mask` is that of the
+  // queries.
+  [[nodiscard]] virtual std::tuple<at::Tensor, at::Tensor> gradients(
+      const Results& results, const at::Tensor& mask) const = 0;
 };
 
 struct Pattern {

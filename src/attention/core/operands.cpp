@@ -7,41 +7,69 @@
 #include <ATen/ops/empty_permuted.h>
 
 #include "core/checks.h"
+#include "core/op.h"
 #include "core/precision.h"
 
 namespace offgrid::attention {
 
+namespace {
+
 using at::Tensor;
 
+// Refuses negative values, which might belong to an additive mask.
+Tensor signed_mask_to_bool(const Tensor& mask, std::string_view op) {
+  core::Launch launch(op, mask.device());
+  Tensor flags = core::allocate(mask.sym_sizes(), at::kBool, mask.device());
+  if (!mask.is_meta()) {
+    const Tensor values = mask.to(mask.element_size() == 8 ? at::kLong : at::kInt).contiguous();
+    launch(TokenMaskParams{.count = values.numel(),
+                           .values = core::index_view(values),
+                           .mask = core::output_as<bool>(flags)});
+  }
+  return flags;
+}
+
+TORCH_LIBRARY_FRAGMENT(offgrid, library) {
+  core::define<signed_mask_to_bool>(library, "_token_mask(Tensor mask, str op) -> Tensor");
+}
+
+}  // namespace
+
 void check_operand(std::string_view op, std::string_view name, const Tensor& tensor,
-                   at::IntArrayRef sizes, std::string_view shape, const Tensor& query) {
-  constexpr int64_t kMaxTokens = int64_t{1} << 30;
+                   core::SizesRef sizes, std::string_view shape, const Tensor& query) {
+  static constexpr int64_t kMaxTokens = int64_t{1} << 30;
   core::check_floating(op, name, tensor);
   core::check_shape(op, name, tensor, sizes, shape);
   core::check_same_device(op, name, tensor, "query", query);
   TORCH_CHECK(core::autocast_dtype(tensor) == core::autocast_dtype(query), op, ": ", name, " is ",
               tensor.scalar_type(), ", but query is ", query.scalar_type());
-  TORCH_CHECK(tensor.size(3) >= 1 && tensor.size(3) <= kMaxHeadDim, op, ": the head size of ", name,
-              " is ", tensor.size(3), ", but must be 1 to ", kMaxHeadDim);
-  TORCH_CHECK(std::max({tensor.size(0), tensor.size(1), tensor.size(2)}) <= kMaxTokens, op, ": ",
-              name, " has shape ", tensor.sizes(), ", but no axis may exceed 2^30");
+  const int64_t features = core::fixed_size(tensor, 3);
+  TORCH_CHECK(features >= 1 && features <= kMaxHeadDim, op, ": the head size of ", name, " is ",
+              features, ", but must be 1 to ", kMaxHeadDim);
+  const auto is_too_long = [](const SymInt& size) { return core::known_above(size, kMaxTokens); };
+  TORCH_CHECK(std::ranges::none_of(tensor.sym_sizes(), is_too_long), op, ": ", name, " has shape ",
+              tensor.sym_sizes(), ", but no axis may exceed 2^30");
 }
 
 Tensor prepared(const Tensor& tensor) {
   const Tensor cast = tensor.to(core::autocast_dtype(tensor));
-  const int64_t missing = tensor.is_cuda() ? -tensor.size(3) & (kVec8 - 1) : 0;
+  const int64_t missing = tensor.is_cuda() ? -core::fixed_size(tensor, 3) & (kVec8 - 1) : 0;
   return addressable(missing > 0 ? at::constant_pad_nd(cast, {0, missing}) : cast);
 }
 
 Tensor unpadded(const Tensor& output, const Tensor& value) {
-  return output.size(3) == value.size(3) ? output : output.narrow(3, 0, value.size(3));
+  const int64_t features = core::fixed_size(value, 3);
+  return core::fixed_size(output, 3) == features ? output : output.narrow(3, 0, features);
 }
 
 double default_scale(const Tensor& query) {
-  return 1 / std::sqrt(static_cast<double>(query.size(3)));
+  return 1 / std::sqrt(static_cast<double>(core::fixed_size(query, 3)));
 }
 
 Tensor addressable(const Tensor& tensor) {
+  if (!tensor.defined() || core::is_traced(tensor)) {
+    return tensor;
+  }
   const auto is_whole = [](int64_t stride) { return stride % kVec8 == 0; };
   const bool is_aligned =
       core::vector_aligned(tensor) && std::ranges::all_of(tensor.strides().slice(0, 3), is_whole);
@@ -56,27 +84,21 @@ Tensor token_mask(std::string_view op, std::string_view name, const std::optiona
   if (!mask.has_value() || !mask->defined()) {
     return {};
   }
-  core::check_shape(op, name, *mask, {tokens.size(0), tokens.size(2)}, "[B, L]");
+  core::check_shape(op, name, *mask, {tokens.sym_size(0), tokens.sym_size(2)}, "[B, L]");
   core::check_same_device(op, name, *mask, "query", tokens);
   TORCH_CHECK(at::isIntegralType(mask->scalar_type(), /*includeBool=*/true), op, ": ", name,
               " must be bool or integer, but is ", mask->scalar_type(),
               ". Pass mask == 0 for an additive mask, and mask != 0 for one of ones and zeros");
-  if (!at::isSignedType(mask->scalar_type())) {
-    return mask->to(at::kBool).contiguous();
-  }
-  core::Launch launch(op, mask->device());
-  const Tensor values = mask->to(mask->element_size() == 8 ? at::kLong : at::kInt).contiguous();
-  const Tensor flags = core::allocate(values.sizes(), at::kBool, values.device());
-  launch(TokenMaskParams{.count = values.numel(),
-                         .values = core::index_view(values),
-                         .mask = core::output_as<bool>(flags)});
-  return flags;
+  return at::isSignedType(mask->scalar_type()) ? core::below<signed_mask_to_bool>(*mask, op)
+                                               : mask->to(at::kBool).contiguous();
 }
 
-Tensor allocate_like(const Tensor& tokens, int64_t features) {
-  const at::DimVector sizes{tokens.size(0), tokens.size(1), tokens.size(2), features};
-  return tokens.stride(1) < tokens.stride(2) && tokens.size(1) * features < kMaxTokenStride
-             ? at::empty_permuted(sizes, {0, 2, 1, 3}, tokens.options())
+Tensor allocate_like(const Tensor& tokens, const SymInt& features) {
+  const core::Sizes sizes{tokens.sym_size(0), tokens.sym_size(1), tokens.sym_size(2), features};
+  // A traced model must know the layout, so these comparisons may restrict it.
+  return tokens.sym_stride(1) < tokens.sym_stride(2) &&
+                 tokens.sym_size(1) * features < kMaxTokenStride
+             ? at::empty_permuted_symint(sizes, {0, 2, 1, 3}, tokens.options())
              : core::allocate(sizes, tokens.scalar_type(), tokens.device());
 }
 

@@ -7,13 +7,14 @@
 #include <ATen/core/Tensor.h>
 
 #include "attention/core/kernels.h"
+#include "core/sizes.h"
 
 namespace offgrid::attention {
 
 // Floating point, of these sizes, and with features that kernels can hold. It has the device of
 // `query` and, under autocast, its dtype.
 void check_operand(std::string_view op, std::string_view name, const at::Tensor& tensor,
-                   at::IntArrayRef sizes, std::string_view shape, const at::Tensor& query);
+                   core::SizesRef sizes, std::string_view shape, const at::Tensor& query);
 
 // In autocast's dtype, with features padded to a multiple of 8 on CUDA. Differentiable.
 at::Tensor prepared(const at::Tensor& tensor);
@@ -24,7 +25,8 @@ at::Tensor unpadded(const at::Tensor& output, const at::Tensor& value);
 // 1 / sqrt(head size)
 double default_scale(const at::Tensor& query);
 
-// With strides that kernels take; a copy only if need be.
+// With strides that kernels take; a copy only if need be. An undefined or traced tensor stays as it
+// is, so each op that launches a kernel must call this.
 at::Tensor addressable(const at::Tensor& tensor);
 
 // A contiguous bool copy or view of a [B, L] mask for `tokens`, or undefined.
@@ -32,7 +34,7 @@ at::Tensor token_mask(std::string_view op, std::string_view name,
                       const std::optional<at::Tensor>& mask, const at::Tensor& tokens);
 
 // [B, H, L, features] like `tokens`, with heads within tokens if that has them so.
-at::Tensor allocate_like(const at::Tensor& tokens, int64_t features);
+at::Tensor allocate_like(const at::Tensor& tokens, const SymInt& features);
 
 Tokens tokens_of(const at::Tensor& tensor);
 Sequence sequence_of(const at::Tensor& tokens, const at::Tensor& mask);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <utility>
+#include <vector>
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
@@ -10,6 +11,7 @@
 #include "attention/layout/kernels.h"
 #include "core/checks.h"
 #include "core/launch.h"
+#include "core/op.h"
 
 namespace offgrid::attention {
 namespace {
@@ -30,9 +32,9 @@ int64_t blocks_of(int64_t length, int64_t block_size) {
 }
 
 // For as many samples and heads as `like` has.
-Tensor new_bits(const Tensor& like, int64_t rows, int64_t columns) {
-  return core::allocate({like.size(0), like.size(1), rows, tiles_in(columns)}, at::kInt,
-                        like.device());
+Tensor new_bits(const Tensor& like, const SymInt& rows, const SymInt& columns) {
+  return core::allocate({like.sym_size(0), like.sym_size(1), rows, core::ceil_div(columns, kTile)},
+                        at::kInt, like.device());
 }
 
 BitShape shape_of(const Tensor& bits, int64_t columns) {
@@ -50,7 +52,7 @@ ops::BlockLayout marked(const Tensor& lists, int64_t rows, int64_t columns, int6
                     .list_length = lists.size(-1),
                     .lists = core::index_view(entries),
                     .bits = core::output_as<uint32_t>(bits)});
-  return {kLayoutOp, bits, columns, block_size};
+  return layout_of_bits(kLayoutOp, bits, columns, block_size);
 }
 
 // The first token of each block: queries as a column, and keys as a row.
@@ -69,31 +71,66 @@ ops::BlockLayout shared_layout(const ops::BlockGrid& grid, const Tensor& mask) {
   return layout_of_mask(kLayoutOp, mask.unsqueeze(0).unsqueeze(0), grid.block_size);
 }
 
-}  // namespace
-
-Tensor transposed_bits(std::string_view op, const Tensor& bits, int64_t columns) {
+Tensor transpose_bits(const Tensor& bits, SymInt columns, std::string_view op) {
+  core::check_shape(op, "the layout", bits, {-1, -1, -1, core::ceil_div(columns, kTile)},
+                    "[B, H, blocks, words]");
+  TORCH_CHECK(bits.scalar_type() == at::kInt, op, ": the layout must be int32, but is ",
+              bits.scalar_type());
   core::Launch launch(op, bits.device());
   Tensor turned =
       new_bits(bits, /*rows=*/columns,
-               /*columns=*/bits.size(2));  // NOLINT(readability-suspicious-call-argument)
-  launch(TransposeParams{.shape = shape_of(bits, columns),
-                         .source = static_cast<const uint32_t*>(core::input_data(bits)),
-                         .target = core::output_as<uint32_t>(turned)});
+               /*columns=*/bits.sym_size(2));  // NOLINT(readability-suspicious-call-argument)
+  if (!bits.is_meta()) {
+    const Tensor words = bits.contiguous();
+    launch(TransposeParams{.shape = shape_of(words, core::fixed(columns)),
+                           .source = static_cast<const uint32_t*>(core::input_data(words)),
+                           .target = core::output_as<uint32_t>(turned)});
+  }
   return turned;
 }
 
-ops::BlockLayout layout_of_mask(std::string_view op, const Tensor& block_mask, int64_t block_size) {
+Tensor pack_bits(const Tensor& block_mask, std::string_view op) {
   core::check_shape(op, "block_mask", block_mask, {-1, -1, -1, -1},
                     "[B, H, query blocks, key blocks]");
   TORCH_CHECK(block_mask.scalar_type() == at::kBool, op, ": block_mask must be bool, but is ",
               block_mask.scalar_type());
   core::Launch launch(op, block_mask.device());
-  const Tensor flags = block_mask.contiguous();
-  const Tensor bits = new_bits(flags, flags.size(2), flags.size(3));
-  launch(PackParams{.shape = shape_of(bits, flags.size(3)),
-                    .mask = static_cast<const bool*>(core::input_data(flags)),
-                    .bits = core::output_as<uint32_t>(bits)});
-  return {op, bits, flags.size(3), block_size};
+  Tensor bits = new_bits(block_mask, block_mask.sym_size(2), block_mask.sym_size(3));
+  if (!bits.is_meta()) {
+    const Tensor flags = block_mask.contiguous();
+    launch(PackParams{.shape = shape_of(bits, flags.size(3)),
+                      .mask = static_cast<const bool*>(core::input_data(flags)),
+                      .bits = core::output_as<uint32_t>(bits)});
+  }
+  return bits;
+}
+
+TORCH_LIBRARY_FRAGMENT(offgrid, library) {
+  core::define<transpose_bits>(library,
+                               "_transpose_bits(Tensor bits, SymInt columns, str op) -> Tensor");
+  core::define<pack_bits>(library, "_pack_bits(Tensor block_mask, str op) -> Tensor");
+  core::define_composite(
+      library, "block_layout(Tensor block_mask) -> Tensor[]", [](const Tensor& block_mask) {
+        const ops::BlockLayout layout = layout_of_mask("block_layout", block_mask, kTile);
+        return std::vector{layout.by_query(), layout.by_key()};
+      });
+}
+
+}  // namespace
+
+Tensor transposed_bits(std::string_view op, const Tensor& bits, const SymInt& columns) {
+  return core::below<transpose_bits>(bits, columns, op);
+}
+
+ops::BlockLayout layout_of_bits(std::string_view op, const Tensor& bits, const SymInt& key_blocks,
+                                int64_t block_size) {
+  return {op, bits, transposed_bits(op, bits, key_blocks), block_size};
+}
+
+ops::BlockLayout layout_of_mask(std::string_view op, const Tensor& block_mask, int64_t block_size) {
+  core::check_strided(op, "block_mask", block_mask);
+  const Tensor bits = core::below<pack_bits>(block_mask, op);
+  return layout_of_bits(op, bits, block_mask.sym_size(3), block_size);
 }
 
 }  // namespace offgrid::attention
@@ -107,10 +144,9 @@ int64_t BlockGrid::query_blocks() const { return attention::blocks_of(query_leng
 
 int64_t BlockGrid::key_blocks() const { return attention::blocks_of(key_length, block_size); }
 
-BlockLayout::BlockLayout(std::string_view op, Tensor by_query, int64_t key_blocks,
-                         int64_t block_size)
+BlockLayout::BlockLayout(std::string_view op, Tensor by_query, Tensor by_key, int64_t block_size)
     : by_query_(std::move(by_query)),
-      by_key_(attention::transposed_bits(op, by_query_, key_blocks)),
+      by_key_(std::move(by_key)),
       block_size_(attention::checked_block_size(op, block_size)) {}
 
 BlockLayout BlockLayout::from_mask(const Tensor& block_mask, int64_t block_size) {
@@ -182,11 +218,12 @@ BlockLayout BlockLayout::operator|(const BlockLayout& other) const {
               kLayoutOp, ": a union needs layouts of one shape, but they are ", sizes_of(*this),
               " and ", sizes_of(other));
   core::check_same_device(kLayoutOp, "the second layout", other.by_query_, "the first", by_query_);
-  return {kLayoutOp, (by_query_ | other.by_query_).contiguous(), key_blocks(), block_size_};
+  return attention::layout_of_bits(kLayoutOp, (by_query_ | other.by_query_).contiguous(),
+                                   key_blocks(), block_size_);
 }
 
 BlockLayout BlockLayout::to(at::Device device) const {
-  return {kLayoutOp, by_query_.to(device), key_blocks(), block_size_};
+  return {kLayoutOp, by_query_.to(device), by_key_.to(device), block_size_};
 }
 
 Tensor BlockLayout::block_mask() const {

@@ -5,9 +5,15 @@
 
 #include "offgrid/ops/attention.h"
 
+#include "core/sizes.h"
+
 namespace offgrid::attention {
 
-at::Tensor transposed_bits(std::string_view op, const at::Tensor& bits, int64_t columns);
+at::Tensor transposed_bits(std::string_view op, const at::Tensor& bits, const SymInt& columns);
+
+// The layout whose bits by query these are.
+ops::BlockLayout layout_of_bits(std::string_view op, const at::Tensor& bits,
+                                const SymInt& key_blocks, int64_t block_size);
 
 // BlockLayout::from_mask, with another op's name in its errors.
 ops::BlockLayout layout_of_mask(std::string_view op, const at::Tensor& block_mask,

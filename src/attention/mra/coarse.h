@@ -4,19 +4,24 @@
 #pragma once
 
 #include <string_view>
+#include <tuple>
+#include <vector>
 
 #include <ATen/core/Tensor.h>
 
 #include "attention/core/attend.h"
-#include "attention/mra/kernels.h"
+#include "core/sizes.h"
 
 namespace offgrid::attention {
 
 struct Budget {
-  int64_t pairs;
+  SymInt pairs;
   int64_t first_blocks;
   int64_t diagonal_blocks;
 };
+
+// Throws if the tables would be too large.
+void check_mra2_length(std::string_view op, const at::Tensor& query);
 
 class Coarse final : public PriorAttention {
  public:
@@ -24,25 +29,20 @@ class Coarse final : public PriorAttention {
   Coarse(std::string_view op, const at::Tensor& query, const at::Tensor& key,
          const at::Tensor& value, const at::Tensor& mask, double scale, const Budget& budget);
 
-  [[nodiscard]] InitialState state() const override;
-  [[nodiscard]] at::Tensor gradients(const StatisticsParams& statistics,
-                                     const at::Tensor& grad_output,
-                                     const at::Tensor& mask) const override;
+  // [B, H, n, words]: the exact pairs.
+  [[nodiscard]] at::Tensor bits() const;
 
-  at::Tensor bits;    // [B, H, n, words]
-  at::Tensor lse;     // [B H, n]; both are undefined without `value`
-  at::Tensor output;  // [B H, n, D]
+  // [B H, n, D] and [B H, n]; both are empty without `value`.
+  [[nodiscard]] at::Tensor output() const override;
+  [[nodiscard]] at::Tensor lse() const override;
+
+  [[nodiscard]] std::tuple<at::Tensor, at::Tensor> gradients(const Results& results,
+                                                             const at::Tensor& mask) const override;
 
  private:
-  // Calls body(of_slab, logits, table), where of_slab cuts an array down to the slab's heads.
-  template <class Body>
-  void each_slab(const Body& body) const;
-
   std::string_view op_;
   double scale_;
-  at::Tensor means_;
-  at::Tensor counts_;
-  at::Tensor weights_;  // of all heads, or undefined
+  std::vector<at::Tensor> arrays_;
 };
 
 }  // namespace offgrid::attention

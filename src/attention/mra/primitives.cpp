@@ -31,23 +31,28 @@ class Call {
     core::check_index(op, "indices", indices);
     core::check_shape(op, "indices", indices, {-1, -1}, "[N, P]");
     core::check_same_device(op, "indices", indices, name, values);
-    indices_ = indices.contiguous();
+    indices_ = core::dense(indices);
   }
 
-  [[nodiscard]] int64_t matrices() const { return indices_.size(0); }
-  [[nodiscard]] int64_t count() const { return indices_.size(1); }
+  [[nodiscard]] SymInt matrices() const { return indices_.sym_size(0); }
+  [[nodiscard]] SymInt count() const { return indices_.sym_size(1); }
 
-  void check_values(at::IntArrayRef sizes, std::string_view shape) const {
+  void check_values(core::SizesRef sizes, std::string_view shape) const {
     core::check_shape(op_, name_, values_, sizes, shape);
   }
   void check_sparse() const { check_values({matrices(), count(), kTile, kTile}, "[N, P, 32, 32]"); }
 
-  void check_dense_b(const Tensor& dense_b, int64_t features) const {
+  void check_dense_b(const Tensor& dense_b, const SymInt& features) const {
     core::check_shape(op_, "dense_B", dense_b, {matrices(), -1, features, kTile}, "[N, nB, D, 32]");
-    core::check_like(op_, "dense_B", dense_b, dense_b.sizes(), name_, values_);
+    core::check_like(op_, "dense_B", dense_b, dense_b.sym_sizes(), name_, values_);
   }
 
-  void set_blocks(int64_t rows, int64_t columns) {
+  void set_blocks(const SymInt& row_blocks, const SymInt& column_blocks) {
+    if (values_.is_meta()) {
+      return;
+    }
+    const int64_t rows = core::fixed(row_blocks);
+    const int64_t columns = core::fixed(column_blocks);
     constexpr int64_t kMost = std::numeric_limits<int32_t>::max();
     TORCH_CHECK(kernel::in_range(rows, kMost) && kernel::in_range(columns, kMost), op_,
                 ": the numbers of blocks must lie in [0, 2^31), but are ", rows, " and ", columns);
@@ -57,12 +62,15 @@ class Call {
     columns_ = columns;
   }
 
-  [[nodiscard]] Tensor run(Primitive primitive, at::IntArrayRef sizes, const Tensor& dense_b = {},
+  [[nodiscard]] Tensor run(Primitive primitive, core::SizesRef sizes, const Tensor& dense_b = {},
                            const Tensor& spread = {}) const {
     core::Launch launch(op_, values_.device());
     Tensor result = core::allocate(sizes, values_.scalar_type(), values_.device());
-    Entries entries{.matrices = matrices(),
-                    .count = count(),
+    if (result.is_meta()) {
+      return result;
+    }
+    Entries entries{.matrices = indices_.size(0),
+                    .count = indices_.size(1),
                     .rows = rows_,
                     .columns = columns_,
                     .indices = core::index_view(indices_)};
@@ -111,52 +119,51 @@ class Call {
 Tensor to_sparse(const Tensor& dense_a, const Tensor& dense_b, const Tensor& indices) {
   Call call("mra_mm_to_sparse", "dense_A", dense_a, indices);
   call.check_values({call.matrices(), -1, -1, kTile}, "[N, nA, D, 32]");
-  call.check_dense_b(dense_b, dense_a.size(2));
-  call.set_blocks(dense_a.size(1), dense_b.size(1));
+  call.check_dense_b(dense_b, dense_a.sym_size(2));
+  call.set_blocks(dense_a.sym_size(1), dense_b.sym_size(1));
   return call.run(Primitive::kToSparse, {call.matrices(), call.count(), kTile, kTile}, dense_b);
 }
 
-Tensor to_dense(const Tensor& sparse_a, const Tensor& indices, const Tensor& dense_b,
-                int64_t rows) {
+Tensor to_dense(const Tensor& sparse_a, const Tensor& indices, const Tensor& dense_b, SymInt rows) {
   Call call("mra_sparse_dense_mm", "sparse_A", sparse_a, indices);
   call.check_sparse();
   call.check_dense_b(dense_b, -1);
-  call.set_blocks(rows, dense_b.size(1));
-  return call.run(Primitive::kToDense, {call.matrices(), rows, dense_b.size(2), kTile}, dense_b);
+  call.set_blocks(rows, dense_b.sym_size(1));
+  return call.run(Primitive::kToDense, {call.matrices(), rows, dense_b.sym_size(2), kTile},
+                  dense_b);
 }
 
-Tensor sum_rows(const Tensor& sparse_a, const Tensor& indices, int64_t rows, int64_t columns) {
+Tensor sum_rows(const Tensor& sparse_a, const Tensor& indices, SymInt rows, SymInt columns) {
   Call call("mra_reduce_sum", "sparse_A", sparse_a, indices);
   call.check_sparse();
   call.set_blocks(rows, columns);
   return call.run(Primitive::kReduceSum, {call.matrices(), rows, kTile});
 }
 
-Tensor spread_rows(const Tensor& dense_a, const Tensor& indices, int64_t columns) {
+Tensor spread_rows(const Tensor& dense_a, const Tensor& indices, SymInt columns) {
   Call call("mra_scatter", "dense_A", dense_a, indices);
   call.check_values({call.matrices(), -1, kTile}, "[N, nA, 32]");
-  call.set_blocks(dense_a.size(1), columns);
+  call.set_blocks(dense_a.sym_size(1), columns);
   return call.run(Primitive::kScatter, {call.matrices(), call.count(), kTile, kTile});
 }
 
-std::tuple<Tensor, Tensor> row_maxima(const Tensor& index_vals, const Tensor& indices, int64_t rows,
-                                      int64_t columns) {
-  const at::NoGradGuard no_gradient;
+std::tuple<Tensor, Tensor> row_maxima(const Tensor& index_vals, const Tensor& indices, SymInt rows,
+                                      SymInt columns) {
   Call call("mra_index_max", "index_vals", index_vals, indices);
   call.check_values({call.matrices(), kTile, call.count()}, "[N, 32, P]");
   call.set_blocks(rows, columns);
   const Tensor spread =
-      core::allocate(index_vals.sizes(), index_vals.scalar_type(), index_vals.device());
+      core::allocate(index_vals.sym_sizes(), index_vals.scalar_type(), index_vals.device());
   return {call.run(Primitive::kIndexMax, {call.matrices(), rows * kTile}, {}, spread), spread};
 }
 
 // The gradient of side B: the product with both sides swapped.
 Tensor to_dense_b(const Tensor& sparse, const Tensor& indices, const Tensor& dense_a,
-                  int64_t columns) {
+                  const SymInt& columns) {
   const Tensor flat = indices.to(at::kLong);
-  const int64_t divisor = std::max<int64_t>(columns, 1);
+  const SymInt divisor = columns.max(1);
   return core::call<to_dense>(sparse.mT(),
-                              flat.div(divisor, "floor").add_(flat % divisor, dense_a.size(1)),
+                              flat.div(divisor, "floor").add_(flat % divisor, dense_a.sym_size(1)),
                               dense_a, columns);
 }
 
@@ -170,10 +177,10 @@ struct ToSparse : core::Function<ToSparse> {
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     const variable_list saved = context->get_saved_variables();
     return {context->needs_input_grad(0)
-                ? core::call<to_dense>(grads[0], saved[2], saved[1], saved[0].size(1))
+                ? core::call<to_dense>(grads[0], saved[2], saved[1], saved[0].sym_size(1))
                 : Tensor(),
             context->needs_input_grad(1)
-                ? to_dense_b(grads[0], saved[2], saved[0], saved[1].size(1))
+                ? to_dense_b(grads[0], saved[2], saved[0], saved[1].sym_size(1))
                 : Tensor(),
             Tensor()};
   }
@@ -181,7 +188,7 @@ struct ToSparse : core::Function<ToSparse> {
 
 struct ToDense : core::Function<ToDense> {
   static Tensor forward(AutogradContext* context, const Tensor& sparse_a, const Tensor& indices,
-                        const Tensor& dense_b, int64_t rows) {
+                        const Tensor& dense_b, SymInt rows) {
     context->save_for_backward({sparse_a, indices, dense_b});
     return core::below<to_dense>(sparse_a, indices, dense_b, rows);
   }
@@ -192,7 +199,7 @@ struct ToDense : core::Function<ToDense> {
                                          : Tensor(),
             Tensor(),
             context->needs_input_grad(2)
-                ? to_dense_b(saved[0], saved[1], grads[0], saved[2].size(1))
+                ? to_dense_b(saved[0], saved[1], grads[0], saved[2].sym_size(1))
                 : Tensor(),
             Tensor()};
   }
@@ -200,7 +207,7 @@ struct ToDense : core::Function<ToDense> {
 
 struct SumRows : core::Function<SumRows> {
   static Tensor forward(AutogradContext* context, const Tensor& sparse_a, const Tensor& indices,
-                        int64_t rows, int64_t columns) {
+                        SymInt rows, SymInt columns) {
     context->save_for_backward({indices});
     context->saved_data["columns"] = columns;
     return core::below<sum_rows>(sparse_a, indices, rows, columns);
@@ -209,16 +216,16 @@ struct SumRows : core::Function<SumRows> {
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     return core::leading_gradients(
         sum_rows, {core::call<spread_rows>(grads[0], context->get_saved_variables()[0],
-                                           context->saved_data["columns"].toInt())});
+                                           context->saved_data["columns"].toSymInt())});
   }
 };
 
 struct SpreadRows : core::Function<SpreadRows> {
   static Tensor forward(AutogradContext* context, const Tensor& dense_a, const Tensor& indices,
-                        int64_t columns) {
+                        SymInt columns) {
     Tensor result = core::below<spread_rows>(dense_a, indices, columns);
     context->save_for_backward({indices});
-    context->saved_data["rows"] = dense_a.size(1);
+    context->saved_data["rows"] = dense_a.sym_size(1);
     context->saved_data["columns"] = columns;
     return result;
   }
@@ -226,26 +233,32 @@ struct SpreadRows : core::Function<SpreadRows> {
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     return core::leading_gradients(
         spread_rows, {core::call<sum_rows>(grads[0], context->get_saved_variables()[0],
-                                           context->saved_data["rows"].toInt(),
-                                           context->saved_data["columns"].toInt())});
+                                           context->saved_data["rows"].toSymInt(),
+                                           context->saved_data["columns"].toSymInt())});
   }
 };
+
+std::tuple<Tensor, Tensor> constant_row_maxima(const Tensor& index_vals, const Tensor& indices,
+                                               SymInt rows, SymInt columns) {
+  return core::below<row_maxima>(index_vals, indices, rows, columns);
+}
 
 TORCH_LIBRARY_FRAGMENT(offgrid, library) {
   core::define<to_sparse, ToSparse>(
       library, "mra_mm_to_sparse(Tensor dense_A, Tensor dense_B, Tensor indices) -> Tensor");
   core::define<to_dense, ToDense>(library,
-                                  "mra_sparse_dense_mm(Tensor sparse_A, Tensor indices, Tensor "
-                                  "dense_B, int A_num_block) -> Tensor");
+                                  "mra_sparse_dense_mm(Tensor sparse_A, Tensor indices, "
+                                  "Tensor dense_B, SymInt A_num_block) -> Tensor");
   core::define<sum_rows, SumRows>(library,
-                                  "mra_reduce_sum(Tensor sparse_A, Tensor indices, int "
-                                  "A_num_block, int B_num_block) -> Tensor");
+                                  "mra_reduce_sum(Tensor sparse_A, Tensor indices, "
+                                  "SymInt A_num_block, SymInt B_num_block) -> Tensor");
   core::define<spread_rows, SpreadRows>(
-      library, "mra_scatter(Tensor dense_A, Tensor indices, int B_num_block) -> Tensor");
-  core::define_composite(library,
-                         "mra_index_max(Tensor index_vals, Tensor indices, int A_num_block, int "
-                         "B_num_block) -> (Tensor, Tensor)",
-                         row_maxima);
+      library, "mra_scatter(Tensor dense_A, Tensor indices, SymInt B_num_block) -> Tensor");
+  const std::string maxima =
+      "(Tensor index_vals, Tensor indices, SymInt A_num_block, SymInt B_num_block) -> (Tensor, "
+      "Tensor)";
+  core::define<row_maxima>(library, "_mra_index_max" + maxima);
+  core::define_composite(library, "mra_index_max" + maxima, constant_row_maxima);
 }
 
 }  // namespace
@@ -275,7 +288,7 @@ Tensor scatter(const Tensor& dense_a, const Tensor& indices, int64_t b_num_block
 
 std::tuple<Tensor, Tensor> index_max(const Tensor& index_vals, const Tensor& indices,
                                      int64_t a_num_block, int64_t b_num_block) {
-  return attention::row_maxima(index_vals, indices, a_num_block, b_num_block);
+  return attention::constant_row_maxima(index_vals, indices, a_num_block, b_num_block);
 }
 
 }  // namespace offgrid::ops::mra

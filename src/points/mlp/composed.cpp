@@ -20,18 +20,19 @@ Tensor first_preactivations(const Problem& problem) {
   Tensor z;
   const auto add = [&](const Tensor& term) { z = z.defined() ? z + term : term; };
   if (problem.direct.defined()) {
-    Tensor inputs = gather(problem.direct, lists).unflatten(0, problem.source.sizes());
+    Tensor inputs = gather(problem.direct, lists).unflatten_symint(0, problem.source.sym_sizes());
     if (problem.origins.defined()) {
-      const Tensor origins = at::constant_pad_nd(problem.origins, {0, inputs.size(2) - 3});
+      const Tensor origins =
+          at::constant_pad_nd(problem.origins, {0, core::fixed_size(inputs, 2) - 3});
       inputs = (inputs - origins.unsqueeze(1)).masked_fill((problem.source < 0).unsqueeze(2), 0);
     }
     add(at::linear(inputs.flatten(0, 1), weight.flatten(1)));
   }
   if (problem.table.defined()) {
-    add(gather(problem.table.narrow(1, 0, weight.size(0)), lists));
+    add(gather(problem.table.narrow(1, 0, out_channels(problem.layers.front())), lists));
   }
   if (problem.addend.defined()) {
-    add(problem.addend.narrow(1, 0, weight.size(0)));
+    add(problem.addend.narrow(1, 0, out_channels(problem.layers.front())));
   }
   return z;
 }
@@ -42,7 +43,8 @@ Tensor run_composed(const Problem& problem) {
   std::vector<ops::MlpLayer> layers = problem.layers;
   layers.front().weight = Tensor();
   const Tensor z = first_preactivations(problem);
-  const Tensor x = problem.pool == Pool::kNone ? z : z.unflatten(0, problem.source.sizes());
+  const Tensor x =
+      problem.pool == Pool::kNone ? z : z.unflatten_symint(0, problem.source.sym_sizes());
   return problem.as_result(run_dense_layers(problem.op, x, layers, problem.pool)).contiguous();
 }
 

@@ -49,7 +49,8 @@ Tensor in_plain_ops(const Tensor& x, ops::MlpLayers layers, Pool pool) {
   for (const MlpLayer& layer : layers) {
     rows = layer_in_plain_ops(rows, layer);
   }
-  return pooled(x.dim() == 2 ? rows : rows.unflatten(0, x.sizes().slice(0, x.dim() - 1)), pool);
+  return pooled(x.dim() == 2 ? rows : rows.unflatten_symint(0, x.sym_sizes().slice(0, x.dim() - 1)),
+                pool);
 }
 
 // What a layer's backward pass reads, besides its parameters.
@@ -111,11 +112,11 @@ struct Chain {
       own.z = weight.defined() ? own.input.mm(weight.flatten(1).t()) : own.input.contiguous();
       const int64_t width = own.z.size(1);
       own.norms = core::allocate({width, kNorms}, at::kFloat, x.device());
-      at::DimVector sizes{own.z.size(0)};
+      core::Sizes sizes{own.z.size(0)};
       if (i + 1 == layers.size()) {
-        sizes = x.sizes().slice(0, x.dim() - (takes_max ? 2 : 1));
+        sizes = core::Sizes(x.sym_sizes().slice(0, x.dim() - (takes_max ? 2 : 1)));
       }
-      sizes.push_back(width);
+      sizes.emplace_back(width);
       y = core::allocate(sizes, own.z.scalar_type(), x.device());
       if (takes_max && i + 1 == layers.size()) {
         own.winners = core::allocate(sizes, at::kByte, x.device());
@@ -137,7 +138,7 @@ struct Chain {
     for (size_t i = layers.size(); i-- > 0;) {
       const Tensor& z = kept[i].z;
       const Tensor& weight = layers[i].weight;
-      const Tensor dz = core::allocate(z.sizes(), z.scalar_type(), x.device());
+      const Tensor dz = core::allocate(z.sym_sizes(), z.scalar_type(), x.device());
       // Autocast may have made the pre-activations narrower than their factors.
       const auto narrowed = [&](const Tensor& tensor) { return cast(tensor, z.scalar_type()); };
       gradient = narrowed(gradient);
@@ -204,7 +205,8 @@ bool suits_kernels(const MlpLayer& layer) {
 }  // namespace
 
 Tensor run_dense_layers(std::string_view op, const Tensor& x, ops::MlpLayers layers, Pool pool) {
-  if (!x.is_cuda() || x.numel() == 0 || x.scalar_type() == at::kDouble ||
+  // A compiler that traces these layers fuses them itself.
+  if (!x.is_cuda() || core::is_traced(x) || x.numel() == 0 || x.scalar_type() == at::kDouble ||
       !std::ranges::all_of(layers, suits_kernels)) {
     return in_plain_ops(x, layers, pool);
   }

@@ -27,13 +27,13 @@ void check_vector(std::string_view op, size_t number, std::string_view name, con
   if (vector.defined()) {
     core::check_floating(op, name, vector);
     core::check_same_device(op, name, vector, "the weight", weight);
-    TORCH_CHECK(vector.dim() == 1 && vector.size(0) == weight.size(0), op, ": layer ", number,
-                " has ", weight.size(0), " channels, but its ", name, " has shape ",
-                vector.sizes());
+    TORCH_CHECK(vector.dim() == 1 && core::agree(vector.sym_size(0), weight.sym_size(0)), op,
+                ": layer ", number, " has ", weight.sym_size(0), " channels, but its ", name,
+                " has shape ", vector.sym_sizes());
   }
 }
 
-void check_layers(std::string_view op, MlpLayers layers, int64_t channels, int64_t rows,
+void check_layers(std::string_view op, MlpLayers layers, SymInt channels, const SymInt& rows,
                   const Tensor& data) {
   TORCH_CHECK(!layers.empty(), op, ": there must be at least one layer");
   for (size_t i = 0; i < layers.size(); ++i) {
@@ -41,27 +41,28 @@ void check_layers(std::string_view op, MlpLayers layers, int64_t channels, int64
     const Tensor& weight = layer.weight;
     core::check_floating(op, "weight", weight);
     core::check_same_device(op, "weight", weight, "the input", data);
-    TORCH_CHECK(weight.dim() >= 2 && weight.size(1) == channels &&
-                    weight.numel() == weight.size(0) * channels && weight.numel() > 0,
+    TORCH_CHECK(weight.dim() >= 2 && core::agree(weight.sym_size(1), channels) &&
+                    core::agree(weight.sym_numel(), weight.sym_size(0) * channels) &&
+                    !core::known_equal(weight.sym_numel(), 0),
                 op, ": layer ", i, " gets ", channels, " channels, but its weight has shape ",
-                weight.sizes());
+                weight.sym_sizes());
     check_vector(op, i, "gamma", layer.gamma, weight);
     check_vector(op, i, "beta", layer.beta, weight);
     check_vector(op, i, "running_mean", layer.running_mean, weight);
     check_vector(op, i, "running_var", layer.running_var, weight);
     if (const Tensor& count = layer.num_batches_tracked; count.defined()) {
       core::check_same_device(op, "num_batches_tracked", count, "the weight", weight);
-      TORCH_CHECK(count.scalar_type() == at::kLong && count.numel() == 1, op, ": layer ", i,
-                  "'s num_batches_tracked must be one int64, but is ", count.scalar_type(),
-                  " of shape ", count.sizes());
+      TORCH_CHECK(count.scalar_type() == at::kLong && core::agree(count.sym_numel(), 1), op,
+                  ": layer ", i, "'s num_batches_tracked must be one int64, but is ",
+                  count.scalar_type(), " of shape ", count.sym_sizes());
     }
     const bool has_running = layer.running_mean.defined();
     TORCH_CHECK(has_running == layer.running_var.defined() &&
                     (has_running || layer.statistics != MlpLayer::Statistics::kRunning),
                 op, ": layer ", i, " needs both running_mean and running_var");
-    TORCH_CHECK(rows != 1 || layer.statistics != MlpLayer::Statistics::kBatch, op,
+    TORCH_CHECK(!core::known_equal(rows, 1) || layer.statistics != MlpLayer::Statistics::kBatch, op,
                 ": batch statistics need more than one value for each channel");
-    channels = weight.size(0);
+    channels = weight.sym_size(0);
   }
 }
 
@@ -87,13 +88,27 @@ class Builder {
     }
   }
 
+  // `points` is [B, points, 3] or [points, 3].
+  void shape_result_like(const Tensor& points) {
+    problem.is_stack = points.dim() == 2;
+    if (!problem.is_stack) {
+      problem.clouds = points.sym_size(0);
+      problem.cloud_rows = points.sym_size(1);
+    }
+  }
+
   // Call once the source, the pool and the first weight are in place.
-  void choose_path(int64_t points) { fuses_ = can_fuse(problem, points); }
+  void choose_path(const SymInt& points) {
+    // The fused kernels give the weights of an interpolation no gradient.
+    fuses_ = !(wants_gradient(problem.neighbour_weight) && at::GradMode::is_enabled()) &&
+             can_fuse(problem, points);
+  }
 
   // `xyz` is optional, and says which of the features are those of holes.
   [[nodiscard]] Tensor multiplied(const Tensor& features, const Tensor& weight,
                                   const Tensor& xyz) const {
-    const int64_t missing = fuses_ ? padded(static_cast<int>(weight.size(0))) - weight.size(0) : 0;
+    const int channels = out_channels(given_.front());
+    const int missing = fuses_ ? padded(channels) - channels : 0;
     const Tensor rows = channels_last(cast(features, dtype));
     const Tensor matrix = missing > 0 ? at::constant_pad_nd(weight.flatten(1), {0, 0, 0, missing})
                                       : weight.flatten(1);
@@ -136,20 +151,23 @@ int64_t check_features(std::string_view op, std::string_view name, const Tensor&
   core::check_floating(op, name, features);
   core::check_same_device(op, name, features, "the points", like);
   if (like.dim() == 3) {
-    core::check_shape(op, name, features, {like.size(0), -1, like.size(1)}, "[B, C, points]");
+    core::check_shape(op, name, features, {like.sym_size(0), -1, like.sym_size(1)},
+                      "[B, C, points]");
   } else {
-    core::check_shape(op, name, features, {like.size(0), -1}, "[points, C]");
+    core::check_shape(op, name, features, {like.sym_size(0), -1}, "[points, C]");
   }
-  return features.size(1);
+  return core::fixed_size(features, 1);
 }
 
 Pool pool_of(ops::SlotPool pool) { return pool == ops::SlotPool::kMax ? Pool::kMax : Pool::kMean; }
 
 Tensor dense(std::string_view op, const Tensor& x, MlpLayers layers, Pool pool) {
   core::check_floating(op, "x", x);
-  TORCH_CHECK(x.dim() >= 2, op, ": x must be [.., channels], but has shape ", x.sizes());
-  TORCH_CHECK(pool == Pool::kNone || x.size(-2) > 0, op, ": x must have at least one slot to pool");
-  check_layers(op, layers, x.size(-1), c10::multiply_integers(x.sizes().slice(0, x.dim() - 1)), x);
+  TORCH_CHECK(x.dim() >= 2, op, ": x must be [.., channels], but has shape ", x.sym_sizes());
+  TORCH_CHECK(pool == Pool::kNone || !core::known_equal(x.sym_size(-2), 0), op,
+              ": x must have at least one slot to pool");
+  check_layers(op, layers, x.sym_size(-1),
+               c10::multiply_integers(x.sym_sizes().slice(0, x.dim() - 1)), x);
   return run_dense_layers(op, x, layers, pool);
 }
 
@@ -157,24 +175,24 @@ Tensor grouped(const NeighbourLists& lists, bool is_stack, const Tensor& xyz, co
                const Tensor& features, MlpLayers layers, const ops::GroupedMlpOptions& options) {
   const std::string_view op = lists.op;
   check_coordinate_pair(op, "xyz", xyz, "new_xyz", new_xyz, is_stack);
-  at::DimVector slots(new_xyz.sizes());
+  core::Sizes slots(new_xyz.sym_sizes());
   slots.back() = -1;
   core::check_shape(op, "idx", lists.index, slots, is_stack ? "[M, S]" : "[B, M, S]");
   core::check_same_device(op, "idx", lists.index, "xyz", xyz);
-  TORCH_CHECK(lists.index.size(-1) > 0, op, ": idx must have at least one slot to pool");
+  TORCH_CHECK(!core::known_equal(lists.index.sym_size(-1), 0), op,
+              ": idx must have at least one slot to pool");
   const int64_t channels = check_features(op, "features", features, xyz);
   const int64_t offsets = options.use_xyz ? 3 : 0;
   TORCH_CHECK(offsets + channels > 0, op, ": without use_xyz there must be features");
-  check_layers(op, layers, offsets + channels, lists.index.numel(), xyz);
+  check_layers(op, layers, offsets + channels, lists.index.sym_numel(), xyz);
 
   Builder builder(op, layers, xyz.scalar_type() == at::kDouble);
   Problem& problem = builder.problem;
-  const at::DimVector sizes =
-      is_stack ? at::DimVector{xyz.size(0), 3} : at::DimVector{xyz.size(0), 3, xyz.size(1)};
+  const core::Sizes sizes =
+      is_stack ? core::Sizes{xyz.sym_size(0), 3} : core::Sizes{xyz.sym_size(0), 3, xyz.sym_size(1)};
   problem.source = resolve_rows(lists, sizes, xyz, new_xyz).flatten(0, -2);
   problem.pool = pool_of(options.pool);
-  problem.clouds = is_stack ? -1 : xyz.size(0);
-  problem.cloud_rows = is_stack ? 0 : new_xyz.size(1);
+  builder.shape_result_like(new_xyz);
 
   const bool is_wide = offsets + channels > kMaxDirect;
   Tensor& weight = problem.layers.front().weight;
@@ -184,7 +202,7 @@ Tensor grouped(const NeighbourLists& lists, bool is_stack, const Tensor& xyz, co
   const std::vector<Tensor> parts =
       is_wide ? weight.split_with_sizes({offsets, channels}, 1) : std::vector{weight};
   weight = parts.front();
-  builder.choose_path(xyz.numel() / 3);
+  builder.choose_path(c10::multiply_integers(xyz.sym_sizes().slice(0, xyz.dim() - 1)));
   if (options.use_xyz) {
     problem.direct = cast(xyz, builder.dtype).flatten(0, -2);
     problem.origins = cast(new_xyz, builder.dtype).flatten(0, -2);
@@ -210,36 +228,39 @@ Tensor interpolated(std::string_view op, bool is_stack, const Tensor& features, 
     core::check_shape(op, "idx", idx, {-1, 3}, "[n, 3]");
   } else {
     core::check_shape(op, "features", features, {-1, -1, -1}, "[B, C, N]");
-    core::check_shape(op, "idx", idx, {features.size(0), -1, 3}, "[B, n, 3]");
+    core::check_shape(op, "idx", idx, {features.sym_size(0), -1, 3}, "[B, n, 3]");
   }
-  core::check_shape(op, "weight", weight, idx.sizes(), "shaped like idx");
+  core::check_shape(op, "weight", weight, idx.sym_sizes(), "shaped like idx");
   core::check_same_device(op, "idx", idx, "features", features);
   core::check_same_device(op, "weight", weight, "features", features);
   const int64_t skipped = check_features(op, "skip", skip, idx);
-  const auto check_points = [&](std::string_view name, const Tensor& xyz, int64_t points) {
+  const auto check_points = [&](std::string_view name, const Tensor& xyz, const SymInt& points) {
     if (xyz.defined()) {
       check_coordinates(op, name, xyz, is_stack);
       core::check_same_device(op, name, xyz, "features", features);
-      TORCH_CHECK(xyz.size(-2) == points && (is_stack || xyz.size(0) == idx.size(0)), op, ": ",
-                  name, " of shape ", xyz.sizes(), " does not suit features of shape ",
-                  features.sizes(), " and idx of shape ", idx.sizes());
+      TORCH_CHECK(core::agree(xyz.sym_size(-2), points) &&
+                      (is_stack || core::agree(xyz.sym_size(0), idx.sym_size(0))),
+                  op, ": ", name, " of shape ", xyz.sym_sizes(),
+                  " does not suit features of shape ", features.sym_sizes(), " and idx of shape ",
+                  idx.sym_sizes());
     }
   };
-  check_points("unknown", options.unknown, idx.size(-2));
-  check_points("known", options.known, features.size(is_stack ? 0 : 2));
-  check_layers(op, layers, features.size(1) + skipped, idx.numel() / 3, features);
+  check_points("unknown", options.unknown, idx.sym_size(-2));
+  check_points("known", options.known, features.sym_size(is_stack ? 0 : 2));
+  check_layers(op, layers, features.sym_size(1) + skipped, idx.sym_numel() / 3, features);
 
   Builder builder(op, layers, features.scalar_type() == at::kDouble);
   Problem& problem = builder.problem;
-  problem.source = resolve_rows({.op = op, .index = idx}, features.sizes()).flatten(0, -2);
+  problem.source = resolve_rows({.op = op, .index = idx}, features.sym_sizes()).flatten(0, -2);
   problem.neighbour_weight = cast(weight, builder.dtype).flatten(0, -2);
-  problem.clouds = is_stack ? -1 : idx.size(0);
-  problem.cloud_rows = is_stack ? 0 : idx.size(1);
+  builder.shape_result_like(idx);
   const Tensor first = problem.layers.front().weight;
-  problem.layers.front().weight = first.new_empty({first.size(0), 0});
-  builder.choose_path(is_stack ? features.size(0) : features.size(0) * features.size(2));
+  problem.layers.front().weight = first.new_empty({out_channels(layers.front()), 0});
+  builder.choose_path(is_stack ? features.sym_size(0)
+                               : features.sym_size(0) * features.sym_size(2));
   const std::vector<Tensor> parts =
-      skipped > 0 ? first.split_with_sizes({features.size(1), skipped}, 1) : std::vector{first};
+      skipped > 0 ? first.split_with_sizes_symint({features.sym_size(1), skipped}, 1)
+                  : std::vector{first};
   problem.table = builder.multiplied(features, parts.front(), options.known);
   if (skipped > 0) {
     problem.addend = builder.multiplied(skip, parts.back(), options.unknown);

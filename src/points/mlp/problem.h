@@ -7,11 +7,17 @@
 
 #include "offgrid/ops/point_mlp.h"
 
+#include "core/sizes.h"
 #include "points/mlp/kernels.h"
 
 namespace offgrid::points::mlp {
 
 using Statistics = ops::MlpLayer::Statistics;
+
+// A traced model keeps the widths of its layers.
+inline int out_channels(const ops::MlpLayer& layer) {
+  return static_cast<int>(core::fixed_size(layer.weight, 0));
+}
 
 // Rows in kernels.h says how the tensors make the first pre-activation; any but `source` may be
 // undefined. They and the layers' tensors share one dtype, float32 or float64.
@@ -26,19 +32,32 @@ struct Problem {
   // The first weight has only the columns for `direct`.
   std::vector<ops::MlpLayer> layers;
   Pool pool = Pool::kNone;
-  int64_t clouds =
-      -1;  // the result is [clouds, out, groups or rows], or [groups or rows, out] if -1
-  int64_t cloud_rows = 0;
+  // The result of a batch is [clouds, out, cloud_rows], and that of a stack [groups or rows, out].
+  bool is_stack = true;
+  SymInt clouds = 0;
+  SymInt cloud_rows = 0;
   bool allows_tf32 = false;
 
-  [[nodiscard]] int64_t out() const { return layers.back().weight.size(0); }
+  [[nodiscard]] int64_t out() const { return out_channels(layers.back()); }
+  [[nodiscard]] SymInt rows() const {
+    return pool == Pool::kNone ? source.sym_size(0) : source.sym_numel();
+  }
 
   // A view of a result with the channels last, and back.
   [[nodiscard]] at::Tensor channels_last(const at::Tensor& result) const {
-    return clouds < 0 ? result : result.transpose(1, 2);
+    return is_stack ? result : result.transpose(1, 2);
   }
   [[nodiscard]] at::Tensor as_result(const at::Tensor& rows) const {
-    return clouds < 0 ? rows : rows.unflatten(0, {clouds, cloud_rows}).transpose(1, 2);
+    return is_stack ? rows : rows.unflatten_symint(0, {clouds, cloud_rows}).transpose(1, 2);
+  }
+
+  // The tensors that may have gradients, in a fixed order.
+  std::vector<at::Tensor*> operands() {
+    std::vector<at::Tensor*> tensors{&direct, &origins, &table, &addend};
+    for (ops::MlpLayer& layer : layers) {
+      tensors.insert(tensors.end(), {&layer.weight, &layer.gamma, &layer.beta});
+    }
+    return tensors;
   }
 };
 
@@ -76,7 +95,7 @@ at::Tensor run_dense_layers(std::string_view op, const at::Tensor& x, ops::MlpLa
 at::Tensor run_composed(const Problem& problem);
 
 // Needs only the source, the layers and the pool. `points` counts what the source may name.
-bool can_fuse(const Problem& problem, int64_t points);
+bool can_fuse(const Problem& problem, const SymInt& points);
 
 // The table and the addend must be padded.
 at::Tensor run_fused(const Problem& problem);

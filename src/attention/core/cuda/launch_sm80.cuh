@@ -20,14 +20,19 @@ template <class Mma, class Params, class Sizes>
 bool launch_sm80(Sizes head_dims, const Params& params, const kernel::CudaContext& context) {
   return visit_head_dim(head_dims, params, [&](auto head_dim) {
     using Pipeline = CpAsyncPipeline<Params, Mma, decltype(head_dim)::value>;
-    const int tokens = kernel::min(params.layout.block_size, kMaxResidentTokens);
-    if (Pipeline::shared_bytes(tokens) > device_limits().shared_bytes) {
+    // With little shared memory, fewer warps are still far faster than no tensor cores.
+    int tokens = kernel::min(params.layout.block_size, kMaxResidentTokens);
+    while (tokens >= kMmaM && Pipeline::shared_bytes(tokens) > device_limits().total_shared_bytes) {
+      tokens /= 2;
+    }
+    if (tokens < kMmaM) {
       return false;
     }
     const TileScheduler<Params> scheduler(params, tokens);
     launch(attention_sm80<Params, Pipeline>, scheduler.blocks(params) * Pipeline::kSlices,
-           BlockShape{tokens / kMmaM * kWarpSize, Pipeline::shared_bytes(tokens)}, context, params,
-           scheduler);
+           BlockShape{tokens / kMmaM * kWarpSize, Pipeline::shared_bytes(tokens), /*cluster=*/1,
+                      /*static_bytes=*/0},
+           context, params, scheduler);
     return true;
   });
 }

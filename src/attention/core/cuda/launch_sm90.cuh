@@ -59,7 +59,8 @@ bool launch_sm90(const Params& params, const kernel::CudaContext& context) {
   cudaFuncAttributes loaded{};
   check_status(cudaFuncGetAttributes(&loaded, attention_sm90<Params, Pipeline>), context);
   TensorMaps maps{};
-  if (loaded.binaryVersion != 90 || !describe_operands(maps, params)) {
+  if (loaded.binaryVersion != 90 || Pipeline::kSharedBytes > device_limits().shared_bytes ||
+      !describe_operands(maps, params)) {
     return false;
   }
   const TileScheduler<Params> scheduler(params, Pipeline::kStepTokens);

@@ -45,9 +45,9 @@ constexpr TileSizes sm90_tile_sizes(Pass pass, int head_dim, int tokens) {
   const bool is_wide = head_dim > 64;
   // ptxas 13.0 overwrites a register operand of wgmma that lives from one turn of a loop to the
   // next, except with wide heads, where holding it leaves room for a third block. So wgmma reads
-  // the resident tokens from shared memory wherever its code has not been checked. To
-  // check another version, run tests/attention/fused_test.cpp on Hopper.
-#if __CUDACC_VER_MAJOR__ == 13 && __CUDACC_VER_MINOR__ == 0
+  // the resident tokens from shared memory, unless the build says that the other way has been
+  // tested.
+#ifdef OFFGRID_WGMMA_REGISTERS
   const bool can_hold = !is_wgmma || is_wide;
 #else
   const bool can_hold = !is_wgmma;

@@ -15,8 +15,9 @@ constexpr unsigned kWholeWarp = 0xffffffffU;
 
 struct BlockShape {
   int threads;
-  int64_t shared_bytes = 0;  // what dynamic_shared points to
-  int cluster = 1;           // blocks that run together, if DeviceLimits::has_clusters
+  int64_t shared_bytes = 0;               // what dynamic_shared points to
+  int cluster = 1;                        // blocks that run together, if DeviceLimits::has_clusters
+  int static_bytes = kStaticSharedBytes;  // at most; the same in every launch of a kernel
 };
 
 // Runs a one-dimensional grid on the context's stream; no blocks means no work.
@@ -29,9 +30,10 @@ void launch(void (*entry)(Params...), int64_t blocks, BlockShape shape, const Cu
   }
   check_grid(blocks, context);
   if (shape.shared_bytes > kSharedWithoutAsking) {
+    check_shared_memory(shape.shared_bytes + shape.static_bytes, context);
     // Always the same value, since other threads may be launching this kernel too.
     check_status(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                      device_limits().shared_bytes),
+                                      device_limits().total_shared_bytes - shape.static_bytes),
                  context);
   }
   if (shape.cluster > 1) {
