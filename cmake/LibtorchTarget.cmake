@@ -38,6 +38,11 @@ function(offgrid_add_libtorch with_cuda)
   if(OFFGRID_FOUND_TORCH VERSION_GREATER_EQUAL 2.14)
     target_compile_features(offgrid::libtorch INTERFACE cxx_std_20) # its headers need it
   endif()
+  # A wheel has its own CUDA libraries. The linker would otherwise take the toolkit's, such as an
+  # NCCL that is too old for this libtorch.
+  file(GLOB own_folders ${TORCH_INCLUDE_DIR}/../../nvidia/*/lib)
+  list(TRANSFORM own_folders PREPEND LINKER:-rpath-link,)
+  target_link_options(offgrid::libtorch INTERFACE ${own_folders})
   if(TARGET torch)
     target_link_libraries(offgrid::libtorch INTERFACE torch)
     return()

@@ -139,9 +139,11 @@ SymInt read_size(std::string_view op, const at::Tensor& values, int64_t extra,
   TORCH_CHECK(!values.is_meta(), op, ": ", size_name, " must be given for Meta tensors");
   if (is_traced(values)) {
     // The tracer can only name a size that is a symbol by itself. Kernels refuse negative values.
-    const at::Tensor largest = at::constant_pad_nd(values.flatten(), {0, 1}, -extra).max();
+    const at::Tensor largest =
+        at::constant_pad_nd(values.flatten(), {0, 1}, -std::min<int64_t>(extra, 1)).max();
     SymInt size = largest.to(at::kLong).add(extra).item().toSymInt();
-    TORCH_SYM_CHECK(size.sym_ge(0), op, ": ", size_name, " is out of range");
+    TORCH_SYM_CHECK(size.sym_ge(std::max<int64_t>(extra - 1, 0)), op, ": ", size_name,
+                    " is out of range");
     return size;
   }
   const auto largest = (values.numel() == 1 ? values : values.max()).item<int64_t>();

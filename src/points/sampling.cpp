@@ -88,25 +88,38 @@ Tensor sample_farthest(const Tensor& xyz, const OptionalTensor& xyz_cnt, core::S
   return out;
 }
 
+constexpr std::string_view kSampleBatch = "farthest_point_sample";
+constexpr std::string_view kSampleStack = "stack_farthest_point_sample";
+
+Tensor sample_batch(const Tensor& xyz, SymInt npoint, const OptionalTensor& start,
+                    bool skip_holes) {
+  return core::below<sample_farthest>(xyz, std::nullopt, npoint, start, skip_holes, kSampleBatch);
+}
+
+Tensor sample_stack(const Tensor& xyz, const Tensor& xyz_cnt, core::SizesRef npoint,
+                    const OptionalTensor& start, bool skip_holes) {
+  return core::below<sample_farthest>(xyz, xyz_cnt, npoint, start, skip_holes, kSampleStack);
+}
+
 TORCH_LIBRARY_FRAGMENT(offgrid, library) {
   core::define<sample_farthest>(library,
                                 "_sample_farthest(Tensor xyz, Tensor? xyz_cnt, SymInt[] npoint, "
                                 "Tensor? start, bool skip_holes, str op) -> Tensor");
+  // A C++ caller by name passes every argument, so `skip_holes` needs overloads of its own.
+  const std::string_view batch = "(Tensor xyz, SymInt npoint, Tensor? start=None";
+  const std::string_view stack =
+      "(Tensor xyz, Tensor xyz_cnt, SymInt[1] npoint, Tensor? start=None";
+  const std::string_view holes = ", bool skip_holes=False) -> Tensor";
+  core::define_composite(library, c10::str(kSampleBatch, batch, ") -> Tensor"),
+                         [](const Tensor& xyz, SymInt npoint, const OptionalTensor& start) {
+                           return sample_batch(xyz, npoint, start, false);
+                         });
+  core::define_composite(library, c10::str(kSampleBatch, ".holes", batch, holes), sample_batch);
   core::define_composite(
-      library, "farthest_point_sample(Tensor xyz, SymInt npoint, Tensor? start=None) -> Tensor",
-      [](const Tensor& xyz, SymInt npoint, const OptionalTensor& start) {
-        return core::below<sample_farthest>(xyz, std::nullopt, npoint, start, false,
-                                            "farthest_point_sample");
-      });
-  core::define_composite(
-      library,
-      "stack_farthest_point_sample(Tensor xyz, Tensor xyz_cnt, SymInt[1] npoint, "
-      "Tensor? start=None) -> Tensor",
+      library, c10::str(kSampleStack, stack, ") -> Tensor"),
       [](const Tensor& xyz, const Tensor& xyz_cnt, core::SizesRef npoint,
-         const OptionalTensor& start) {
-        return core::below<sample_farthest>(xyz, xyz_cnt, npoint, start, false,
-                                            "stack_farthest_point_sample");
-      });
+         const OptionalTensor& start) { return sample_stack(xyz, xyz_cnt, npoint, start, false); });
+  core::define_composite(library, c10::str(kSampleStack, ".holes", stack, holes), sample_stack);
 }
 
 }  // namespace
@@ -116,15 +129,13 @@ namespace offgrid::ops {
 
 at::Tensor farthest_point_sample(const at::Tensor& xyz, int64_t npoint,
                                  const std::optional<at::Tensor>& start, bool skip_holes) {
-  return core::below<points::sample_farthest>(xyz, std::nullopt, SymInt(npoint), start, skip_holes,
-                                              "farthest_point_sample");
+  return points::sample_batch(xyz, npoint, start, skip_holes);
 }
 
 at::Tensor stack_farthest_point_sample(const at::Tensor& xyz, const at::Tensor& xyz_cnt,
                                        at::IntArrayRef npoint,
                                        const std::optional<at::Tensor>& start, bool skip_holes) {
-  return core::below<points::sample_farthest>(xyz, xyz_cnt, c10::fromIntArrayRefSlow(npoint), start,
-                                              skip_holes, "stack_farthest_point_sample");
+  return points::sample_stack(xyz, xyz_cnt, c10::fromIntArrayRefSlow(npoint), start, skip_holes);
 }
 
 }  // namespace offgrid::ops

@@ -64,13 +64,14 @@ Tensor checked_source(const Call& call) {
   return follows_out ? call.src.to(call.out.scalar_type()) : call.src;
 }
 
-GroupedAxis axis_of_rows(const Call& call) {
+GroupedAxis axis_of_rows(const Call& call, bool shows_groups) {
   const int64_t dim = grouped_dim(call);
   return {{.op = call.op,
            .dim = dim,
            .rows = call.src.sym_size(dim),
            .groups = told_size(call, dim, "dim_size"),
-           .sorted = call.style != Style::kScatter},
+           .sorted = call.style != Style::kScatter,
+           .shows_groups = shows_groups},
           call.src,
           call.index};
 }
@@ -135,7 +136,7 @@ std::tuple<Tensor, Tensor> reduce_with_arg(const Call& call, std::string_view na
   if (options.fill.has_value() && !src.is_floating_point()) {
     core::check_fits(call.op, "fill", *options.fill, src.scalar_type());
   }
-  const GroupedAxis axis = axis_of_rows(call);
+  const GroupedAxis axis = axis_of_rows(call, /*shows_groups=*/true);
   Tensor start;
   if (call.out.defined()) {
     core::check_like(call.op, "out", call.out, axis.group_sizes(), "src", src);
@@ -166,7 +167,7 @@ Tensor reduce(const Call& call, std::string_view name, const ops::ReduceOptions&
 
 Tensor normalize(const Call& call, std::string_view name) {
   core::check_floating(call.op, "src", call.src);
-  const GroupedAxis axis = axis_of_rows(call);
+  const GroupedAxis axis = axis_of_rows(call, /*shows_groups=*/false);
   return axis.rows_out(statistic(axis.rows_in(call.src), axis.grouping(), name));
 }
 

@@ -8,6 +8,8 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/ones.h>
+#include <ATen/ops/searchsorted.h>
+#include <ATen/ops/where.h>
 #include <c10/util/accumulate.h>
 
 #include "core/checks.h"
@@ -67,7 +69,16 @@ void GroupedAxis::use_index(const Request& request, const Tensor& values, const 
   TORCH_CHECK(core::agree(keys.sym_size(-1), rows_), op, ": index of shape ", index.sym_sizes(),
               " has ", keys.sym_size(-1), " entries along dim ", dim_, ", but src of shape ",
               values.sym_sizes(), " needs ", rows_);
-  groups_ = segment::count_groups(op, keys, request.groups);
+  if (!request.shows_groups && !request.groups.has_value() && core::is_traced(keys) &&
+      !keys.is_meta()) {
+    // A tracer cannot follow a size from the data that no result has. So each group is numbered
+    // anew, by the rows that sort before it.
+    const Tensor dense = keys.contiguous();
+    keys = at::where(dense < 0, -1, at::searchsorted(std::get<0>(dense.sort(-1)), dense));
+    groups_ = rows_;
+  } else {
+    groups_ = segment::count_groups(op, keys, request.groups);
+  }
   if (keys.dim() == 2) {
     keys = segment::join_batches(op, keys, groups_, /*offsets=*/false, request.sorted);
   }

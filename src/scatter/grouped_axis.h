@@ -24,6 +24,7 @@ class GroupedAxis {
     core::OptionalSize rows;    // if absent, read from the index or indptr
     core::OptionalSize groups;  // likewise
     bool sorted;                // an index tensor must be non-decreasing
+    bool shows_groups = true;   // else the caller's tensors all have rows along dim
   };
 
   // `values` gives the device, and the sizes of the other axes.

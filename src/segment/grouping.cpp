@@ -26,6 +26,11 @@ void check_part(std::string_view op, std::string_view name, const Tensor& part,
   }
 }
 
+void check_some_group(std::string_view op, const SymInt& rows, const SymInt& groups) {
+  TORCH_CHECK(!core::known_above(rows, 0) || !core::known_equal(groups, 0), op,
+              ": every index is out of range, since there are 0 groups");
+}
+
 Grouping unpack(Grouping grouping, const Tensor& values, const PackedGrouping& packed) {
   const std::string_view op = grouping.op;
   core::check_not_negative(op, "size", grouping.rows);
@@ -40,6 +45,9 @@ Grouping unpack(Grouping grouping, const Tensor& values, const PackedGrouping& p
   TORCH_CHECK(!grouping.order.defined() ||
                   (grouping.indptr.defined() && grouping.order.scalar_type() == at::kInt),
               op, ": order must be int32, and come with an indptr");
+  if (grouping.index.defined()) {
+    check_some_group(op, grouping.rows, grouping.groups);
+  }
   check_part(op, "index", grouping.index, grouping.rows, values);
   check_part(op, "indptr", grouping.indptr, grouping.groups + 1, values);
   check_part(op, "order", grouping.order, grouping.rows, values);
@@ -215,16 +223,14 @@ Tensor join_batches(std::string_view op, const Tensor& values, const SymInt& ste
 }
 
 SymInt count_groups(std::string_view op, const Tensor& index, const core::OptionalSize& size) {
-  const bool has_rows = core::known_above(index.sym_numel(), 0);
   if (size.has_value()) {
     core::check_not_negative(op, "dim_size", *size);
-    TORCH_CHECK(!has_rows || !core::known_equal(*size, 0), op,
-                ": every index is out of range, since there are 0 groups");
+    check_some_group(op, index.sym_numel(), *size);
     return *size;
   }
   SymInt count = core::read_size(op, index, 1, "dim_size");
-  TORCH_CHECK(!has_rows || !core::known_above(1, count), op, ": index ", count - 1,
-              " is out of range: it must not be negative");
+  TORCH_CHECK(!core::known_above(index.sym_numel(), 0) || !core::known_above(1, count), op,
+              ": index ", count - 1, " is out of range: it must not be negative");
   return count;
 }
 

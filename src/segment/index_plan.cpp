@@ -39,7 +39,12 @@ Grouping sort_and_detach(const Grouping& unsorted) {
 
 // The index keeps its dtype, which must not depend on a size that may be symbolic.
 std::vector<at::Tensor> tensors_of_plan(const at::Tensor& index, core::OptionalSize dim_size) {
-  const Grouping sorted = with_indptr(checked_grouping("index_plan", index, dim_size));
+  constexpr std::string_view kOp = "index_plan";
+  core::check_index(kOp, "index", index);
+  if (!dim_size.has_value() && core::is_traced(index)) {
+    dim_size = core::read_size(kOp, index, 2, "dim_size") - 1;  // the symbol is the indptr's length
+  }
+  const Grouping sorted = with_indptr(checked_grouping(kOp, index, dim_size));
   return {index.clone(at::MemoryFormat::Contiguous), sorted.indptr, sorted.order};
 }
 

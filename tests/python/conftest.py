@@ -10,6 +10,12 @@ BUILD = Path(os.environ["OFFGRID_BUILD"]).resolve()
 torch.ops.load_library(BUILD / "lib" / "liboffgrid.so")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def empty_compiler_cache(tmp_path_factory):
+    """The compiler's cache does not notice that the library has changed."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("inductor"))
+
+
 @pytest.fixture
 def build():
     return BUILD

@@ -48,6 +48,8 @@ def scatter_samples():
     yield "index_to_indptr", (ordered, 5)
     # Sizes that come from the data, an `out`, and indices that vary along several axes or repeat.
     yield "scatter_max", (values(6, 3), index, 0)
+    yield "scatter_softmax", (values(6, 3), index, 0)
+    yield "index_plan", (index,)
     yield "gather_csr", (values(4, 3), indptr)
     yield "expand_indptr", (indptr,)
     yield "scatter_sum", (torch.randn(6, 3), index, 0, torch.randn(5, 3))
@@ -84,6 +86,8 @@ def point_samples():
     triple, stack_triple = torch.randint(9, (2, 7, 3)), torch.randint(9, (7, 3))
     yield "farthest_point_sample", (xyz, 4)
     yield "stack_farthest_point_sample", (*stack[:2], [3, 2])
+    yield "farthest_point_sample.holes", (xyz, 4, ints(1, 2), True)
+    yield "stack_farthest_point_sample.holes", (*stack[:2], [3], None, True)
     yield "ball_query", (1.5, 4, xyz, centres)
     yield "stack_ball_query", (1.5, 4, *stack)
     yield "knn", (4, xyz, centres)
@@ -134,6 +138,8 @@ def attention_samples():
     yield "block_sparse_attention", (query, key, value, blocks, is_real)
     heads_last = torch.randn(2, 70, 4, 12).transpose(1, 2).requires_grad_()
     yield "block_sparse_attention.plan", (heads_last, key, value, ops.block_layout(blocks))
+    strided = torch.randn(2, 70, 16, 4).permute(0, 3, 1, 2)
+    yield "block_sparse_attention", (strided, strided, strided, blocks.new_ones(1, 1, 3, 3))
     tokens = [values(2, 3, 100, 8) for _ in range(3)]
     yield "mra2_layout", (*tokens[:2], None, 6)
     yield "mra2_attention", (*tokens, torch.rand(2, 100) < 0.9, 6, "full")

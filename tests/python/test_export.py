@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from models import FAMILIES, Everything
-from samples import all_samples, on, overload_named
+from samples import all_samples, on, ops, overload_named
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "deploy"
@@ -45,6 +45,39 @@ def test_exports_with_dynamic_shapes(family, device):
     inputs = on(device, family.inputs(5))
     for form in [program, program.run_decompositions()]:
         assert_close(form.module()(*inputs), model(*inputs))
+
+
+class Call(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+def exported(function, *inputs):
+    """With the first axis of each input dynamic, and only inner ops left."""
+    shapes = (({0: torch.export.Dim.DYNAMIC},) * len(inputs),)
+    program = torch.export.export(Call(function), inputs, dynamic_shapes=shapes)
+    return program.run_decompositions().module()
+
+
+def test_an_exported_softmax_needs_no_size():
+    x, index = torch.randn(9, 3), torch.tensor([700, 2, 2, 5, 700, 0, 2, 41, 5])
+    softmax = exported(lambda x, index: ops.scatter_softmax(x, index, 0), x[:4], index[:4])
+    assert_close(softmax(x, index), ops.scatter_softmax(x, index, 0))
+    with pytest.raises(RuntimeError, match="out of range"):
+        softmax(x, index - 1)
+
+
+def test_an_exported_model_keeps_the_checks_of_small_sizes():
+    x, index = torch.randn(6, 3), torch.randint(4, (6,))
+    with pytest.raises(RuntimeError, match="every index is out of range"):
+        exported(lambda x, index: ops.scatter_sum(x, index, 0), x, index)(x, index - 9)
+    mlp = exported(lambda x: ops.apply_mlp(x, [torch.ones(8, 3)], [], [], [], [], "batch"), x)
+    with pytest.raises(RuntimeError, match="more than one value for each channel"):
+        mlp(x[:1])
 
 
 def deploy(build, folder, *inputs):

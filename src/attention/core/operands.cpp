@@ -54,7 +54,7 @@ void check_operand(std::string_view op, std::string_view name, const Tensor& ten
 Tensor prepared(const Tensor& tensor) {
   const Tensor cast = tensor.to(core::autocast_dtype(tensor));
   const int64_t missing = tensor.is_cuda() ? -core::fixed_size(tensor, 3) & (kVec8 - 1) : 0;
-  return addressable(missing > 0 ? at::constant_pad_nd(cast, {0, missing}) : cast);
+  return missing > 0 ? at::constant_pad_nd(cast, {0, missing}) : cast;
 }
 
 Tensor unpadded(const Tensor& output, const Tensor& value) {

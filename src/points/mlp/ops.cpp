@@ -1,10 +1,13 @@
 // The public MLPs. The first layer is linear, so wide features meet their columns of its weight
 // once for each point, before they are gathered, and not once for each slot.
+#include <algorithm>
 #include <utility>
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/_assert_async.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/full.h>
 #include <ATen/ops/linear.h>
 #include <c10/util/accumulate.h>
 
@@ -60,9 +63,16 @@ void check_layers(std::string_view op, MlpLayers layers, SymInt channels, const 
     TORCH_CHECK(has_running == layer.running_var.defined() &&
                     (has_running || layer.statistics != MlpLayer::Statistics::kRunning),
                 op, ": layer ", i, " needs both running_mean and running_var");
-    TORCH_CHECK(!core::known_equal(rows, 1) || layer.statistics != MlpLayer::Statistics::kBatch, op,
-                ": batch statistics need more than one value for each channel");
     channels = weight.sym_size(0);
+  }
+  if (std::ranges::count(layers, MlpLayer::Statistics::kBatch, &MlpLayer::statistics) > 0) {
+    constexpr std::string_view kTooFew =
+        ": batch statistics need more than one value for each channel";
+    TORCH_CHECK(!core::known_equal(rows, 1), op, kTooFew);
+    if (rows.is_symbolic()) {
+      // Export takes any symbol to exceed 1, and would drop a check of the size itself.
+      at::_assert_async(at::full({}, rows, at::kLong) != 1, c10::str(op, kTooFew));
+    }
   }
 }
 
