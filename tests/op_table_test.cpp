@@ -131,6 +131,9 @@ class OpTable : public testing::TestWithParam<std::tuple<size_t, at::DeviceType>
   static void for_each_sample(at::ScalarType dtype,
                               const std::function<void(const Sample&, const Tensors&)>& check) {
     for (const Sample& sample : row().samples()) {
+      if (!sample.has_16_bits && (dtype == at::kHalf || dtype == at::kBFloat16)) {
+        continue;
+      }
       SCOPED_TRACE(sample.label + " in " + c10::toString(dtype));
       check(sample, cast(sample.inputs, dtype, device()));
       synchronize();

@@ -8,6 +8,8 @@
 #include <c10/core/DeviceGuard.h>
 #include <torch/utils.h>
 
+#include "offgrid/runtime.h"
+
 #include "benchmark/report.h"
 #include "common/command_line.h"
 
@@ -26,6 +28,7 @@ cxxopts::Options declare_options() {
            {"scale", "Multiply each workload's size by this", examples::number_value("1"), "X"},
            {"odd", "Use sizes just off the round ones, and ragged batches"},
            {"no-tf32", "Run the tf32 rows with float32 accuracy"},
+           {"small-shared", "Keep each block within 99 KB of shared memory, as on RTX cards"},
            {"no-rivals", "Neither time libtorch nor check against it"}});
   return options;
 }
@@ -37,6 +40,8 @@ int run_rows(const cxxopts::ParseResult& arguments) {
   if (const int64_t threads = examples::integer_option(arguments, "threads", 0); threads > 0) {
     at::set_num_threads(static_cast<int>(threads));
   }
+
+  set_small_shared_memory(arguments.count("small-shared") > 0);
 
   std::vector<Row> rows = scatter_rows();
   std::ranges::move(graph_rows(), std::back_inserter(rows));

@@ -63,7 +63,8 @@ Sample described_contraction(bool transposes) {
                     plain::contract(in[0], plan.psi(), transposes ? fine : coarse, transposes)};
               },
           .keywords = small_plan_keywords(fine, coarse, transposes),
-          .overload = "plan"};
+          .overload = "plan",
+          .has_16_bits = false};
 }
 
 std::vector<Sample> contractions(bool transposes) {

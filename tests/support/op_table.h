@@ -25,6 +25,8 @@ struct Sample {
   std::function<Keywords(const Tensors&)> keywords_from_inputs;  // more of them, or null
   std::string overload;
   bool callable_by_name = true;
+  bool has_16_bits =
+      true;  // else a constant of the op is rounded too, and the family's tests check that
   bool reads_size_from_data = false;  // so it can be neither captured nor run on Meta
 };
 
