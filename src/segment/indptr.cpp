@@ -21,6 +21,11 @@ Tensor as_index(std::string_view op, std::string_view name, const Tensor& tensor
   return core::dense(tensor.element_size() < 4 ? tensor.to(at::kInt) : tensor);
 }
 
+void check_has_entries(std::string_view op, const Tensor& indptr) {
+  TORCH_CHECK(!core::known_equal(indptr.sym_numel(), 0), op,
+              ": indptr must have at least one entry, but is empty");
+}
+
 std::string_view expansion_name(bool ranks) { return ranks ? "indptr_edge_ids" : "expand_indptr"; }
 
 // Each row gets its group's value, which is by default the group's number. With `ranks` it gets
@@ -31,6 +36,7 @@ Tensor expand_rows(const Tensor& indptr, const OptionalTensor& per_group, SymInt
   const std::string_view op = expansion_name(ranks);
   const std::string_view name = ranks ? "offset" : "node_ids";
   const Tensor offsets = as_index(op, "indptr", indptr);
+  check_has_entries(op, indptr);
   const SymInt groups = offsets.sym_numel() - 1;
   Tensor values;
   if (per_group.has_value()) {
@@ -47,7 +53,6 @@ Tensor expand_rows(const Tensor& indptr, const OptionalTensor& per_group, SymInt
   core::Launch launch(op, indptr.device());
   Tensor out = core::allocate({rows}, dtype, indptr.device());
   if (!out.is_meta()) {
-    TORCH_CHECK(groups >= 0, op, ": indptr must have at least one entry, but is empty");
     launch(ExpandParams{.segments = {.indptr = core::index_view(offsets),
                                      .rows = out.numel(),
                                      .groups = core::fixed(groups),
@@ -66,8 +71,7 @@ Tensor expand(const Tensor& indptr, std::optional<at::ScalarType> dtype,
   const std::string_view op = expansion_name(kRanks);
   core::check_one_dimensional(op, "indptr", indptr);
   core::check_integer(op, "indptr", indptr.scalar_type());
-  TORCH_CHECK(!core::known_equal(indptr.sym_numel(), 0), op,
-              ": indptr must have at least one entry, but is empty");
+  check_has_entries(op, indptr);
   const SymInt rows = output_size.has_value()
                           ? *output_size
                           : core::read_size(op, indptr.select(0, -1), 0, "output_size");

@@ -28,7 +28,7 @@ class DropIn : public DeviceTest {
   static constexpr int64_t kGroups = 5;
 
   // Runs `body` from a saved model, often enough for TorchScript to optimise it.
-  [[nodiscard]] c10::IValue run(const std::string& body, const Tensor& x) const {
+  static c10::IValue run(const std::string& body, const Tensor& x) {
     jit::Module model("Model");
     model.define("def forward(self, x, index, indptr):\n  " + body + "\n",
                  std::make_shared<TorchScatterResolver>());
@@ -42,7 +42,7 @@ class DropIn : public DeviceTest {
     return result;
   }
 
-  void expect_same(const std::string& call, const Tensor& x, const Tensor& expected) const {
+  static void expect_same(const std::string& call, const Tensor& x, const Tensor& expected) {
     SCOPED_TRACE(call);
     const Tensor actual = run("return torch_scatter." + call, x).toTensor();
     EXPECT_TRUE(close(actual, expected, 1e-12, 1e-12));

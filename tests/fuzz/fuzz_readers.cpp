@@ -5,6 +5,7 @@
 #include <iostream>
 #include <map>
 
+#include <ATen/TensorOperators.h>
 #include <ATen/core/Tensor.h>
 
 #include "offgrid/io/node_dataset.h"

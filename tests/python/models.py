@@ -1,5 +1,7 @@
 """A small model for each family. `inputs(size)` differ in every axis that `dynamic` names."""
 
+import itertools
+
 import torch
 from torch import nn
 from torch.export import Dim
@@ -50,7 +52,7 @@ class Graph(nn.Module):
 class SharedMlp(nn.Module):
     def __init__(self, *widths):
         super().__init__()
-        pairs = zip(widths, widths[1:], strict=False)
+        pairs = itertools.pairwise(widths)
         self.linears = nn.ModuleList(nn.Linear(*pair, bias=False) for pair in pairs)
         self.norms = nn.ModuleList(nn.BatchNorm1d(width) for width in widths[1:])
 

@@ -1,5 +1,7 @@
 """Arguments for each public overload. A sample is made on the CPU, and moved by `on`."""
 
+import itertools
+
 import torch
 from torch.utils._pytree import tree_map_only
 
@@ -73,7 +75,7 @@ def graph_samples():
 
 def layers(channels, statistics):
     widths = [channels, 6, 4]
-    weights = [values(out, inputs) for inputs, out in zip(widths, widths[1:], strict=False)]
+    weights = [values(out, inputs) for inputs, out in itertools.pairwise(widths)]
     gammas, betas = ([values(out) for out in widths[1:]] for _ in range(2))
     means, variances = ([torch.rand(out) + 0.5 for out in widths[1:]] for _ in range(2))
     return weights, gammas, betas, means, variances, statistics

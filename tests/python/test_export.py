@@ -41,7 +41,9 @@ def test_compiles_once_for_all_sizes_with_backward(device):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_exports_with_dynamic_shapes(family, device):
     model = family().to(device).eval()
-    program = torch.export.export(model, on(device, family.inputs(3)), dynamic_shapes=family.dynamic)
+    program = torch.export.export(
+        model, on(device, family.inputs(3)), dynamic_shapes=family.dynamic
+    )
     inputs = on(device, family.inputs(5))
     for form in [program, program.run_decompositions()]:
         assert_close(form.module()(*inputs), model(*inputs))

@@ -53,7 +53,8 @@ struct FusedMlp : core::Function<FusedMlp> {
       tensors.push_back(tensor.value_or(Tensor()));
     }
     context->save_for_backward(std::move(tensors));
-    core::Saved<PackedProblem>::put(context, {.settings = std::move(packed.settings),
+    core::Saved<PackedProblem>::put(context, {.read = OptionalTensors(),
+                                              .settings = std::move(packed.settings),
                                               .rates = std::move(packed.rates),
                                               .op = packed.op});
     return outputs.result;

@@ -241,6 +241,7 @@ TORCH_LIBRARY_FRAGMENT(offgrid, library) {
 
 PackedProblem PackedProblem::of(Problem problem) {
   PackedProblem packed{
+      .read = OptionalTensors(),
       .settings = {static_cast<int64_t>(problem.pool), problem.is_stack ? 1 : 0, problem.clouds,
                    problem.cloud_rows, problem.allows_tf32 ? 1 : 0, 0},
       .op = core::lasting_name(problem.op)};

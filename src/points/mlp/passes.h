@@ -16,7 +16,7 @@ struct PackedProblem {
   static PackedProblem of(Problem problem);
   [[nodiscard]] Problem unpack() const;
 
-  OptionalTensors read = OptionalTensors();
+  OptionalTensors read;
   std::vector<at::Tensor> updated;  // the statistics of layers that use the batch
   std::vector<SymInt> settings;
   std::vector<double> rates;
