@@ -15,6 +15,9 @@ using core::variable_list;
 
 // `rows` are dense and the caller's own.
 Tensor clear_holes(std::string_view op, Tensor rows, const Tensor& xyz) {
+  if (rows.is_meta()) {
+    return rows;
+  }
   if (rows.requires_grad() || core::is_traced(rows)) {
     return rows.masked_fill(xyz.isfinite().all(-1).logical_not_().view({-1, 1}), 0);
   }

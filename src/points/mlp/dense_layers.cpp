@@ -24,17 +24,27 @@ using ops::MlpLayer;
 
 Tensor layer_in_plain_ops(const Tensor& x, const MlpLayer& layer) {
   const Tensor z = layer.weight.defined() ? at::linear(x, layer.weight.flatten(1)) : x;
-  if (layer.statistics == MlpLayer::Statistics::kNone) {
+  // Without Python, batch_norm and relu take no Meta tensors. Neither changes a shape.
+  if (layer.statistics == MlpLayer::Statistics::kNone || z.is_meta()) {
     const Tensor scaled = layer.gamma.defined() ? z * layer.gamma : z;
-    return (layer.beta.defined() ? scaled + layer.beta : scaled).relu();
+    const Tensor shifted = layer.beta.defined() ? scaled + layer.beta : scaled;
+    return z.is_meta() ? shifted : shifted.relu();
   }
   const bool uses_batch = layer.statistics == MlpLayer::Statistics::kBatch;
   if (uses_batch && layer.num_batches_tracked.defined()) {
     layer.num_batches_tracked.add_(1);
   }
-  return at::batch_norm(z, layer.gamma, layer.beta, layer.running_mean, layer.running_var,
-                        uses_batch, layer.momentum, layer.eps, /*cudnn_enabled=*/false)
-      .relu_();
+  // On the CPU, batch_norm's backward pass ignores the strides of its vectors.
+  const Tensor mean = core::dense(layer.running_mean);
+  const Tensor variance = core::dense(layer.running_var);
+  const Tensor y =
+      at::batch_norm(z, core::dense(layer.gamma), core::dense(layer.beta), mean, variance,
+                     uses_batch, layer.momentum, layer.eps, /*cudnn_enabled=*/false);
+  if (uses_batch && (!mean.is_same(layer.running_mean) || !variance.is_same(layer.running_var))) {
+    layer.running_mean.copy_(mean);
+    layer.running_var.copy_(variance);
+  }
+  return y.relu_();
 }
 
 Tensor pooled(const Tensor& y, Pool pool) {
