@@ -89,6 +89,7 @@ def test_out_is_written_and_not_returned():
     assert result.data_ptr() != out.data_ptr()
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "save"), reason="this torch cannot save TorchScript")
 def test_torchscript_may_pass_an_optional_out():
     def pool(src, index, out: torch.Tensor | None, size: int):
         return torch.ops.offgrid.scatter_max(src, index, 0, out, size)[0]
