@@ -49,28 +49,31 @@ class Reductions {
       : library_(&library), parameters_(std::move(parameters)), make_(make) {}
 
   void plain(std::string_view op, std::string_view name) const {
-    define(op, ") -> Tensor",
-           [=, make = make_](Args... args) { return reduce(by_name(make(op, args...)), name); });
+    define(op, ") -> Tensor", [=, make = make_](Args... args) {
+      return reduce(by_name(make(op, std::forward<Args>(args)...)), name);
+    });
   }
 
   void with_options(std::string_view op, std::string_view name) const {
     define(op, c10::str(kOptions, ") -> Tensor"),
            [=, make = make_](Args... args, bool last_tie, Fill fill) {
-             return reduce(by_name(make(op, args...)), name, options_of(last_tie, fill));
+             return reduce(by_name(make(op, std::forward<Args>(args)...)), name,
+                           options_of(last_tie, fill));
            });
   }
 
   void with_arg(std::string_view op, std::string_view name) const {
     define(op, c10::str(kOptions, ") -> (Tensor, Tensor)"),
            [=, make = make_](Args... args, bool last_tie, Fill fill) {
-             return reduce_with_arg(by_name(make(op, args...)), name, options_of(last_tie, fill));
+             return reduce_with_arg(by_name(make(op, std::forward<Args>(args)...)), name,
+                                    options_of(last_tie, fill));
            });
   }
 
   void any(std::string_view op) const {
     define(op, c10::str(", str reduce='sum'", kOptions, ") -> Tensor"),
            [=, make = make_](Args... args, std::string_view name, bool last_tie, Fill fill) {
-             return reduce(by_name(make(op, args...)), checked_reduce(op, name),
+             return reduce(by_name(make(op, std::forward<Args>(args)...)), checked_reduce(op, name),
                            options_of(last_tie, fill));
            });
   }
