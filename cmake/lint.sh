@@ -33,7 +33,8 @@ lenient=-Wno-unknown-warning-option
 header=CMakeFiles/offgrid_header.dir/cmake_pch.hxx.gch
 command=$(ninja -C "$build" -t commands $header | tail -1)
 (cd "$build" && rm -f $header &&
-  eval "clang++-$version ${command#* } -fpch-instantiate-templates $lenient")
+  eval "clang++-$version ${command#* } -fpch-instantiate-templates $lenient") &
+precompiling=$!
 
 status=0
 if grep -q '^OFFGRID_CUDA:BOOL=ON' "$build/CMakeCache.txt"; then
@@ -45,6 +46,7 @@ if grep -q '^OFFGRID_CUDA:BOOL=ON' "$build/CMakeCache.txt"; then
 else
   mapfile -t files < <(printf '%s\n' "${files[@]}" | grep -v '/cuda_')
 fi
+wait $precompiling
 matching '\.cpp$' | units | tidy -p "$build" --extra-arg=$lenient \
   --checks=-bugprone-suspicious-include || status=1
 ((status != 0)) || echo "lint: ${#files[@]} files are clean"
