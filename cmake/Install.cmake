@@ -3,7 +3,7 @@
 include(CMakePackageConfigHelpers)
 
 set(package_folder lib/cmake/offgrid)
-set(libraries offgrid offgrid_dropin offgrid_io offgrid_train)
+set(libraries offgrid offgrid_dropin offgrid_io offgrid_models offgrid_train)
 set(programs)
 if(OFFGRID_EXAMPLES)
   set(programs train_graph train_points train_sphere train_text)

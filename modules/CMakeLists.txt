@@ -4,7 +4,7 @@ function(offgrid_modules family)
   offgrid_configure_host(offgrid_${family}_modules)
 endfunction()
 
-offgrid_modules(attention attention/layers.cpp)
+offgrid_modules(attention attention/decoder.cpp attention/layers.cpp attention/neighborhood.cpp)
 offgrid_modules(graph
   graph/gat_conv.cpp graph/gcn_conv.cpp graph/gin_conv.cpp graph/parts.cpp graph/sage_conv.cpp)
 offgrid_modules(points points/grouping.cpp points/layers.cpp points/pointnet2.cpp)

@@ -1,4 +1,4 @@
-set(families core segment spatial scatter graph points sphere attention)
+set(families core segment spatial scatter graph points sphere attention transformer)
 foreach(family IN LISTS families)
   add_subdirectory(${family})
 endforeach()
@@ -29,3 +29,4 @@ target_link_libraries(offgrid_static INTERFACE
 add_subdirectory(dropin)
 add_subdirectory(io)
 add_subdirectory(train)
+add_subdirectory(${PROJECT_SOURCE_DIR}/modules/models ${PROJECT_BINARY_DIR}/models)

@@ -11,6 +11,13 @@ offgrid_example(offgrid_tests
   core/faults_test.cpp
   core/kernel_choice_test.cpp
   core/layering_test.cpp
+  decoder/attention_rows.cpp
+  decoder/kernels_test.cpp
+  decoder/model_test.cpp
+  decoder/plain.cpp
+  decoder/reference_ops.cpp
+  decoder/semantics_test.cpp
+  decoder/transformer_rows.cpp
   dropin/torch_scatter_test.cpp
   examples/docs_test.cpp
   examples/loop_test.cpp

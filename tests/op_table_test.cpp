@@ -31,6 +31,8 @@ const std::vector<OpRow>& table() {
     std::ranges::move(point_rows(), std::back_inserter(all));
     std::ranges::move(sphere_rows(), std::back_inserter(all));
     std::ranges::move(attention_rows(), std::back_inserter(all));
+    std::ranges::move(decoder_attention_rows(), std::back_inserter(all));
+    std::ranges::move(transformer_rows(), std::back_inserter(all));
     return all;
   }();
   return rows;
@@ -110,7 +112,8 @@ Tensors call_by_name(const std::string& name, const Sample& sample, const Tensor
   op.callBoxed(stack);
   Tensors results;
   for (const c10::IValue& value : stack) {
-    results.push_back(value.toTensor());
+    std::ranges::move(value.isTensor() ? Tensors{value.toTensor()} : value.toTensorVector(),
+                      std::back_inserter(results));
   }
   return results;
 }
@@ -207,7 +210,9 @@ TEST_P(OpTable, WorksUnderAutocastAndInferenceMode) {
           c10::make_scope_exit([] { at::autocast::set_autocast_enabled(device().type(), false); });
       const Tensors actual = run_both_ways(sample, inputs);
       if (row().follows_autocast) {
-        EXPECT_EQ(actual.front().scalar_type(), at::autocast::get_autocast_dtype(device().type()));
+        EXPECT_EQ(
+            actual.front().scalar_type(),
+            row().widens_result ? at::kFloat : at::autocast::get_autocast_dtype(device().type()));
         EXPECT_TRUE(close(actual.front(), expected.front(), 0.05, 0.05));
       } else {
         expect_same_float32(actual, expected);

@@ -1,40 +1,24 @@
 #include <algorithm>
-#include <cmath>
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
-#include <ATen/ops/cat.h>
 #include <ATen/ops/dropout.h>
 #include <ATen/ops/gelu.h>
 
 #include "offgrid/nn/attention.h"
+
+#include "heads.h"
 
 namespace offgrid::nn {
 namespace {
 
 using at::Tensor;
 
-void check_heads(const char* module, int64_t features, int64_t heads, bool rotary) {
-  constexpr int64_t kLargestHead = 256;
-  TORCH_CHECK(heads > 0 && features > 0 && features % heads == 0, module, ": the ", features,
-              " features must be a positive multiple of the ", heads, " heads");
-  TORCH_CHECK(features / heads <= kLargestHead && (!rotary || features / heads % 2 == 0), module,
-              ": the head size is ", features / heads, ", but must be at most ", kLargestHead,
-              rotary ? ", and even for rotary positions" : "");
+Tensor rotate_from(const Tensor& x, int64_t first_position, const ops::RotaryOptions& options) {
+  const Tensor positions =
+      at::arange(first_position, first_position + x.size(2), x.options().dtype(at::kLong));
+  return ops::rotary(x, positions.unsqueeze(0), options);
 }
-
-// [B, L, E] -> [B, heads, L, D], as a view of the projection.
-Tensor heads_of(const char* module, torch::nn::Linear& projection, const Tensor& x,
-                int64_t head_size) {
-  const int64_t features = projection->options.in_features();
-  TORCH_CHECK(x.dim() == 3 && x.size(2) == features, module, ": the input must be [B, L, ",
-              features, "], but has shape ", x.sizes());
-  return projection(x)
-      .unflatten(2, {projection->options.out_features() / head_size, head_size})
-      .transpose(1, 2);
-}
-
-Tensor joined_heads(const Tensor& heads) { return heads.transpose(1, 2).flatten(2); }
 
 torch::nn::Linear mra_linear(const MraOptions& options, int64_t inputs, int64_t outputs) {
   torch::nn::Linear linear(inputs, outputs);
@@ -60,18 +44,7 @@ int64_t budget_of(const MraOptions& options) {
 Tensor rotate_positions(const Tensor& x, int64_t first_position) {
   TORCH_CHECK(x.dim() == 4 && x.size(3) % 2 == 0,
               "rotate_positions: x must be [B, H, L, D] with an even D, but has shape ", x.sizes());
-  const int64_t half = x.size(3) / 2;
-  // float32 would put an error of a hundredth into the angles of distant tokens.
-  const auto exact = x.options().dtype(at::kDouble);
-  const Tensor angles =
-      at::arange(first_position, first_position + x.size(2), exact).unsqueeze(1) *
-      (at::arange(half, exact) * (-std::log(10000.0) / static_cast<double>(half))).exp();
-  const Tensor sines = angles.sin();
-  const Tensor pairs = x.unflatten(3, {2, half});
-  const Tensor signed_sines =
-      at::cat({-sines, sines}, 1).unflatten(1, {2, half}).to(x.scalar_type());
-  return (pairs * angles.cos().unsqueeze(1).to(x.scalar_type()) + pairs.flip(3) * signed_sines)
-      .flatten(3);
+  return rotate_from(x, first_position, {});
 }
 
 BlockSparseAttentionImpl::BlockSparseAttentionImpl(BlockSparseAttentionOptions options_)
@@ -82,9 +55,7 @@ BlockSparseAttentionImpl::BlockSparseAttentionImpl(BlockSparseAttentionOptions o
 void BlockSparseAttentionImpl::reset() {
   check_heads("BlockSparseAttention", options.embed_dim(), options.num_heads(), options.rotary());
   const int64_t key_heads = options.num_key_value_heads().value_or(options.num_heads());
-  TORCH_CHECK(key_heads > 0 && options.num_heads() % key_heads == 0,
-              "BlockSparseAttention: num_key_value_heads (", key_heads, ") must divide num_heads (",
-              options.num_heads(), ")");
+  check_groups("BlockSparseAttention", options.num_heads(), key_heads);
   const auto add = [&](const char* name, int64_t heads) {
     const int64_t outputs = options.embed_dim() / options.num_heads() * heads;
     return register_module(
@@ -117,7 +88,7 @@ Tensor BlockSparseAttentionImpl::attend(const Tensor& x, const Tensor& memory,
                                   options.embed_dim() / options.num_heads());
     // Sequences are aligned at their ends, as for `causal`.
     return has_position && options.rotary()
-               ? rotate_positions(split, memory.size(1) - tokens.size(1))
+               ? rotate_from(split, memory.size(1) - tokens.size(1), options.rotary_options())
                : split;
   };
   const Tensor keys = heads(k_proj, memory, true);

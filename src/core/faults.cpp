@@ -61,6 +61,24 @@ std::string cause(const kernel::Fault& fault) {
     case FaultKind::kNegativeMask:
       return c10::str("the mask has the negative value ", value, " at position ", position,
                       ". Pass mask == 0 for an additive mask");
+    case FaultKind::kFirstDocument:
+      return c10::str("cu_seqlens must start at 0, but starts at ", value);
+    case FaultKind::kDocumentsFall:
+      return c10::str("cu_seqlens falls: ", value, " at position ", position, " follows ", limit);
+    case FaultKind::kDocumentPastEnd:
+      return c10::str("cu_seqlens has ", value, " at position ", position, ", but there are only ",
+                      limit, " tokens");
+    case FaultKind::kBlockOutsideDocument:
+      return c10::str("block ", value, " at position ", position,
+                      " of block_indices is outside its document, which has ", limit, " blocks");
+    case FaultKind::kCacheFull:
+      return c10::str("the cache is full: sample ", position, " needs ", value, " slots, but has ",
+                      limit);
+    case FaultKind::kNegativeLength:
+      return c10::str("cache_seqlens has the negative length ", value, " for sample ", position);
+    case FaultKind::kUnknownToken:
+      return c10::str("token ", value, " at position ", position, " is outside the vocabulary of ",
+                      limit);
   }
   return "unknown fault";
 }

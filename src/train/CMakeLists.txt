@@ -2,6 +2,7 @@ offgrid_family(training
   HOST
     autocast.cpp
     backends.cpp
+    captured_call.cpp
     captured_step.cpp
     checkpoint.cpp
     data_order.cpp

@@ -2,30 +2,18 @@
 
 #include <cmath>
 
+#include "decoder/plain.h"
+
 namespace offgrid::test::plain {
 namespace {
 
 constexpr int64_t kBlock = 32;
-
-// The same roundings as cuBLAS's 16-bit kernels, which crash compute-sanitizer's racecheck.
-Tensor product(const Tensor& left, const Tensor& right) {
-  const at::ScalarType sums = at::promote_types(left.scalar_type(), at::kFloat);
-  return left.to(sums).matmul(right.to(sums)).to(left.scalar_type());
-}
 
 Tensor by_token(const Tensor& table, int64_t block_size, int64_t queries, int64_t keys) {
   const auto blocks = [&](int64_t length) {
     return at::arange(length, table.options().dtype(at::kLong)).floor_divide(block_size);
   };
   return table.index_select(2, blocks(queries)).index_select(3, blocks(keys));
-}
-
-// The weights, which are 0 in a row that sees nothing, and lse.
-std::pair<Tensor, Tensor> softmax(const Tensor& scores, const Tensor& seen) {
-  const Tensor is_empty = seen.any(3, true).logical_not();
-  const Tensor masked = scores.masked_fill(seen.logical_not(), -kInf).masked_fill(is_empty, 0);
-  return {masked.softmax(3).masked_fill(is_empty, 0),
-          masked.logsumexp(3).masked_fill(is_empty.squeeze(3), -kInf)};
 }
 
 // [B, 1, L, 1]
@@ -49,18 +37,23 @@ Tensor coarse_logits(const Tensor& query, const Tensor& key, const Tensor& real)
 
 }  // namespace
 
+Tensor product(const Tensor& left, const Tensor& right) {
+  const at::ScalarType sums = at::promote_types(left.scalar_type(), at::kFloat);
+  return left.to(sums).matmul(right.to(sums)).to(left.scalar_type());
+}
+
+std::pair<Tensor, Tensor> softmax(const Tensor& scores, const Tensor& seen) {
+  const Tensor is_empty = seen.any(3, true).logical_not();
+  const Tensor masked = scores.masked_fill(seen.logical_not(), -kInf).masked_fill(is_empty, 0);
+  return {masked.softmax(3).masked_fill(is_empty, 0),
+          masked.logsumexp(3).masked_fill(is_empty.squeeze(3), -kInf)};
+}
+
 Tensors attention(const Tensor& query, const Tensor& key, const Tensor& value,
                   const Tensor& block_mask, int64_t block_size,
                   const ops::AttentionOptions& options, const Tensor& kept) {
-  const int64_t group = query.size(1) / key.size(1);
-  const Tensor scores = product(query, key.repeat_interleave(group, 1).mT()) *
-                        options.scale.value_or(1 / std::sqrt(query.size(3)));
-  Tensor seen = by_token(block_mask, block_size, query.size(2), key.size(2)) &
-                real_tokens(key, options.key_mask.value_or(Tensor())).mT();
-  seen = options.causal ? seen.tril(key.size(2) - query.size(2)) : seen;
-  const auto [weights, lse] = softmax(scores, seen);
-  return {product(kept.defined() ? weights * kept : weights, value.repeat_interleave(group, 1)),
-          lse};
+  return exact(query, key, value, options,
+               by_token(block_mask, block_size, query.size(2), key.size(2)), kept);
 }
 
 Tensor selection(const Tensor& query, const Tensor& key, const Tensor& mask, const Mra& mra) {

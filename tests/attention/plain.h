@@ -7,6 +7,12 @@
 
 namespace offgrid::test::plain {
 
+// The same roundings as cuBLAS's 16-bit kernels, which crash compute-sanitizer's racecheck.
+Tensor product(const Tensor& left, const Tensor& right);
+
+// The weights, which are 0 in a row that sees nothing, and lse.
+std::pair<Tensor, Tensor> softmax(const Tensor& scores, const Tensor& seen);
+
 // The output and lse. `kept` multiplies the weights, as dropout does.
 Tensors attention(const Tensor& query, const Tensor& key, const Tensor& value,
                   const Tensor& block_mask, int64_t block_size,

@@ -150,8 +150,8 @@ TEST_P(Attention, TakesSlicesSumsAndALossOnLseAlone) {
   const Tensor key = longer.slice(2, 7, 60);
   const BlockLayout layout = BlockLayout::sliding_window({40, 53, 16, device()}, 5);
   const auto [output, lse] = ops::block_sparse_attention(query, key, key, layout, {.scale = -0.5});
-  const Tensors expected =
-      plain::attention(query, key, key, layout.block_mask(), 16, {.scale = -0.5});
+  const Tensors expected = plain::attention(query, key, key, layout.block_mask(), 16,
+                                            {.scale = -0.5, .window_left = 5, .window_right = 5});
   EXPECT_TRUE(
       close(gradient(output, longer, true), gradient(expected[0], longer, true), 1e-4, 1e-4));
   EXPECT_TRUE(close(gradient(lse, longer), gradient(expected[1], longer), 1e-4, 1e-4));

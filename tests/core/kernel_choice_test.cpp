@@ -58,7 +58,7 @@ class CudaKernelChoice : public testing::Test {
     const auto layout = ops::BlockLayout::global_tokens({256, 256, block, at::kCUDA}, 256);
     Names patterns;
     for (const char* pass : {"Forward", "Dq", "Dkv"}) {
-      patterns.push_back(c10::str("attention_", kernel, "<[a-z:]*", pass, "Params,.*", pipeline));
+      patterns.push_back(c10::str("attention_", kernel, "<.*", pass, "Params,.*", pipeline));
     }
     expect_kernels([&] { return std::get<0>(ops::block_sparse_attention(x, x, x, layout)); },
                    patterns);
@@ -69,6 +69,12 @@ TEST_F(CudaKernelChoice, GivesAttentionIn16BitsItsFastestPipeline) {
   for (const auto& [head_dim, padded] :
        {std::pair{32, 32}, {33, 64}, {64, 64}, {65, 128}, {128, 128}, {129, 256}}) {
     for (const int64_t block : {16, 32, 64, 128}) {
+      if (is_on_hopper() && block == 128) {
+        const std::string sizes = c10::str(">, ", std::max(padded, 64), ", true, true>");
+        expect_attention(at::kHalf, head_dim, block, "specialized", ":Half" + sizes);
+        expect_attention(at::kBFloat16, head_dim, block, "specialized", "BFloat16" + sizes);
+        continue;
+      }
       const bool uses_tma = is_on_hopper() && block >= 32 && head_dim > 32 && head_dim <= 128;
       // Two tiles to a step are what wgmma multiplies.
       const std::string sizes = uses_tma ? c10::str(", ", padded, ", ", block >= 64 ? 2 : 1, ">")

@@ -9,7 +9,8 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
 # Between them, these use every function that has such a branch.
-for source in src/points/cuda/{sample,scatter_add}.cu src/attention/mra/cuda/primitives.cu; do
+for source in src/points/cuda/{sample,scatter_add}.cu src/attention/mra/cuda/primitives.cu \
+  tests/package/mbarrier_wait.cu; do
   "$nvcc" -std=c++17 -arch=sm_80 -Werror=all-warnings -Isrc -MMD -MF "$work/${source##*/}.d" \
     -cubin -o "$work/out.cubin" "$source"
 done

@@ -154,7 +154,38 @@ def attention_samples():
     yield "mra_index_max", (values(2, 32, 5), pairs, 3, 4)
 
 
+def decoder_samples():
+    query, key, value = values(1, 4, 40, 8), values(1, 2, 40, 8), values(1, 2, 40, 6)
+    offsets = ints(0, 13, 13, 38)
+    numbers = (True, 9, -1, 2, None, 3.0, 0.0)
+    yield "exact_attention", (query, key, value, *numbers, values(1, 4, 40), values(4))
+    ranges = torch.randint(40, (1, 40, 2))
+    yield "exact_attention", (query, key, value, *numbers, None, None, offsets, offsets, ranges)
+    caches = (torch.randn(2, 2, 30, 8), torch.randn(2, 2, 30, 8), ints(4, 20))
+    new = [torch.randn(2, heads, 3, 8) for heads in (4, 2, 2)]
+    yield "cached_attention", (new[0], *caches)
+    yield "cached_attention", (new[0], *(cache.clone() for cache in caches), *new[1:])
+    yield "selected_attention", (query, key, value, torch.randint(-1, 5, (1, 2, 40, 3)), 8)
+    gates = [values(1, 4, 40) for _ in range(3)]
+    yield "nsa_attention", (query, key, value, *gates, 4, 4, 6, None, offsets)
+    yield "nsa_block_indices", (query, key, 4, 4)
+    yield "moba_attention", (query, key, value, 8, 2)
+    yield "moba_block_indices", (query, key, 8, 2, None, offsets)
+    grid = [values(2, 5, 6, 2, 8) for _ in range(3)]
+    yield "neighborhood_attention", (*grid, [3, 2], [1, 2], [1], [True, False])
+    yield "rotary", (query, torch.arange(40).unsqueeze(0), 500.0, 4)
+    x, other, weight = values(2, 5, 8), values(2, 5, 8), values(11, 8)
+    yield "rms_norm", (x, values(8))
+    yield "add_rms_norm", (x, other, values(8))
+    yield "swiglu", (x, other)
+    yield "swiglu_linear", (x, other, weight)
+    yield "linears", (x, [weight, values(3, 8)], [None, values(3)])
+    yield "linears", (torch.randn(2, 8), [torch.randn(5, 8)], [torch.randn(5)])
+    yield "embedding", (weight, torch.randint(11, (2, 5)), 3)
+    yield "linear_cross_entropy", (x, weight, torch.randint(11, (2, 5)))
+
+
 def all_samples():
     torch.manual_seed(0)
     families = [scatter_samples, graph_samples, point_samples, sphere_samples, attention_samples]
-    return [sample for family in families for sample in family()]
+    return [sample for family in [*families, decoder_samples] for sample in family()]

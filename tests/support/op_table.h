@@ -42,6 +42,7 @@ struct OpRow {
   std::function<std::vector<Sample>()> samples;
   std::vector<BadInput> bad_inputs;
   bool follows_autocast = false;      // else it keeps its dtype
+  bool widens_result = false;         // to float32, even under autocast
   bool has_second_derivative = true;  // else asking for one throws
   bool takes_negatives = true;
 };
@@ -52,5 +53,7 @@ std::vector<OpRow> graph_rows();
 std::vector<OpRow> point_rows();
 std::vector<OpRow> sphere_rows();
 std::vector<OpRow> attention_rows();
+std::vector<OpRow> decoder_attention_rows();
+std::vector<OpRow> transformer_rows();
 
 }  // namespace offgrid::test

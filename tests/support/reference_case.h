@@ -60,5 +60,6 @@ ReferenceFamily scatter_reference();
 ReferenceFamily points_reference();
 ReferenceFamily sphere_reference();
 ReferenceFamily attention_reference();
+ReferenceFamily decoder_reference();
 
 }  // namespace offgrid::test

@@ -19,11 +19,12 @@
 
 #include "offgrid/nn/list_of.h"
 #include "offgrid/ops/attention.h"
+#include "offgrid/ops/transformer.h"
 
 namespace offgrid::nn {
 
 /// Rotary positions for [B, H, L, D] with an even D: features d and d + D / 2 of the token at
-/// position p turn by the angle p 10000^(-2 d / D).
+/// position p turn by the angle p 10000^(-2 d / D). ops::rotary has the other forms.
 at::Tensor rotate_positions(const at::Tensor& x, int64_t first_position = 0);
 
 struct BlockSparseAttentionOptions {
@@ -36,13 +37,15 @@ struct BlockSparseAttentionOptions {
   TORCH_ARG(int64_t, num_heads);
   /// A divisor of num_heads, for grouped-query attention.
   TORCH_ARG(std::optional<int64_t>, num_key_value_heads);
-  /// The layout that `forward` uses. By default, a sliding window of 256 tokens.
+  /// The layout that `forward` uses. By default, 256 tokens on each side of the query.
   TORCH_ARG(Pattern, pattern);
   TORCH_ARG(int64_t, block_size) = 32;
   TORCH_ARG(bool, causal) = false;
   TORCH_ARG(double, dropout) = 0;
   TORCH_ARG(bool, bias) = true;
   TORCH_ARG(bool, rotary) = false;
+  /// The base and the form of the rotation.
+  TORCH_ARG(ops::RotaryOptions, rotary_options);
 };
 
 /// Multi-head attention with the projections q_proj, k_proj, v_proj and out_proj.

@@ -2,10 +2,12 @@
 #pragma once
 
 #include <functional>
-#include <memory>
+#include <optional>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
+
+#include "offgrid/train/captured_call.h"
 
 namespace offgrid::train {
 
@@ -22,20 +24,15 @@ namespace offgrid::train {
 class CapturedStep {
  public:
   CapturedStep(std::vector<at::Tensor> parameters, std::function<at::Tensor()> loss);
-  ~CapturedStep();
-  CapturedStep(CapturedStep&&) noexcept;
-  CapturedStep& operator=(CapturedStep&&) noexcept;
 
   at::Tensor operator()();
 
  private:
-  struct Recording;
-
-  at::Tensor run_eagerly();
-
   std::vector<at::Tensor> parameters_;
   std::function<at::Tensor()> loss_;
-  std::unique_ptr<Recording> recording_;
+  std::optional<CapturedCall> call_;  // made at the first step, since the model may yet move
+  at::Tensor result_;
+  std::vector<at::Tensor> gradients_;
 };
 
 }  // namespace offgrid::train

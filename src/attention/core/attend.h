@@ -2,7 +2,6 @@
 #pragma once
 
 #include <memory>
-#include <string_view>
 #include <tuple>
 
 #include <ATen/core/Tensor.h>
@@ -28,21 +27,8 @@ class PriorAttention {
       const Results& results, const at::Tensor& mask) const = 0;
 };
 
-struct Pattern {
-  std::string_view op;
-  at::Tensor by_query;
-  at::Tensor by_key;  // if undefined, the backward pass makes it
-  int64_t block_size = kTile;
-  bool causal = false;
-  double scale = 1;
-  double dropout = 0;
-  bool masks_queries = false;                     // with the keys' mask
-  std::shared_ptr<const PriorAttention> initial;  // or null
-};
-
-// The output and lse. `mask` may be undefined.
-std::tuple<at::Tensor, at::Tensor> attend(const at::Tensor& query, const at::Tensor& key,
-                                          const at::Tensor& value, const at::Tensor& mask,
-                                          const Pattern& pattern);
+// The output and lse. `prior` may be null.
+std::tuple<at::Tensor, at::Tensor> attend(const Operands& operands,
+                                          const std::shared_ptr<const PriorAttention>& prior = {});
 
 }  // namespace offgrid::attention

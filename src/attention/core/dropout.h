@@ -1,5 +1,6 @@
-// Dropout of attention probabilities. Whether a pair is kept is a function of the seeds, the head
-// and the two positions, so the backward passes compute it again and nothing is stored.
+// Dropout of attention probabilities. Whether a pair is kept is a function of the seeds, the head,
+// the document and the two places in it, so the backward passes compute it again and nothing is
+// stored.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +13,7 @@ struct Dropout {
   const int64_t* seeds;  // two words, or null for no dropout
   double probability;
 
-  [[nodiscard]] OFFGRID_KERNEL_FN bool is_on() const { return seeds != nullptr; }
+  [[nodiscard]] OFFGRID_SHARED_FN bool is_on() const { return seeds != nullptr; }
 
   // Of a probability that is kept.
   template <class A>
@@ -34,7 +35,7 @@ class Philox {
         offset_(p.seeds != nullptr ? p.seeds[1] : 0),
         threshold_(static_cast<uint32_t>(p.probability * 0x1p32)) {}
 
-  // `head` counts over all samples.
+  // `head` counts over all samples, or over all packed documents.
   [[nodiscard]] OFFGRID_KERNEL_FN Patch patch(int64_t head, int query, int key) const {
     const uint64_t stream = offset_ + head;
     Patch state{{query & ~8U, key & ~8U, static_cast<uint32_t>(stream),

@@ -7,6 +7,7 @@
 #include <ATen/ops/empty_permuted.h>
 
 #include "core/checks.h"
+#include "core/kernel/for_each.h"
 #include "core/op.h"
 #include "core/precision.h"
 
@@ -29,7 +30,23 @@ Tensor signed_mask_to_bool(const Tensor& mask, std::string_view op) {
   return flags;
 }
 
+Tensor check_offsets(const Tensor& cu_seqlens, SymInt length, std::string_view op) {
+  core::Launch launch(op, cu_seqlens.device());
+  Tensor offsets = core::allocate({cu_seqlens.sym_size(0) + 1}, at::kInt, cu_seqlens.device());
+  if (!cu_seqlens.is_meta()) {
+    const Tensor given = cu_seqlens.contiguous();
+    launch(kernel::ForEach<CheckOffsets>{offsets.numel(),
+                                         {.given = core::index_view(given),
+                                          .given_count = given.numel(),
+                                          .length = static_cast<int>(core::fixed(length)),
+                                          .offsets = core::output_as<int>(offsets)}});
+  }
+  return offsets;
+}
+
 TORCH_LIBRARY_FRAGMENT(offgrid, library) {
+  core::define<check_offsets>(
+      library, "_document_offsets(Tensor cu_seqlens, SymInt length, str op) -> Tensor");
   core::define<signed_mask_to_bool>(library, "_token_mask(Tensor mask, str op) -> Tensor");
 }
 
@@ -49,6 +66,42 @@ void check_operand(std::string_view op, std::string_view name, const Tensor& ten
   const auto is_too_long = [](const SymInt& size) { return core::known_above(size, kMaxTokens); };
   TORCH_CHECK(std::ranges::none_of(tensor.sym_sizes(), is_too_long), op, ": ", name, " has shape ",
               tensor.sym_sizes(), ", but no axis may exceed 2^30");
+}
+
+void check_operands(std::string_view op, const Tensor& query, const Tensor& key,
+                    const std::optional<Tensor>& value) {
+  check_operand(op, "query", query, {-1, -1, -1, -1}, "[B, H, Lq, D]", query);
+  check_operand(op, "key", key, {query.sym_size(0), -1, -1, query.sym_size(3)}, "[B, Hkv, Lk, D]",
+                query);
+  if (value.has_value()) {
+    check_operand(op, "value", *value, {key.sym_size(0), key.sym_size(1), key.sym_size(2), -1},
+                  "[B, Hkv, Lk, Dv]", query);
+  }
+  const SymInt heads = query.sym_size(1);
+  const SymInt key_heads = key.sym_size(1);
+  TORCH_CHECK(core::agree(core::known_equal(key_heads, 0) ? heads : heads % key_heads, 0), op,
+              ": the ", heads, " heads of query must be a multiple of the ", key_heads, " of key");
+}
+
+double checked_scale(std::string_view op, std::optional<double> scale, const Tensor& query) {
+  const double chosen = scale.value_or(default_scale(query));
+  TORCH_CHECK(std::isfinite(chosen), op, ": scale must be finite, but is ", chosen);
+  return chosen;
+}
+
+Tensor document_offsets(std::string_view op, std::string_view name,
+                        const std::optional<Tensor>& cu_seqlens, const Tensor& tokens) {
+  if (!cu_seqlens.has_value() || !cu_seqlens->defined()) {
+    return {};
+  }
+  core::check_index(op, name, *cu_seqlens);
+  core::check_one_dimensional(op, name, *cu_seqlens);
+  core::check_same_device(op, name, *cu_seqlens, "query", tokens);
+  TORCH_CHECK(!core::known_equal(cu_seqlens->sym_size(0), 0), op, ": ", name,
+              " is empty, but must start with 0");
+  TORCH_CHECK(core::agree(tokens.sym_size(0), 1), op, ": with ", name,
+              " the documents are packed into one sample, but there are ", tokens.sym_size(0));
+  return core::below<check_offsets>(*cu_seqlens, tokens.sym_size(2), op);
 }
 
 Tensor prepared(const Tensor& tensor) {

@@ -16,6 +16,21 @@ namespace offgrid::attention {
 void check_operand(std::string_view op, std::string_view name, const at::Tensor& tensor,
                    core::SizesRef sizes, std::string_view shape, const at::Tensor& query);
 
+// All three: [B, H, Lq, D], [B, Hkv, Lk, D] and [B, Hkv, Lk, Dv], where Hkv divides H.
+void check_operands(std::string_view op, const at::Tensor& query, const at::Tensor& key,
+                    const std::optional<at::Tensor>& value);
+
+// `scale`, or the default.
+double checked_scale(std::string_view op, std::optional<double> scale, const at::Tensor& query);
+
+inline bool is_given(const std::optional<at::Tensor>& tensor) {
+  return tensor.has_value() && tensor->defined();
+}
+
+// Offsets::offsets for `cu_seqlens` over `tokens`, or undefined if there is none.
+at::Tensor document_offsets(std::string_view op, std::string_view name,
+                            const std::optional<at::Tensor>& cu_seqlens, const at::Tensor& tokens);
+
 // In autocast's dtype, with features padded to a multiple of 8 on CUDA. Differentiable.
 at::Tensor prepared(const at::Tensor& tensor);
 

@@ -3,7 +3,10 @@
 #include <array>
 #include <optional>
 
+#include <ATen/ops/zeros.h>
+
 #include "attention/core/operands.h"
+#include "attention/core/sorted_entries.h"
 #include "core/checks.h"
 #include "core/op.h"
 #include "core/precision.h"
@@ -20,24 +23,42 @@ template <auto kHost>
 struct WithOperands;
 
 constexpr std::string_view kOperandsSchema =
-    "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? seeds, int block_size, "
-    "bool causal, float scale, float dropout, bool masks_queries, str op";
+    "Tensor query, Tensor key, Tensor value, Tensor?[] tensors, SymInt[] numbers, float scale, "
+    "float softcap, float dropout, str op";
 
 template <class Result, class... Args, Result (*kHost)(const Operands&, Args...)>
 struct WithOperands<kHost> {
   static Result host(Args... args, const Tensor& query, const Tensor& key, const Tensor& value,
-                     const OptionalTensor& mask, const OptionalTensor& seeds, int64_t block_size,
-                     bool causal, double scale, double dropout, bool masks_queries,
-                     std::string_view op) {
-    return kHost({op, query, key, value, core::dense(mask), core::dense(seeds), block_size, causal,
-                  scale, dropout, masks_queries},
-                 args...);
+                     const c10::List<OptionalTensor>& tensors, core::SizesRef numbers, double scale,
+                     double softcap, double dropout, std::string_view op) {
+    TORCH_CHECK(
+        tensors.size() == kPatternTensors.size() && numbers.size() >= kPatternNumbers.size(), op,
+        ": the model was exported with another version of offgrid; export it again");
+    Pattern pattern{.op = op, .scale = scale, .softcap = softcap, .dropout = dropout};
+    for (size_t i = 0; i < kPatternTensors.size(); ++i) {
+      pattern.*kPatternTensors.at(i) = core::dense(tensors.get(i));
+    }
+    for (size_t i = 0; i < kPatternNumbers.size(); ++i) {
+      pattern.*kPatternNumbers.at(i) = core::fixed(numbers[i]);
+    }
+    pattern.axes.assign(numbers.begin() + kPatternNumbers.size(), numbers.end());
+    return kHost({query, key, value, std::move(pattern)}, args...);
   }
 
   static Result call(const Operands& in, Args... args) {
-    return core::below<host>(args..., in.query, in.key, in.value, if_defined(in.mask),
-                             if_defined(in.seeds), in.block_size, in.causal, in.scale, in.dropout,
-                             in.masks_queries, in.op);
+    const Pattern& pattern = in.pattern;
+    c10::List<OptionalTensor> tensors;
+    tensors.reserve(kPatternTensors.size());
+    for (const auto member : kPatternTensors) {
+      tensors.push_back(if_defined(pattern.*member));
+    }
+    core::Sizes numbers;
+    for (const auto member : kPatternNumbers) {
+      numbers.emplace_back(pattern.*member);
+    }
+    numbers.append(pattern.axes);
+    return core::below<host>(args..., in.query, in.key, in.value, tensors, numbers, pattern.scale,
+                             pattern.softcap, pattern.dropout, pattern.op);
   }
 };
 
@@ -49,66 +70,30 @@ Operands with_addressable_tokens(Operands operands) {
   return operands;
 }
 
-// Dense bits, with a row for each block of `resident` and a column for each of `streamed`.
-Tensor checked_bits(const Operands& in, const Tensor& bits, const Tensor& resident,
-                    const Tensor& streamed) {
-  const auto blocks = [&](const Tensor& tokens) {
-    return kernel::ceil_div(tokens.size(2), in.block_size);
-  };
-  const auto own_or_shared = [&](int64_t dim) {
-    return bits.size(dim) == 1 ? 1 : in.query.size(dim);
-  };
-  core::check_shape(
-      in.op, "the layout", bits,
-      {own_or_shared(0), own_or_shared(1), blocks(resident), tiles_in(blocks(streamed))},
-      "[B or 1, H or 1, blocks, words]");
-  core::check_same_device(in.op, "the layout", bits, "query", in.query);
-  TORCH_CHECK(bits.scalar_type() == at::kInt, in.op, ": the layout must be int32, but is ",
-              bits.scalar_type());
-  core::keep_for_current_stream(bits);
-  return bits.contiguous();
+template <class Params>
+void launch_pass(core::Launch& launch, const Operands& in, const Params& params) {
+  if (params.pattern == PatternKind::kLists) {
+    launch_selected(launch, in, params);
+  } else {
+    launch(params);
+  }
 }
 
-AttentionParams attention_params(const Operands& in, const Tensor& bits) {
-  const auto stride = [&](int64_t dim) {
-    return bits.size(dim) == 1 || bits.numel() == 0 ? 0 : bits.stride(dim);
-  };
-  return {.arithmetic = core::arithmetic_for(in.query.scalar_type()),
-          .batch = in.query.size(0),
-          .queries = sequence_of(in.query, in.masks_queries ? in.mask : Tensor()),
-          .keys = sequence_of(in.key, in.mask),
-          .q = tokens_of(in.query),
-          .k = tokens_of(in.key),
-          .v = tokens_of(in.value),
-          .head_dim = static_cast<int>(in.query.size(3)),
-          .head_dim_v = static_cast<int>(in.value.size(3)),
-          .layout = {.bits = static_cast<const uint32_t*>(core::input_data(bits)),
-                     .batch_stride = stride(0),
-                     .head_stride = stride(1),
-                     .block_size = static_cast<int>(in.block_size)},
-          .mask = {.causal = in.causal,
-                   .causal_offset = static_cast<int>(in.key.size(2) - in.query.size(2))},
-          .score_mod = {.scale = in.scale},
-          .dropout = {.seeds = static_cast<const int64_t*>(core::input_data(in.seeds)),
-                      .probability = in.dropout}};
-}
-
-std::tuple<Tensor, Tensor> launch_forward(const Operands& given, const Tensor& by_query,
-                                          const OptionalTensor& prior_output,
+std::tuple<Tensor, Tensor> launch_forward(const Operands& given, const OptionalTensor& prior_output,
                                           const OptionalTensor& prior_lse) {
   const Tensor& query = given.query;
-  core::Launch launch(given.op, query.device());
+  core::Launch launch(given.pattern.op, query.device());
   const Tensor output = allocate_like(query, given.value.sym_size(3));
   const Tensor lse = core::allocate(query.sym_sizes().slice(0, 3),
                                     core::sum_dtype(query.scalar_type()), query.device());
-  if (!query.is_meta()) {
+  if (core::has_values(query)) {
     const Operands in = with_addressable_tokens(given);
-    const Tensor bits = checked_bits(in, by_query, in.query, in.key);
     const std::array prior{core::dense(prior_lse), core::dense(prior_output)};
-    launch(ForwardParams{
-        attention_params(in, bits),
-        InitialState{.lse = core::input_data(prior[0]), .out = core::input_data(prior[1])},
-        tokens_of(output), core::output_data(lse)});
+    launch_pass(launch, in,
+                ForwardParams{attention_params(in, Pass::kForward),
+                              InitialState{.lse = core::input_data(prior[0]),
+                                           .out = core::input_data(prior[1])},
+                              tokens_of(output), core::output_data(lse)});
   }
   return {output, lse};
 }
@@ -125,23 +110,46 @@ Tensor launch_statistics(const Tensor& output, const Tensor& lse, const Tensor& 
   return statistics;
 }
 
-std::tuple<Tensor, Tensor, Tensor> launch_backward(const Operands& given, const Tensor& grad_output,
-                                                   const Tensor& statistics,
-                                                   const OptionalTensor& addends,
-                                                   const OptionalTensor& by_query,
-                                                   const OptionalTensor& by_key) {
-  core::Launch launch(given.op, grad_output.device());
-  const auto allocate = [](const OptionalTensor& bits, const Tensor& operand) {
-    return bits.has_value() ? allocate_like(operand, operand.sym_size(3))
-                            : core::allocate({0}, operand.scalar_type(), operand.device());
-  };
-  const std::array results{allocate(by_query, given.query), allocate(by_key, given.key),
-                           allocate(by_key, given.value)};
-  if (grad_output.is_meta()) {
-    return {results[0], results[1], results[2]};
+// DkvParams::query_hulls, or undefined.
+Tensor query_hulls(core::Launch& launch, const Tensor& key_range, const AttentionParams& params) {
+  if (!key_range.defined()) {
+    return {};
   }
-  if (grad_output.numel() == 0) {
-    return {results[0].zero_(), results[1].zero_(), results[2].zero_()};
+  Tensor hulls = at::zeros({key_range.size(0), tiles_in(params.keys.length), 2},
+                           key_range.options().dtype(at::kInt));
+  hulls.select(2, 0).fill_(params.queries.length);
+  launch(QueryHullParams{.mask = params.mask,
+                         .batch = key_range.size(0),
+                         .queries = params.queries.length,
+                         .keys = params.keys.length,
+                         .hulls = core::output_as<Interval>(hulls)});
+  return hulls;
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor> launch_backward(
+    const Operands& given, const Tensor& grad_output, const Tensor& statistics,
+    const OptionalTensor& addends, bool for_query, bool for_keys, bool for_bias) {
+  const at::Device device = grad_output.device();
+  core::Launch launch(given.pattern.op, device);
+  const auto allocate = [&](bool is_wanted, const Tensor& operand) {
+    return is_wanted ? allocate_like(operand, operand.sym_size(3))
+                     : core::allocate({0}, operand.scalar_type(), device);
+  };
+  const std::array results{allocate(for_query, given.query), allocate(for_keys, given.key),
+                           allocate(for_keys, given.value)};
+  const Tensor of_bias = core::allocate(
+      for_bias
+          ? core::Sizes{given.query.sym_size(0), given.query.sym_size(1), given.key.sym_size(2)}
+          : core::Sizes{SymInt(0)},
+      statistics.scalar_type(), device);
+  if (grad_output.is_meta()) {
+    return {results[0], results[1], results[2], of_bias};
+  }
+  if (for_bias) {
+    of_bias.zero_();
+  }
+  if (grad_output.numel() == 0 || given.key.numel() == 0) {
+    return {results[0].zero_(), results[1].zero_(), results[2].zero_(), of_bias};
   }
   const Operands in = with_addressable_tokens(given);
   const Tensor dout = addressable(grad_output);
@@ -151,24 +159,28 @@ std::tuple<Tensor, Tensor, Tensor> launch_backward(const Operands& given, const 
     return Gradient{.tokens = tokens_of(results.at(which)),
                     .addend = stacked.defined() ? core::input_data(stacked[which]) : nullptr};
   };
-  const auto params = [&](const Tensor& bits) {
-    return BackwardParams{attention_params(in, bits), tokens_of(dout),
+  const auto params = [&](Pass pass) {
+    return BackwardParams{attention_params(in, pass), tokens_of(dout),
                           core::input_data(of_queries)};
   };
-  if (by_query.has_value()) {
-    launch(DqParams{params(checked_bits(in, *by_query, in.query, in.key)), gradient(0)});
+  if (for_query) {
+    launch_pass(launch, in, DqParams{params(Pass::kDq), gradient(0)});
   }
-  if (by_key.has_value()) {
-    launch(
-        DkvParams{params(checked_bits(in, *by_key, in.key, in.query)), gradient(1), gradient(2)});
+  if (for_keys) {
+    const BackwardParams shared = params(Pass::kDkv);
+    const Tensor hulls = query_hulls(launch, in.pattern.key_range, shared);
+    launch_pass(
+        launch, in,
+        DkvParams{shared, gradient(1), gradient(2), for_bias ? core::output_data(of_bias) : nullptr,
+                  static_cast<const Interval*>(core::input_data(hulls))});
   }
-  return {results[0], results[1], results[2]};
+  return {results[0], results[1], results[2], of_bias};
 }
 
 TORCH_LIBRARY_FRAGMENT(offgrid, library) {
   core::define<WithOperands<launch_forward>::host>(
-      library, c10::str("_attention(Tensor by_query, Tensor? prior_output, Tensor? prior_lse, ",
-                        kOperandsSchema, ") -> (Tensor, Tensor)"));
+      library, c10::str("_attention(Tensor? prior_output, Tensor? prior_lse, ", kOperandsSchema,
+                        ") -> (Tensor, Tensor)"));
   core::define<launch_statistics>(
       library,
       "_attention_statistics(Tensor output, Tensor lse, Tensor grad_output, "
@@ -176,8 +188,8 @@ TORCH_LIBRARY_FRAGMENT(offgrid, library) {
   core::define<WithOperands<launch_backward>::host>(
       library,
       c10::str("_attention_backward(Tensor grad_output, Tensor statistics, Tensor? addends, "
-               "Tensor? by_query, Tensor? by_key, ",
-               kOperandsSchema, ") -> (Tensor, Tensor, Tensor)"));
+               "bool for_query, bool for_keys, bool for_bias, ",
+               kOperandsSchema, ") -> (Tensor, Tensor, Tensor, Tensor)"));
 }
 
 }  // namespace
@@ -205,9 +217,9 @@ StatisticsParams Results::params(const Tensor& statistics) const {
           .statistics = core::output_data(statistics)};
 }
 
-std::tuple<Tensor, Tensor> forward_pass(const Operands& operands, const Tensor& by_query,
-                                        const Tensor& prior_output, const Tensor& prior_lse) {
-  return WithOperands<launch_forward>::call(operands, by_query, if_defined(prior_output),
+std::tuple<Tensor, Tensor> forward_pass(const Operands& operands, const Tensor& prior_output,
+                                        const Tensor& prior_lse) {
+  return WithOperands<launch_forward>::call(operands, if_defined(prior_output),
                                             if_defined(prior_lse));
 }
 
@@ -216,12 +228,12 @@ Tensor statistics_pass(std::string_view op, const Results& results) {
                                         if_defined(results.grad_lse), op);
 }
 
-std::tuple<Tensor, Tensor, Tensor> backward_pass(const Operands& operands,
-                                                 const Tensor& grad_output,
-                                                 const Tensor& statistics, const Tensor& addends,
-                                                 const Tensor& by_query, const Tensor& by_key) {
-  return WithOperands<launch_backward>::call(operands, grad_output, statistics, if_defined(addends),
-                                             if_defined(by_query), if_defined(by_key));
+Gradients backward_pass(const Operands& operands, const Tensor& grad_output,
+                        const Tensor& statistics, const Tensor& addends, Wanted wanted) {
+  auto [query, key, value, key_bias] =
+      WithOperands<launch_backward>::call(operands, grad_output, statistics, if_defined(addends),
+                                          wanted.query, wanted.keys, wanted.key_bias);
+  return {std::move(query), std::move(key), std::move(value), std::move(key_bias)};
 }
 
 }  // namespace offgrid::attention

@@ -6,28 +6,12 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "attention/core/kernels.h"
+#include "attention/core/pattern.h"
 
 namespace offgrid::attention {
 
-// What the forward and backward kernels share.
-struct Operands {
-  std::string_view op;
-  at::Tensor query;
-  at::Tensor key;
-  at::Tensor value;
-  at::Tensor mask;   // of the keys; optional
-  at::Tensor seeds;  // for dropout
-  int64_t block_size = kTile;
-  bool causal = false;
-  double scale = 1;
-  double dropout = 0;
-  bool masks_queries = false;  // with the keys' mask
-};
-
 // The output and lse, which start from those of the prior if they are defined.
 std::tuple<at::Tensor, at::Tensor> forward_pass(const Operands& operands,
-                                                const at::Tensor& by_query,
                                                 const at::Tensor& prior_output,
                                                 const at::Tensor& prior_lse);
 
@@ -47,10 +31,23 @@ struct Results {
 // What the backward pass needs of each query.
 at::Tensor statistics_pass(std::string_view op, const Results& results);
 
-// The gradients of query, key and value. The first is empty without `by_query`, and the others
-// without `by_key`. `addends` is optional: their Gradient::addend, stacked.
-std::tuple<at::Tensor, at::Tensor, at::Tensor> backward_pass(
-    const Operands& operands, const at::Tensor& grad_output, const at::Tensor& statistics,
-    const at::Tensor& addends, const at::Tensor& by_query, const at::Tensor& by_key);
+// Each that is not wanted is empty. That of the bias is [B, H, Lk], and comes with those of the
+// keys.
+struct Gradients {
+  at::Tensor query;
+  at::Tensor key;
+  at::Tensor value;
+  at::Tensor key_bias;
+};
+
+struct Wanted {
+  bool query;
+  bool keys;
+  bool key_bias;
+};
+
+// `addends` is optional: the Gradient::addend of query, key and value, stacked.
+Gradients backward_pass(const Operands& operands, const at::Tensor& grad_output,
+                        const at::Tensor& statistics, const at::Tensor& addends, Wanted wanted);
 
 }  // namespace offgrid::attention

@@ -49,19 +49,19 @@ struct Roles {
     return kTransposed ? of_resident : of_streamed;
   }
 
-  // The Mask, asked in terms of resident and streamed tokens.
+  // The CausalMask, asked in terms of resident and streamed tokens.
   static OFFGRID_KERNEL_FN bool hides_all(const Params& params, TokenRange rows,
                                           TokenRange columns) {
-    return params.mask.hides_all(of_query(rows, columns), of_key(rows, columns));
+    return params.causal_mask.hides_all(of_query(rows, columns), of_key(rows, columns));
   }
   static OFFGRID_KERNEL_FN bool hides_any(const Params& params, TokenRange rows,
                                           TokenRange columns) {
-    return params.mask.hides_any(of_query(rows, columns), of_key(rows, columns));
+    return params.causal_mask.hides_any(of_query(rows, columns), of_key(rows, columns));
   }
   static OFFGRID_KERNEL_FN uint32_t visible_columns(const Params& params, int row,
                                                     int first_column) {
-    return kTransposed ? params.mask.visible_queries(row, first_column)
-                       : params.mask.visible_keys(row, first_column);
+    return kTransposed ? params.causal_mask.visible_queries(row, first_column)
+                       : params.causal_mask.visible_keys(row, first_column);
   }
 
  private:

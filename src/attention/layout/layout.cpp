@@ -71,6 +71,34 @@ ops::BlockLayout shared_layout(const ops::BlockGrid& grid, const Tensor& mask) {
   return layout_of_mask(kLayoutOp, mask.unsqueeze(0).unsqueeze(0), grid.block_size);
 }
 
+std::optional<ops::BlockLayout::TokenRules> united_rules(const ops::BlockLayout& first,
+                                                         const ops::BlockLayout& second) {
+  using Rules = ops::BlockLayout::TokenRules;
+  const std::optional<Rules>& either =
+      first.token_rules().has_value() ? first.token_rules() : second.token_rules();
+  if (!either.has_value()) {
+    return std::nullopt;
+  }
+  const auto rules_of = [grid = *either](const ops::BlockLayout& layout) {
+    return layout.token_rules().value_or(Rules{.query_length = grid.query_length,
+                                               .key_length = grid.key_length,
+                                               .whole_blocks = layout.by_query()});
+  };
+  Rules united = rules_of(first);
+  const Rules other = rules_of(second);
+  TORCH_CHECK(united.query_length == other.query_length && united.key_length == other.key_length,
+              kLayoutOp, ": a union needs layouts of one shape, but they are for ",
+              united.query_length, " x ", united.key_length, " and ", other.query_length, " x ",
+              other.key_length, " tokens");
+  united.window = std::max(united.window, other.window);
+  united.global_tokens = std::max(united.global_tokens, other.global_tokens);
+  if (other.whole_blocks.defined()) {
+    united.whole_blocks = united.whole_blocks.defined() ? united.whole_blocks | other.whole_blocks
+                                                        : other.whole_blocks;
+  }
+  return united;
+}
+
 Tensor transpose_bits(const Tensor& bits, SymInt columns, std::string_view op) {
   core::check_shape(op, "the layout", bits, {-1, -1, -1, core::ceil_div(columns, kTile)},
                     "[B, H, blocks, words]");
@@ -173,14 +201,25 @@ BlockLayout BlockLayout::sliding_window(const BlockGrid& grid, int64_t window) {
   const int64_t reach = std::min(window, grid.query_length + grid.key_length);
   const Tensor last_query = (starts.queries + grid.block_size).clamp_max(grid.query_length) - 1;
   const Tensor last_key = (starts.keys + grid.block_size).clamp_max(grid.key_length) - 1;
-  return attention::shared_layout(grid, (starts.keys <= last_query + lead + reach) &
-                                            (last_key >= starts.queries + lead - reach));
+  BlockLayout layout =
+      attention::shared_layout(grid, (starts.keys <= last_query + lead + reach) &
+                                         (last_key >= starts.queries + lead - reach));
+  layout.token_rules_ = {
+      .query_length = grid.query_length, .key_length = grid.key_length, .window = window};
+  return layout;
 }
 
 BlockLayout BlockLayout::global_tokens(const BlockGrid& grid, int64_t count) {
   core::check_not_negative(kLayoutOp, "count", count);
   const attention::Starts starts(grid);
-  return attention::shared_layout(grid, (starts.queries < count) | (starts.keys < count));
+  BlockLayout layout =
+      attention::shared_layout(grid, (starts.queries < count) | (starts.keys < count));
+  // Whole blocks have faster kernels, where they are the same pairs.
+  if (count % grid.block_size != 0 && count < std::min(grid.query_length, grid.key_length)) {
+    layout.token_rules_ = {
+        .query_length = grid.query_length, .key_length = grid.key_length, .global_tokens = count};
+  }
+  return layout;
 }
 
 BlockLayout BlockLayout::dilated(const BlockGrid& grid, int64_t reach, int64_t dilation) {
@@ -218,12 +257,19 @@ BlockLayout BlockLayout::operator|(const BlockLayout& other) const {
               kLayoutOp, ": a union needs layouts of one shape, but they are ", sizes_of(*this),
               " and ", sizes_of(other));
   core::check_same_device(kLayoutOp, "the second layout", other.by_query_, "the first", by_query_);
-  return attention::layout_of_bits(kLayoutOp, (by_query_ | other.by_query_).contiguous(),
-                                   key_blocks(), block_size_);
+  BlockLayout layout = attention::layout_of_bits(
+      kLayoutOp, (by_query_ | other.by_query_).contiguous(), key_blocks(), block_size_);
+  layout.token_rules_ = attention::united_rules(*this, other);
+  return layout;
 }
 
 BlockLayout BlockLayout::to(at::Device device) const {
-  return {kLayoutOp, by_query_.to(device), by_key_.to(device), block_size_};
+  BlockLayout layout(kLayoutOp, by_query_.to(device), by_key_.to(device), block_size_);
+  layout.token_rules_ = token_rules_;
+  if (layout.token_rules_.has_value() && layout.token_rules_->whole_blocks.defined()) {
+    layout.token_rules_->whole_blocks = layout.token_rules_->whole_blocks.to(device);
+  }
+  return layout;
 }
 
 Tensor BlockLayout::block_mask() const {

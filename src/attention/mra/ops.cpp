@@ -42,13 +42,13 @@ Tensor attend_mra2(const Tensor& query, const Tensor& key, const Tensor& value,
   const Tensor values = prepared(value);
   const auto coarse = std::make_shared<const Coarse>(
       kOp, queries, keys, is_full ? values : Tensor(), real, default_scale(query), budget);
-  return unpadded(std::get<0>(attend(queries, keys, values, real,
-                                     {.op = kOp,
-                                      .by_query = coarse->bits(),
-                                      .scale = default_scale(query),
-                                      .dropout = dropout_p,
-                                      .masks_queries = true,
-                                      .initial = is_full ? coarse : nullptr})),
+  const Pattern pattern{.op = kOp,
+                        .mask = real,
+                        .by_query = coarse->bits(),
+                        .masks_queries = 1,
+                        .scale = default_scale(query),
+                        .dropout = dropout_p};
+  return unpadded(std::get<0>(attend({queries, keys, values, pattern}, is_full ? coarse : nullptr)),
                   value);
 }
 

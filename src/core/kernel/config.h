@@ -6,9 +6,13 @@
 #ifdef __CUDACC__
 #define OFFGRID_KERNEL_FN __device__ __forceinline__
 #define OFFGRID_SHARED_FN __host__ __device__ __forceinline__
+#define OFFGRID_UNROLL _Pragma("unroll")
+#define OFFGRID_NO_UNROLL _Pragma("unroll 1")
 #else
 #define OFFGRID_KERNEL_FN inline
 #define OFFGRID_SHARED_FN inline
+#define OFFGRID_UNROLL
+#define OFFGRID_NO_UNROLL
 #endif
 
 namespace offgrid::kernel {
@@ -32,6 +36,15 @@ OFFGRID_SHARED_FN constexpr T max(T a, T b) {
 template <class T>
 OFFGRID_SHARED_FN constexpr T clamp(T value, T low, T high) {
   return min(max(value, low), high);
+}
+
+// The place of the lowest bit that is set. On CUDA it is -1 if there is none.
+OFFGRID_KERNEL_FN int lowest_bit(uint32_t bits) {
+#ifdef __CUDACC__
+  return __ffs(static_cast<int>(bits)) - 1;
+#else
+  return __builtin_ctz(bits);
+#endif
 }
 
 // Starts moving a cache line toward the processor.

@@ -15,18 +15,25 @@ enum class FaultKind : uint8_t {
   kFirstOffset,       // value is not 0
   kLastOffset,        // value is not the output size, limit
   kZeroDivisor,
-  kNegativeCount,      // the cloud at position has value rows
-  kWrongTotal,         // counts add up to value, and not to limit
-  kIndexOutsideCloud,  // value is not -1, nor one of its cloud's limit points
-  kStartOutsideCloud,  // value is not one of the limit points of the cloud at position
-  kEmptyCloud,         // value points were asked of the cloud at position
-  kPsiKernel,          // value, of the entry at position, is outside [0, limit)
-  kPsiRow,             // likewise
-  kPsiColumn,          // likewise
-  kPsiNotSorted,       // the entry at position belongs before the one that it follows
-  kPsiRun,             // the run offset at position, value, does not fit the limit entries
-  kNegativeDegree,     // of the node at position
-  kNegativeMask,       // value, at position in a mask of tokens
+  kNegativeCount,         // the cloud at position has value rows
+  kWrongTotal,            // counts add up to value, and not to limit
+  kIndexOutsideCloud,     // value is not -1, nor one of its cloud's limit points
+  kStartOutsideCloud,     // value is not one of the limit points of the cloud at position
+  kEmptyCloud,            // value points were asked of the cloud at position
+  kPsiKernel,             // value, of the entry at position, is outside [0, limit)
+  kPsiRow,                // likewise
+  kPsiColumn,             // likewise
+  kPsiNotSorted,          // the entry at position belongs before the one that it follows
+  kPsiRun,                // the run offset at position, value, does not fit the limit entries
+  kNegativeDegree,        // of the node at position
+  kNegativeMask,          // value, at position in a mask of tokens
+  kFirstDocument,         // value is not 0
+  kDocumentsFall,         // value follows the larger limit
+  kDocumentPastEnd,       // value is above the limit tokens
+  kBlockOutsideDocument,  // value is not -1, nor one of its document's limit blocks
+  kCacheFull,             // the sample at position needs value slots, of limit
+  kNegativeLength,        // the sample at position has value slots filled
+  kUnknownToken,          // value is outside a vocabulary of limit
 };
 
 struct Fault {

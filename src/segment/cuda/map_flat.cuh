@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "core/kernel/cuda/fast_divisor.cuh"
+#include "core/kernel/fast_divisor.h"
 #include "segment/cuda/map_sorted.cuh"
 
 namespace offgrid::segment::cuda {
@@ -17,7 +17,7 @@ constexpr int kMaxFlatWidth = kMaxFlatElements / 4;
 template <class Mapper>
 __global__ void __launch_bounds__(kThreads, 4)
     map_flat_tiles(const __grid_constant__ Mapper mapper, const Grid grid,
-                   kernel::cuda::FastDivisor by_width, const kernel::FaultSink faults) {
+                   kernel::FastDivisor by_width, const kernel::FaultSink faults) {
   __shared__ uint16_t labels[kMaxFlatElements / 2 + 1];  // followed by the ends
 
   const Segments& segments = mapper.params.segments;
@@ -75,7 +75,7 @@ void map_flat(const Mapper& mapper, const kernel::CudaContext& context) {
   grid = grid.split(segments.items(), segments.slices, std::max(most / 8, 1), most);
   kernel::cuda::launch(map_flat_tiles<Mapper>, grid.blocks(segments.slices), kThreads, context,
                        mapper, with_edges(grid, segments, context),
-                       kernel::cuda::FastDivisor(segments.width), context.faults);
+                       kernel::FastDivisor(segments.width), context.faults);
 }
 
 }  // namespace offgrid::segment::cuda

@@ -11,7 +11,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "core/kernel/cuda/fast_divisor.cuh"
+#include "core/kernel/fast_divisor.h"
 #include "sphere/cuda/mma_3xfp16.cuh"
 #include "sphere/kernels.h"
 
@@ -31,13 +31,13 @@ struct BandRun {
   int first_band;
   int direction;
   int team_bits;  // a team has 2^team_bits warps
-  FastDivisor blocks_per_band;
+  kernel::FastDivisor blocks_per_band;
 };
 
 struct BandRuns {
   BandRun runs[kMaxRuns];
   uint32_t first_blocks[kMaxRuns];  // rising; those of unused runs are beyond the grid
-  FastDivisor segments;
+  kernel::FastDivisor segments;
 };
 
 template <class Mma, int kStrips>
@@ -56,7 +56,7 @@ struct TileSizes {
 
 // The segments of one team.
 struct TeamRows {
-  FastDivisor segments;
+  kernel::FastDivisor segments;
   int first_plane;
   int first_segment;
   int planes_left;  // not positive for a team beyond the end
@@ -337,7 +337,7 @@ int64_t order_bands(const ToeplitzParams& p, int64_t teams, BandRuns& order) {
     const auto add = [&](int& next, int direction, int last) {
       if (const int bands = (last - next) * direction + 1; bands > 0) {
         order.first_blocks[count] = static_cast<uint32_t>(blocks);
-        order.runs[count++] = {next, direction, bits, FastDivisor(per_band)};
+        order.runs[count++] = {next, direction, bits, kernel::FastDivisor(per_band)};
         blocks += int64_t{bands} * per_band;
         next = last + direction;
       }
@@ -354,7 +354,7 @@ void launch_strips(const ToeplitzParams& p, const kernel::CudaContext& context) 
 
   const auto teams = ceil_div<int64_t>(p.planes.count * p.segments, Sizes::kTiles * kMmaM);
   BandRuns order{};
-  order.segments = FastDivisor(p.segments);
+  order.segments = kernel::FastDivisor(p.segments);
   const int64_t blocks = order_bands(p, teams, order);
   launch(toeplitz<Mma, Source, kStrips>, blocks,
          BlockShape{kWarps * kWarpSize, Sizes::kSharedBytes}, context, p, order);

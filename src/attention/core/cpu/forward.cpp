@@ -1,4 +1,4 @@
-// The forward main loop on the CPU, with the mathematics of cuda/forward.cuh.
+// The forward main loop on the CPU, with the mathematics of cuda/block/forward.cuh.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -14,10 +14,10 @@ using namespace cpu;
 template <class T>
 struct ForwardMainloop {
   using A = kernel::Accumulator<T>;
-  using Work = WorkTile<T, ForwardParams>;
   static constexpr A kInfinity = kernel::kInfinity<A>;
 
   const ForwardParams& params;
+  WorkTile<T, ForwardParams>& work;
   Panel<A> q{params.head_dim};
   StreamedRows<A> k{params.head_dim};
   StreamedRows<A> v{params.head_dim_v};
@@ -27,33 +27,32 @@ struct ForwardMainloop {
   std::array<A, kTile> row_max{};
   std::array<A, kTile> row_sum{};
 
-  void run(Work& work) {
+  void prologue() {
     work.load_resident(params.q, q);
-    prologue(work);
-    work.for_each_streamed([&] {
-      work.load_streamed(params.k, k);
-      work.load_streamed(params.v, v);
-      gemm_nt(s, q, k);
-      work.modify_and_mask(s);
-      each_vector<A>([&](int i) { online_softmax(work, i); });
-      gemm_nn(acc_o, p, v);
-    });
-    epilogue(work);
-  }
-
-  void prologue(const Work& work) {
     const auto* lse = static_cast<const A*>(params.initial.lse);
     const auto* out = static_cast<const A*>(params.initial.out);
-    row_max.fill(lse != nullptr ? lse[work.tile_index()] : -kInfinity);
-    row_sum.fill(row_max[0] == -kInfinity ? 0 : 1);
+    for (int i = 0; i < kTile; ++i) {
+      row_max[i] = lse != nullptr ? lse[work.tile_index()]
+                                  : params.score_mod.sink<A>(work.rows->tokens[i].head);
+      row_sum[i] = row_max[i] == -kInfinity ? 0 : 1;
+    }
     for (int d = 0; d < params.head_dim_v; ++d) {
       std::fill_n(acc_o.row(d), kTile,
                   out != nullptr ? out[work.tile_index() * params.head_dim_v + d] : 0);
     }
   }
 
+  void step() {
+    work.load_streamed(params.k, k);
+    work.load_streamed(params.v, v);
+    gemm_nt(s, q, k);
+    work.modify_and_mask(s);
+    each_vector<A>([&](int i) { online_softmax(i); });
+    gemm_nn(acc_o, p, v);
+  }
+
   // P = exp(S - row_max) * Z for one vector of queries. Their sums so far follow row_max.
-  void online_softmax(const Work& work, int i) {
+  void online_softmax(int i) {
     Pack<A> new_max = get(&row_max[i]);
     for (int j = 0; j < kTile; ++j) {
       const Pack<A> score = get(s.row(j) + i);
@@ -74,14 +73,15 @@ struct ForwardMainloop {
     }
   }
 
-  void epilogue(const Work& work) const {
-    A* lse = static_cast<A*>(params.lse) +
-             (params.queries.head_index(work.sample, work.head) * params.queries.length +
-              work.first_token);
-    for (int i = 0; i < work.rows(); ++i) {
-      const bool is_empty = row_sum[i] == 0 || !work.is_real(i);
-      lse[i] = is_empty ? -kInfinity : row_max[i] + std::log(row_sum[i]);
-      work.store(params.out, acc_o, i, is_empty ? 0 : 1 / row_sum[i]);
+  void epilogue() const {
+    const ResidentRows& rows = *work.rows;
+    for (int i = 0; i < kTile; ++i) {
+      if (const Token query = rows.tokens[i]; query.exists()) {
+        const bool is_empty = row_sum[i] == 0 || !work.is_real(i);
+        *params.lse_of<A>(rows.sample, query.head, query.index, rows.partials[i]) =
+            is_empty ? -kInfinity : row_max[i] + std::log(row_sum[i]);
+        work.store(params.out, params.partials, acc_o, i, is_empty ? 0 : 1 / row_sum[i]);
+      }
     }
   }
 };

@@ -1,15 +1,15 @@
-// What the three passes on the CPU share. A thread takes up to 32 resident tokens of one head at a
+// What the three passes on the CPU share. A thread takes up to 32 resident tokens at a
 // time. They are the lanes of its vectors, so a softmax needs no work across lanes. A matrix with a
 // row for each resident token is therefore kept as a Panel, which is its transpose.
 #pragma once
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cstdint>
 #include <vector>
 
 #include "attention/core/cpu/panel.h"
+#include "attention/core/cpu/steps.h"
 #include "attention/core/roles.h"
 
 namespace offgrid::attention::cpu {
@@ -58,136 +58,141 @@ class WorkTile {
 
   explicit WorkTile(const Params& params) : params_(params), philox_(params.dropout) {}
 
-  static int tokens(const Params& params) { return std::min(params.layout.block_size, kTile); }
+  [[nodiscard]] bool is_real(int i) const { return (rows->real >> i & 1U) != 0; }
 
-  // The resident tokens that exist, real or not.
-  [[nodiscard]] int rows() const {
-    return std::min(tokens(params_), resident().length - first_token);
-  }
-  [[nodiscard]] bool is_real(int i) const { return resident().is_real(sample, first_token + i); }
+  // The place of the rows' tile in an array of [batch, heads, tiles].
   [[nodiscard]] int64_t tile_index() const {
-    return resident().head_index(sample, head) * tiles_in(resident().length) + first_token / kTile;
+    const Sequence& resident = Role::resident(params_);
+    return resident.head_index(rows->sample, rows->tokens[0].head) * tiles_in(resident.length) +
+           rows->tokens[0].index / kTile;
+  }
+
+  template <class Element = const T>
+  [[nodiscard]] Element* features_of(const Tokens& operand, Token token) const {
+    return operand.at<Element>(rows->sample, token.head, token.index);
+  }
+
+  // Those of the queries among `tokens`.
+  void load_statistics(const std::array<Token, kTile>& tokens, std::array<A, kTile>& lse,
+                       std::array<A, kTile>& delta) const {
+    for (int i = 0; i < kTile; ++i) {
+      const Statistics<A> saved =
+          tokens[i].exists()
+              ? params_.template statistics_of<A>(rows->sample, tokens[i].head)[tokens[i].index]
+              : Statistics<A>{.lse = kernel::kInfinity<A>, .delta = 0};
+      lse[i] = saved.lse;
+      delta[i] = saved.delta;
+    }
   }
 
   void load_resident(const Tokens& operand, Panel<A>& panel) const {
     panel.clear();
-    for (int i = 0; i < rows(); ++i) {
+    for (int i = 0; i < kTile; ++i) {
       for (int64_t d = 0; is_real(i) && d < panel.rows(); ++d) {
-        panel.row(d)[i] = One::load<A>(operand.at<const T>(sample, head, first_token + i) + d);
+        panel.row(d)[i] = One::load<A>(features_of(operand, rows->tokens[i]) + d);
       }
     }
   }
 
-  // Calls body() once for each streamed tile that the layout lists and the mask does not hide. The
-  // next four functions are about that tile.
-  template <class Body>
-  void for_each_streamed(const Body& body) {
-    const int block_size = params_.layout.block_size;
-    const int length = Role::streamed(params_).length;
-    const auto words = static_cast<int>(words_for(kernel::ceil_div(length, block_size)));
-    const int heads = Role::query_heads(params_);
-    for (query_head = head * heads; query_head < (head + 1) * heads; ++query_head) {
-      const uint32_t* row = params_.layout.row(sample, query_head, first_token / block_size, words);
-      for (int word = 0; word < words; ++word) {
-        for (uint32_t bits = row[word]; bits != 0; bits &= bits - 1) {
-          const int begin = (word * kWordBits + std::countr_zero(bits)) * block_size;
-          const int end = std::min(begin + block_size, length);
-          for (first_streamed = begin; first_streamed < end; first_streamed += kTile) {
-            if (!Role::hides_all(params_, range(first_token), range(first_streamed))) {
-              draw_dropout();
-              body();
-            }
-          }
-        }
-      }
-    }
-  }
-
-  void load_streamed(const Tokens& operand, StreamedRows<A>& rows) const {
-    const int streamed_head = Role::kTransposed ? query_head : head / params_.group_size();
+  void load_streamed(const Tokens& operand, StreamedRows<A>& streamed) const {
     for (int j = 0; j < kTile; ++j) {
-      A* row = &rows.values[j * rows.head_dim];
-      if (is_streamed(j)) {
-        widen(operand.at<const T>(sample, streamed_head, first_streamed + j), rows.head_dim, row);
+      A* row = &streamed.values[j * streamed.head_dim];
+      if (step->visible[j] != 0) {
+        widen(features_of(operand, step->tokens[j]), streamed.head_dim, row);
       } else {
-        std::fill_n(row, rows.head_dim, 0);
+        std::fill_n(row, streamed.head_dim, 0);
       }
     }
   }
 
-  // Turns dot products into scores, with -infinity where a pair does not count.
-  void modify_and_mask(Panel<A>& s) const {
-    const ScoreMod score_mod = params_.score_mod;
-    for (int j = 0; j < kTile; ++j) {
-      const bool counts = is_streamed(j);
-      each_vector<A>([&](int i) {
-        put(s.row(j) + i,
-            counts ? score_mod.score<A>(get(s.row(j) + i)) : Simd<A>::splat(-kernel::kInfinity<A>));
+  // Turns dot products into scores, with -infinity where a pair does not count. It also draws the
+  // step's dropout.
+  void modify_and_mask(Panel<A>& s) {
+    const ScoreMod& score_mod = params_.score_mod;
+    if (score_mod.only_scales()) {
+      const A scale = score_mod.derivative<A>();
+      for (int j = 0; j < kTile; ++j) {
+        each_vector<A>([&](int i) { put(s.row(j) + i, get(s.row(j) + i) * scale); });
+      }
+    } else {
+      each_visible_pair([&](int j, int i, Token query, Token key) {
+        const CappedScore<A> capped = score_mod.capped(s.row(j)[i], score_mod.softcap > 0);
+        cap_derivative_.row(j)[i] = capped.derivative;
+        s.row(j)[i] =
+            capped.score + score_mod.bias<A>(rows->sample, query.head,
+                                             query.index + rows->document.offset(), key.index);
       });
     }
-    if (Role::hides_any(params_, range(first_token), range(first_streamed))) {
-      each_pair([&](int j, int i, int query, int key) {
-        s.row(j)[i] = params_.mask.hides(query, key) ? -kernel::kInfinity<A> : s.row(j)[i];
-      });
+    for (int j = 0; j < kTile && (!step->is_full || !score_mod.only_scales()); ++j) {
+      for (uint32_t hidden = ~step->visible[j]; hidden != 0; hidden &= hidden - 1) {
+        s.row(j)[kernel::lowest_bit(hidden)] = -kernel::kInfinity<A>;
+        cap_derivative_.row(j)[kernel::lowest_bit(hidden)] = 0;
+      }
     }
+    draw_dropout();
   }
 
-  // values * Z, for streamed token j and the vector of resident tokens from i on. Z is dropout's
-  // factor for each pair.
+  // The next two are for streamed token j and the vector of resident tokens from i on. This one is
+  // values * Z, where Z is dropout's factor for each pair.
   [[nodiscard]] Pack<A> dropped(Pack<A> values, int j, int i) const {
     return params_.dropout.is_on() ? values * get(z_.row(j) + i) : values;
   }
 
-  // Resident token i gets factor acc, plus the tile's row of `addend` if that is not null. Padding
-  // gets zeros.
-  void store(const Tokens& target, const Panel<A>& acc, int i, A factor,
+  // From the gradient of the scores to that of the scores before the cap.
+  [[nodiscard]] Pack<A> before_cap(Pack<A> ds, int j, int i) const {
+    return params_.score_mod.softcap > 0 ? ds * get(cap_derivative_.row(j) + i) : ds;
+  }
+
+  // Resident token i, if it exists, gets factor acc, plus the tile's row of `addend` if that is not
+  // null. Padding gets zeros.
+  void store(const Tokens& target, const Partials& partials, const Panel<A>& acc, int i, A factor,
              const void* addend = nullptr) const {
-    const bool counts = is_real(i);
+    if (!rows->tokens[i].exists()) {
+      return;
+    }
+    T* row = rows->partials[i] >= 0
+                 ? static_cast<T*>(partials.rows) + rows->partials[i] * acc.rows()
+                 : features_of<T>(target, rows->tokens[i]);
+    const A* more =
+        addend != nullptr ? static_cast<const A*>(addend) + tile_index() * acc.rows() : nullptr;
     for (int64_t d = 0; d < acc.rows(); ++d) {
-      const A more =
-          addend != nullptr ? static_cast<const A*>(addend)[tile_index() * acc.rows() + d] : 0;
-      One::store(target.at<T>(sample, head, first_token + i) + d,
-                 counts ? acc.row(d)[i] * factor + more : 0);
+      One::store(row + d,
+                 is_real(i) ? acc.row(d)[i] * factor + (more != nullptr ? more[d] : 0) : 0);
     }
   }
 
-  void store(const Gradient& gradient, const Panel<A>& acc, A factor) const {
-    for (int i = 0; i < rows(); ++i) {
-      store(gradient.tokens, acc, i, factor, gradient.addend);
+  void store(const Gradient& gradient, const Partials& partials, const Panel<A>& acc,
+             A factor) const {
+    for (int i = 0; i < kTile; ++i) {
+      store(gradient.tokens, partials, acc, i, factor, gradient.addend);
     }
-  }
-
-  int64_t sample = 0;
-  int head = 0;
-  int first_token = 0;
-  int query_head = 0;  // these two are of the streamed tile
-  int first_streamed = 0;
-
- private:
-  using Role = Roles<Params>;
-
-  [[nodiscard]] const Sequence& resident() const { return Role::resident(params_); }
-  [[nodiscard]] TokenRange range(int first) const { return {first, first + tokens(params_) - 1}; }
-  [[nodiscard]] bool is_streamed(int j) const {
-    return j < tokens(params_) && Role::streamed(params_).is_real(sample, first_streamed + j);
   }
 
   // Calls body(streamed, resident, query, key).
   template <class Body>
-  void each_pair(const Body& body) const {
+  void each_visible_pair(const Body& body) const {
     for (int j = 0; j < kTile; ++j) {
-      for (int i = 0; i < kTile; ++i) {
-        body(j, i, Role::of_query(first_token + i, first_streamed + j),
-             Role::of_key(first_token + i, first_streamed + j));
+      for (uint32_t bits = step->visible[j]; bits != 0; bits &= bits - 1) {
+        const int i = kernel::lowest_bit(bits);
+        body(j, i, Role::of_query(rows->tokens[i], step->tokens[j]),
+             Role::of_key(rows->tokens[i], step->tokens[j]));
       }
     }
   }
 
+  const ResidentRows* rows = nullptr;
+  const Step* step = nullptr;
+
+ private:
+  using Role = Roles<Params>;
+
   void draw_dropout() {
     if (const Dropout& dropout = params_.dropout; dropout.is_on()) {
-      each_pair([&](int j, int i, int query, int key) {
+      const Document& document = rows->document;
+      each_visible_pair([&](int j, int i, Token query, Token key) {
         const bool keeps =
-            philox_.keeps(params_.queries.head_index(sample, query_head), query, key);
+            philox_.keeps(params_.queries.head_index(rows->sample + document.number, query.head),
+                          query.index - document.queries.begin, key.index - document.keys.begin);
         z_.row(j)[i] = keeps ? dropout.factor<A>() : 0;
       });
     }
@@ -196,28 +201,35 @@ class WorkTile {
   const Params& params_;
   Philox philox_;
   Panel<A> z_{kTile};
+  Panel<A> cap_derivative_{kTile};
 };
 
-// Gives each thread a Mainloop<T>, and calls its run(work tile) for all of a pass's tiles.
+// Gives each thread a Mainloop<T>, and calls its prologue, step and epilogue for all work tiles.
 template <template <class> class Mainloop, class Params>
 void run_pass(const Params& params) {
-  const Sequence& resident = Roles<Params>::resident(params);
+  const int rows =
+      params.layout.bits != nullptr ? std::min(params.layout.block_size, kTile) : kTile;
+  const Tiling tiling = make_tiling(params, Params::kPass, rows, kTile);
   kernel::visit_floating(params.arithmetic.dtype, [&]<class T>(T) {
-    const int tokens = WorkTile<T, Params>::tokens(params);
-    const int64_t per_head = kernel::ceil_div(resident.length, tokens);
-    kernel::cpu::balanced_for(params.batch * resident.heads * per_head, 1,
-                              [&](int64_t begin, int64_t end) {
-                                WorkTile<T, Params> work(params);
-                                Mainloop<T> mainloop{params};
-                                kernel::cpu::vectorised([&] {
-                                  for (int64_t i = begin; i < end; ++i) {
-                                    work.sample = i / per_head / resident.heads;
-                                    work.head = static_cast<int>(i / per_head % resident.heads);
-                                    work.first_token = static_cast<int>(i % per_head * tokens);
-                                    mainloop.run(work);
-                                  }
-                                });
-                              });
+    kernel::cpu::balanced_for(tiling.work_tiles(), 1, [&](int64_t begin, int64_t end) {
+      using kernel::cpu::vectorised;
+      WorkTile<T, Params> work(params);
+      Mainloop<T> mainloop{params, work};
+      const TileVisitor visitor{.prologue =
+                                    [&](const ResidentRows& resident) {
+                                      work.rows = &resident;
+                                      vectorised([&] { mainloop.prologue(); });
+                                    },
+                                .step =
+                                    [&](const Step& step) {
+                                      work.step = &step;
+                                      vectorised([&] { mainloop.step(); });
+                                    },
+                                .epilogue = [&] { vectorised([&] { mainloop.epilogue(); }); }};
+      for (int64_t i = begin; i < end; ++i) {
+        visit_work_tile(params, tiling, static_cast<int>(i), visitor);
+      }
+    });
   });
 }
 

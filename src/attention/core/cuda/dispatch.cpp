@@ -6,13 +6,48 @@ namespace offgrid::attention {
 namespace {
 
 template <class Params>
-void dispatch(const Params& params, const kernel::CudaContext& context) {
+bool run_block_sparse(const Params& params, const kernel::CudaContext& context) {
 #if OFFGRID_HOPPER
-  if (run_sm90(params, context)) {
-    return;
+  // MRA-2, which needs what only the block kernels have, never has such large blocks.
+  constexpr int kLargeBlock = 128;
+  if ((params.layout.block_size == kLargeBlock && has_plain_scores(params) &&
+       run_specialized_sm90(params, context)) ||
+      run_block_sm90(params, context)) {
+    return true;
   }
 #endif
-  if (!run_sm80(params, context)) {
+  return run_block_sm80(params, context);
+}
+
+template <class Params>
+bool run_any_pattern(const Params& params, const kernel::CudaContext& context) {
+  if constexpr (Params::kPass == Pass::kForward) {
+#if OFFGRID_HOPPER
+    // TMA streams a large cache faster than the decoding kernel does, which starts sooner.
+    constexpr int64_t kLargeCache = 1 << 18;
+    if (params.pattern == PatternKind::kRanges && has_plain_scores(params) &&
+        params.batch * params.keys.heads * params.mask.window_left >= kLargeCache &&
+        run_specialized_sm90(params, context)) {
+      return true;
+    }
+#endif
+    if (const bool has_run = run_decode(params, context);
+        has_run || params.pattern == PatternKind::kLists) {
+      return has_run;
+    }
+  }
+#if OFFGRID_HOPPER
+  if (run_specialized_sm90(params, context)) {
+    return true;
+  }
+#endif
+  return run_specialized_sm80(params, context);
+}
+
+template <class Params>
+void dispatch(const Params& params, const kernel::CudaContext& context) {
+  if (!(params.is_block_sparse ? run_block_sparse(params, context)
+                               : run_any_pattern(params, context))) {
     run_simt(params, context);
   }
 }

@@ -139,6 +139,18 @@ struct Simd {
     }
   }
 
+  // To the nearest values that T can hold.
+  template <class T, class P>
+  static P rounded(P pack) {
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      return as_floats(to_bfloat16(pack) << 16U);
+    } else if constexpr (std::is_same_v<T, Half>) {
+      return from_half(to_half(pack));
+    } else {
+      return pack;
+    }
+  }
+
   // e^x for x <= 0 or NaN, which is all that a softmax asks for.
   template <class P>
   static P exp_nonpositive(P x) {

@@ -150,6 +150,11 @@ struct Unrolled {
         bit_cast<Raw<T>>(Pack<T>::generate([&](int i) { return narrow_one<T>(pack.lane[i]); })));
   }
 
+  template <class T, class A>
+  static __device__ __forceinline__ Pack<A> rounded(Pack<A> pack) {
+    return each(pack, [](A lane) { return widen_one<A>(narrow_one<T>(lane)); });
+  }
+
   template <class A>
   static __device__ __forceinline__ Pack<A> exp_nonpositive(Pack<A> x) {
     if constexpr (std::is_same_v<A, float>) {

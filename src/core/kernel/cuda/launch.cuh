@@ -20,15 +20,9 @@ struct BlockShape {
   int static_bytes = kStaticSharedBytes;  // at most; the same in every launch of a kernel
 };
 
-// Runs a one-dimensional grid on the context's stream; no blocks means no work.
-template <class... Params, class... Args>
-void launch(void (*entry)(Params...), int64_t blocks, BlockShape shape, const CudaContext& context,
-            const Args&... args) {
+template <class... Params>
+void allow_shared_memory(void (*entry)(Params...), BlockShape shape, const CudaContext& context) {
   constexpr int64_t kSharedWithoutAsking = (48 << 10) - kStaticSharedBytes;
-  if (blocks == 0) {
-    return;
-  }
-  check_grid(blocks, context);
   if (shape.shared_bytes > kSharedWithoutAsking) {
     check_shared_memory(shape.shared_bytes + shape.static_bytes, context);
     // Always the same value, since other threads may be launching this kernel too.
@@ -36,6 +30,17 @@ void launch(void (*entry)(Params...), int64_t blocks, BlockShape shape, const Cu
                                       device_limits().total_shared_bytes - shape.static_bytes),
                  context);
   }
+}
+
+// Runs a one-dimensional grid on the context's stream; no blocks means no work.
+template <class... Params, class... Args>
+void launch(void (*entry)(Params...), int64_t blocks, BlockShape shape, const CudaContext& context,
+            const Args&... args) {
+  if (blocks == 0) {
+    return;
+  }
+  check_grid(blocks, context);
+  allow_shared_memory(entry, shape, context);
   if (shape.cluster > 1) {
     cudaLaunchAttribute cluster{};
     cluster.id = cudaLaunchAttributeClusterDimension;
@@ -65,6 +70,17 @@ template <class T>
 __device__ __forceinline__ T* dynamic_shared() {
   extern __shared__ uint4 shared_words[];  // NOLINT(readability-redundant-declaration)
   return reinterpret_cast<T*>(shared_words);
+}
+
+// The blocks of a kernel that the device runs at once.
+template <class... Params>
+int resident_blocks(void (*entry)(Params...), BlockShape shape, const CudaContext& context) {
+  allow_shared_memory(entry, shape, context);
+  int per_sm = 0;
+  check_status(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_sm, entry, shape.threads,
+                                                             shape.shared_bytes),
+               context);
+  return max(per_sm, 1) * device_limits().sm_count;
 }
 
 template <class T>

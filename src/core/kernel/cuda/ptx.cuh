@@ -41,12 +41,26 @@ __device__ __forceinline__ void cp_async(uint32_t target, const void* source, bo
       "l"(source), "r"(exists ? 1 : 0));
 }
 
+// The same for 8 bytes.
+__device__ __forceinline__ void cp_async_8(uint32_t target, const void* source, bool exists) {
+  asm volatile(
+      "{.reg .pred absent; setp.eq.s32 absent, %2, 0; cp.async.ca.shared.global [%0], [%1], 8, "
+      "absent;}" ::"r"(target),
+      "l"(source), "r"(exists ? 1 : 0));
+}
+
 // Closes the group of this thread's copies since the last one.
 __device__ __forceinline__ void cp_async_commit() { asm volatile("cp.async.commit_group;"); }
 
+// Until no more than the last kUnfinished groups of this thread are on their way.
+template <int kUnfinished>
+__device__ __forceinline__ void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kUnfinished) : "memory");
+}
+
 // Returns once the committed copies of every thread of the block have landed.
 __device__ __forceinline__ void cp_async_wait_block() {
-  asm volatile("cp.async.wait_group 0;" ::: "memory");
+  cp_async_wait<0>();
   __syncthreads();
 }
 

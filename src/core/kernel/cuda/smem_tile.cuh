@@ -12,7 +12,7 @@ namespace offgrid::kernel::cuda {
 constexpr int kFragsB = 4;
 
 // With kSwizzledRows, that many rows lie as TMA leaves them, in a panel for each 64 columns. Such a
-// tile offers fragments alone.
+// tile offers fragments and `gather` alone.
 template <class MmaType, int kWidthOfRow, int kSwizzledRows = 0>
 struct SmemTile {
   using Mma = MmaType;
@@ -54,6 +54,40 @@ struct SmemTile {
     } else {
       const uint32_t own_bits = column < columns ? rows >> row : 0;
       copy([&](int done) { return (own_bits >> done & 1U) != 0; });
+    }
+  }
+
+  // The row whose address this lane gives to `gather`. With 32 rows it is the lane's number.
+  template <int kRows>
+  static __device__ __forceinline__ int gathered_row() {
+    constexpr int kEach = kRows * kRowLanes / kWarpSize;
+    return lane_id() / kRowLanes * kEach + lane_id() % kRowLanes % kEach;
+  }
+
+  // One warp starts to copy kRows rows from anywhere, or only those of its first `lanes` lanes.
+  // Null rows, and columns from `columns` on, become zeros. Eight lanes copy each of their rows
+  // together.
+  template <int kRows>
+  __device__ __forceinline__ void gather(const T* own_row, int columns,
+                                         int lanes = kWarpSize) const {
+    constexpr int kEach = kRows * kRowLanes / kWarpSize;
+    const int piece = lane_id() % kRowLanes;
+    const int first_row = lane_id() / kRowLanes * kEach;
+    const uint32_t start =
+        keep_in_register(shared_address(data + (first_row * kPitch + piece * kVector)));
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const T* source = row_of_lane(own_row, i);
+      const uint32_t swizzle = kSwizzledRows > 0 ? (first_row + i) % 8 * kAccessBytes : 0;
+#pragma unroll
+      for (int first = 0; first < kColumns; first += kRowLanes * kVector) {
+        const int column = first + piece * kVector;
+        const int offset = kSwizzledRows > 0 ? first / kPitch * kPanelBytes : first * sizeof(T);
+        if (lanes >= kWarpSize || lane_id() < lanes) {
+          cp_async((start ^ swizzle) + (i * kPitch * sizeof(T) + offset), source + column,
+                   source != nullptr && column < columns);
+        }
+      }
     }
   }
 
@@ -116,21 +150,7 @@ struct SmemTile {
   template <int kWidth>
   __device__ __forceinline__ void store(const AccTile<kWidth>& acc, T* first, int64_t stride,
                                         int columns, int rows) const {
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < 2 * AccTile<kWidth>::kTiles; ++i) {
-      const AccIndex even{i / 2, i % 2 * 2};
-      const AccIndex odd{i / 2, i % 2 * 2 + 1};
-      T* row = data + (group_id() + i % 2 * 8) * kPitch;
-      if constexpr (kIsHalf) {
-        *reinterpret_cast<uint32_t*>(row + result_column(even)) =
-            round_pair<T>(acc[even], acc[odd]);
-      } else {
-        row[result_column(even)] = acc[even];
-        row[result_column(odd)] = acc[odd];
-      }
-    }
-    __syncwarp();
+    stage<kWidth>(acc, 0);
     constexpr int kVectors = kWidth / kVector;
 #pragma unroll
     for (int i = 0; i < kMmaM * kVectors; i += kWarpSize) {
@@ -142,12 +162,68 @@ struct SmemTile {
     }
   }
 
+  // The same, to the addresses that the lanes give for gathered_row<16>, or null. The tile needs
+  // only 128 bytes in a row, since the columns take turns.
+  template <int kWidth>
+  __device__ __forceinline__ void scatter(const AccTile<kWidth>& acc, T* own_row,
+                                          int columns) const {
+    constexpr int kEach = kMmaM * kRowLanes / kWarpSize;
+    constexpr int kTurn = kRowLanes * kVector;
+    const int column = lane_id() % kRowLanes * kVector;
+    T* rows[kEach];
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      rows[i] = row_of_lane(own_row, i);
+    }
+#pragma unroll
+    for (int first = 0; first < kWidth; first += kTurn) {
+      stage<kTurn>(acc, first / kMmaN);
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) {
+        const uint4 words = *reinterpret_cast<const uint4*>(
+            data + ((lane_id() / kRowLanes * kEach + i) * kPitch + column));
+        if (rows[i] != nullptr && first + column < columns) {
+          __stcs(reinterpret_cast<uint4*>(rows[i] + (first + column)), words);
+        }
+      }
+    }
+  }
+
   // How far along a swizzled row a step of 16 columns lies, before the swizzle.
   static __device__ __forceinline__ int step_bytes(int step) {
     return (step / 4 * kSwizzledRows * kPitch + step % 4 * kMmaK) * sizeof(T);
   }
 
  private:
+  static constexpr int kRowLanes = 8;
+
+  // `lane` counts within each eight.
+  template <class Pointer>
+  static __device__ __forceinline__ Pointer row_of_lane(Pointer own, int lane) {
+    return bit_cast<Pointer>(__shfl_sync(kWholeWarp, bit_cast<uint64_t>(own), lane, kRowLanes));
+  }
+
+  // Writes kCount of an accumulator's columns to 16 rows.
+  template <int kCount, class Acc>
+  __device__ __forceinline__ void stage(const Acc& acc, int first_tile) const {
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 2 * kCount / kMmaN; ++i) {
+      const AccIndex even{i / 2, i % 2 * 2};
+      const AccIndex odd{i / 2, i % 2 * 2 + 1};
+      const float low = acc[{first_tile + even.tile, even.element}];
+      const float high = acc[{first_tile + odd.tile, odd.element}];
+      T* row = data + (group_id() + i % 2 * 8) * kPitch;
+      if constexpr (kIsHalf) {
+        *reinterpret_cast<uint32_t*>(row + result_column(even)) = round_pair<T>(low, high);
+      } else {
+        row[result_column(even)] = low;
+        row[result_column(odd)] = high;
+      }
+    }
+    __syncwarp();
+  }
+
   [[nodiscard]] __device__ __forceinline__ RawVec4<T> at(int row, int column) const {
     return *reinterpret_cast<const RawVec4<T>*>(data + (row * kPitch + column));
   }

@@ -8,6 +8,9 @@
 #include <cuda/ptx>
 #include <cuda_runtime.h>
 
+#include "core/kernel/cuda/launch.cuh"
+#include "core/kernel/cuda/ptx.cuh"
+
 namespace offgrid::kernel::cuda {
 
 namespace ptx = ::cuda::ptx;
@@ -17,19 +20,26 @@ namespace ptx = ::cuda::ptx;
 constexpr int kBoxRowBytes = 128;
 constexpr int kSwizzleBytes = 8 * kBoxRowBytes;
 
-// Describes 16-bit elements along four axes, the dense one first. Boxes span the first two, and
-// hold zeros where they leave the tensor. Returns false if TMA cannot address the tensor.
-inline bool encode_tensor_map(CUtensorMap& map, void* data, const cuuint64_t (&sizes)[4],
-                              const cuuint64_t (&byte_strides)[3], cuuint32_t rows) {
+// Describes 16-bit elements along some axes, the dense one first. A box has `extents` along the
+// others, and holds zeros where it leaves the tensor. Returns false if TMA cannot address the
+// tensor.
+template <int kAxes>
+bool encode_tensor_map(CUtensorMap& map, void* data, const cuuint64_t (&sizes)[kAxes],
+                       const cuuint64_t (&byte_strides)[kAxes - 1],
+                       const int (&extents)[kAxes - 1]) {
   // Looked up, so that offgrid loads on a machine without a driver.
   static const auto encode = [] {
     void* function = nullptr;
     cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
-  const cuuint32_t box[]{kBoxRowBytes / 2, rows, 1, 1};
-  const cuuint32_t steps[]{1, 1, 1, 1};
-  return encode != nullptr && encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, data, sizes,
+  cuuint32_t box[kAxes]{kBoxRowBytes / 2};
+  cuuint32_t steps[kAxes]{1};
+  for (int axis = 1; axis < kAxes; ++axis) {
+    box[axis] = extents[axis - 1];
+    steps[axis] = 1;
+  }
+  return encode != nullptr && encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kAxes, data, sizes,
                                      byte_strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
                                      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                                      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
@@ -38,8 +48,8 @@ inline bool encode_tensor_map(CUtensorMap& map, void* data, const cuuint64_t (&s
 // Orders this thread's writes to shared memory before what TMA or wgmma does there.
 __device__ __forceinline__ void fence_proxy_async() { ptx::fence_proxy_async(ptx::space_shared); }
 
-// It lives in shared memory. A phase ends when each sender has announced its bytes and all of them
-// are in.
+// It lives in shared memory. A phase ends when each sender has arrived, and all the bytes that were
+// announced are in. Before Hopper there are no announcements.
 class Mbarrier {
  public:
   __device__ __forceinline__ void init(uint32_t senders) { ptx::mbarrier_init(&state_, senders); }
@@ -49,14 +59,44 @@ class Mbarrier {
                                    bytes);
   }
 
-  // Phases take turns at parity 0 and 1.
-  __device__ __forceinline__ void wait(uint32_t parity) {
-    while (!ptx::mbarrier_try_wait_parity(&state_, parity)) {
-    }
+  __device__ __forceinline__ void expect_tx(uint32_t bytes) {
+    asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(shared_address(&state_)),
+                 "r"(bytes)
+                 : "memory");
   }
 
+  // Keeps the phase from ending until this thread's cp.async so far have landed.
+  __device__ __forceinline__ void expect_cp_async() {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(shared_address(&state_))
+                 : "memory");
+  }
+
+  // The whole warp calls it, and counts as one sender. An `if` here would make the compiler take
+  // the loops around it for divergent, and keep their addresses out of uniform registers.
+  __device__ __forceinline__ void warp_arrive() {
+    __syncwarp();
+    asm volatile(
+        "{.reg .pred first; setp.eq.s32 first, %1, 0; @first mbarrier.arrive.shared.b64 _, "
+        "[%0];}" ::"r"(shared_address(&state_)),
+        "r"(lane_id())
+        : "memory");
+  }
+
+  // Phases take turns at parity 0 and 1. A new barrier acts as if one of parity 1 had just ended.
+  __device__ __forceinline__ void wait(uint32_t parity) {
+#if __CUDA_ARCH__ >= 900
+    while (!ptx::mbarrier_try_wait_parity(&state_, parity)) {
+    }
+#else
+    while (!ptx::mbarrier_test_wait_parity(&state_, parity)) {
+      __nanosleep(20);
+    }
+#endif
+  }
+
+  template <int kAxes>
   __device__ __forceinline__ void tma_load(void* target, const CUtensorMap& map,
-                                           const int32_t (&corner)[4]) {
+                                           const int32_t (&corner)[kAxes]) {
     ptx::cp_async_bulk_tensor(ptx::space_cluster, ptx::space_global, target, &map, corner, &state_);
   }
 

@@ -11,9 +11,7 @@ __device__ __forceinline__ uint32_t ballot(bool condition) {
   return __ballot_sync(kWholeWarp, condition ? 1 : 0);
 }
 
-__device__ __forceinline__ int lowest_bit(uint32_t bits) {
-  return __ffs(static_cast<int>(bits)) - 1;
-}
+using kernel::lowest_bit;
 
 __device__ __forceinline__ int first_lane_with(bool condition) {
   return lowest_bit(ballot(condition));
@@ -47,6 +45,21 @@ __device__ __forceinline__ T warp_prefix_sum(T value) {
     value += lane_id() >= step ? earlier : 0;
   }
   return value;
+}
+
+// Takes the lanes' words as the rows of a matrix of bits, and returns the rows of its transpose.
+// Each round swaps the two off-diagonal quarters of every square of twice its size.
+__device__ __forceinline__ uint32_t warp_transpose(uint32_t bits) {
+  uint32_t low_halves = 0xffffU;
+#pragma unroll
+  for (int size = kWarpSize / 2; size > 0; size /= 2) {
+    const uint32_t other = __shfl_xor_sync(kWholeWarp, bits, size);
+    const bool is_upper = (lane_id() & size) == 0;
+    const uint32_t kept = is_upper ? low_halves : ~low_halves;
+    bits = (bits & kept) | (__funnelshift_l(other, other, is_upper ? size : -size) & ~kept);
+    low_halves ^= low_halves << size / 2;
+  }
+  return bits;
 }
 
 // The first i in [low, high) for which reached(i), else high. A whole warp probes 32 places at a

@@ -11,12 +11,14 @@
 
 namespace offgrid::kernel::cuda {
 
-constexpr int kWgmmaSize = 64;  // m and n
+constexpr int kWgmmaSize = 64;  // m
 
 // An operand in shared memory, in swizzled rows as tma.cuh leaves them.
 struct MatrixDescriptor {
-  static __device__ __forceinline__ MatrixDescriptor at(uint32_t address) {
-    return {(address & 0x3ffffU) / 16 | 1U << 16U};
+  // `panel_bytes` lie between the panels of 64 columns, which only a transposed B crosses.
+  static __device__ __forceinline__ MatrixDescriptor at(uint32_t address,
+                                                        uint32_t panel_bytes = 16) {
+    return {(address & 0x3ffffU) / 16 | panel_bytes / 16 << 16U};
   }
   [[nodiscard]] __device__ __forceinline__ MatrixDescriptor plus(int bytes) const {
     return {low + bytes / 16};
@@ -57,38 +59,79 @@ __device__ __forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kUnfinished) : "memory");
 }
 
-// m64n64k16 into eight accumulator tiles. A row of `b` in shared memory runs along k, or with
+// Moves a warpgroup's registers to the block's pool, or takes them from it.
+template <int kPerThread>
+__device__ __forceinline__ void setmaxnreg_dec() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kPerThread));
+}
+template <int kPerThread>
+__device__ __forceinline__ void setmaxnreg_inc() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kPerThread));
+}
+
+// m64nNk16 into N / 8 accumulator tiles. A row of `b` in shared memory runs along k, or with
 // kTransposesB along n.
-template <class T, bool kTransposesB, class A>
+template <class T, int kN, bool kTransposesB, class A>
 __device__ __forceinline__ void wgmma(Lanes<float, 4>* acc, const A& a, MatrixDescriptor b,
                                       bool accumulates) {
+  // NOLINTBEGIN(bugprone-macro-parentheses,bugprone-branch-clone): pieces of asm, which differ
 #define OFFGRID_TILE(n) \
   "+f"(acc[n].lane[0]), "+f"(acc[n].lane[1]), "+f"(acc[n].lane[2]), "+f"(acc[n].lane[3])
-#define OFFGRID_WGMMA(type, operands, ...)                                                         \
-  asm volatile(                                                                                    \
-      "{.reg .pred add; setp.ne.s32 add, %33, 0; "                                                 \
-      "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                                  \
-      " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, "              \
-      "%17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, " operands ";}" \
-      : OFFGRID_TILE(0), OFFGRID_TILE(1), OFFGRID_TILE(2), OFFGRID_TILE(3), OFFGRID_TILE(4),       \
-        OFFGRID_TILE(5), OFFGRID_TILE(6), OFFGRID_TILE(7)                                          \
+#define OFFGRID_TILES(n) \
+  OFFGRID_TILE(n), OFFGRID_TILE(n + 1), OFFGRID_TILE(n + 2), OFFGRID_TILE(n + 3)
+#define OFFGRID_ACC_32 OFFGRID_TILES(0)
+#define OFFGRID_ACC_64 OFFGRID_ACC_32, OFFGRID_TILES(4)
+#define OFFGRID_ACC_96 OFFGRID_ACC_64, OFFGRID_TILES(8)
+#define OFFGRID_ACC_128 OFFGRID_ACC_96, OFFGRID_TILES(12)
+#define OFFGRID_NAMES_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define OFFGRID_NAMES_64 \
+  OFFGRID_NAMES_32       \
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define OFFGRID_NAMES_96 \
+  OFFGRID_NAMES_64       \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define OFFGRID_NAMES_128 \
+  OFFGRID_NAMES_96        \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define OFFGRID_WGMMA(type, n, add, operands, ...)                                         \
+  asm volatile(                                                                            \
+      "{.reg .pred add; setp.ne.s32 add, " add ", 0; wgmma.mma_async.sync.aligned.m64n" #n \
+      "k16.f32." type "." type " {" OFFGRID_NAMES_##n "}, " operands ";}"                  \
+      : OFFGRID_ACC_##n                                                                    \
       : "l"(b.descriptor()), "r"(accumulates ? 1 : 0), "n"(kTransposesB ? 1 : 0), __VA_ARGS__)
-#define OFFGRID_WGMMA_ON(type)                                                       \
-  if constexpr (std::is_same_v<A, MatrixDescriptor>) {                               \
-    OFFGRID_WGMMA(type, "%35, %32, add, 1, 1, 0, %34", "l"(a.descriptor()));         \
-  } else {                                                                           \
-    OFFGRID_WGMMA(type, "{%35, %36, %37, %38}, %32, add, 1, 1, %34", "r"(a.lane[0]), \
-                  "r"(a.lane[1]), "r"(a.lane[2]), "r"(a.lane[3]));                   \
+  // The last five name the inputs, which are numbered after the accumulator.
+#define OFFGRID_WGMMA_OF(type, n, of_b, add, transposes, of_a, rest_of_a)                      \
+  if constexpr (kN == n && std::is_same_v<A, MatrixDescriptor>) {                              \
+    OFFGRID_WGMMA(type, n, add, of_a ", " of_b ", add, 1, 1, 0, " transposes,                  \
+                  "l"(a.descriptor()));                                                        \
+  } else if constexpr (kN == n) {                                                              \
+    OFFGRID_WGMMA(type, n, add, "{" of_a ", " rest_of_a "}, " of_b ", add, 1, 1, " transposes, \
+                  "r"(a.lane[0]), "r"(a.lane[1]), "r"(a.lane[2]), "r"(a.lane[3]));             \
   }
-  // NOLINTBEGIN(bugprone-branch-clone): the asm differs
+#define OFFGRID_WGMMA_ON(type)                                            \
+  OFFGRID_WGMMA_OF(type, 32, "%16", "%17", "%18", "%19", "%20, %21, %22") \
+  OFFGRID_WGMMA_OF(type, 64, "%32", "%33", "%34", "%35", "%36, %37, %38") \
+  OFFGRID_WGMMA_OF(type, 96, "%48", "%49", "%50", "%51", "%52, %53, %54") \
+  OFFGRID_WGMMA_OF(type, 128, "%64", "%65", "%66", "%67", "%68, %69, %70")
+  static_assert(kN % 32 == 0 && kN <= 128);
   if constexpr (std::is_same_v<T, BFloat16>) {
     OFFGRID_WGMMA_ON("bf16")
   } else {
     OFFGRID_WGMMA_ON("f16")
   }
-  // NOLINTEND(bugprone-branch-clone)
+  // NOLINTEND(bugprone-macro-parentheses,bugprone-branch-clone)
 #undef OFFGRID_WGMMA_ON
+#undef OFFGRID_WGMMA_OF
 #undef OFFGRID_WGMMA
+#undef OFFGRID_NAMES_128
+#undef OFFGRID_NAMES_96
+#undef OFFGRID_NAMES_64
+#undef OFFGRID_NAMES_32
+#undef OFFGRID_ACC_128
+#undef OFFGRID_ACC_96
+#undef OFFGRID_ACC_64
+#undef OFFGRID_ACC_32
+#undef OFFGRID_TILES
 #undef OFFGRID_TILE
 }
 

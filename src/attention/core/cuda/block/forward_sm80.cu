@@ -1,0 +1,8 @@
+#include "attention/core/cuda/block/forward.cuh"
+#include "attention/core/cuda/block/launch_sm80.cuh"
+
+namespace offgrid::attention {
+
+template bool run_block_sm80(const ForwardParams& params, const kernel::CudaContext& context);
+
+}  // namespace offgrid::attention
