@@ -5,11 +5,11 @@ function(offgrid_example_library target)
   target_include_directories(${target} PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 endfunction()
 
-# A program that links the libraries named after LINKS, or else the three shared ones.
+# A program that links the libraries named after LINKS, or else the shared ones.
 function(offgrid_example target)
   cmake_parse_arguments(PARSE_ARGV 1 program "" "" LINKS)
   if(NOT program_LINKS)
-    set(program_LINKS offgrid::offgrid offgrid::io offgrid::train)
+    set(program_LINKS offgrid::offgrid offgrid::io offgrid::train offgrid::models)
   endif()
   add_executable(${target} ${program_UNPARSED_ARGUMENTS})
   offgrid_configure_host(${target})
@@ -77,13 +77,22 @@ else()
   target_sources(train_sphere PRIVATE train_sphere/map_absent.cpp)
 endif()
 
-offgrid_example(train_text train_text/corpus.cpp train_text/main.cpp train_text/model.cpp)
+offgrid_example(train_text
+  train_text/causal_task.cpp
+  train_text/corpus.cpp
+  train_text/decoder.cpp
+  train_text/encoder.cpp
+  train_text/main.cpp
+  train_text/masked_task.cpp
+  train_text/tasks.cpp)
 
 offgrid_example(deploy deploy/main.cpp)
 
 offgrid_example(offgrid_bench
   benchmark/attention.cpp
   benchmark/clouds.cpp
+  benchmark/decoder_attention.cpp
+  benchmark/decoder_networks.cpp
   benchmark/graph.cpp
   benchmark/main.cpp
   benchmark/measure.cpp

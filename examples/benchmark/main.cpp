@@ -49,6 +49,8 @@ int run_rows(const cxxopts::ParseResult& arguments) {
   std::ranges::move(point_layer_rows(), std::back_inserter(rows));
   std::ranges::move(sphere_rows(), std::back_inserter(rows));
   std::ranges::move(attention_rows(), std::back_inserter(rows));
+  std::ranges::move(decoder_attention_rows(), std::back_inserter(rows));
+  std::ranges::move(decoder_network_rows(), std::back_inserter(rows));
   std::ranges::move(skewed_rows(), std::back_inserter(rows));
   std::erase_if(rows, [&](const Row& row) {
     return (!text("family").empty() && row.family != text("family")) ||

@@ -271,7 +271,8 @@ void check_against_rival(const Contest& contest) {
     // Rounding can tip a ReLU or a maximum the other way, which moves a layer's gradients further.
     const bool can_tip = i > 0 && !contest.parameters.empty();
     const double rounding = ours[0].element_size() == 2 || can_tip ? 1e-2 : 1e-4;
-    const double tolerance = rounding + 3 * relative_error(theirs[i], exact[i]);
+    const double tolerance =
+        (contest.rounds_to_16_bits ? 5e-2 : rounding) + 3 * relative_error(theirs[i], exact[i]);
     const double error = relative_error(ours[i], exact[i]);
     TORCH_CHECK(error <= tolerance, "our ", what, " differs from the reference's by a relative ",
                 error, ", and may by ", tolerance);

@@ -50,6 +50,8 @@ struct Contest {
   double train_flops = 0;
   // Ties may share a gradient out differently, which leaves its product with the input alone.
   bool has_ties = false;
+  // The reference too is a deep network in 16 bits, so the two drift further apart.
+  bool rounds_to_16_bits = false;
   // On CUDA, the work is queued while the GPU is still busy, so that its launches do not count.
   bool hides_launches = false;
   // A smaller contest to check, where the reference could not hold this one.
@@ -88,6 +90,8 @@ std::vector<Row> point_op_rows();
 std::vector<Row> point_layer_rows();
 std::vector<Row> sphere_rows();
 std::vector<Row> attention_rows();
+std::vector<Row> decoder_attention_rows();
+std::vector<Row> decoder_network_rows();
 std::vector<Row> skewed_rows();
 
 }  // namespace offgrid::bench

@@ -64,7 +64,24 @@ TEST_P(TrainText, KeepsItsVocabularyOnOtherText) {
   EXPECT_EQ(result_of("--data moved.txt --resume first --epochs 2").at("epochs"), 2);
 }
 
+TEST_P(TrainText, LearnsTheNextCharacterWithEachAttention) {
+  for (const std::string attention : {"window", "nsa", "moba", "dense"}) {
+    const nlohmann::json trained = result_of(
+        "--task causal --length 200 --window 30 --blocks-per-row 3 --hidden 32 --layers 1 --epochs "
+        "1 --out " +
+        attention + " --attention " + attention);
+    EXPECT_LT(trained.at("test_loss"), 1.2)
+        << attention;  // the characters' frequencies alone give 3
+    EXPECT_TRUE(said("Continued:"));
+  }
+  const nlohmann::json trained = result();
+  EXPECT_EQ(result_of("--epochs 0 --weights dense/model.safetensors").at("test_loss"),
+            trained.at("test_loss"));
+}
+
 TEST_P(TrainText, ExplainsBadInput) {
+  expect_failure("--task causal --attention mra", "must be window, nsa, moba or dense");
+  expect_failure("--window 9", "--window is for --task causal");
   folder.write("latin.txt", "plain words\nna\xEFve words\n");
   folder.write("empty.txt", "");
   expect_failure("--data latin.txt", "latin.txt, line 2: is not UTF-8");

@@ -1,4 +1,4 @@
-#include "train_text/model.h"
+#include "train_text/encoder.h"
 
 #include <algorithm>
 #include <fstream>
@@ -18,12 +18,12 @@ nn::MraOptions::Attention attention_of(const ModelConfig& config) {
     };
   }
   if (config.attention == "window") {
-    return [window = config.blocks_per_row / 2 * 32](const Tensor& query, const Tensor& key,
-                                                     const Tensor& value, const Tensor&) {
+    return [reach = config.blocks_per_row / 2](const Tensor& query, const Tensor& key,
+                                               const Tensor& value, const Tensor&) {
       const ops::BlockGrid grid{
           .query_length = query.size(2), .key_length = key.size(2), .device = query.device()};
       return std::get<0>(ops::block_sparse_attention(
-          query, key, value, ops::BlockLayout::sliding_window(grid, window)));
+          query, key, value, ops::BlockLayout::dilated(grid, reach, /*dilation=*/1)));
     };
   }
   TORCH_CHECK(config.attention == "mra", "--attention must be mra, window or dense, but is '",
