@@ -14,6 +14,7 @@ offgrid_family(attention
     mra/primitives.cpp
     neighborhood/ops.cpp
     selected/blocks.cpp
+    selected/gates.cpp
     selected/lists.cpp
     selected/ops.cpp
   CPU
@@ -48,7 +49,8 @@ offgrid_family(attention
     mra/cuda/select.cu
     mra/cuda/select_small.cu
     mra/cuda/tile_sums.cu
-    selected/cuda/choose.cu)
+    selected/cuda/choose.cu
+    selected/cuda/gates.cu)
 
 # wgmma exists only in sm_90a, which libtorch's "9.0" does not ask for.
 if(offgrid_builds_hopper)

@@ -258,8 +258,12 @@ TEST_P(PatternKernels, TakeSelectedBlocks) {
 }
 
 TEST_P(PatternKernels, ChooseTheBlocksOfFloat64) {
+  // On CUDA, a thread selects for a group of three heads, and a warp for one of five.
+  int64_t heads = 6;
   for (const int64_t head_dim : head_dims()) {
-    const Tensors in = operands({.queries = 420, .keys = 420, .head_dim = head_dim, .heads = 6});
+    heads = heads == 6 ? 10 : 6;
+    const Tensors in =
+        operands({.queries = 420, .keys = 420, .head_dim = head_dim, .heads = heads});
     const Tensor offsets = longs({0, 0, 90, 410});
     const ops::NsaOptions nsa{.block_size = 7, .block_counts = 6, .cu_seqlens = offsets};
     const ops::MobaOptions moba{.moba_chunk_size = 5, .moba_topk = 4, .cu_seqlens = offsets};

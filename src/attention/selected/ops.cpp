@@ -1,9 +1,14 @@
 // Selected attention, NSA and MoBA: their checks, how they are composed, and their schemas.
+#include <vector>
+
+#include <ATen/ops/stack.h>
+
 #include "offgrid/ops/selected_attention.h"
 
 #include "attention/core/attend.h"
 #include "attention/core/operands.h"
 #include "attention/selected/blocks.h"
+#include "attention/selected/gates.h"
 #include "attention/selected/lists.h"
 #include "core/checks.h"
 #include "core/op.h"
@@ -157,8 +162,9 @@ Tensor nsa_attention(const Tensor& query, const Tensor& key, const Tensor& value
     core::check_floating(kOp, name, given);
     core::check_shape(kOp, name, given, query.sym_sizes().slice(0, 3), "[B, H, L]");
     core::check_same_device(kOp, name, given, "query", query);
-    return given.to(dtype).unsqueeze(3);
+    return given.to(dtype);
   };
+  std::vector gates{gate("g_cmp", g_cmp), gate("g_slc", g_slc)};
   const attention::Blocks blocks = attention::nsa_blocks(in, options);
   const Tensor key_means = blocks.means(in.key);
   // Autocast would do the gates' sums in float32.
@@ -168,20 +174,19 @@ Tensor nsa_attention(const Tensor& query, const Tensor& key, const Tensor& value
   compressed.pattern.key_offsets = blocks.mean_offsets();
   compressed.pattern.key_range = blocks.complete_blocks();
   compressed.pattern.window_right = -1;
-  Tensor output = std::get<0>(attention::attend(compressed)).mul(gate("g_cmp", g_cmp));
+  std::vector branches{std::get<0>(attention::attend(compressed))};
 
   const Tensor indices =
       blocks.choose(in.query, key_means, options.block_counts, /*is_nsa=*/true, in.pattern.scale);
-  output = output.addcmul(attention::attend_to_lists(in, indices, options.block_size),
-                          gate("g_slc", g_slc));
+  branches.push_back(attention::attend_to_lists(in, indices, options.block_size));
 
   if (options.window_size > 0) {
     Operands windowed = in;
     windowed.pattern.window_left = options.window_size - 1;
-    output = output.addcmul(std::get<0>(attention::attend(windowed)),
-                            gate("g_swa", g_swa.value_or(Tensor())));
+    gates.push_back(gate("g_swa", g_swa.value_or(Tensor())));
+    branches.push_back(std::get<0>(attention::attend(windowed)));
   }
-  return attention::unpadded(output, value);
+  return attention::unpadded(attention::gated_sum(branches, at::stack(gates, 3)), value);
 }
 
 Tensor nsa_block_indices(const Tensor& query, const Tensor& key, const NsaOptions& options) {
