@@ -52,12 +52,13 @@ class CudaKernelChoice : public testing::Test {
 
   // `pipeline` is what follows the pass in the kernel's template arguments.
   static void expect_attention(at::ScalarType dtype, int64_t head_dim, int64_t block,
-                               const std::string& kernel, const std::string& pipeline) {
+                               const std::string& kernel, const std::string& pipeline,
+                               const Names& passes = {"Forward", "Dq", "Dkv"}) {
     SCOPED_TRACE(c10::str(dtype, ", heads of ", head_dim, ", blocks of ", block));
     const Tensor x = values({1, 2, 256, head_dim}, dtype);
     const auto layout = ops::BlockLayout::global_tokens({256, 256, block, at::kCUDA}, 256);
     Names patterns;
-    for (const char* pass : {"Forward", "Dq", "Dkv"}) {
+    for (const std::string& pass : passes) {
       patterns.push_back(c10::str("attention_", kernel, "<.*", pass, "Params,.*", pipeline));
     }
     expect_kernels([&] { return std::get<0>(ops::block_sparse_attention(x, x, x, layout)); },
@@ -69,19 +70,25 @@ TEST_F(CudaKernelChoice, GivesAttentionIn16BitsItsFastestPipeline) {
   for (const auto& [head_dim, padded] :
        {std::pair{32, 32}, {33, 64}, {64, 64}, {65, 128}, {128, 128}, {129, 256}}) {
     for (const int64_t block : {16, 32, 64, 128}) {
-      if (is_on_hopper() && block == 128) {
-        const std::string sizes = c10::str(">, ", std::max(padded, 64), ", true, true>");
-        expect_attention(at::kHalf, head_dim, block, "specialized", ":Half" + sizes);
-        expect_attention(at::kBFloat16, head_dim, block, "specialized", "BFloat16" + sizes);
-        continue;
-      }
       const bool uses_tma = is_on_hopper() && block >= 32 && head_dim > 32 && head_dim <= 128;
+      const bool specializes = is_on_hopper() && block == 128;
+      if (specializes) {
+        const std::string sizes = c10::str(">, ", std::max(padded, 64), ", true, true>");
+        const Names passes = uses_tma ? Names{"Forward"} : Names{"Forward", "Dq", "Dkv"};
+        expect_attention(at::kHalf, head_dim, block, "specialized", ":Half" + sizes, passes);
+        expect_attention(at::kBFloat16, head_dim, block, "specialized", "BFloat16" + sizes, passes);
+        if (!uses_tma) {
+          continue;
+        }
+      }
+      const Names passes = specializes ? Names{"Dq", "Dkv"} : Names{"Forward", "Dq", "Dkv"};
       // Two tiles to a step are what wgmma multiplies.
       const std::string sizes = uses_tma ? c10::str(", ", padded, ", ", block >= 64 ? 2 : 1, ">")
                                          : c10::str(">, ", padded, ">");
-      expect_attention(at::kHalf, head_dim, block, uses_tma ? "sm90" : "sm80", ":Half" + sizes);
+      expect_attention(at::kHalf, head_dim, block, uses_tma ? "sm90" : "sm80", ":Half" + sizes,
+                       passes);
       expect_attention(at::kBFloat16, head_dim, block, uses_tma ? "sm90" : "sm80",
-                       "BFloat16" + sizes);
+                       "BFloat16" + sizes, passes);
     }
   }
 }

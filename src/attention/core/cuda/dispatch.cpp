@@ -10,9 +10,13 @@ bool run_block_sparse(const Params& params, const kernel::CudaContext& context) 
 #if OFFGRID_HOPPER
   // MRA-2, which needs what only the block kernels have, never has such large blocks.
   constexpr int kLargeBlock = 128;
-  if ((params.layout.block_size == kLargeBlock && has_plain_scores(params) &&
-       run_specialized_sm90(params, context)) ||
-      run_block_sm90(params, context)) {
+  const auto run_specialized = [&] {
+    return params.layout.block_size == kLargeBlock && has_plain_scores(params) &&
+           run_specialized_sm90(params, context);
+  };
+  // Going backward, the block kernels are faster on the head sizes that they hold.
+  if (Params::kPass == Pass::kForward ? run_specialized() || run_block_sm90(params, context)
+                                      : run_block_sm90(params, context) || run_specialized()) {
     return true;
   }
 #endif
