@@ -300,7 +300,7 @@ Contest neighborhood(DecoderShape shape, Grid grid) {
 std::vector<Row> decoder_attention_rows() {
   std::vector<Row> rows;
   const auto add = [&](const char* workload, const char* op, DecoderShape shape, auto make,
-                       auto... more) {
+                       const auto&... more) {
     rows.push_back(
         {"decoder", workload, op, "bf16", [=](const Setting& setting) {
            constexpr int64_t kCheckedTokens = 5000;

@@ -110,6 +110,8 @@ DecoderImpl::DecoderImpl(DecoderConfig config_, at::TensorOptions tensor_options
 }
 
 void DecoderImpl::reset() {
+  TORCH_CHECK(at::isFloatingType(tensor_options_.dtype().toScalarType()),
+              "CausalLM: the weights must be floating point, not ", tensor_options_.dtype());
   TORCH_CHECK(config.vocab_size > 0 && config.hidden_size > 0 && config.intermediate_size > 0 &&
                   config.num_hidden_layers > 0,
               "CausalLM: vocab_size, hidden_size, intermediate_size and num_hidden_layers must be "
@@ -175,8 +177,9 @@ Tensor DecoderImpl::forward(const Tensor& input_ids, const DecoderInputs& inputs
                 "CausalLM: packed documents cannot share a cache; give each its own sample");
     TORCH_CHECK(cache->keys.dim() == 5 && cache->keys.size(0) == config.num_hidden_layers &&
                     cache->keys.size(1) == input_ids.size(0),
-                "CausalLM: the cache has shape ", cache->keys.sizes(), ", but there are ",
-                config.num_hidden_layers, " layers and ", input_ids.size(0), " samples");
+                "CausalLM: the cache has shape ", cache->keys.sizes(),
+                ", but needs the layer count ", config.num_hidden_layers, " and the batch size ",
+                input_ids.size(0), " first");
     places.position_ids = places.position_ids + cache->lengths.unsqueeze(1);
     append_mask(*cache, inputs.attention_mask, places.position_ids);
     places.key_mask = cache->key_mask;

@@ -73,12 +73,16 @@ ops::RotaryOptions read_rotary(const Settings& config) {
   const auto type = rope.get("rope_type", rope.get<std::string>("type", "default"));
   TORCH_CHECK(type == "default" || type == "llama3", rope.source(), ": the rope_type '", type,
               "' is not supported, only default and llama3");
+  TORCH_CHECK(rope.has("rope_type") || rope.has("type") || !rope.has("factor"), rope.source(),
+              ": has a factor, but no rope_type");
   for (const Settings* level : {&config, &rope}) {
     const double share = level->get("partial_rotary_factor", 1.0);
     TORCH_CHECK(share == 1, level->source(), ": a partial_rotary_factor of ", share,
                 " is not supported, only 1");
   }
   ops::RotaryOptions rotary{.theta = rope.get("rope_theta", config.get("rope_theta", 10000.0))};
+  TORCH_CHECK(rotary.theta > 0, config.source(), ": rope_theta must be positive, but is ",
+              rotary.theta);
   if (type == "llama3") {
     rotary.scaling = {.factor = rope.required<double>("factor"),
                       .low_freq_factor = rope.required<double>("low_freq_factor"),
@@ -152,6 +156,8 @@ DecoderConfig read_config(const std::string& source, std::string_view text) {
                        .attention_dropout = config.get("attention_dropout", 0.0),
                        .initializer_range = config.get("initializer_range", 0.02),
                        .pad_token_id = config.nullable("pad_token_id")};
+  TORCH_CHECK(result.rms_norm_eps >= 0, source, ": rms_norm_eps must not be negative, but is ",
+              result.rms_norm_eps);
   // Some files count it from the end, as torch.nn.Embedding allows.
   if (result.pad_token_id.has_value() && *result.pad_token_id < 0) {
     *result.pad_token_id += result.vocab_size;

@@ -114,6 +114,12 @@ std::vector<std::vector<int64_t>> generate(const CausalLM& model, const Tensor& 
   };
   for (int64_t i = 0; i < options.max_new_tokens && !std::ranges::all_of(texts, has_stopped); ++i) {
     const Tensor tokens = generation.next().cpu();
+    if (!generation.logits().amax(1).isfinite().all().item<bool>()) {
+      synchronize();  // a bad prompt is the better explanation
+      TORCH_CHECK(false, "generate: the logits of new token ", i,
+                  " are not finite; the weights may hold NaN, or overflow in ",
+                  generation.logits().scalar_type());
+    }
     for (size_t sample = 0; sample < texts.size(); ++sample) {
       if (!has_stopped(texts[sample])) {
         texts[sample].push_back(tokens.const_data_ptr<int64_t>()[sample]);

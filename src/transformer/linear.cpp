@@ -60,7 +60,7 @@ std::vector<Tensor> project(const Tensor& x, at::TensorList weights, const Optio
   core::check_floating(kLinears, "x", x);
   bool streams =
       !weights.empty() && weights.size() <= ProjectFewRows::kMaxWeights && !needs_more(x);
-  OptionalTensors biases;
+  const OptionalTensors biases;  // a handle, so it can still grow
   core::Sizes outputs;
   for (size_t i = 0; i < weights.size(); ++i) {
     check_projection(kLinears, "x", x, weights[i]);
@@ -77,6 +77,7 @@ std::vector<Tensor> project(const Tensor& x, at::TensorList weights, const Optio
     return core::below<project_few_rows>(x, weights, biases).split_with_sizes_symint(outputs, -1);
   }
   std::vector<Tensor> results;
+  results.reserve(weights.size());
   for (size_t i = 0; i < weights.size(); ++i) {
     results.push_back(at::linear(x, weights[i], biases.get(i)));
   }
@@ -97,7 +98,7 @@ namespace offgrid::ops {
 
 std::vector<at::Tensor> linears(const at::Tensor& x, at::TensorList weights,
                                 at::TensorList biases) {
-  transformer::OptionalTensors listed;
+  const transformer::OptionalTensors listed;  // a handle, so it can still grow
   for (const at::Tensor& bias : biases) {
     listed.push_back(core::if_defined(bias));
   }

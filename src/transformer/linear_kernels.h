@@ -28,7 +28,7 @@ struct ProjectFewRows {
   OFFGRID_KERNEL_FN void apply(int64_t output, const FaultSink& /*faults*/) const {
     using A = kernel::Accumulator<T>;
     using Pack = typename W::template Pack<A>;
-    constexpr int kBatch = 6;  // loads in flight
+    constexpr int kBatch = 3;  // loads in flight
     constexpr int kStep = Team::kSize * W::kLanes;
     int which = 0;
     int64_t feature = output;

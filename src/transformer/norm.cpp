@@ -134,7 +134,7 @@ struct Norm : core::Function<Norm> {
   }
 };
 
-variable_list checked_norm(std::string_view op, Tensor x, Tensor residual, Tensor weight,
+variable_list checked_norm(std::string_view op, Tensor x, const Tensor& residual, Tensor weight,
                            double eps) {
   core::check_floating(op, "x", x);
   TORCH_CHECK(x.dim() >= 1, op, ": x must have an axis of features, but is a scalar");
@@ -175,7 +175,8 @@ TORCH_LIBRARY_FRAGMENT(offgrid, library) {
                          ops::rms_norm);
   core::define_composite(
       library,
-      "add_rms_norm(Tensor x, Tensor residual, Tensor weight, float eps=1e-06) -> (Tensor, Tensor)",
+      "add_rms_norm(Tensor x, Tensor residual, Tensor weight, float eps=1e-06) -> (Tensor, "
+      "Tensor)",
       [](const Tensor& x, const Tensor& residual, const Tensor& weight, double eps) {
         const auto [normed, sum] = ops::add_rms_norm(x, residual, weight, eps);
         return std::tuple(normed, sum);

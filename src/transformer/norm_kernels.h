@@ -29,6 +29,12 @@ struct AnyArray {
     return W::template load<A>(static_cast<const A*>(data) + i);
   }
 
+  template <class A>
+  OFFGRID_KERNEL_FN void prefetch(int64_t i) const {
+    const bool is_narrow = dtype == DType::kBFloat16 || dtype == DType::kHalf;
+    kernel::prefetch(static_cast<const char*>(data) + i * (is_narrow ? 2 : sizeof(A)));
+  }
+
   template <class W, class A>
   OFFGRID_KERNEL_FN void store(int64_t i, typename W::template Pack<A> values) const {
     if (data == nullptr) {
@@ -71,6 +77,9 @@ struct NormForward {
     };
     auto squares = W::template splat<A>(0);
     for (int64_t i = Team::member() * W::kLanes; i < width; i += Team::kSize * W::kLanes) {
+      if (row == 0) {
+        weight.prefetch<A>(i);  // in decoding it has left the cache since the last step
+      }
       const auto s = sum_at(i);
       squares = squares + s * s;
     }

@@ -19,7 +19,7 @@ using core::variable_list;
 template <class Kernel>
 void launch_elementwise(at::TensorList inputs, const Kernel& kernel) {
   const Tensor& first = inputs.front();
-  core::Launch launch("swiglu", first.device());
+  core::Launch launch("swiglu", first.device());  // NOLINT(misc-const-correctness): called below
   const DType dtype = core::kernel_dtype(first.scalar_type());
   const int lanes =
       lanes_for(dtype, first.numel() % kWideLanes == 0 && core::vector_aligned(inputs));

@@ -28,7 +28,8 @@ std::string config_with(const Json& changes = Json::object()) {
 class Decoders : public DeviceTest {
  protected:
   static CausalLM model_with(const Json& changes = Json::object()) {
-    return CausalLM(DecoderConfig::parse(config_with(changes)), at::device(device()));
+    CausalLM model(DecoderConfig::parse(config_with(changes)), at::device(device()));
+    return model;
   }
   static Tensor ids(int64_t batch, int64_t length) {
     return at::randint(24, {batch, length}, longs({}).options());
@@ -178,6 +179,12 @@ TEST_P(Decoders, StopEachSampleAtItsToken) {
   }
 }
 
+TEST_P(Decoders, WriteNoTextFromLogitsThatAreNotFinite) {
+  CausalLM model = model_with();
+  model->lm_head->weight.detach()[3].fill_(kNan);
+  EXPECT_TRUE(fails_with([&] { models::generate(model, ids(1, 5)); }, {"are not finite"}));
+}
+
 TEST_P(Decoders, SampleByProbability) {
   const Tensor logits = floats({0.1, 0.4, 0.2, 0.3}).log().expand({20000, 4});
   const auto shares = [&](const models::Sampling& sampling) {
@@ -197,6 +204,9 @@ TEST(DecoderConfigs, NameWhatIsNotSupported) {
       {{{"rope_parameters", {{"partial_rotary_factor", 0.25}}}}, "partial_rotary_factor of 0.25"},
       {{{"rope_scaling", {{"type", "yarn"}}}}, "rope_type 'yarn'"},
       {{{"rope_scaling", {{"rope_type", "llama3"}}}}, "rope_scaling: has no factor"},
+      {{{"rope_scaling", {{"factor", 4}}}}, "has a factor, but no rope_type"},
+      {{{"rope_theta", 0}}, "rope_theta must be positive"},
+      {{{"rms_norm_eps", -1}}, "rms_norm_eps must not be negative"},
       {{{"hidden_size", nullptr}}, "has no hidden_size"},
       {{{"hidden_size", 31.5}}, "hidden_size cannot be 31.5"},
       {{{"tie_word_embeddings", "yes"}}, "tie_word_embeddings cannot be"},

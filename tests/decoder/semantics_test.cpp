@@ -1,4 +1,6 @@
 // The decoder's ops on inputs that other libraries get wrong, and on what must not matter.
+#include <numbers>
+
 #include "offgrid/runtime.h"
 #include "offgrid/train/captured_call.h"
 
@@ -37,7 +39,7 @@ TEST_P(DecoderOps, GiveTheTrueLseForEmptyRowsAndAlibi) {
   const Tensor nothing = at::zeros({1, 4}, longs({}).options());
   EXPECT_TRUE(holds(means({.key_mask = nothing}, 1).lse, {-kInf}));
   EXPECT_TRUE(holds(means({.key_mask = nothing, .sinks = floats({0.5})}, 1).lse, {0.5}));
-  const double slope = std::log(2.0);
+  const double slope = std::numbers::ln2;
   EXPECT_TRUE(holds(means({.causal = true, .alibi_slopes = floats({slope})}).lse.exp(),
                     {1, 1.5, 1.75, 1.875}));
 }
@@ -90,18 +92,31 @@ TEST_P(DecoderOps, SkipAnEmptyDocument) {
 
 TEST_P(DecoderOps, LetNothingLeakBetweenDocuments) {
   for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16}) {
-    const Tensor x = noise({1, 2, 400, 64}, dtype);
-    const Tensor alone = x.slice(2, 70, 270).clone().requires_grad_();
-    x.slice(2, 0, 70).fill_(kNan);
-    x.slice(2, 270).fill_(kNan);
-    x.requires_grad_();
-    const Tensor packed =
-        ops::exact_attention(x, x, x, {.cu_seqlens = longs({0, 70, 270, 300})}).output;
-    const Tensor expected = ops::exact_attention(alone, alone, alone).output;
-    EXPECT_TRUE(close(packed.slice(2, 70, 270), expected, 0.01, 0.01));
-    EXPECT_TRUE(
-        close(gradient(packed, x).slice(2, 70, 270), gradient(expected, alone), 0.02, 0.02));
-    EXPECT_EQ(packed.slice(2, 300).count_nonzero().item<int64_t>(), 0);
+    const auto document = [](const Tensor& all) { return all.slice(2, 70, 270); };
+    const auto packed = [&](const Tensor& given) {
+      const Tensor x = given.detach().requires_grad_();
+      const Tensor y =
+          ops::exact_attention(x, x, x, {.cu_seqlens = longs({0, 70, 270, 300})}).output;
+      EXPECT_EQ(y.slice(2, 300).count_nonzero().item<int64_t>(), 0);
+      return Tensors{document(y), document(gradient(y, x))};
+    };
+    const Tensor clean = noise({1, 2, 400, 64}, dtype);
+    const auto alone = [&](at::ScalarType precision) {
+      const Tensor x = document(clean).to(precision).detach().requires_grad_();
+      const Tensor y = plain::exact(x, x, x, {})[0];
+      return Tensors{y, gradient(y, x)};
+    };
+    const Tensor among_nans = at::full_like(clean, kNan);
+    document(among_nans).copy_(document(clean));
+    const Tensors actual = packed(among_nans);
+    const Tensors among_numbers = packed(clean);
+    const Tensors exact = alone(at::kDouble);
+    const Tensors rounded = alone(dtype);
+    for (const int i : {0, 1}) {
+      EXPECT_TRUE(actual[i].equal(among_numbers[i])) << dtype << ", result " << i;
+      const auto plain_error = (rounded[i] - exact[i]).abs().max().item<double>();
+      EXPECT_TRUE(close(actual[i], exact[i], 0, (i == 0 ? 2 : 3) * plain_error + 1e-4));
+    }
   }
 }
 
@@ -162,6 +177,16 @@ TEST_P(DecoderOps, WriteNothingIntoAFullCache) {
       [&] { ops::cached_attention(tokens, cache, cache, longs({4, 3}), tokens, tokens); },
       {"the cache is full"}));
   EXPECT_TRUE(holds(memory.sum({1, 3}), {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 8, 8, 0, 0, 0}));
+}
+
+TEST_P(DecoderOps, RefuseACacheThatCannotHoldTheNewTokens) {
+  const Tensor cache = at::zeros({1, 1, 8, 8}, device());
+  const Tensor x = noise({1, 1, 2, 8});
+  EXPECT_TRUE(fails_with([&] { ops::cached_attention(x, cache, cache, longs({0}), x, -x); },
+                         {"the same memory"}));
+  EXPECT_EQ(cache.count_nonzero().item<int64_t>(), 0);
+  EXPECT_TRUE(fails_with([&] { ops::cached_attention(x.to(at::kHalf), cache, cache, longs({1})); },
+                         {"the cache is Float, but query is Half"}));
 }
 
 TEST_P(DecoderOps, KeepAnglesExactIn16Bits) {

@@ -66,10 +66,9 @@ TEST_P(TrainText, KeepsItsVocabularyOnOtherText) {
 
 TEST_P(TrainText, LearnsTheNextCharacterWithEachAttention) {
   for (const std::string attention : {"window", "nsa", "moba", "dense"}) {
-    const nlohmann::json trained = result_of(
-        "--task causal --length 200 --window 30 --blocks-per-row 3 --hidden 32 --layers 1 --epochs "
-        "1 --out " +
-        attention + " --attention " + attention);
+    const nlohmann::json trained =
+        result_of(c10::str("--task causal --length 200 --window 30 --blocks-per-row 3 --hidden 32 ",
+                           "--layers 1 --epochs 1 --out ", attention, " --attention ", attention));
     EXPECT_LT(trained.at("test_loss"), 1.2)
         << attention;  // the characters' frequencies alone give 3
     EXPECT_TRUE(said("Continued:"));

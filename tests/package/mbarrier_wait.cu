@@ -4,6 +4,7 @@
 
 namespace offgrid::kernel::cuda {
 
+// NOLINTNEXTLINE(misc-use-internal-linkage): nvcc would warn that nothing calls it
 __global__ void mbarrier_wait() {
   __shared__ Mbarrier barrier;
   barrier.init(1);

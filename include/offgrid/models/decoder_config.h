@@ -22,6 +22,7 @@ struct DecoderConfig {
   std::optional<int64_t> head_dim = std::nullopt;  ///< by default hidden_size / num_attention_heads
   /// The keys that a query sees, with its own, or 0 for all: one entry for each layer, one for all
   /// of them, or none.
+  // NOLINTNEXTLINE(readability-redundant-member-init): else g++ warns when it is left out
   std::vector<int64_t> sliding_windows = {};
   double rms_norm_eps = 1e-6;
   ops::RotaryOptions rotary = {};
@@ -33,6 +34,7 @@ struct DecoderConfig {
   double attention_dropout = 0;
   double initializer_range = 0.02;
   std::optional<int64_t> pad_token_id = std::nullopt;  ///< its row gets no gradient from the lookup
+  // NOLINTNEXTLINE(readability-redundant-member-init): else g++ warns when it is left out
   std::vector<int64_t> eos_token_ids = {};
 
   /// From the text of a config.json. A model type, a kind of rotation or an activation that offgrid

@@ -26,6 +26,7 @@ struct GenerationOptions {
   /// all.
   at::Tensor lengths = {};
   /// `generate` ends a sample with one of these, such as config.eos_token_ids.
+  // NOLINTNEXTLINE(readability-redundant-member-init): else g++ warns when it is left out
   std::vector<int64_t> stop_tokens = {};
 };
 

@@ -22,6 +22,7 @@ namespace offgrid::nn {
 /// Biases start at 0.
 struct WeightInit {
   double initializer_range = 0.02;
+  // NOLINTNEXTLINE(readability-redundant-member-init): else g++ warns when it is left out
   at::TensorOptions tensor_options = {};
 
   [[nodiscard]] at::Tensor matrix(int64_t rows, int64_t columns) const;

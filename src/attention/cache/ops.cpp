@@ -53,6 +53,12 @@ Tensor append_to_cache(const Tensor& key_cache, const Tensor& value_cache,
     return copy;
   };
   return launch_append(cache_seqlens, [&] {
+    TORCH_CHECK(key_cache.numel() == 0 ||
+                    core::input_data(key_cache) != core::input_data(value_cache) ||
+                    core::input_data(key) == core::input_data(value),
+                kCached,
+                ": key_cache and value_cache are the same memory, so the new values would "
+                "overwrite the new keys");
     return AppendToCache{.copies = {copy_of(key, key_cache), copy_of(value, value_cache)},
                          .element_bytes = static_cast<int>(key.element_size()),
                          .heads = static_cast<int>(key.size(1)),
@@ -72,6 +78,8 @@ std::tuple<Tensor, Tensor> attend_to_cache(Tensor query, const Tensor& key_cache
       *tokens = tokens->to(key_cache.scalar_type());
     }
   }
+  TORCH_CHECK(query.scalar_type() == key_cache.scalar_type(), kCached, ": the cache is ",
+              key_cache.scalar_type(), ", but query is ", query.scalar_type());
   // Casting the caches would copy them.
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   check_operands(kCached, query, key_cache, value_cache);

@@ -47,7 +47,7 @@ struct WithOperands<kHost> {
 
   static Result call(const Operands& in, Args... args) {
     const Pattern& pattern = in.pattern;
-    c10::List<OptionalTensor> tensors;
+    const c10::List<OptionalTensor> tensors;  // a handle, so it can still grow
     tensors.reserve(kPatternTensors.size());
     for (const auto member : kPatternTensors) {
       tensors.push_back(if_defined(pattern.*member));

@@ -85,7 +85,7 @@ int forward_pieces(const Tiling& tiling, int blocks) {
   constexpr int64_t kLong = 64;
   constexpr int64_t kMaxWaves = 4;
   constexpr int64_t kMaxPieces = 256;
-  const int64_t waves =
+  const auto waves =
       kernel::clamp<int64_t>(tiling.work_tiles() * tiling.max_steps / (blocks * kLong), 1,
                              tiling.tiles == 1 ? kMaxWaves : 1);
   return static_cast<int>(kernel::clamp<int64_t>(

@@ -9,9 +9,9 @@
 namespace offgrid::attention {
 
 // The steps of piece `piece` of `pieces` equal ones.
-OFFGRID_KERNEL_FN Interval steps_of_piece(int steps, int piece, int pieces) {
-  const int length = kernel::ceil_div(steps, pieces);
-  return Interval{piece * length, (piece + 1) * length} & Interval{0, steps};
+OFFGRID_KERNEL_FN Interval steps_of_piece(int total, int piece, int pieces) {
+  const int length = kernel::ceil_div(total, pieces);
+  return Interval{piece * length, (piece + 1) * length} & Interval{0, total};
 }
 
 // Forward, with few queries: every tile is cut into as many pieces, as in FlashDecoding (Dao et

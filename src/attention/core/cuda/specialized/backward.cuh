@@ -125,6 +125,7 @@ __device__ __forceinline__ void store_piece(const AccTile<Config::kResultWidth>&
   acc.for_each_index([&](AccIndex i) {
     const int column =
         Config::StagingTile::result_column(i) - Config::StagingTile::result_column({0, 0});
+    // A lane's second row is 8 further on, and each row has two results.
     sums[i.half() * 16 * Config::kHeadDim + column] = acc[i] * factor;
   });
 }

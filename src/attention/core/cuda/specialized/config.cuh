@@ -64,6 +64,7 @@ struct Config {
   static constexpr int kThreads = (kProducerWarps + kRows / kMmaM) * kWarpSize;
   static constexpr int kBlocksPerSm = kHopper || kDim * sizeof(T) > 256 ? 1 : 2;
   static constexpr int kConsumerRegisters = kSizes.consumer_registers;
+  // Threads start with equal shares of the 64K registers. The producer keeps what consumers leave.
   static constexpr int kProducerRegisters =
       (64 << 10) / kThreads / 8 * 8 * (kThreads / 128) - kRows / kWgmmaSize * kConsumerRegisters;
 

@@ -80,7 +80,8 @@ class Producer {
     }
     bool has_step = iterator.next();
     load_resident(iterator, item, rows, has_step);
-    // The forward pass on Hopper takes a step's values only after the next step's keys.
+    // The forward pass on Hopper takes a step's values only after the next step's keys, so the
+    // order is K0, K1, V0, K2, V1, V2.
     constexpr bool kLags = Config::kIsHopper && Params::kPass == Pass::kForward;
     Source pending{};
     bool is_pending = false;
@@ -175,6 +176,7 @@ class Producer {
     message_.advance();
   }
 
+  // An absent query gets zeros, as do its Q and dO, so it adds nothing to any gradient.
   __device__ __forceinline__ void load_statistics(Statistics<float>& target, int sample,
                                                   Token query) const {
     cp_async_8(shared_address(&target),
