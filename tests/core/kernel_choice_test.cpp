@@ -71,9 +71,9 @@ TEST_F(CudaKernelChoice, GivesAttentionIn16BitsItsFastestPipeline) {
        {std::pair{32, 32}, {33, 64}, {64, 64}, {65, 128}, {128, 128}, {129, 256}}) {
     for (const int64_t block : {16, 32, 64, 128}) {
       const bool uses_tma = is_on_hopper() && block >= 32 && head_dim > 32 && head_dim <= 128;
-      const bool specializes = is_on_hopper() && block == 128;
+      const bool specializes = is_on_hopper() && block == 128 && !small_shared_memory();
       if (specializes) {
-        const std::string sizes = c10::str(">, ", std::max(padded, 64), ", true, true>");
+        const std::string sizes = c10::str(">, ", std::max(padded, 64), ", true, true, false>");
         const Names passes = uses_tma ? Names{"Forward"} : Names{"Forward", "Dq", "Dkv"};
         expect_attention(at::kHalf, head_dim, block, "specialized", ":Half" + sizes, passes);
         expect_attention(at::kBFloat16, head_dim, block, "specialized", "BFloat16" + sizes, passes);

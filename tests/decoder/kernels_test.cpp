@@ -129,6 +129,23 @@ TEST_P(PatternKernels, TakeManyTiles) {
   }
 }
 
+TEST_P(PatternKernels, TakeNarrowWindowsInTallTiles) {
+  const bool is_large = device().is_cuda();
+  const Names kernels = kernels_of([&] {
+    check_exact({.head_dim = 40, .batch = is_large ? 40 : 1},
+                {.causal = true, .window_left = 69, .sinks = floats({1, 0, -1, 2})});
+    check_exact(
+        {.queries = 333, .keys = 333, .heads = is_large ? 96 : 8, .key_heads = is_large ? 12 : 1},
+        {.key_mask = at::arange(333, device()).remainder(7).ne(3).unsqueeze(0),
+         .window_left = 90,
+         .window_right = 40,
+         .first_tokens = 5,
+         .cu_seqlens = longs({0, 1, 1, 200, 320})});
+  });
+  EXPECT_EQ(static_cast<bool>(has_kernel(kernels, "BFloat16>, 64, true, true, true>")),
+            is_large && can_run_hopper_kernels() && !portable_kernels() && !small_shared_memory());
+}
+
 TEST_P(PatternKernels, TakeDocumentsRangesAndMasks) {
   for (const int64_t head_dim : head_dims()) {
     check_exact({.queries = 450, .keys = 450, .head_dim = head_dim},

@@ -9,7 +9,7 @@ __global__ void mbarrier_wait() {
   __shared__ Mbarrier barrier;
   barrier.init(1);
   barrier.expect_cp_async();
-  barrier.warp_arrive();
+  barrier.arrive();
   barrier.wait(0);
 }
 

@@ -71,15 +71,8 @@ class Mbarrier {
                  : "memory");
   }
 
-  // The whole warp calls it, and counts as one sender. An `if` here would make the compiler take
-  // the loops around it for divergent, and keep their addresses out of uniform registers.
-  __device__ __forceinline__ void warp_arrive() {
-    __syncwarp();
-    asm volatile(
-        "{.reg .pred first; setp.eq.s32 first, %1, 0; @first mbarrier.arrive.shared.b64 _, "
-        "[%0];}" ::"r"(shared_address(&state_)),
-        "r"(lane_id())
-        : "memory");
+  __device__ __forceinline__ void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(&state_)) : "memory");
   }
 
   // Phases take turns at parity 0 and 1. A new barrier acts as if one of parity 1 had just ended.

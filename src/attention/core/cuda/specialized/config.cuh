@@ -25,10 +25,17 @@ struct SpecializedSizes {
   int consumer_registers;  // the producer has what they leave
 };
 
+// Forward, for heads of 64 and tiles of few steps. Those mostly wait for their start and their end,
+// which four consumer warpgroups hide better than two.
+constexpr SpecializedSizes kShortTileSizes{256, 64, 4, 2, 104};
+
 // Registers limit the columns: a lane holds half a register for each column of S, of dP and of each
 // result. Shared memory limits the stages. The producer is the faster for every register that is
 // left, since what it spills seldom stays in the small L1 cache.
-constexpr SpecializedSizes hopper_sizes(Pass pass, int head_dim) {
+constexpr SpecializedSizes hopper_sizes(Pass pass, int head_dim, bool has_short_tiles) {
+  if (has_short_tiles) {
+    return kShortTileSizes;
+  }
   constexpr SpecializedSizes kTable[3][3]{
       // heads of 64, 128 and 256
       {{128, 128, 4, 2, 184}, {128, 128, 2, 2, 216}, {128, 64, 2, 1, 232}},  // forward
@@ -43,7 +50,8 @@ constexpr SpecializedSizes portable_sizes(int row_bytes) {
 }
 
 // With kIsPlain, scores are only scaled and masked. Else the kernel asks at run time.
-template <class PassParams, class MmaType, int kDim, bool kHopper, bool kPlain>
+template <class PassParams, class MmaType, int kDim, bool kHopper, bool kPlain,
+          bool kShortTiles = false>
 struct Config {
   using Params = PassParams;
   using Role = Roles<Params>;
@@ -54,7 +62,7 @@ struct Config {
   static constexpr bool kIsPlain = kPlain;
   static constexpr int kHeadDim = kDim;
   static constexpr SpecializedSizes kSizes =
-      kHopper ? hopper_sizes(Params::kPass, kDim) : portable_sizes(kDim * sizeof(T));
+      kHopper ? hopper_sizes(Params::kPass, kDim, kShortTiles) : portable_sizes(kDim * sizeof(T));
   static constexpr int kRows = kSizes.rows;
   static constexpr int kColumns = kSizes.columns;
   static constexpr int kWords = kColumns / kWordBits;
@@ -117,7 +125,8 @@ struct RingPlace {
   }
 };
 
-// The producer fills a buffer, and the consumers empty it.
+// The producer fills a buffer, and the consumers empty it. Each thread arrives for itself, which
+// costs no more than one for each warp, and is an order that racecheck can follow.
 struct BufferBarriers {
   Mbarrier full;
   Mbarrier empty;
@@ -163,8 +172,8 @@ class SharedStorage {
   // All threads call it.
   __device__ __forceinline__ void initialize() const {
     const auto init = [&](BufferBarriers& barriers) {
-      barriers.full.init(Config::kProducerWarps);
-      barriers.empty.init(rows_ / kMmaM);
+      barriers.full.init(Config::kProducerWarps * kWarpSize);
+      barriers.empty.init(rows_ / kMmaM * kWarpSize);
     };
     if (const int i = thread_in_block(); i < 2 * Config::kStages + Config::kResidentStages) {
       init(i < 2 * Config::kStages ? messages().streamed[i / 2][i % 2]

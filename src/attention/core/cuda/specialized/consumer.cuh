@@ -44,7 +44,7 @@ class Consumer {
         .from(Config::kIsHopper ? warpgroup() * kWgmmaSize : warp_ * kMmaM);
   }
   __device__ __forceinline__ void release_resident() {
-    Storage::messages().resident[resident_.index].empty.warp_arrive();
+    Storage::messages().resident[resident_.index].empty.arrive();
     resident_.advance();
   }
   __device__ __forceinline__ void end_work() { message_.advance(); }
@@ -61,7 +61,7 @@ class Consumer {
     return Storage::streamed(stage.index, operand);
   }
   static __device__ __forceinline__ void release(Stage stage, int operand) {
-    Storage::messages().streamed[stage.index][operand].empty.warp_arrive();
+    Storage::messages().streamed[stage.index][operand].empty.arrive();
   }
   static __device__ __forceinline__ const auto& step(Stage stage) {
     return Storage::messages().steps[stage.index];

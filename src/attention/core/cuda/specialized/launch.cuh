@@ -107,26 +107,52 @@ void launch_specialized(const Params& params, int rows, const kernel::CudaContex
   }
 }
 
+template <class Config>
+bool try_hopper(const typename Config::Params& params, const kernel::CudaContext& context) {
+  // This also gives a new thread the context that describing a tensor needs.
+  cudaFuncAttributes loaded{};
+  check_status(cudaFuncGetAttributes(&loaded, attention_specialized<Config>), context);
+  static_assert(SharedStorage<Config>::bytes(Config::kRows) <= 227 << 10);
+  if (loaded.binaryVersion != 90 ||
+      SharedStorage<Config>::bytes(Config::kRows) > device_limits().total_shared_bytes) {
+    return false;
+  }
+  launch_specialized<Config>(params, Config::kRows, context);
+  return true;
+}
+
+// Whether tiles of kShortTileSizes have few steps, visit no more keys than those of `usual`, and
+// fill the device.
+inline bool has_short_tiles(const ForwardParams& params, SpecializedSizes usual) {
+  constexpr int kMaxSteps = 4;
+  if (params.pattern != PatternKind::kRanges || params.layout.bits != nullptr) {
+    return false;
+  }
+  const Tiling tall =
+      make_tiling(params, Pass::kForward, kShortTileSizes.rows, kShortTileSizes.columns);
+  const Tiling other = make_tiling(params, Pass::kForward, usual.rows, usual.columns);
+  return tall.max_steps <= kMaxSteps &&
+         tall.max_steps * tall.columns <= other.max_steps * other.columns &&
+         params.queries.length >= tall.tokens && tall.work_tiles() >= device_limits().sm_count;
+}
+
 template <class T, class Params>
 bool launch_hopper(const Params& params, const kernel::CudaContext& context) {
   return visit_head_dim(HeadDims<64, 128, 256>{}, params, [&](auto head_dim) {
-    const auto with_scores = [&](auto is_plain) {
-      using Chosen = Config<Params, MmaHalf<T>, decltype(head_dim)::value, /*kHopper=*/true,
-                            decltype(is_plain)::value>;
-      // This also gives a new thread the context that describing a tensor needs.
-      cudaFuncAttributes loaded{};
-      check_status(cudaFuncGetAttributes(&loaded, attention_specialized<Chosen>), context);
-      static_assert(SharedStorage<Chosen>::bytes(Chosen::kRows) <= 227 << 10);
-      if (loaded.binaryVersion != 90 ||
-          SharedStorage<Chosen>::bytes(Chosen::kRows) > device_limits().total_shared_bytes) {
-        return false;
+    constexpr int kDim = decltype(head_dim)::value;
+    using Plain = Config<Params, MmaHalf<T>, kDim, /*kHopper=*/true, /*kPlain=*/true>;
+    using Changed = Config<Params, MmaHalf<T>, kDim, /*kHopper=*/true, /*kPlain=*/false>;
+    if (!has_plain_scores(params)) {
+      return params.pattern == PatternKind::kRanges && try_hopper<Changed>(params, context);
+    }
+    if constexpr (Params::kPass == Pass::kForward && kDim == 64) {
+      using Short =
+          Config<Params, MmaHalf<T>, kDim, /*kHopper=*/true, /*kPlain=*/true, /*kShortTiles=*/true>;
+      if (has_short_tiles(params, Plain::kSizes) && try_hopper<Short>(params, context)) {
+        return true;
       }
-      launch_specialized<Chosen>(params, Chosen::kRows, context);
-      return true;
-    };
-    return has_plain_scores(params)
-               ? with_scores(std::true_type{})
-               : params.pattern == PatternKind::kRanges && with_scores(std::false_type{});
+    }
+    return try_hopper<Plain>(params, context);
   });
 }
 

@@ -37,7 +37,7 @@ class Producer {
     if (thread_in_block() == 0) {
       Storage::messages().work[message_.index].is_end = true;
     }
-    barriers.full.warp_arrive();
+    barriers.full.arrive();
     cp_async_commit();
     cp_async_wait<0>();
   }
@@ -93,7 +93,7 @@ class Producer {
         has_step = load_first_operand(iterator, rows, source);
       }
       if (!kLags || is_pending) {
-        load(1, second_stage_, iterator.sample(), kLags ? pending : source).warp_arrive();
+        load(1, second_stage_, iterator.sample(), kLags ? pending : source).arrive();
         second_stage_.advance();
       }
       pending = source;
@@ -171,7 +171,7 @@ class Producer {
       message.has_steps = has_steps;
       message.is_end = false;
     }
-    barriers.full.warp_arrive();
+    barriers.full.arrive();
     resident_.advance();
     message_.advance();
   }
@@ -265,7 +265,7 @@ class Producer {
       message.first_column = {source.corner.inner, source.own.head};
       message.is_last = !has_next;
     }
-    full.warp_arrive();
+    full.arrive();
     stage_.advance();
     return has_next;
   }
