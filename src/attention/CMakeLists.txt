@@ -58,9 +58,12 @@ if(offgrid_builds_hopper)
     core/cuda/block/dkv_sm90.cu
     core/cuda/block/dq_sm90.cu
     core/cuda/block/forward_sm90.cu
-    core/cuda/specialized/dkv_sm90.cu
-    core/cuda/specialized/dq_sm90.cu
-    core/cuda/specialized/forward_sm90.cu)
+    core/cuda/specialized/dkv_bf16_sm90.cu
+    core/cuda/specialized/dkv_fp16_sm90.cu
+    core/cuda/specialized/dq_bf16_sm90.cu
+    core/cuda/specialized/dq_fp16_sm90.cu
+    core/cuda/specialized/forward_bf16_sm90.cu
+    core/cuda/specialized/forward_fp16_sm90.cu)
   target_sources(offgrid_attention_kernels PRIVATE ${hopper})
   # See block/tile_sizes.h. The option is on by default for the compilers whose code has been tested.
   string(REGEX MATCH "^13\\.0\\." is_tested "${CMAKE_CUDA_COMPILER_VERSION}")

@@ -47,8 +47,12 @@ struct Offsets {
             static_cast<int>(kernel::min<int64_t>(begin + size, all.end))};
   }
 
+  // Whether first_block(document, size) > number, without its division.
+  [[nodiscard]] OFFGRID_SHARED_FN bool starts_after(int document, int number, int size) const {
+    return offsets[document] >= int64_t{number - document + 1} * size;
+  }
   [[nodiscard]] OFFGRID_SHARED_FN int document_of_block(int number, int size) const {
-    return last_where([&](int n) { return offsets[n] < int64_t{number - n + 1} * size; });
+    return last_where([&](int n) { return !starts_after(n, number, size); });
   }
   [[nodiscard]] OFFGRID_SHARED_FN int document_of_token(int token) const {
     return last_where([&](int n) { return offsets[n] <= token; });

@@ -62,10 +62,13 @@ struct AttentionParams {
   [[nodiscard]] OFFGRID_SHARED_FN int group_size() const { return queries.heads / keys.heads; }
 };
 
+// A smaller factor could round to zero, which a masked score of -infinity must not meet.
+constexpr float kMinUnit = 0x1p-100F;
+
 // Whether scores need no more than a mask and one positive factor, which commutes with a maximum.
 OFFGRID_SHARED_FN bool has_plain_scores(const AttentionParams& params) {
   return params.score_mod.only_scales() && !params.dropout.is_on() &&
-         params.score_mod.scale >= 0x1p-100;
+         params.score_mod.scale >= kMinUnit;
 }
 
 // The result of attending to other keys beforehand, which the queries of a tile share. The online

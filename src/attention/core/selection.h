@@ -29,6 +29,7 @@ struct Selection {
   const Interval* entries;  // [batch, list heads, queries, list_length], or sorted
 
   // The rest is for entries that are sorted by block, within segments. Empty ones come last.
+  int sorted_entries;
   const int* order;  // where each entry was before
 
   // Forward and dQ: a segment is a stretch of one list head's queries. A launch takes some of them.

@@ -32,6 +32,7 @@ struct SortedEntries {
     entries = pattern.entries.flatten().view(at::kLong).index_select(0, grouping.order);
     params.pattern = PatternKind::kSortedLists;
     params.selection.entries = static_cast<const Interval*>(core::input_data(entries));
+    params.selection.sorted_entries = static_cast<int>(entries.numel());
     params.selection.order = static_cast<const int*>(core::input_data(grouping.order));
     params.selection.indptr = static_cast<const int64_t*>(core::input_data(grouping.indptr));
   }

@@ -35,7 +35,7 @@ void iterate(const Params& params, Iterator& iterator, const TileVisitor& visito
   for (int i = 0; i < kTile; ++i) {
     rows[i] = iterator.resident(i);
     resident.tokens[i] = {.index = rows[i].index, .head = rows[i].head};
-    resident.partials[i] = rows[i].exists() ? iterator.partial(i) : -1;
+    resident.partials[i] = rows[i].exists() ? iterator.partial(rows[i]) : -1;
   }
   resident.real = bits_where([&](int i) {
     return rows[i].exists() && Roles<Params>::resident(params).is_real(sample, rows[i].index);

@@ -5,6 +5,19 @@ namespace offgrid::attention {
 
 namespace {
 
+#if OFFGRID_HOPPER
+template <class Params>
+bool run_specialized_sm90(const Params& params, const kernel::CudaContext& context) {
+  // Its tiles would be mostly empty on small blocks.
+  if (params.listed.whole.bits != nullptr && params.layout.block_size < 64) {
+    return false;
+  }
+  const DType dtype = params.arithmetic.dtype;
+  return (dtype == DType::kHalf && run_specialized_sm90_as<kernel::Half>(params, context)) ||
+         (dtype == DType::kBFloat16 && run_specialized_sm90_as<kernel::BFloat16>(params, context));
+}
+#endif
+
 template <class Params>
 bool run_block_sparse(const Params& params, const kernel::CudaContext& context) {
 #if OFFGRID_HOPPER

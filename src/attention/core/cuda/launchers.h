@@ -13,8 +13,8 @@ template <class Params>
 bool run_block_sm80(const Params& params, const kernel::CudaContext& context);
 
 // For every pattern but kLists, and without an InitialState or a mask of queries.
-template <class Params>
-bool run_specialized_sm90(const Params& params, const kernel::CudaContext& context);
+template <class T, class Params>
+bool run_specialized_sm90_as(const Params& params, const kernel::CudaContext& context);
 template <class Params>
 bool run_specialized_sm80(const Params& params, const kernel::CudaContext& context);
 

@@ -21,22 +21,46 @@ class PairMask {
   __device__ __forceinline__ explicit PairMask(const WordOf& word_of) {
 #pragma unroll
     for (int i = 0; i < 2 * kWords; ++i) {
-      // The lane's first column comes to bit 0, so each test below is of a constant bit.
-      words_[i / kWords][i % kWords] = word_of(i / kWords, i % kWords) >> AccIndex{0, 0}.column();
+      // The lane has two bits of each byte. The product brings them together in the last byte,
+      // from which one instruction sets several predicates.
+      const uint32_t own = word_of(i / kWords, i % kWords) >> AccIndex{0, 0}.column() & 0x03030303U;
+      bits_[i / kWords][i % kWords] = own * 0x01041040U >> 24;
     }
   }
 
   [[nodiscard]] __device__ __forceinline__ bool counts(AccIndex i) const {
-    const int column = i.tile * kMmaN + i.element % 2;
-    return (words_[i.half()][column / kWordBits] >> (column % kWordBits) & 1U) != 0;
+    return (bits_[i.half()][i.tile / kTiles] >> (i.tile % kTiles * 2 + i.element % 2) & 1U) != 0;
   }
 
   __device__ __forceinline__ void apply(AccTile<kColumns>& s) const {
     s.for_each_index([&](AccIndex i) { s[i] = counts(i) ? s[i] : -kInfinity; });
   }
 
+  // Sets s to exp2(exponent(index)), and to 0 where a pair does not count. It skips each 32 columns
+  // in which no pair of the warp does, as at the edge of a window. The whole warp calls it.
+  template <class Exponent>
+  __device__ __forceinline__ void exponentiate(AccTile<kColumns>& s,
+                                               const Exponent& exponent) const {
+#pragma unroll
+    for (int word = 0; word < kWords; ++word) {
+      const auto set = [&](const auto& value) {
+        AccTile<kWordBits>::for_each_index([&](AccIndex i) {
+          i.tile += word * kTiles;
+          s[i] = value(i);
+        });
+      };
+      if (kWords == 1 || ballot((bits_[0][word] | bits_[1][word]) != 0) != 0) {
+        set([&](AccIndex i) { return exp2_approx(counts(i) ? exponent(i) : -kInfinity); });
+      } else {
+        set([](AccIndex) { return 0.0F; });
+      }
+    }
+  }
+
  private:
-  uint32_t words_[2][kWords];
+  static constexpr int kTiles = kWordBits / kMmaN;  // of a word
+
+  uint32_t bits_[2][kWords];
 };
 
 // Where a lane's pairs lie. Only patterns whose columns are consecutive tokens change their scores

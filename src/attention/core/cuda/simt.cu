@@ -38,7 +38,7 @@ class ResidentToken {
     visit_iterator(params, tiling, work, [&](const auto& iterator) {
       sample = iterator.sample();
       token = iterator.has_rows() ? Token{iterator.resident(0)} : Token{-1, 0};
-      partial = token.exists() ? iterator.partial(0) : -1;
+      partial = token.exists() ? iterator.partial(iterator.resident(0)) : -1;
     });
   }
 

@@ -5,7 +5,7 @@
 //   sample(), document()
 //   has_rows()                  false for a work tile that is unused
 //   resident(row)               a Row, which is a Token and whatever `visible` needs of it
-//   partial(row)                where in Partials the row's results go, or -1
+//   partial(Row)                where in Partials the row's results go, or -1
 //   steps(), seek(first, count) the steps, of which `next` may skip some; and only a part of them
 //   next()                      moves to the first or the next step, if there is one
 //   streamed(column)            a Token of that step
@@ -14,6 +14,8 @@
 //   sees_all(row)               all pairs of the row are known to count
 //   visible(row, word)          a bit for each of the columns from 32 word on, or with
 //   kMasksByColumn visible_rows(column, word)  the same for rows
+//   has_intervals()             in this step, each row sees consecutive columns, and then
+//   columns_seen(row)           gives them, with no care for the step's ends
 //
 // A pair with a column that does not exist never counts. Sequence::mask is left to the kernels. On
 // CUDA, a whole warp calls each function together.
@@ -22,6 +24,9 @@
 #include <cstdint>
 
 #include "attention/core/patterns/tiling.h"
+#ifdef __CUDACC__
+#include "core/kernel/cuda/warp.cuh"
+#endif
 
 namespace offgrid::attention {
 
@@ -88,6 +93,20 @@ OFFGRID_KERNEL_FN uint32_t bits_where(const Predicate& holds) {
 #endif
 }
 
+// Offsets::document_of_block, which the lanes of a warp search together on CUDA.
+OFFGRID_KERNEL_FN int document_of_tile(const Offsets& side, int tile, int tokens) {
+#ifdef __CUDACC__
+  const auto is_later = [&](int64_t n) {
+    return side.starts_after(static_cast<int>(n), tile, tokens);
+  };
+  return side.offsets != nullptr
+             ? static_cast<int>(kernel::cuda::warp_search(1, side.count, is_later)) - 1
+             : 0;
+#else
+  return side.document_of_block(tile, tokens);
+#endif
+}
+
 // What iterators share, and the answers of one that has no shortcuts.
 class IteratorBase {
  public:
@@ -99,10 +118,12 @@ class IteratorBase {
   [[nodiscard]] OFFGRID_KERNEL_FN int sample() const { return place_.sample; }
   [[nodiscard]] static OFFGRID_KERNEL_FN Document document() { return {}; }
   [[nodiscard]] static OFFGRID_KERNEL_FN bool has_rows() { return true; }
-  [[nodiscard]] static OFFGRID_KERNEL_FN int partial(int /*row*/) { return -1; }
+  [[nodiscard]] static OFFGRID_KERNEL_FN int partial(Token /*row*/) { return -1; }
   [[nodiscard]] static OFFGRID_KERNEL_FN Corner corner() { return {}; }
   [[nodiscard]] static OFFGRID_KERNEL_FN bool is_box() { return false; }
   [[nodiscard]] static OFFGRID_KERNEL_FN bool sees_all(Token /*row*/) { return false; }
+  [[nodiscard]] static OFFGRID_KERNEL_FN bool has_intervals() { return false; }
+  [[nodiscard]] static OFFGRID_KERNEL_FN Interval columns_seen(Token /*row*/) { return {}; }
 
  protected:
   [[nodiscard]] OFFGRID_KERNEL_FN int steps_over(int tokens) const {

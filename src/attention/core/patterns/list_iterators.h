@@ -63,9 +63,18 @@ class ListIterator : public IteratorBase {
   int end_ = 0;
 };
 
-// The query of a sorted entry, with the head that is `member` in its group.
-OFFGRID_KERNEL_FN Token query_of_entry(const Selection& selection, int sorted, int member) {
-  const int list = selection.list_length.quotient(selection.order[sorted]);
+// Sorted entries are read once, and the addresses of rows wait for them. This starts the loads of
+// those `distance` further on.
+OFFGRID_KERNEL_FN void prefetch_entry(const Selection& selection, int sorted, int distance) {
+  if (distance < selection.sorted_entries - sorted) {
+    kernel::prefetch(selection.order + sorted + distance);
+    kernel::prefetch(selection.entries + sorted + distance);
+  }
+}
+
+// The query of an entry, with the head that is `member` in its group.
+OFFGRID_KERNEL_FN Token query_of_entry(const Selection& selection, int entry, int member) {
+  const int list = selection.list_length.quotient(entry);
   const int list_head = selection.list_heads.remainder(selection.queries.quotient(list));
   return {selection.queries.remainder(list), list_head * selection.group.value + member};
 }
@@ -77,6 +86,7 @@ class SortedEntryIterator : public IteratorBase {
  public:
   struct Row : Token {
     Interval keys;
+    int partial;
   };
 
   OFFGRID_KERNEL_FN SortedEntryIterator(const AttentionParams& params, const Tiling& tiling,
@@ -99,19 +109,17 @@ class SortedEntryIterator : public IteratorBase {
   [[nodiscard]] OFFGRID_KERNEL_FN bool has_rows() const { return !hull_.is_empty(); }
 
   [[nodiscard]] OFFGRID_KERNEL_FN Row resident(int row) const {
-    const int sorted = sorted_of(row);
-    const Interval keys = sorted < sorted_.end ? params_.selection.entries[sorted] : Interval{0, 0};
-    const Token query =
-        keys.is_empty() ? Token{-1, 0} : query_of_entry(params_.selection, sorted, member(row));
-    return {query, keys};
-  }
-
-  // Of a row that exists.
-  [[nodiscard]] OFFGRID_KERNEL_FN int partial(int row) const {
     const Selection& selection = params_.selection;
-    return (selection.order[sorted_of(row)] - selection.first_entry) * selection.group.value +
-           member(row);
+    const int sorted = sorted_.begin + tiling_.packed_heads.quotient(row);
+    const int member = place_.head + tiling_.packed_heads.remainder(row);
+    constexpr int kTilesAhead = 512;  // more than a device has in work
+    prefetch_entry(selection, sorted, kTilesAhead * tiling_.tokens);
+    const Interval keys = sorted < sorted_.end ? selection.entries[sorted] : Interval{0, 0};
+    const int entry = sorted < sorted_.end ? selection.order[sorted] : selection.first_entry;
+    const Token query = keys.is_empty() ? Token{-1, 0} : query_of_entry(selection, entry, member);
+    return {query, keys, (entry - selection.first_entry) * selection.group.value + member};
   }
+  [[nodiscard]] static OFFGRID_KERNEL_FN int partial(const Row& row) { return row.partial; }
 
   // Its work tiles are short, and never split.
   [[nodiscard]] static OFFGRID_KERNEL_FN int steps() { return 1; }
@@ -139,15 +147,12 @@ class SortedEntryIterator : public IteratorBase {
   [[nodiscard]] OFFGRID_KERNEL_FN uint32_t visible(const Row& row, int word) const {
     return row.keys.bits_from(first_key_ + word * kWordBits);
   }
+  [[nodiscard]] static OFFGRID_KERNEL_FN bool has_intervals() { return true; }
+  [[nodiscard]] OFFGRID_KERNEL_FN Interval columns_seen(const Row& row) const {
+    return {row.keys.begin - first_key_, row.keys.end - first_key_};
+  }
 
  private:
-  [[nodiscard]] OFFGRID_KERNEL_FN int sorted_of(int row) const {
-    return sorted_.begin + tiling_.packed_heads.quotient(row);
-  }
-  [[nodiscard]] OFFGRID_KERNEL_FN int member(int row) const {
-    return place_.head + tiling_.packed_heads.remainder(row);
-  }
-
   Interval sorted_{};
   Interval hull_{};
   int key_head_ = 0;
@@ -165,7 +170,7 @@ class SelectedKeyIterator : public IteratorBase {
       : IteratorBase(params, tiling, work) {
     const Offsets& keys = params.documents.keys;
     const kernel::FastDivisor& size = params.selection.block_size;
-    const int document = keys.document_of_block(place_.tile, tiling.tokens);
+    const int document = document_of_tile(keys, place_.tile, tiling.tokens);
     rows_ = keys.block(document, place_.tile, tiling.tokens);
     if (has_rows()) {
       const int first_key = keys.tokens(document).begin;
@@ -194,11 +199,13 @@ class SelectedKeyIterator : public IteratorBase {
   OFFGRID_KERNEL_FN bool next() { return ++step_ < end_; }
 
   [[nodiscard]] OFFGRID_KERNEL_FN Token streamed(int column) const {
-    const kernel::FastDivisor& group = params_.selection.group;
+    const Selection& selection = params_.selection;
     const int slot = step_ * tiling_.columns + column;
-    return slot < columns_ ? query_of_entry(params_.selection, first_entry_ + group.quotient(slot),
-                                            group.remainder(slot))
-                           : Token{-1, 0};
+    const int sorted = first_entry_ + selection.group.quotient(slot);
+    prefetch_entry(selection, sorted, tiling_.columns);
+    return slot < columns_
+               ? query_of_entry(selection, selection.order[sorted], selection.group.remainder(slot))
+               : Token{-1, 0};
   }
 
   [[nodiscard]] OFFGRID_KERNEL_FN uint32_t visible_rows(int column, int word) const {

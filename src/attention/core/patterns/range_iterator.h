@@ -21,7 +21,7 @@ class RangeIterator : public IteratorBase {
                                   const Interval* query_hulls = nullptr)
       : IteratorBase(params, tiling, work) {
     const Offsets& side = kTransposed ? params.documents.keys : params.documents.queries;
-    const int number = side.document_of_block(place_.tile, tiling.tokens);
+    const int number = document_of_tile(side, place_.tile, tiling.tokens);
     document_ = params.documents.at(sample(), number);
     rows_ = side.block(number, place_.tile, tiling.tokens);
     if (has_rows() && !document_.is_padding) {
@@ -93,6 +93,17 @@ class RangeIterator : public IteratorBase {
     return core_.begin <= columns.begin && columns.end <= core_.end &&
            (params_.layout.bits == nullptr || (params_.listed.are_whole_blocks() &&
                                                is_in_one_block(rows_) && is_in_one_block(columns)));
+  }
+
+  [[nodiscard]] OFFGRID_KERNEL_FN bool has_intervals() const {
+    return params_.layout.bits == nullptr &&
+           (kTransposed ? !params_.mask.key_range : step_ >= leading_steps_);
+  }
+  [[nodiscard]] OFFGRID_KERNEL_FN Interval columns_seen(const Row& row) const {
+    const Interval tokens = kTransposed
+                                ? params_.mask.queries_of_any(document_, {row.index, row.index + 1})
+                                : row.keys.window;
+    return {tokens.begin - first_streamed(), tokens.end - first_streamed()};
   }
 
   [[nodiscard]] OFFGRID_KERNEL_FN uint32_t visible(const Row& row, int word) const {

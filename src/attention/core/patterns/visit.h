@@ -51,7 +51,9 @@ OFFGRID_KERNEL_FN void visit_pattern(const Params& params, const Visitor& visito
       return;
     }
   }
-  visitor(IteratorFactory<RangeIterator<kTransposed>>{});
+  if constexpr ((kPatterns & kRanges) != 0) {
+    visitor(IteratorFactory<RangeIterator<kTransposed>>{});
+  }
 }
 
 // Calls visitor(iterator of the work tile).

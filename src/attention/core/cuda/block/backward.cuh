@@ -49,8 +49,9 @@ __device__ __forceinline__ void mainloop(const DqParams& params, const WorkTile&
 
     // S = scale Q K^T, and P = exp(S - lse)
     Gemm::template wait<1>(s);
-    modify_and_mask(s, params, work, tiles);
-    const auto p = Scores::generate([&](AccIndex i) { return exp2_approx(s[i] - lse[i.half()]); });
+    const float unit = modify_and_mask(s, params, work, tiles);
+    const auto p =
+        Scores::generate([&](AccIndex i) { return exp2_approx(s[i] * unit - lse[i.half()]); });
 
     // dP = (dO V^T) * Z, and dS = P * (dP - delta)
     Gemm::template wait<0>(dp);
@@ -88,9 +89,9 @@ __device__ __forceinline__ void mainloop(const DkvParams& params, const WorkTile
 
     // S^T = scale K Q^T, and P^T = exp(S^T - lse)
     Gemm::template wait<1>(s_t);
-    modify_and_mask(s_t, params, work, tiles);
+    const float unit = modify_and_mask(s_t, params, work, tiles);
     auto p_t = Scores::generate(
-        [&](AccIndex i) { return exp2_approx(s_t[i] - of_column(statistics, i).lse); });
+        [&](AccIndex i) { return exp2_approx(s_t[i] * unit - of_column(statistics, i).lse); });
 
     // dP^T = (V dO^T) * Z^T, and dS^T = P^T * (dP^T - delta)
     Gemm::template wait<0>(dp_t);

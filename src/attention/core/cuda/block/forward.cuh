@@ -30,10 +30,10 @@ __device__ __forceinline__ void mainloop(const ForwardParams& params, const Work
     Gemm::nt(s, q, k);
     pipeline.prefetch();
     Gemm::template wait<0>(s);
-    modify_and_mask(s, params, work, tiles);
+    const float unit = modify_and_mask(s, params, work, tiles);
 
     // P = exp(S - row_max)
-    Scores p = softmax.step(s, 1, [&](const float (&factors)[2]) { acc_o.scale_rows(factors); });
+    Scores p = softmax.step(s, unit, [&](const float (&factors)[2]) { acc_o.scale_rows(factors); });
 
     // O += (P * Z) V, where Z is dropout's factor for each pair
     KeepMask(params, work, tiles).apply(p);

@@ -9,13 +9,18 @@
 
 namespace offgrid::attention {
 
-// Turns dot products into scores in base 2, with -infinity where a pair does not count.
+// Sets the dot products of pairs that do not count to -infinity. Returns the positive unit that
+// makes them scores in base 2, which costs nothing as a part of the exponent's multiply-add.
 template <class Params, int kTiles>
-__device__ __forceinline__ void modify_and_mask(AccTile<kTiles * kTile>& s, const Params& params,
-                                                const WorkTile& work,
-                                                const StreamedTiles<kTiles>& tiles) {
+__device__ __forceinline__ float modify_and_mask(AccTile<kTiles * kTile>& s, const Params& params,
+                                                 const WorkTile& work,
+                                                 const StreamedTiles<kTiles>& tiles) {
   using Role = Roles<Params>;
-  s.for_each_index([&](AccIndex i) { s[i] = params.score_mod.score(s[i], kLog2OfE); });
+  float unit = params.score_mod.score(1.0F, kLog2OfE);
+  if (unit < kMinUnit) {
+    s.scale_rows({unit, unit});
+    unit = 1;
+  }
 
   const TokenRange rows{work.first_of_warp(), work.first_of_warp() + kMmaM - 1};
   bool needs_mask = false;
@@ -25,7 +30,7 @@ __device__ __forceinline__ void modify_and_mask(AccTile<kTiles * kTile>& s, cons
                   Role::hides_any(params, rows, {tile.first_token, tile.first_token + kTile - 1});
   }
   if (!needs_mask) {
-    return;
+    return unit;
   }
   constexpr int kAccTiles = kTile / kMmaN;  // under one streamed tile
 #pragma unroll
@@ -44,6 +49,7 @@ __device__ __forceinline__ void modify_and_mask(AccTile<kTiles * kTile>& s, cons
       }
     }
   }
+  return unit;
 }
 
 // Which of a lane's pairs dropout keeps in one step.

@@ -17,18 +17,19 @@ __device__ __forceinline__ void differentiate(AccTile<Config::kColumns>& s,
                                               AccTile<Config::kColumns>& dp,
                                               const typename Config::Params& params,
                                               const Consumer<Config>& consumer,
-                                              typename Consumer<Config>::Stage stage,
+                                              typename Consumer<Config>::Stage stage, bool sees_all,
                                               const StatisticsOf& statistics_of) {
   using Gemm = typename Config::Gemm;
-  const bool sees_all = consumer.sees_all(stage);
   if (consumer.is_plain()) {
     // P = exp(scale S - lse)
     Gemm::template wait<1>(s);
-    if (!sees_all) {
-      consumer.mask(stage).apply(s);
-    }
     const float unit = params.score_mod.score(1.0F, kLog2OfE);
-    s.for_each_index([&](AccIndex i) { s[i] = exp2_approx(s[i] * unit - statistics_of(i).lse); });
+    const auto exponent = [&](AccIndex i) { return s[i] * unit - statistics_of(i).lse; };
+    if (sees_all) {
+      s.for_each_index([&](AccIndex i) { s[i] = exp2_approx(exponent(i)); });
+    } else {
+      consumer.mask(stage).exponentiate(s, exponent);
+    }
 
     // dS = P * (dP - delta)
     Gemm::template wait<0>(dp);
@@ -65,17 +66,19 @@ __device__ __forceinline__ void differentiate(AccTile<Config::kColumns>& s,
   }
 }
 
-// Calls body(stage, operand 0, operand 1) for each step in which the warp's rows see something.
+// Calls body(stage, sees_all, operand 0, operand 1) for each step in which the warp's rows see
+// something.
 template <class Config, class Body>
 __device__ __forceinline__ void for_each_step(Consumer<Config>& consumer, const Body& body) {
   for (bool is_last = !consumer.work().has_steps; !is_last;) {
     const auto stage = consumer.next_stage();
     const auto operand_0 = consumer.acquire(stage, 0);
     const auto operand_1 = consumer.acquire(stage, 1);
-    is_last = consumer.step(stage).is_last;
-    if (!consumer.sees_nothing(stage)) {
+    const StepFlags flags = consumer.flags(stage);
+    is_last = flags.is_last;
+    if (!flags.sees_nothing) {
       consumer.order_gather();
-      body(stage, operand_0, operand_1);
+      body(stage, flags.sees_all, operand_0, operand_1);
     }
     consumer.release(stage, 0);
     consumer.release(stage, 1);
@@ -95,12 +98,13 @@ __device__ __forceinline__ void consume(const DqParams& params, const Schedule& 
     const auto q = consumer.resident(0);
     const auto dout = consumer.resident(1);
     AccTile<Config::kResultWidth> acc_dq{};
-    for_each_step(consumer, [&](auto stage, const auto& k, const auto& v) {
+    for_each_step(consumer, [&](auto stage, bool sees_all, const auto& k, const auto& v) {
       AccTile<Config::kColumns> s;
       AccTile<Config::kColumns> dp;
       Gemm::nt(s, q, k);
       Gemm::nt(dp, dout, v);
-      differentiate(s, dp, params, consumer, stage, [&](AccIndex i) { return saved[i.half()]; });
+      differentiate(s, dp, params, consumer, stage, sees_all,
+                    [&](AccIndex i) { return saved[i.half()]; });
 
       // dQ += dS K
       Gemm::nn(acc_dq, dp, k, 0);
@@ -142,12 +146,12 @@ __device__ __forceinline__ void consume(const DkvParams& params, const Schedule&
     const int first_feature = Config::kSlices > 1 ? consumer.work().first_feature : 0;
     AccTile<Config::kResultWidth> acc_dk{};
     AccTile<Config::kResultWidth> acc_dv{};
-    for_each_step(consumer, [&](auto stage, const auto& q, const auto& dout) {
+    for_each_step(consumer, [&](auto stage, bool sees_all, const auto& q, const auto& dout) {
       AccTile<Config::kColumns> s_t;
       AccTile<Config::kColumns> dp_t;
       Gemm::nt(s_t, k, q);
       Gemm::nt(dp_t, v, dout);
-      differentiate(s_t, dp_t, params, consumer, stage,
+      differentiate(s_t, dp_t, params, consumer, stage, sees_all,
                     [&](AccIndex i) { return of_column(consumer.step(stage).statistics, i); });
 
       // dK += dS^T Q, and dV += (P * Z)^T dO

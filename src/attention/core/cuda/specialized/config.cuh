@@ -13,6 +13,7 @@
 #include <cstdint>
 
 #include "attention/core/cuda/pair_scores.cuh"
+#include "attention/core/patterns/visit.h"
 #include "core/kernel/cuda/tile_gemm.cuh"
 
 namespace offgrid::attention {
@@ -25,16 +26,26 @@ struct SpecializedSizes {
   int consumer_registers;  // the producer has what they leave
 };
 
-// Forward, for heads of 64 and tiles of few steps. Those mostly wait for their start and their end,
-// which four consumer warpgroups hide better than two.
-constexpr SpecializedSizes kShortTileSizes{256, 64, 4, 2, 104};
+// What a kernel is compiled for. All but the last only scale and mask their scores.
+enum class Variant : uint8_t {
+  kPlain,
+  // Forward, for heads of 64 and tiles of few steps. Those mostly wait for their start and their
+  // end, which four consumer warpgroups hide better than two.
+  kShortTiles,
+  // Forward and dQ, for selected blocks of up to 64 keys. Most tiles have just one of those.
+  kSmallBlocks,
+  kAnyScores,
+};
 
 // Registers limit the columns: a lane holds half a register for each column of S, of dP and of each
 // result. Shared memory limits the stages. The producer is the faster for every register that is
 // left, since what it spills seldom stays in the small L1 cache.
-constexpr SpecializedSizes hopper_sizes(Pass pass, int head_dim, bool has_short_tiles) {
-  if (has_short_tiles) {
-    return kShortTileSizes;
+constexpr SpecializedSizes hopper_sizes(Pass pass, int head_dim, Variant variant) {
+  if (variant == Variant::kShortTiles) {
+    return {256, 64, 4, 2, 104};
+  }
+  if (variant == Variant::kSmallBlocks) {
+    return {128, 64, pass == Pass::kForward ? 4 : 2, 2, 200};
   }
   constexpr SpecializedSizes kTable[3][3]{
       // heads of 64, 128 and 256
@@ -49,9 +60,15 @@ constexpr SpecializedSizes portable_sizes(int row_bytes) {
   return {64, kTile, row_bytes <= 128 ? 4 : 2, 1, 0};
 }
 
-// With kIsPlain, scores are only scaled and masked. Else the kernel asks at run time.
-template <class PassParams, class MmaType, int kDim, bool kHopper, bool kPlain,
-          bool kShortTiles = false>
+constexpr unsigned patterns_of(Variant variant, bool is_hopper) {
+  if (variant == Variant::kPlain || !is_hopper) {
+    return kRanges | kBoxes | kSortedLists;
+  }
+  return variant == Variant::kSmallBlocks ? kSortedLists : kRanges;
+}
+
+// The portable kernel is kAnyScores, and asks at run time whether they are plain.
+template <class PassParams, class MmaType, int kDim, bool kHopper, Variant kVariant>
 struct Config {
   using Params = PassParams;
   using Role = Roles<Params>;
@@ -59,10 +76,15 @@ struct Config {
   using T = typename Mma::Element;
   using Gemm = std::conditional_t<kHopper, WgmmaGemm, MmaSyncGemm>;
   static constexpr bool kIsHopper = kHopper;
-  static constexpr bool kIsPlain = kPlain;
+  static constexpr bool kIsPlain = kVariant != Variant::kAnyScores;
+  static constexpr unsigned kPatterns = patterns_of(kVariant, kHopper);
+  // A step's softmax runs under the product of the step before, which pays on tiles of many steps.
+  static constexpr bool kOverlaps =
+      kHopper && Params::kPass == Pass::kForward &&
+      (kVariant == Variant::kPlain || kVariant == Variant::kAnyScores);
   static constexpr int kHeadDim = kDim;
   static constexpr SpecializedSizes kSizes =
-      kHopper ? hopper_sizes(Params::kPass, kDim, kShortTiles) : portable_sizes(kDim * sizeof(T));
+      kHopper ? hopper_sizes(Params::kPass, kDim, kVariant) : portable_sizes(kDim * sizeof(T));
   static constexpr int kRows = kSizes.rows;
   static constexpr int kColumns = kSizes.columns;
   static constexpr int kWords = kColumns / kWordBits;
@@ -108,7 +130,7 @@ template <int kRows, int kColumns, bool kTransposed>
 struct alignas(16) StepMessage {
   uint32_t masks[kRows][kColumns / kWordBits];  // not set where kAllCount
   Statistics<float> statistics[kTransposed ? kColumns : 2];
-  uint8_t states[8];  // for each 32 rows
+  alignas(2) uint8_t states[8];  // for each 32 rows
   Token first_column;
   bool is_last;
 };

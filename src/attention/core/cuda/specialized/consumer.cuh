@@ -6,6 +6,12 @@
 
 namespace offgrid::attention {
 
+struct StepFlags {
+  bool is_last;
+  bool sees_nothing;  // the same in all warps that multiply together
+  bool sees_all;
+};
+
 template <class Config>
 class Consumer {
   using Params = typename Config::Params;
@@ -83,15 +89,13 @@ class Consumer {
     }
   }
 
-  // The same in all warps that multiply together.
-  [[nodiscard]] __device__ __forceinline__ bool sees_nothing(Stage stage) const {
-    const uint8_t* states = step(stage).states;
-    const int state = Config::kIsHopper ? states[2 * warpgroup()] & states[2 * warpgroup() + 1]
-                                        : states[warp_ / 2];
-    return ballot((state & kNoneCount) != 0) != 0;
-  }
-  [[nodiscard]] __device__ __forceinline__ bool sees_all(Stage stage) const {
-    return (step(stage).states[warp_ / 2] & kAllCount) != 0;
+  // Read before the step's products start, since those keep shared memory busy.
+  [[nodiscard]] __device__ __forceinline__ StepFlags flags(Stage stage) const {
+    const unsigned states = reinterpret_cast<const uint16_t*>(step(stage).states)[warpgroup()];
+    const unsigned own = states >> (warp_ / 2 % 2 * 8);
+    const unsigned shared = Config::kIsHopper ? states & states >> 8 : own;
+    return {step(stage).is_last, ballot((shared & kNoneCount) != 0) != 0,
+            ballot((own & kAllCount) != 0) != 0};
   }
 
   [[nodiscard]] __device__ __forceinline__ Mask mask(Stage stage, bool is_full = false) const {

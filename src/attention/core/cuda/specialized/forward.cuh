@@ -15,9 +15,8 @@ template <int kPending, class Config, class Rescale>
 __device__ __forceinline__ void exponentiate(AccTile<Config::kColumns>& s,
                                              const ForwardParams& params,
                                              const Consumer<Config>& consumer,
-                                             typename Consumer<Config>::Stage stage,
+                                             typename Consumer<Config>::Stage stage, bool sees_all,
                                              OnlineSoftmax& softmax, const Rescale& rescale) {
-  const bool sees_all = consumer.sees_all(stage);
   Config::Gemm::template wait<kPending>(s);
   const auto mask_and_release = [&] {
     if (!sees_all) {
@@ -38,7 +37,7 @@ __device__ __forceinline__ void exponentiate(AccTile<Config::kColumns>& s,
   }
 }
 
-// mma.sync does not run in the background, so one thing follows the other.
+// One thing follows the other.
 template <class Config>
 __device__ __forceinline__ void serial_loop(const ForwardParams& params, Consumer<Config>& consumer,
                                             OnlineSoftmax& softmax,
@@ -46,16 +45,21 @@ __device__ __forceinline__ void serial_loop(const ForwardParams& params, Consume
   for (bool is_last = false; !is_last;) {
     const auto stage = consumer.next_stage();
     const auto k = consumer.acquire(stage, 0);
-    is_last = consumer.step(stage).is_last;
-    if (consumer.sees_nothing(stage)) {
+    const StepFlags flags = consumer.flags(stage);
+    is_last = flags.is_last;
+    if (flags.sees_nothing) {
       consumer.release(stage, 0);
       consumer.acquire(stage, 1);
     } else {
       AccTile<Config::kColumns> s;
-      MmaSyncGemm::nt(s, consumer.resident(0), k);
-      exponentiate<0>(s, params, consumer, stage, softmax,
+      consumer.order_gather();
+      Config::Gemm::nt(s, consumer.resident(0), k);
+      exponentiate<0>(s, params, consumer, stage, flags.sees_all, softmax,
                       [&](const float (&factors)[2]) { acc_o.scale_rows(factors); });
-      MmaSyncGemm::nn(acc_o, s, consumer.acquire(stage, 1), 0);
+      const auto v = consumer.acquire(stage, 1);
+      consumer.order_gather();
+      Config::Gemm::nn(acc_o, s, v, 0);
+      Config::Gemm::template wait<0>(acc_o);
     }
     consumer.release(stage, 1);
   }
@@ -71,23 +75,25 @@ __device__ __forceinline__ void overlapped_loop(const ForwardParams& params,
   using Gemm = WgmmaGemm;
   using Rounded = RoundedTile<typename Config::Mma, Config::kColumns>;
   const auto q = consumer.resident(0);
-  AccTile<Config::kColumns> s;
 
   auto stage = consumer.next_stage();
   auto k = consumer.acquire(stage, 0);
-  bool is_last = consumer.step(stage).is_last;
+  StepFlags flags = consumer.flags(stage);
   consumer.order_gather();
-  Gemm::nt(s, q, k);
-  exponentiate<0>(s, params, consumer, stage, softmax, [](const float (&)[2]) {});
-  Rounded p(s);
+  AccTile<Config::kColumns> first;
+  Gemm::nt(first, q, k);
+  exponentiate<0>(first, params, consumer, stage, flags.sees_all, softmax,
+                  [](const float (&)[2]) {});
+  Rounded p(first);
 
-  while (!is_last) {
+  while (!flags.is_last) {
     const auto earlier = stage;
     stage = consumer.next_stage();
     k = consumer.acquire(stage, 0);
-    is_last = consumer.step(stage).is_last;
+    flags = consumer.flags(stage);
     consumer.order_gather();
 
+    AccTile<Config::kColumns> s;
     Gemm::nt(s, q, k);
     const auto v = consumer.acquire(earlier, 1);
     consumer.order_gather();
@@ -95,11 +101,12 @@ __device__ __forceinline__ void overlapped_loop(const ForwardParams& params,
 
     float factors[2]{1, 1};
     bool rescales = false;
-    exponentiate<1>(s, params, consumer, stage, softmax, [&](const float (&needed)[2]) {
-      factors[0] = needed[0];
-      factors[1] = needed[1];
-      rescales = true;
-    });
+    exponentiate<1>(s, params, consumer, stage, flags.sees_all, softmax,
+                    [&](const float (&needed)[2]) {
+                      factors[0] = needed[0];
+                      factors[1] = needed[1];
+                      rescales = true;
+                    });
     consumer.pin(s);
 
     Gemm::wait<0>(acc_o);
@@ -132,7 +139,7 @@ __device__ __forceinline__ void consume(const ForwardParams& params, const Sched
     AccTile<Config::kHeadDim> acc_o{};
     if (!work.has_steps) {
       consumer.release_resident();
-    } else if constexpr (Config::kIsHopper) {
+    } else if constexpr (Config::kOverlaps) {
       overlapped_loop(params, consumer, softmax, acc_o);
     } else {
       serial_loop(params, consumer, softmax, acc_o);

@@ -121,15 +121,15 @@ bool try_hopper(const typename Config::Params& params, const kernel::CudaContext
   return true;
 }
 
-// Whether tiles of kShortTileSizes have few steps, visit no more keys than those of `usual`, and
-// fill the device.
+// Whether tiles of Variant::kShortTiles have few steps, visit no more keys than those of `usual`,
+// and fill the device.
 inline bool has_short_tiles(const ForwardParams& params, SpecializedSizes usual) {
   constexpr int kMaxSteps = 4;
   if (params.pattern != PatternKind::kRanges || params.layout.bits != nullptr) {
     return false;
   }
-  const Tiling tall =
-      make_tiling(params, Pass::kForward, kShortTileSizes.rows, kShortTileSizes.columns);
+  constexpr SpecializedSizes kTall = hopper_sizes(Pass::kForward, 64, Variant::kShortTiles);
+  const Tiling tall = make_tiling(params, Pass::kForward, kTall.rows, kTall.columns);
   const Tiling other = make_tiling(params, Pass::kForward, usual.rows, usual.columns);
   return tall.max_steps <= kMaxSteps &&
          tall.max_steps * tall.columns <= other.max_steps * other.columns &&
@@ -137,43 +137,39 @@ inline bool has_short_tiles(const ForwardParams& params, SpecializedSizes usual)
 }
 
 template <class T, class Params>
-bool launch_hopper(const Params& params, const kernel::CudaContext& context) {
-  return visit_head_dim(HeadDims<64, 128, 256>{}, params, [&](auto head_dim) {
-    constexpr int kDim = decltype(head_dim)::value;
-    using Plain = Config<Params, MmaHalf<T>, kDim, /*kHopper=*/true, /*kPlain=*/true>;
-    using Changed = Config<Params, MmaHalf<T>, kDim, /*kHopper=*/true, /*kPlain=*/false>;
-    if (!has_plain_scores(params)) {
-      return params.pattern == PatternKind::kRanges && try_hopper<Changed>(params, context);
-    }
-    if constexpr (Params::kPass == Pass::kForward && kDim == 64) {
-      using Short =
-          Config<Params, MmaHalf<T>, kDim, /*kHopper=*/true, /*kPlain=*/true, /*kShortTiles=*/true>;
-      if (has_short_tiles(params, Plain::kSizes) && try_hopper<Short>(params, context)) {
-        return true;
-      }
-    }
-    return try_hopper<Plain>(params, context);
-  });
-}
-
-template <class Params>
-bool run_specialized_sm90(const Params& params, const kernel::CudaContext& context) {
-  // Its tiles would be mostly empty on small blocks.
-  const bool has_small_blocks =
-      params.listed.whole.bits != nullptr && params.layout.block_size < 64;
-  if (!device_limits().has_clusters || has_small_blocks) {
-    return false;
-  }
-  const DType dtype = params.arithmetic.dtype;
-  return (dtype == DType::kHalf && launch_hopper<kernel::Half>(params, context)) ||
-         (dtype == DType::kBFloat16 && launch_hopper<kernel::BFloat16>(params, context));
+bool run_specialized_sm90_as(const Params& params, const kernel::CudaContext& context) {
+  return device_limits().has_clusters &&
+         visit_head_dim(HeadDims<64, 128, 256>{}, params, [&](auto head_dim) {
+           constexpr int kDim = decltype(head_dim)::value;
+           using Plain = Config<Params, MmaHalf<T>, kDim, /*kHopper=*/true, Variant::kPlain>;
+           using Changed = Config<Params, MmaHalf<T>, kDim, /*kHopper=*/true, Variant::kAnyScores>;
+           if (!has_plain_scores(params)) {
+             return params.pattern == PatternKind::kRanges && try_hopper<Changed>(params, context);
+           }
+           if constexpr (Params::kPass == Pass::kForward && kDim == 64) {
+             using Short = Config<Params, MmaHalf<T>, kDim, /*kHopper=*/true, Variant::kShortTiles>;
+             if (has_short_tiles(params, Plain::kSizes) && try_hopper<Short>(params, context)) {
+               return true;
+             }
+           }
+           if constexpr (Params::kPass != Pass::kDkv && kDim <= 128) {
+             using Small =
+                 Config<Params, MmaHalf<T>, kDim, /*kHopper=*/true, Variant::kSmallBlocks>;
+             if (params.pattern == PatternKind::kSortedLists &&
+                 params.selection.block_size.value <= Small::kColumns &&
+                 try_hopper<Small>(params, context)) {
+               return true;
+             }
+           }
+           return try_hopper<Plain>(params, context);
+         });
 }
 
 template <class Mma, class Params, class Sizes>
 bool launch_portable(Sizes head_dims, const Params& params, const kernel::CudaContext& context) {
   return visit_head_dim(head_dims, params, [&](auto head_dim) {
     using Chosen =
-        Config<Params, Mma, decltype(head_dim)::value, /*kHopper=*/false, /*kPlain=*/false>;
+        Config<Params, Mma, decltype(head_dim)::value, /*kHopper=*/false, Variant::kAnyScores>;
     int rows = Chosen::kRows;
     if (params.listed.whole.bits != nullptr) {
       rows = kernel::min(rows, params.layout.block_size);

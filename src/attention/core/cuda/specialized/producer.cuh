@@ -6,8 +6,8 @@
 #pragma once
 
 #include "attention/core/cuda/specialized/config.cuh"
+#include "attention/core/cuda/specialized/masks.cuh"
 #include "attention/core/cuda/specialized/schedule.cuh"
-#include "attention/core/patterns/visit.h"
 
 namespace offgrid::attention {
 
@@ -27,11 +27,10 @@ class Producer {
       : params_(params), schedule_(schedule), maps_(maps), storage_(storage), warp_(warp) {}
 
   __device__ __forceinline__ void run() {
-    constexpr unsigned kPatterns =
-        Config::kIsPlain || !Config::kIsHopper ? kRanges | kBoxes | kSortedLists : kRanges;
     // Outside the loop, so that what the compiler hoists for one pattern takes no registers from
     // another.
-    visit_pattern<kPatterns>(params_, [&](auto make_iterator) { produce_all(make_iterator); });
+    visit_pattern<Config::kPatterns>(params_,
+                                     [&](auto make_iterator) { produce_all(make_iterator); });
     BufferBarriers& barriers = Storage::messages().resident[resident_.index];
     barriers.empty.wait(resident_.parity ^ 1);
     if (thread_in_block() == 0) {
@@ -80,9 +79,9 @@ class Producer {
     }
     bool has_step = iterator.next();
     load_resident(iterator, item, rows, has_step);
-    // The forward pass on Hopper takes a step's values only after the next step's keys, so the
+    // An overlapped forward pass takes a step's values only after the next step's keys, so the
     // order is K0, K1, V0, K2, V1, V2.
-    constexpr bool kLags = Config::kIsHopper && Params::kPass == Pass::kForward;
+    constexpr bool kLags = Config::kOverlaps;
     Source pending{};
     bool is_pending = false;
     while (has_step || is_pending) {
@@ -105,10 +104,6 @@ class Producer {
   static __device__ __forceinline__ const T* features_of(const Tokens& operand, int sample,
                                                          Token token, bool is_real) {
     return is_real ? operand.at<const T>(sample, token.head, token.index) : nullptr;
-  }
-  static __device__ __forceinline__ bool is_real(const Sequence& sequence, int sample,
-                                                 Token token) {
-    return token.exists() && (sequence.mask == nullptr || sequence.is_real(sample, token.index));
   }
 
   template <class Iterator, class Row>
@@ -158,7 +153,7 @@ class Producer {
         message.partials[first + lane_id()] =
             item.pieces > 1
                 ? partial_of_piece(params_, sample, row.head, row.index, item.piece, item.pieces)
-                : iterator.partial(first + lane_id());
+                : iterator.partial(rows[i]);
       }
     }
     barriers.full.expect_cp_async();
@@ -257,7 +252,7 @@ class Producer {
 #pragma unroll
     for (int i = 0; i < kGroups; ++i) {
       if (group(i) * kWarpSize < storage_.rows()) {
-        write_masks(iterator, rows[i], group(i));
+        write_masks<Config>(message, params_.keys, iterator, rows[i], group(i));
       }
     }
     const bool has_next = iterator.next();
@@ -268,42 +263,6 @@ class Producer {
     full.arrive();
     stage_.advance();
     return has_next;
-  }
-
-  template <class Iterator, class Row>
-  __device__ __forceinline__ void write_masks(const Iterator& iterator, const Row& row,
-                                              int of_rows) const {
-    auto& message = Storage::messages().steps[stage_.index];
-    const int sample = iterator.sample();
-    const Sequence& keys = params_.keys;
-    uint8_t state = kAllCount;
-    if (keys.mask != nullptr || ballot(!iterator.sees_all(row)) != 0) {
-      uint32_t all = ~0U;
-      uint32_t any = 0;
-#pragma unroll(std::is_same_v<Iterator, BoxIterator<Role::kTransposed>> ? Config::kWords : 1)
-      for (int word = 0; word < Config::kWords; ++word) {
-        uint32_t bits = 0;
-        if constexpr (Iterator::kMasksByColumn) {
-          bits = warp_transpose(iterator.visible_rows(word * kWordBits + lane_id(), of_rows));
-        } else {
-          bits = iterator.visible(row, word);
-        }
-        if (keys.mask != nullptr && Role::kTransposed) {
-          bits = is_real(keys, sample, row) ? bits : 0;
-        } else if (keys.mask != nullptr) {
-          bits &= ballot(is_real(keys, sample, iterator.streamed(word * kWordBits + lane_id())));
-        }
-        message.masks[of_rows * kWarpSize + lane_id()][word] = bits;
-        all &= bits;
-        any |= bits;
-      }
-      // What a row that does not exist computes is never stored.
-      state = (ballot(row.exists() && all != ~0U) == 0 ? kAllCount : 0) |
-              (ballot(row.exists() && any != 0) == 0 ? kNoneCount : 0);
-    }
-    if (lane_id() == 0) {
-      message.states[of_rows] = state;
-    }
   }
 
   const Params& params_;

@@ -3,6 +3,7 @@
 
 namespace offgrid::attention {
 
-template bool run_specialized_sm90(const DqParams& params, const kernel::CudaContext& context);
+template bool run_specialized_sm90_as<kernel::BFloat16>(const DqParams& params,
+                                                        const kernel::CudaContext& context);
 
 }  // namespace offgrid::attention

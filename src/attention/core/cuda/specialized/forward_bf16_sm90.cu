@@ -3,6 +3,7 @@
 
 namespace offgrid::attention {
 
-template bool run_specialized_sm90(const ForwardParams& params, const kernel::CudaContext& context);
+template bool run_specialized_sm90_as<kernel::BFloat16>(const ForwardParams& params,
+                                                        const kernel::CudaContext& context);
 
 }  // namespace offgrid::attention

@@ -1,0 +1,9 @@
+#include "attention/core/cuda/specialized/backward.cuh"
+#include "attention/core/cuda/specialized/launch.cuh"
+
+namespace offgrid::attention {
+
+template bool run_specialized_sm90_as<kernel::BFloat16>(const DkvParams& params,
+                                                        const kernel::CudaContext& context);
+
+}  // namespace offgrid::attention
