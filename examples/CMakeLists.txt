@@ -38,6 +38,12 @@ offgrid_example_library(offgrid_examples_common
 target_link_libraries(offgrid_examples_common PUBLIC cxxopts::cxxopts nlohmann_json::nlohmann_json)
 # Without std::regex, cxxopts compiles in a third of the time.
 target_compile_definitions(offgrid_examples_common PUBLIC CXXOPTS_NO_REGEX)
+if(STB_INCLUDE_DIR)
+  target_sources(offgrid_examples_common PRIVATE common/picture.cpp)
+  target_include_directories(offgrid_examples_common SYSTEM PRIVATE ${STB_INCLUDE_DIR})
+else()
+  target_sources(offgrid_examples_common PRIVATE common/picture_absent.cpp)
+endif()
 
 offgrid_example_library(offgrid_graph_parts
   train_graph/classifier.cpp
@@ -54,11 +60,17 @@ offgrid_example(train_graph
 target_link_libraries(train_graph PRIVATE offgrid_graph_parts)
 
 offgrid_example(train_points
+  train_points/folders.cpp
   train_points/main.cpp
   train_points/model.cpp
   train_points/predict.cpp
+  train_points/scene.cpp
+  train_points/scene_model.cpp
+  train_points/scene_set.cpp
+  train_points/scene_training.cpp
   train_points/shapes.cpp
   train_points/solids.cpp
+  train_points/top_view.cpp
   train_points/training.cpp)
 
 # This is the demo, so it holds the families that it uses and does not wait for the others.
@@ -66,16 +78,11 @@ offgrid_objects_of(objects core segment sphere io_tensors io_netcdf training)
 offgrid_example(train_sphere
   train_sphere/forecaster.cpp
   train_sphere/main.cpp
+  train_sphere/map.cpp
   train_sphere/problem.cpp
   train_sphere/weather.cpp
   ${objects}
   LINKS $<TARGET_NAME_IF_EXISTS:offgrid_netcdf> ${OpenMP_CXX_FLAGS})
-if(STB_INCLUDE_DIR)
-  target_sources(train_sphere PRIVATE train_sphere/map.cpp)
-  target_include_directories(train_sphere SYSTEM PRIVATE ${STB_INCLUDE_DIR})
-else()
-  target_sources(train_sphere PRIVATE train_sphere/map_absent.cpp)
-endif()
 
 offgrid_example(train_text
   train_text/causal_task.cpp
@@ -103,6 +110,7 @@ offgrid_example(offgrid_bench
   benchmark/scatter.cpp
   benchmark/skewed.cpp
   benchmark/sphere.cpp
+  benchmark/voxels.cpp
   benchmark/zipf.cpp)
 # A rival must be as fast as the compiler can make it, and at::parallel_for needs OpenMP.
 set_source_files_properties(benchmark/scans.cpp PROPERTIES

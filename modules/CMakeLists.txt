@@ -2,11 +2,14 @@
 function(offgrid_modules family)
   offgrid_family_part(${family} offgrid_${family}_modules ${ARGN})
   offgrid_configure_host(offgrid_${family}_modules)
+  target_include_directories(offgrid_${family}_modules PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 endfunction()
 
 offgrid_modules(attention attention/decoder.cpp attention/layers.cpp attention/neighborhood.cpp)
 offgrid_modules(graph
   graph/gat_conv.cpp graph/gcn_conv.cpp graph/gin_conv.cpp graph/parts.cpp graph/sage_conv.cpp)
-offgrid_modules(points points/grouping.cpp points/layers.cpp points/pointnet2.cpp)
+offgrid_modules(points common/module_tree.cpp
+  points/grouping.cpp points/layers.cpp points/pointnet2.cpp points/pointnext.cpp)
 offgrid_modules(scatter scatter/pooling.cpp)
 offgrid_modules(sphere sphere/layers.cpp)
+offgrid_modules(voxels voxels/convolution.cpp voxels/serialized.cpp)

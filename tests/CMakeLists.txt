@@ -25,6 +25,7 @@ offgrid_example(offgrid_tests
   examples/run_folder_test.cpp
   examples/train_graph_test.cpp
   examples/train_points_test.cpp
+  examples/train_scenes_test.cpp
   examples/train_sphere_test.cpp
   examples/train_text_test.cpp
   graph/gather_test.cpp
@@ -70,7 +71,12 @@ offgrid_example(offgrid_tests
   train/data_parallel_test.cpp
   train/recipes_test.cpp
   train/step_test.cpp
-  train/weights_test.cpp)
+  train/weights_test.cpp
+  voxels/kernels_test.cpp
+  voxels/plain.cpp
+  voxels/reference_ops.cpp
+  voxels/rows.cpp
+  voxels/semantics_test.cpp)
 set_target_properties(offgrid_tests PROPERTIES OFFGRID_UNIT_PER_FOLDER ON)
 
 include(docs/ExtractExamples.cmake)

@@ -29,6 +29,7 @@ const std::vector<OpRow>& table() {
     std::ranges::move(scatter_rows(), std::back_inserter(all));
     std::ranges::move(graph_rows(), std::back_inserter(all));
     std::ranges::move(point_rows(), std::back_inserter(all));
+    std::ranges::move(voxel_rows(), std::back_inserter(all));
     std::ranges::move(sphere_rows(), std::back_inserter(all));
     std::ranges::move(attention_rows(), std::back_inserter(all));
     std::ranges::move(decoder_attention_rows(), std::back_inserter(all));

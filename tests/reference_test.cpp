@@ -52,11 +52,10 @@ class Reference : public testing::TestWithParam<std::tuple<std::string, at::Devi
 };
 
 TEST_P(Reference, Matches) {
-  static const std::map<std::string, ReferenceFamily> families{{"scatter", scatter_reference()},
-                                                               {"points", points_reference()},
-                                                               {"sphere", sphere_reference()},
-                                                               {"attention", attention_reference()},
-                                                               {"decoder", decoder_reference()}};
+  static const std::map<std::string, ReferenceFamily> families{
+      {"scatter", scatter_reference()},     {"points", points_reference()},
+      {"voxels", voxels_reference()},       {"sphere", sphere_reference()},
+      {"attention", attention_reference()}, {"decoder", decoder_reference()}};
   const fs::path path = std::get<0>(GetParam());
   const auto family = families.find(path.parent_path().filename());
   ASSERT_NE(family, families.end()) << "unknown family " << path.parent_path();

@@ -27,6 +27,14 @@ Tensor torus(int64_t points) {
          uniform({3}, 0.6, 1);
 }
 
+Tensor centres_of(const Tensor& xyz, const Tensor& picks) {
+  return xyz.dim() == 2
+             ? ops::stack_gather_points(xyz, picks)
+             : ops::gather_points(xyz.transpose(1, 2), picks).transpose(1, 2).contiguous();
+}
+
+}  // namespace
+
 // Box 0 is the room, and the others stand on its floor.
 Tensor room(int64_t points) {
   constexpr int64_t kBoxes = 12;
@@ -54,22 +62,18 @@ Tensor scan(int64_t azimuths) {
   return (points + 0.02 * at::randn_like(points)).index({at::randperm(points.size(0), at::kLong)});
 }
 
-Tensor centres_of(const Tensor& xyz, const Tensor& picks) {
-  return xyz.dim() == 2
-             ? ops::stack_gather_points(xyz, picks)
-             : ops::gather_points(xyz.transpose(1, 2), picks).transpose(1, 2).contiguous();
-}
-
-}  // namespace
-
 CloudWorkload cloud_workload(const std::string& name, const Setting& setting) {
   const std::map<std::string, CloudWorkload> workloads{
       {"object", {name, 32, 512, 0.2, 32, {0, 64, 64, 128}}},
       {"object2", {name, 32, 128, 0.4, 64, {128, 128, 128, 256}}},
+      {"width256", {name, 32, 256, 0.2, 32, {64, 128, 256}}},
+      {"width264", {name, 32, 256, 0.2, 32, {64, 128, 264}}},
+      {"width512", {name, 32, 256, 0.2, 32, {256, 512, 512}}},
+      {"width1024", {name, 32, 256, 0.2, 32, {512, 1024}}},
       {"indoor", {name, 8, 2048, 0.2, 64, {1, 64, 64, 128}}},
       {"lidar", {name, 4, 4096, 0.8, 32, {32, 32, 32}}}};
   CloudWorkload workload = workloads.at(name);
-  int64_t& count = name.starts_with("object") ? workload.clouds : workload.centres;
+  int64_t& count = name == "indoor" || name == "lidar" ? workload.centres : workload.clouds;
   count = setting.scaled(count);
   workload.centres = setting.off(workload.centres);
   workload.slots = setting.off(workload.slots);

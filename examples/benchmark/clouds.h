@@ -8,6 +8,10 @@
 
 namespace offgrid::bench {
 
+// [points, 3], in metres: a furnished room, and a turn of a LiDAR with 64 rays.
+at::Tensor room(int64_t points);
+at::Tensor scan(int64_t azimuths);
+
 struct CloudWorkload {
   std::string name;
   int64_t clouds;

@@ -47,6 +47,7 @@ int run_rows(const cxxopts::ParseResult& arguments) {
   std::ranges::move(graph_rows(), std::back_inserter(rows));
   std::ranges::move(point_op_rows(), std::back_inserter(rows));
   std::ranges::move(point_layer_rows(), std::back_inserter(rows));
+  std::ranges::move(voxel_rows(), std::back_inserter(rows));
   std::ranges::move(sphere_rows(), std::back_inserter(rows));
   std::ranges::move(attention_rows(), std::back_inserter(rows));
   std::ranges::move(decoder_attention_rows(), std::back_inserter(rows));

@@ -4,6 +4,7 @@
 #include <torch/utils.h>
 
 #include "offgrid/nn/pointnet2.h"
+#include "offgrid/nn/pointnext.h"
 #include "offgrid/ops/points.h"
 
 #include "benchmark/clouds.h"
@@ -72,6 +73,38 @@ Contest set_abstraction(const Scene& s, bool trains) {
           .rivals = {{"unfused layer", computation(false)}}};
 }
 
+// A stage of PointNeXt-S, from 1 to 4, on the 32 rooms of 24,000 points that it trains on.
+Contest pointnext_stage(int stage, const Setting& setting) {
+  const int64_t width = setting.off(int64_t{32} << stage);
+  const nn::PointNextSetAbstraction layer(
+      nn::PointNextSetAbstractionOptions(width / 2, width, 0.05 * (1 << stage))
+          .layers(2)
+          .use_res(true));
+  layer.ptr()->to(setting.device);
+  Inputs rooms(setting.scaled(setting.device.is_cpu() ? 1 : 32));
+  std::ranges::generate(rooms, [] { return room(24'000); });
+  const auto sampled = [](const Tensor& points, const Tensor& picks) {
+    return ops::gather_points(points.transpose(1, 2), picks).transpose(1, 2).contiguous();
+  };
+  Tensor xyz = at::stack(rooms).to(setting.device);
+  xyz = sampled(xyz, ops::farthest_point_sample(xyz, 24'000 >> 2 * (stage - 1)));
+  const Computation unfused = [=](const Inputs& x) {
+    const Tensor picks = ops::farthest_point_sample(xyz, xyz.size(1) / 4);
+    nn::QueryAndGroup group(
+        nn::QueryAndGroupOptions(layer->options.radius(), 32).normalize_xyz(true));
+    nn::SharedMlp last = layer->convs[1];
+    const Tensor hidden = unfused_mlp(layer->convs[0], group(xyz, sampled(xyz, picks), x[0]));
+    const torch::nn::Conv2d& skip = layer->skipconv->convolutions[0];
+    return (pool_slots(last->norms[0](last->convolutions[0](hidden))) +
+            at::conv1d(ops::gather_points(x[0], picks), skip->weight, skip->bias))
+        .relu_();
+  };
+  return {.inputs = {at::randn({xyz.size(0), width / 2, xyz.size(1)}, setting.device)},
+          .parameters = layer->parameters(),
+          .ours = [=](const Inputs& x) { return std::get<1>(layer.ptr()->forward(xyz, x[0])); },
+          .rivals = {{"unfused layer", unfused}}};
+}
+
 Contest feature_propagation(const Scene& s) {
   const int64_t width = s.setting.off(128);
   const nn::FeaturePropagation layer(nn::SharedMlpOptions({width, width, width}));
@@ -132,12 +165,17 @@ std::vector<Row> point_layer_rows() {
                       }});
     }
   };
-  add("set_abstraction_train", {"object", "object2", "indoor", "lidar"},
+  add("set_abstraction_train",
+      {"object", "object2", "indoor", "lidar", "width256", "width264", "width512", "width1024"},
       [](const Scene& s) { return set_abstraction(s, true); });
   add("set_abstraction_eval", {"object", "indoor", "lidar"},
       [](const Scene& s) { return set_abstraction(s, false); });
   add("feature_propagation_train", {"indoor", "lidar"}, feature_propagation);
   add("classifier_train", {"object"}, classifier);
+  for (int stage = 1; stage <= 4; ++stage) {
+    rows.push_back({"points", c10::str("pointnext_s", stage), "set_abstraction_train", "tf32",
+                    [=](const Setting& setting) { return pointnext_stage(stage, setting); }});
+  }
   return rows;
 }
 

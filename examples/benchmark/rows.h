@@ -88,6 +88,7 @@ std::vector<Row> scatter_rows();
 std::vector<Row> graph_rows();
 std::vector<Row> point_op_rows();
 std::vector<Row> point_layer_rows();
+std::vector<Row> voxel_rows();
 std::vector<Row> sphere_rows();
 std::vector<Row> attention_rows();
 std::vector<Row> decoder_attention_rows();

@@ -4,7 +4,7 @@
 
 #include <ATen/ATen.h>
 
-#include "offgrid/io/point_cloud.h"
+#include "offgrid/nn/sparse_conv.h"
 
 namespace offgrid::examples {
 
@@ -41,13 +41,16 @@ Tensor PointModel::segment(const std::vector<Tensor>& scenes) {
       xyz, at::tensor(counts).to(device_, /*non_blocking=*/true), xyz.slice(1, 2));
 }
 
-void write_labelled_ply(const std::filesystem::path& path, const Tensor& xyz,
-                        const Tensor& labels) {
-  const Tensor palette = at::tensor({214, 39,  40,  31,  119, 180, 44,  160, 44,  255, 127, 14,
-                                     148, 103, 189, 140, 86,  75,  120, 120, 120, 210, 200, 170})
-                             .to(at::kByte)
-                             .view({-1, 3});
-  io::write_ply(path, xyz, palette.index({labels.cpu() % palette.size(0)}));
+// Running variances start at 1, far above those of small offsets, which a short run would keep.
+void average_statistics(const torch::nn::Module& network, int64_t steps_done) {
+  const double momentum = 1 / static_cast<double>(std::min(steps_done + 1, kAveragedSteps));
+  for (const auto& module : network.modules(/*include_self=*/false)) {
+    if (auto* norm = module->as<torch::nn::BatchNorm2d>()) {
+      norm->options.momentum(momentum);
+    } else if (auto* sparse = module->as<nn::SparseBatchNorm>()) {
+      sparse->options.momentum(momentum);
+    }
+  }
 }
 
 }  // namespace offgrid::examples

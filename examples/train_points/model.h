@@ -1,8 +1,7 @@
-// A network with all that it takes to build it again and to feed it.
+// A PointNet++ on whole clouds, with all that it takes to build it again and to feed it.
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <string>
 #include <vector>
 
@@ -37,8 +36,9 @@ class PointModel {
   std::shared_ptr<torch::nn::Module> network_;
 };
 
-// Colours each point by its label.
-void write_labelled_ply(const std::filesystem::path& path, const at::Tensor& xyz,
-                        const at::Tensor& labels);
+constexpr int64_t kAveragedSteps = 10;  // which ends at the usual momentum
+
+// Sets the momentum of every BatchNorm, for the next step.
+void average_statistics(const torch::nn::Module& network, int64_t steps_done);
 
 }  // namespace offgrid::examples

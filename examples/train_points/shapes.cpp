@@ -1,7 +1,6 @@
 #include "train_points/shapes.h"
 
 #include <algorithm>
-#include <fstream>
 #include <iostream>
 
 #include <ATen/ATen.h>
@@ -9,6 +8,7 @@
 #include "offgrid/io/npy.h"
 
 #include "common/progress.h"
+#include "train_points/folders.h"
 #include "train_points/solids.h"
 
 namespace offgrid::examples {
@@ -83,26 +83,6 @@ Shapes read_arrays(const fs::path& folder, const std::string& part, int64_t coun
 }
 
 // Line n names label n - 1, so only blank lines at the end are dropped.
-std::vector<std::string> read_class_names(const fs::path& path) {
-  std::ifstream file(path);
-  TORCH_CHECK(file.is_open(), path.string(), ": cannot be opened");
-  std::string text{std::istreambuf_iterator<char>(file), {}};
-  TORCH_CHECK(text.find('\0') == std::string::npos, path.string(),
-              ": is not plain text; save it as UTF-8");
-  text.erase(0, text.starts_with("\xEF\xBB\xBF") ? 3 : 0);
-  text.erase(text.find_last_not_of(" \t\r\n") + 1);
-  std::istringstream lines(text);
-  std::vector<std::string> names;
-  for (std::string name;
-       std::getline(lines, name, text.find('\n') == std::string::npos ? '\r' : '\n');) {
-    name.erase(name.find_last_not_of(" \t\r") + 1).erase(0, name.find_first_not_of(" \t"));
-    TORCH_CHECK(!name.empty(), path.string(), ", line ", names.size() + 1,
-                ": is blank, but each line names a label");
-    names.push_back(name);
-  }
-  return names;
-}
-
 ShapeSet read_array_folder(const fs::path& folder, int64_t points) {
   constexpr int64_t kMaxUnnamed = 100'000;
   ShapeSet set;
@@ -123,19 +103,6 @@ ShapeSet read_array_folder(const fs::path& folder, int64_t points) {
     set.classes.push_back(std::to_string(label));
   }
   return set;
-}
-
-// In order, and without the hidden files that archivers leave.
-std::vector<fs::path> list(const fs::path& folder) {
-  std::vector<fs::path> entries;
-  std::error_code missing;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder, missing)) {
-    if (!entry.path().filename().string().starts_with('.')) {
-      entries.push_back(entry.path());
-    }
-  }
-  std::ranges::sort(entries);
-  return entries;
 }
 
 Shapes read_meshes(const fs::path& folder, const std::vector<std::string>& classes,

@@ -9,6 +9,7 @@
 #include "train_points/shapes.h"
 #include "train_points/solids.h"
 #include "train_points/tasks.h"
+#include "train_points/top_view.h"
 
 namespace offgrid::examples {
 namespace {
@@ -17,17 +18,6 @@ using at::Tensor;
 
 // The logits and the true labels of the samples with these numbers.
 using Step = std::function<std::pair<Tensor, Tensor>(const Tensor& members)>;
-
-constexpr int64_t kAveragedSteps = 10;  // which ends at the usual momentum
-
-// Running variances start at 1, far above those of small offsets, which a short run would keep.
-void average_statistics(const torch::nn::Module& network, int64_t steps_done) {
-  for (const auto& module : network.modules(/*include_self=*/false)) {
-    if (auto* norm = module->as<torch::nn::BatchNorm2d>()) {
-      norm->options.momentum(1 / static_cast<double>(std::min(steps_done + 1, kAveragedSteps)));
-    }
-  }
-}
 
 void fit(Trainer& trainer, const PointModel& model, int64_t samples, const Step& step,
          const PointSettings& settings) {
@@ -175,12 +165,12 @@ void train_segmenter(Trainer& trainer, const PointSettings& settings, ModelConfi
   fit(trainer, model, std::ssize(train), step_on(train), settings);
   if (trainer.is_leader()) {
     const Tensor counts = confusion(trainer, model, std::ssize(test), step_on(test), settings);
-    trainer.save(model.network(), Picture{"scene.ply", [&](const std::filesystem::path& path) {
-                                            const c10::InferenceMode inference;
-                                            const Tensor& xyz = test.front().xyz;
-                                            write_labelled_ply(path, xyz,
-                                                               model.segment({xyz}).argmax(1));
-                                          }});
+    trainer.save(model.network(),
+                 Picture{"scene.ply", [&](const std::filesystem::path& path) {
+                           const c10::InferenceMode inference;
+                           const Tensor& xyz = test.front().xyz;
+                           io::write_ply(path, xyz, colours_of(model.segment({xyz}).argmax(1)));
+                         }});
     report(trainer, model, "generated", counts, settings);
   }
 }

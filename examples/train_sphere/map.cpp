@@ -1,16 +1,12 @@
 #include "train_sphere/map.h"
 
 #include <algorithm>
-#include <array>
-#include <fstream>
 #include <iomanip>
 #include <vector>
 
 #include <ATen/ATen.h>
 
-#define STB_IMAGE_WRITE_IMPLEMENTATION
-#include <stb_easy_font.h>
-#include <stb_image_write.h>
+#include "common/picture.h"
 
 namespace offgrid::examples {
 namespace {
@@ -26,31 +22,6 @@ Tensor coloured(const Tensor& values) {
   const Tensor strongest =
       at::where(amount < 0, at::tensor({24.0F, 80.0F, 165.0F}), at::tensor({185.0F, 28.0F, 40.0F}));
   return at::lerp(at::full({}, 250.0F), strongest, amount.abs());
-}
-
-Tensor caption(std::string text) {
-  constexpr int kZoom = 2;
-  constexpr size_t kLongest = 80;
-  // The font draws rectangles, and has printable ASCII alone.
-  struct Corner {
-    float x;
-    float y;
-    std::array<float, 2> unused;
-  };
-  text.resize(std::min(text.size(), kLongest));
-  std::ranges::replace_if(text, [](char c) { return c < ' ' || c > '~'; }, '?');
-  std::vector<std::array<Corner, 4>> rectangles(16 * kLongest);
-  rectangles.resize(
-      stb_easy_font_print(3, 4, text.data(), nullptr, rectangles.data(),
-                          static_cast<int>(rectangles.size() * sizeof rectangles[0])));
-  const Tensor strip = at::full({30, kWidth, 3}, 255.0F);
-  const auto pixel = [](float coordinate) { return static_cast<int64_t>(coordinate * kZoom); };
-  for (const auto& corners : rectangles) {
-    strip.slice(0, pixel(corners[0].y), pixel(corners[2].y))
-        .slice(1, pixel(corners[0].x), pixel(corners[2].x))
-        .fill_(40);
-  }
-  return strip;
 }
 
 }  // namespace
@@ -70,7 +41,8 @@ bool draw_forecast(const std::filesystem::path& path, const Tensor& truth, const
   const auto add = [&](const std::string& title, const Tensor& field, double white) {
     strips.push_back(
         caption(c10::str(title, ": ", std::setprecision(std::abs(white) < range ? 3 : 6),
-                         white - range, " (blue) to ", white + range, " (red)")));
+                         white - range, " (blue) to ", white + range, " (red)"),
+                kWidth));
     const Tensor values = ops::resample_s2(((field.cpu() - white) / range).nan_to_num(), to_pixels);
     const Tensor is_missing = ops::resample_s2(1 - is_known.cpu(), to_pixels) > 0.5;
     // Longitude 0 is in the middle, as on most world maps.
@@ -80,17 +52,7 @@ bool draw_forecast(const std::filesystem::path& path, const Tensor& truth, const
   add("truth, " + channel, truth, middle);
   add("forecast", forecast, middle);
   add("error", forecast - truth, 0);
-
-  const Tensor picture = at::cat(strips).round().to(at::kByte).contiguous();
-  std::ofstream file(path, std::ios::binary);
-  const int status = stbi_write_png_to_func(
-      [](void* stream, void* bytes, int count) {
-        static_cast<std::ofstream*>(stream)->write(static_cast<char*>(bytes), count);
-      },
-      &file, kWidth, static_cast<int>(picture.size(0)), 3, picture.const_data_ptr(), 3 * kWidth);
-  file.close();
-  TORCH_CHECK(status != 0 && file.good(), path.string(), ": cannot be written");
-  return true;
+  return write_png(path, at::cat(strips));
 }
 
 }  // namespace offgrid::examples

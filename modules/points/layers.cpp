@@ -1,6 +1,5 @@
 // The shared MLP, and the two layers that are built on it.
 #include <algorithm>
-#include <limits>
 #include <string>
 
 #include <ATen/TensorOperators.h>
@@ -11,6 +10,9 @@
 
 #include "offgrid/nn/points.h"
 #include "offgrid/ops/points.h"
+
+#include "common/batch_norm.h"
+#include "interpolation.h"
 
 namespace offgrid::nn {
 namespace {
@@ -32,13 +34,6 @@ ops::GroupedMlpOptions grouping_of(const SetAbstractionOptions& options, size_t 
           .offset_scale = options.normalize_xyz() ? 1 / options.scales()[scale].radius : 1};
 }
 
-// A missing neighbour is infinitely far, and so weighs nothing, even if all three are missing.
-Tensor inverse_distance_weights(const Tensor& distance) {
-  const Tensor closeness = (distance + 1e-8).reciprocal_();
-  return closeness.div_(
-      closeness.sum(-1, /*keepdim=*/true).clamp_min_(std::numeric_limits<float>::min()));
-}
-
 void check_known_features(const Tensor& known_features, int64_t dim, int64_t points) {
   TORCH_CHECK(known_features.dim() > dim && known_features.size(dim) == points,
               "FeaturePropagation: known_features must be those of ", points,
@@ -56,6 +51,9 @@ void SharedMlpImpl::reset() {
   TORCH_CHECK(widths.size() >= 2 && std::ranges::min(widths) > 0,
               "SharedMlp: widths must be two or more positive numbers, but are ",
               at::IntArrayRef(widths));
+  TORCH_CHECK(options.activations().empty() || options.activations().size() + 1 == widths.size(),
+              "SharedMlp: there are ", widths.size() - 1, " layers, but ",
+              options.activations().size(), " activations");
   convolutions.clear();
   norms.clear();
   int place = 0;
@@ -68,44 +66,36 @@ void SharedMlpImpl::reset() {
     if (options.he_init()) {
       torch::nn::init::kaiming_normal_(convolutions.back()->weight);
     }
+    if (Tensor& weight = convolutions.back()->weight; options.conv1d()) {
+      weight.set_data(weight.detach().squeeze(3));
+    }
     if (options.bn()) {
       norms.emplace_back(add(torch::nn::BatchNorm2d(widths[i])));
     }
-    add(torch::nn::ReLU());
+    if (options.activations().empty()) {
+      add(torch::nn::ReLU());
+    } else {
+      add(torch::nn::LeakyReLU(torch::nn::LeakyReLUOptions().negative_slope(
+          options.activations()[i - 1].negative_slope)));
+    }
   }
 }
 
 Tensor SharedMlpImpl::with_layers(c10::function_ref<Tensor(MlpLayers)> run) {
-  using Statistics = ops::MlpLayer::Statistics;
   std::vector<ops::MlpLayer> layers;
-  std::vector<Tensor> converted_counts;  // Module::to(dtype) converts integer buffers too
   for (size_t i = 0; i < convolutions.size(); ++i) {
     ops::MlpLayer& layer = layers.emplace_back(
         ops::MlpLayer{.weight = convolutions[i]->weight, .beta = convolutions[i]->bias});
-    if (norms.empty()) {
-      continue;
+    if (!options.activations().empty()) {
+      layer.activation = options.activations()[i];
     }
-    const torch::nn::BatchNorm2dImpl& norm = *norms[i];
-    layer.gamma = norm.weight;
-    layer.beta = norm.bias;
-    layer.statistics = norm.is_training() ? Statistics::kBatch : Statistics::kRunning;
-    layer.running_mean = norm.running_mean;
-    layer.running_var = norm.running_var;
-    layer.eps = norm.options.eps();
-    if (norm.is_training()) {
-      const std::optional<double> momentum = norm.options.momentum();
-      layer.momentum =
-          momentum.has_value() ? *momentum : 1 / (norm.num_batches_tracked.item<double>() + 1);
-      if (norm.num_batches_tracked.scalar_type() == at::kLong) {
-        layer.num_batches_tracked = norm.num_batches_tracked;
-      } else {
-        converted_counts.push_back(norm.num_batches_tracked);
-      }
+    if (!norms.empty()) {
+      use_norm(layer, *norms[i]);
     }
   }
   Tensor result = run(layers);
-  for (const Tensor& count : converted_counts) {
-    count.add_(1);
+  for (const torch::nn::BatchNorm2d& norm : norms) {
+    count_batch(*norm);
   }
   return result;
 }

@@ -79,6 +79,14 @@ std::string cause(const kernel::Fault& fault) {
     case FaultKind::kUnknownToken:
       return c10::str("token ", value, " at position ", position, " is outside the vocabulary of ",
                       limit);
+    case FaultKind::kCloudOutsideBatch:
+      return c10::str("row ", position, " of indices names cloud ", value, ", but the batch has ",
+                      limit);
+    case FaultKind::kSiteOutsideShape:
+      return c10::str("row ", position, " of indices is outside the shape: its coordinate ", value,
+                      " is not in [0, ", limit, ")");
+    case FaultKind::kRepeatedSite:
+      return c10::str("row ", position, " of indices repeats the site of row ", value);
   }
   return "unknown fault";
 }

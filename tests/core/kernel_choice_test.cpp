@@ -73,7 +73,7 @@ TEST_F(CudaKernelChoice, GivesAttentionIn16BitsItsFastestPipeline) {
       const bool uses_tma = is_on_hopper() && block >= 32 && head_dim > 32 && head_dim <= 128;
       const bool specializes = is_on_hopper() && block == 128 && !small_shared_memory();
       if (specializes) {
-        const std::string sizes = c10::str(">, ", std::max(padded, 64), ", true, true, false>");
+        const std::string sizes = c10::str(">, ", std::max(padded, 64), ", true, .*Variant.0>");
         const Names passes = uses_tma ? Names{"Forward"} : Names{"Forward", "Dq", "Dkv"};
         expect_attention(at::kHalf, head_dim, block, "specialized", ":Half" + sizes, passes);
         expect_attention(at::kBFloat16, head_dim, block, "specialized", "BFloat16" + sizes, passes);
@@ -159,7 +159,7 @@ TEST_F(CudaKernelChoice, ReducesSortedRowsInVectorsWhereTheyFit) {
   expect_kernels(sum(1), {"reduce_column_tiles"});
 }
 
-TEST_F(CudaKernelChoice, FusesThePointMlpUpTo256Channels) {
+TEST_F(CudaKernelChoice, FusesThePointMlpUpTo1024Channels) {
   const auto kernels = [](int64_t channels) {
     nn::SetAbstraction layer(nn::SetAbstractionOptions(32, {{0.5, 16, {8, 32, channels}}}));
     layer->to(at::kCUDA);
@@ -167,10 +167,10 @@ TEST_F(CudaKernelChoice, FusesThePointMlpUpTo256Channels) {
       std::get<1>(layer(values({2, 200, 3}).detach(), values({2, 8, 200}))).sum().backward();
     });
   };
-  const Names fused = kernels(256);
+  const Names fused = kernels(1024);
   EXPECT_TRUE(has_kernel(fused, "forward_pass<true>"));
   EXPECT_TRUE(has_kernel(fused, "backward_pass<true>"));
-  EXPECT_FALSE(has_kernel(kernels(257), "forward_pass"));
+  EXPECT_FALSE(has_kernel(kernels(1025), "forward_pass"));
 }
 
 TEST_F(CudaKernelChoice, ConvolvesOnTheSphereOnTensorCores) {

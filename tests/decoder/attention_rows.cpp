@@ -1,6 +1,6 @@
 // The op table's rows for exact, cached, selected and neighbourhood attention.
 #include "decoder/plain.h"
-#include "decoder/rows.h"
+#include "support/samples.h"
 
 namespace offgrid::test {
 namespace {

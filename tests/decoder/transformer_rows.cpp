@@ -1,7 +1,7 @@
 // The op table's rows for the fused steps of a decoder. Widths that 8 divides take the vector
 // kernels.
 #include "decoder/plain.h"
-#include "decoder/rows.h"
+#include "support/samples.h"
 
 namespace offgrid::test {
 namespace {

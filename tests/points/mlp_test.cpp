@@ -21,6 +21,7 @@ struct Setting {
   ops::GroupedMlpOptions options;
   bool is_stack = false;
   int64_t skip = 0;
+  std::vector<ops::Activation> activations{ops::Activation::relu()};  // taken in turn
 };
 
 // Makes one setting's inputs, and runs them through our op or the plain one.
@@ -39,6 +40,12 @@ class Trial {
     };
     idx_ =
         laid_out(at::randint(-1, kPoints, {2, s_.centres, s_.slots > 0 ? s_.slots : 3}, at::kInt));
+    if (s_.slots > 0) {
+      // As in balls, most groups end in repeats of their first slot.
+      const Tensor filled =
+          at::randint(1, s_.slots + s_.slots / 4 + 2, idx_.narrow(-1, 0, 1).sizes());
+      idx_ = at::where(at::arange(s_.slots) < filled, idx_, idx_.narrow(-1, 0, 1));
+    }
     weight_ = at::rand(idx_.sizes());
     counts_ = at::tensor({kPoints, kPoints, s_.centres, s_.centres}).view({2, 2});
     // Far from the origin, where offsets would cancel if they were rounded first.
@@ -90,7 +97,8 @@ class Trial {
                         .statistics = s_.statistics[i % s_.statistics.size()],
                         .running_mean = running[2 * i],
                         .running_var = running[2 * i + 1],
-                        .momentum = 0.25});
+                        .momentum = 0.25,
+                        .activation = s_.activations[i % s_.activations.size()]});
     }
     const Tensor idx = idx_.to(in[0].device());
     if (s_.slots == 0) {
@@ -161,6 +169,9 @@ TEST_P(PointMlp, HandlesEveryWidth) {
                                          {14, 64, 96, 130},
                                          {40, 256, 256, 256},
                                          {5, 16, 257},
+                                         {40, 1024},
+                                         {20, 40, 1024, 24},
+                                         {5, 16, 1025},
                                          {1, 9, 40, 9, 70, 9, 8},
                                          {1, 8, 8, 8, 8, 8, 8, 8}}) {
     check_closely({.widths = widths, .slots = 6, .centres = 7});
@@ -180,9 +191,39 @@ TEST_P(PointMlp, MixesKindsOfStatistics) {
            {kRunning}, {kNone}, {kRunning, kBatch}, {kBatch, kNone, kRunning}}) {
     check_closely({.widths = {3, 16, 8, 24}, .slots = 10, .centres = 9, .statistics = statistics});
     check_closely({.widths = {3, 16, 8, 24}, .statistics = statistics, .is_stack = true});
-    check_closely({.widths = {3, 260, 8, 24}, .slots = 3, .centres = 9, .statistics = statistics});
+    check_closely({.widths = {3, 1028, 8, 24}, .slots = 3, .centres = 9, .statistics = statistics});
     check({.widths = {3, 16, 8}, .slots = 4, .statistics = statistics}, at::kDouble, 1e-12, 1e-11);
   }
+}
+
+TEST_P(PointMlp, TakesAnActivationForEachLayer) {
+  using ops::Activation;
+  for (const std::vector<Activation>& activations :
+       std::vector<std::vector<Activation>>{{Activation::relu(), Activation::none()},
+                                            {Activation::none(), Activation::leaky_relu(0.2)},
+                                            {Activation::leaky_relu()}}) {
+    // Batch statistics would cancel the beta of a layer without an activation before them.
+    const std::vector statistics{Statistics::kBatch, activations[0].negative_slope == 1
+                                                         ? Statistics::kRunning
+                                                         : Statistics::kBatch};
+    for (const int64_t width : {24, 1028}) {
+      for (const SlotPool pool : {SlotPool::kMax, SlotPool::kMean}) {
+        check_closely({.widths = {20, 16, width},
+                       .slots = 20,
+                       .centres = 5,
+                       .statistics = statistics,
+                       .options = {.pool = pool},
+                       .activations = activations});
+      }
+      check_closely({.widths = {6, 16, width},
+                     .centres = 16,
+                     .statistics = statistics,
+                     .activations = activations});
+    }
+  }
+  EXPECT_TRUE(
+      fails_with([] { check({.widths = {2, 4}, .activations = {Activation::leaky_relu(-1)}}); },
+                 {"negative_slope must lie in [0, 1]"}));
 }
 
 // Enough rows for the tallest tiles, and for each block to take several.
@@ -190,7 +231,7 @@ TEST_P(PointMlp, SumsOverManyTiles) {
   check({.widths = {1, 32, 64}, .slots = 24, .centres = 1501});
   check({.widths = {16, 128, 128, 256}, .slots = 64, .centres = 150});
   check({.widths = {8, 64, 32}, .centres = 36'000});
-  check({.widths = {2, 8, 300},
+  check({.widths = {2, 8, 1030},
          .slots = 24,
          .centres = 200,
          .statistics = {Statistics::kRunning, Statistics::kBatch}});
@@ -284,7 +325,7 @@ TEST_P(PointMlp, CountsEachTrainingBatchOnce) {
 
 TEST_P(PointMlp, RunsInLowPrecision) {
   for (const Setting& setting :
-       {Setting{.widths = {2, 64, 64}, .slots = 32}, Setting{.widths = {30, 32, 300}, .slots = 16},
+       {Setting{.widths = {2, 64, 64}, .slots = 32}, Setting{.widths = {30, 32, 1030}, .slots = 16},
         Setting{.widths = {30, 64, 64}}}) {
     check(setting, at::kHalf, 3e-3, 0.1);
     {

@@ -163,7 +163,7 @@ Tensor mlp(Tensor x, ops::MlpLayers layers) {
       }
     }
     x = layer.gamma.defined() ? x * layer.gamma : x;
-    x = (layer.beta.defined() ? x + layer.beta : x).relu();
+    x = at::leaky_relu(layer.beta.defined() ? x + layer.beta : x, layer.activation.negative_slope);
   }
   return x;
 }

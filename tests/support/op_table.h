@@ -51,6 +51,7 @@ std::vector<OpRow> indptr_rows();
 std::vector<OpRow> scatter_rows();
 std::vector<OpRow> graph_rows();
 std::vector<OpRow> point_rows();
+std::vector<OpRow> voxel_rows();
 std::vector<OpRow> sphere_rows();
 std::vector<OpRow> attention_rows();
 std::vector<OpRow> decoder_attention_rows();

@@ -58,6 +58,7 @@ struct ReferenceFamily {
 
 ReferenceFamily scatter_reference();
 ReferenceFamily points_reference();
+ReferenceFamily voxels_reference();
 ReferenceFamily sphere_reference();
 ReferenceFamily attention_reference();
 ReferenceFamily decoder_reference();

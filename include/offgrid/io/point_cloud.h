@@ -50,8 +50,10 @@ at::Tensor sample_surface(const PointCloud& mesh, int64_t count,
 
 /// Writes binary PLY. `xyz` is [N, 3], and is written as float64 if it is that, int32 or int64, and
 /// else as float32.
-/// `colors` is [N, 3] uint8. A failure leaves an earlier file at `path` whole.
+/// `colors` is [N, 3] uint8, and `labels` [N] int32. A failure leaves an earlier file at `path`
+/// whole.
 void write_ply(const std::filesystem::path& path, const at::Tensor& xyz,
-               const std::optional<at::Tensor>& colors = std::nullopt);
+               const std::optional<at::Tensor>& colors = std::nullopt,
+               const std::optional<at::Tensor>& labels = std::nullopt);
 
 }  // namespace offgrid::io

@@ -103,10 +103,14 @@ struct SharedMlpOptions {
   TORCH_ARG(bool, bn) = true;
   /// Weights start as N(0, 2 / in), and not as U(-1, 1) / sqrt(in).
   TORCH_ARG(bool, he_init) = false;
+  /// One for each layer. By default, all are ReLU.
+  TORCH_ARG(std::vector<ops::Activation>, activations);
+  /// Weights are [out, in, 1], as in a Conv1d, and not [out, in, 1, 1].
+  TORCH_ARG(bool, conv1d) = false;
 };
 
-/// Layers of a 1x1 convolution, BatchNorm and ReLU. Layer k is the submodules `3k` and `3k+1`, or
-/// `2k` without BatchNorm. They only hold state: their own `forward` is not called.
+/// Layers of a 1x1 convolution, BatchNorm and an activation. Layer k is the submodules `3k` and
+/// `3k+1`, or `2k` without BatchNorm. They only hold state: their own `forward` is not called.
 class SharedMlpImpl : public torch::nn::Cloneable<SharedMlpImpl> {
  public:
   explicit SharedMlpImpl(SharedMlpOptions options_);

@@ -2,8 +2,9 @@
 // it. Layouts and indices are those of ops/points.h.
 //
 // The fused kernels store no activation: they compute it again for each layer's batch statistics
-// and for the backward pass. They cover up to 6 layers of up to 256 channels and 128 slots, in
-// float32 and, on the CPU, float64. Anything else runs a layer at a time, with the same results.
+// and for the backward pass. They cover up to 6 layers of up to 1024 channels and 128 slots, in
+// float32 and, on the CPU, float64. Anything else runs a layer at a time, with the same results, as
+// does the training of a weight above 384 x 512, for which that is faster.
 //
 // A result has the dtype of the weights, or that of autocast. Products have float32 accuracy unless
 // that dtype has 16 bits or libtorch's allowTF32CuBLAS is on.
@@ -16,7 +17,16 @@
 
 namespace offgrid::ops {
 
-/// y = relu(gamma * normalise(weight x) + beta).
+/// Multiplies what is not positive by `negative_slope`, which lies in [0, 1].
+struct Activation {
+  static Activation relu() { return {0}; }
+  static Activation leaky_relu(double negative_slope = 0.01) { return {negative_slope}; }
+  static Activation none() { return {1}; }
+
+  double negative_slope = 0;
+};
+
+/// y = activation(gamma * normalise(weight x) + beta).
 struct MlpLayer {
   enum class Statistics : uint8_t {
     kNone,     ///< nothing is normalised
@@ -34,11 +44,13 @@ struct MlpLayer {
   double momentum = 0.1;
   double eps = 1e-5;
   at::Tensor num_batches_tracked;  ///< one int64, optional; kBatch adds 1 to it
+  Activation activation = Activation::relu();
 };
 
 using MlpLayers = c10::ArrayRef<MlpLayer>;
 
-/// The layers alone, on [.., channels], one at a time.
+/// The layers alone, on [.., channels], one at a time. Here and in pooled_mlp, a layer without a
+/// weight only normalises and activates.
 at::Tensor apply_mlp(const at::Tensor& x, MlpLayers layers);
 
 enum class SlotPool : uint8_t {

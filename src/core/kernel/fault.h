@@ -34,6 +34,9 @@ enum class FaultKind : uint8_t {
   kCacheFull,             // the sample at position needs value slots, of limit
   kNegativeLength,        // the sample at position has value slots filled
   kUnknownToken,          // value is outside a vocabulary of limit
+  kCloudOutsideBatch,     // the site in row position has the cloud value, of limit
+  kSiteOutsideShape,      // it has the coordinate value, on an axis of limit cells
+  kRepeatedSite,          // it equals the one in row value
 };
 
 struct Fault {

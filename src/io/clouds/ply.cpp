@@ -229,7 +229,7 @@ class PlyReader {
 RawCloud read_ply(const std::filesystem::path& path) { return PlyReader(path).read(); }
 
 void write_ply(const std::filesystem::path& path, const at::Tensor& xyz,
-               const std::optional<at::Tensor>& colors) {
+               const std::optional<at::Tensor>& colors, const std::optional<at::Tensor>& labels) {
   TORCH_CHECK(xyz.defined() && xyz.dim() == 2 && xyz.size(1) == 3, path.string(),
               ": xyz must be [N, 3], but has shape ", xyz.sizes());
   const bool is_double = xyz.scalar_type() != at::kFloat && xyz.element_size() >= 4;
@@ -246,6 +246,14 @@ void write_ply(const std::filesystem::path& path, const at::Tensor& xyz,
                 colors->scalar_type(), " of shape ", colors->sizes());
     properties += "property uchar red\nproperty uchar green\nproperty uchar blue\n";
     records = at::cat({records, colors->cpu()}, 1).contiguous();
+  }
+  if (labels.has_value()) {
+    TORCH_CHECK(labels->sizes() == xyz.sizes().slice(0, 1) && labels->scalar_type() == at::kInt,
+                path.string(), ": labels must be int32 of shape [", xyz.size(0), "], but are ",
+                labels->scalar_type(), " of shape ", labels->sizes());
+    properties += "property int label\n";
+    const at::Tensor column = labels->cpu().unsqueeze(1).clone(at::MemoryFormat::Contiguous);
+    records = at::cat({records, column.view(at::kByte)}, 1).contiguous();
   }
   replace_file(path, [&](std::ostream& stream) {
     stream << "ply\nformat binary_little_endian 1.0\nelement vertex " << std::to_string(xyz.size(0))

@@ -1,4 +1,4 @@
-// A layer as kernels see it, and the arithmetic of its BatchNorm and ReLU for one channel.
+// A layer as kernels see it, and the arithmetic of its BatchNorm and activation for one channel.
 #pragma once
 
 #include <cmath>
@@ -15,6 +15,7 @@ struct Layer {
   bool uses_batch;    // and updates mean and variance; else they are given
   double eps;
   double momentum;
+  double leak;         // Activation::negative_slope
   const void* weight;  // [out, in]
   // [out] each. Null stands for 1, 0, 0 and 1.
   const void* gamma;
@@ -26,7 +27,7 @@ struct Layer {
 };
 
 // Two sums over rows: of z and its square going forward, and of dy and dy (z -
-// mean) going backward, where dy is the gradient before the ReLU.
+// mean) going backward, where dy is the gradient before the activation.
 struct alignas(16) Moments {
   double first;
   double second;
@@ -42,7 +43,13 @@ OFFGRID_KERNEL_FN Moments moments_around(double pivot, int rows, Moments gaps) {
   return {rows * pivot + gaps.first, gaps.second + pivot * (2 * gaps.first + rows * pivot)};
 }
 
-// The output is relu(z * scale + shift).
+// What an activation makes of a value that is not positive. ReLU gives 0 even for infinities.
+template <class Value, class T>
+OFFGRID_KERNEL_FN Value leaked(Value value, T leak) {
+  return leak == 0 ? Value{} : value * leak;
+}
+
+// The output is activation(z * scale + shift).
 template <class T>
 struct Norms {
   T scale;
@@ -50,11 +57,13 @@ struct Norms {
   T mean;
   T inverse_std;
 
-  // `value` where the ReLU lets `z` through, else 0.
-  [[nodiscard]] OFFGRID_KERNEL_FN T if_active(T z, T value) const {
-    return z * scale + shift <= 0 ? 0 : value;
+  // `value` times the activation's slope at `z`.
+  [[nodiscard]] OFFGRID_KERNEL_FN T passed(T z, T value, T leak) const {
+    return z * scale + shift <= 0 ? leaked(value, leak) : value;
   }
-  [[nodiscard]] OFFGRID_KERNEL_FN T output(T z) const { return if_active(z, z * scale + shift); }
+  [[nodiscard]] OFFGRID_KERNEL_FN T output(T z, T leak) const {
+    return passed(z, z * scale + shift, leak);
+  }
 };
 
 // dz = scale dy + offset + slope (z - mean).

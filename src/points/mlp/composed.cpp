@@ -19,6 +19,9 @@ Tensor first_preactivations(const Problem& problem) {
       .weight = problem.neighbour_weight};
   Tensor z;
   const auto add = [&](const Tensor& term) { z = z.defined() ? z + term : term; };
+  if (problem.table.defined()) {
+    add(gather(problem.table.narrow(1, 0, out_channels(problem.layers.front())), lists));
+  }
   if (problem.direct.defined()) {
     Tensor inputs = gather(problem.direct, lists).unflatten_symint(0, problem.source.sym_sizes());
     if (problem.origins.defined()) {
@@ -26,10 +29,9 @@ Tensor first_preactivations(const Problem& problem) {
           at::constant_pad_nd(problem.origins, {0, core::fixed_size(inputs, 2) - 3});
       inputs = (inputs - origins.unsqueeze(1)).masked_fill((problem.source < 0).unsqueeze(2), 0);
     }
-    add(at::linear(inputs.flatten(0, 1), weight.flatten(1)));
-  }
-  if (problem.table.defined()) {
-    add(gather(problem.table.narrow(1, 0, out_channels(problem.layers.front())), lists));
+    inputs = inputs.flatten(0, 1);
+    z = z.defined() ? z.addmm_(inputs, weight.flatten(1).t())
+                    : at::linear(inputs, weight.flatten(1));
   }
   if (problem.addend.defined()) {
     add(problem.addend.narrow(1, 0, out_channels(problem.layers.front())));

@@ -7,6 +7,7 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/batch_norm.h>
+#include <ATen/ops/leaky_relu.h>
 #include <ATen/ops/linear.h>
 
 #include "core/launch.h"
@@ -22,13 +23,21 @@ using core::AutogradContext;
 using core::variable_list;
 using ops::MlpLayer;
 
+Tensor activated(const Tensor& y, const MlpLayer& layer) {
+  const double slope = layer.activation.negative_slope;
+  if (slope == 0 || slope == 1) {
+    return slope == 0 ? y.relu() : y;
+  }
+  return at::leaky_relu(y, slope);
+}
+
 Tensor layer_in_plain_ops(const Tensor& x, const MlpLayer& layer) {
   const Tensor z = layer.weight.defined() ? at::linear(x, layer.weight.flatten(1)) : x;
   // Without Python, batch_norm and relu take no Meta tensors. Neither changes a shape.
   if (layer.statistics == MlpLayer::Statistics::kNone || z.is_meta()) {
     const Tensor scaled = layer.gamma.defined() ? z * layer.gamma : z;
     const Tensor shifted = layer.beta.defined() ? scaled + layer.beta : scaled;
-    return z.is_meta() ? shifted : shifted.relu();
+    return z.is_meta() ? shifted : activated(shifted, layer);
   }
   const bool uses_batch = layer.statistics == MlpLayer::Statistics::kBatch;
   if (uses_batch && layer.num_batches_tracked.defined()) {
@@ -44,7 +53,7 @@ Tensor layer_in_plain_ops(const Tensor& x, const MlpLayer& layer) {
     layer.running_mean.copy_(mean);
     layer.running_var.copy_(variance);
   }
-  return y.relu_();
+  return layer.activation.negative_slope == 0 ? y.relu_() : activated(y, layer);
 }
 
 Tensor pooled(const Tensor& y, Pool pool) {
@@ -101,6 +110,7 @@ struct Chain {
     ActivateParams params{.layer = describe_layer(layers[i]),
                           .rows = own.z.size(0),
                           .dtype = core::kernel_dtype(own.z.scalar_type()),
+                          .is_aligned = core::vector_aligned(own.z),
                           .z = core::input_data(own.z),
                           .norms = core::output_as<Norms<float>>(own.norms),
                           .out = core::output_data(out),
@@ -154,6 +164,7 @@ struct Chain {
       gradient = narrowed(gradient);
       ActivateParams params = describe(i, dz);
       params.gradient = core::input_data(gradient);
+      params.is_aligned = params.is_aligned && core::vector_aligned(gradient);
       for (const auto& [place, sums] :
            {std::pair(2, &params.of_gamma), std::pair(3, &params.of_beta)}) {
         results[3 * i + place] = core::allocate({z.size(1)}, at::kFloat, x.device());

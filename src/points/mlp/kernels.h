@@ -1,5 +1,5 @@
-// The fused shared MLP: layers of (linear, BatchNorm, ReLU) over rows gathered on the fly. A
-// layer takes x to its pre-activation z = W x, and that to y = relu(scale z + shift).
+// The fused shared MLP: layers of (linear, BatchNorm, activation) over rows gathered on the fly. A
+// layer takes x to its pre-activation z = W x, and that to y = activation(scale z + shift).
 //
 // No activation is kept. A pass takes a tile of rows from the gather through some of the layers.
 // The forward direction needs a pass for each layer with batch statistics, and the backward
@@ -19,7 +19,7 @@ namespace offgrid::points::mlp {
 
 constexpr int kChannelBlock = 32;
 constexpr int kMaxLayers = 6;
-constexpr int kMaxChannels = 256;
+constexpr int kMaxChannels = 1024;
 constexpr int kMaxDirect = 16;
 constexpr int kMaxSlots = 128;
 
@@ -49,6 +49,17 @@ struct Rows {
   const void* origins;  // [groups, 3], for the first three direct channels
   const void* table;
   const void* addend;
+
+  // A ball with few points repeats its first one. Kernels compute only so many slots of a group,
+  // and count the first once more for each that follows.
+  [[nodiscard]] OFFGRID_KERNEL_FN int distinct_slots(int64_t group) const {
+    const int* first = source + group * slots;
+    int distinct = slots;
+    while (distinct > 1 && first[distinct - 1] == first[0]) {
+      --distinct;
+    }
+    return distinct;
+  }
 };
 
 // The rows of Mlp::norms, in the order of Norms.
@@ -67,6 +78,14 @@ struct Mlp {
 
   [[nodiscard]] OFFGRID_SHARED_FN const Layer& last() const { return layers[depth - 1]; }
   [[nodiscard]] OFFGRID_SHARED_FN int groups() const { return rows.count / rows.slots; }
+
+  [[nodiscard]] int widest() const {
+    int width = 0;
+    for (int i = 0; i < depth; ++i) {
+      width = kernel::max(width, padded(layers[i].out));
+    }
+    return width;
+  }
 
   template <class T>
   [[nodiscard]] OFFGRID_SHARED_FN T* norm(Norm kind, const Layer& layer) const {
@@ -92,7 +111,7 @@ struct Mlp {
   }
 };
 
-// BatchNorm and ReLU are monotonic, so Pool::kMax only finds each group's best z, in the
+// BatchNorm and the activation are monotonic, so Pool::kMax only finds each group's best z, in the
 // same pass as its statistics. Those few values are finished afterwards.
 struct ForwardParams {
   Mlp mlp;
@@ -120,7 +139,7 @@ OFFGRID_KERNEL_FN void finish_pooled(const ForwardParams& params, int64_t vec8) 
                   ((cloud * params.cloud_groups + place) * padded(layer.out) + first);
   T values[kVec8];
   for (int i = 0; i < kVec8; ++i) {
-    values[i] = mlp.read_norms<T>(layer, first + i).output(best[i]);
+    values[i] = mlp.read_norms<T>(layer, first + i).output(best[i], layer.leak);
   }
   T* pooled =
       static_cast<T*>(params.pooled) + ((cloud * layer.out + first) * params.cloud_groups + place);
@@ -196,18 +215,19 @@ OFFGRID_KERNEL_FN Moments sum_over_winners(const BackwardParams& params, int cha
   for (int64_t group = first_group; group < mlp.groups(); group += group_step) {
     const int64_t at = group * padded(mlp.last().out) + channel;
     const T best = static_cast<const T*>(params.best)[at];
-    const T dy = norms.if_active(best, static_cast<const T*>(params.gradient)[at]);
+    const T dy = norms.passed(best, static_cast<const T*>(params.gradient)[at], mlp.last().leak);
     sums += {dy, dy * (best - norms.mean)};
   }
   return sums;
 }
 
-// BatchNorm and ReLU alone, on stored [rows, layer.out] pre-activations that are not padded. With a
-// gradient it runs backward. Vectors are float32, and there is no CPU kernel.
+// BatchNorm and the activation alone, on stored [rows, layer.out] pre-activations that are not
+// padded. With a gradient it runs backward. Vectors are float32, and there is no CPU kernel.
 struct ActivateParams {
   Layer layer;
   int64_t rows;
   kernel::DType dtype;
+  bool is_aligned;  // z and the gradient start on 16 bytes
   const void* z;
   const void* gradient;
   Norms<float>* norms;  // written going forward, and read going backward
@@ -219,7 +239,7 @@ struct ActivateParams {
   uint8_t* winners;  // with slots, shaped like the output
 };
 
-// A warp goes through a run's slots alone.
+// A thread goes through a run's slots alone.
 constexpr int kMaxActivateSlots = 256;
 
 // Asks whether the device can run both directions; only sizes are read.

@@ -16,6 +16,7 @@ Layer describe_layer(const ops::MlpLayer& layer) {
           .uses_batch = layer.statistics == Statistics::kBatch,
           .eps = normalises ? layer.eps : 0,
           .momentum = layer.momentum,
+          .leak = layer.activation.negative_slope,
           .weight = core::input_data(layer.weight),
           .gamma = core::input_data(layer.gamma),
           .beta = core::input_data(layer.beta),

@@ -26,35 +26,41 @@ using ops::MlpLayer;
 using ops::MlpLayers;
 
 void check_vector(std::string_view op, size_t number, std::string_view name, const Tensor& vector,
-                  const Tensor& weight) {
+                  const SymInt& channels, const Tensor& data) {
   if (vector.defined()) {
     core::check_floating(op, name, vector);
-    core::check_same_device(op, name, vector, "the weight", weight);
-    TORCH_CHECK(vector.dim() == 1 && core::agree(vector.sym_size(0), weight.sym_size(0)), op,
-                ": layer ", number, " has ", weight.sym_size(0), " channels, but its ", name,
-                " has shape ", vector.sym_sizes());
+    core::check_same_device(op, name, vector, "the input", data);
+    TORCH_CHECK(vector.dim() == 1 && core::agree(vector.sym_size(0), channels), op, ": layer ",
+                number, " has ", channels, " channels, but its ", name, " has shape ",
+                vector.sym_sizes());
   }
 }
 
 void check_layers(std::string_view op, MlpLayers layers, SymInt channels, const SymInt& rows,
-                  const Tensor& data) {
+                  const Tensor& data, bool needs_weights = true) {
   TORCH_CHECK(!layers.empty(), op, ": there must be at least one layer");
   for (size_t i = 0; i < layers.size(); ++i) {
     const MlpLayer& layer = layers[i];
     const Tensor& weight = layer.weight;
-    core::check_floating(op, "weight", weight);
-    core::check_same_device(op, "weight", weight, "the input", data);
-    TORCH_CHECK(weight.dim() >= 2 && core::agree(weight.sym_size(1), channels) &&
-                    core::agree(weight.sym_numel(), weight.sym_size(0) * channels) &&
-                    !core::known_equal(weight.sym_numel(), 0),
-                op, ": layer ", i, " gets ", channels, " channels, but its weight has shape ",
-                weight.sym_sizes());
-    check_vector(op, i, "gamma", layer.gamma, weight);
-    check_vector(op, i, "beta", layer.beta, weight);
-    check_vector(op, i, "running_mean", layer.running_mean, weight);
-    check_vector(op, i, "running_var", layer.running_var, weight);
+    if (needs_weights || weight.defined()) {
+      core::check_floating(op, "weight", weight);
+      core::check_same_device(op, "weight", weight, "the input", data);
+      TORCH_CHECK(weight.dim() >= 2 && core::agree(weight.sym_size(1), channels) &&
+                      core::agree(weight.sym_numel(), weight.sym_size(0) * channels) &&
+                      !core::known_equal(weight.sym_numel(), 0),
+                  op, ": layer ", i, " gets ", channels, " channels, but its weight has shape ",
+                  weight.sym_sizes());
+      channels = weight.sym_size(0);
+    }
+    const double slope = layer.activation.negative_slope;
+    TORCH_CHECK(slope >= 0 && slope <= 1, op, ": layer ", i,
+                "'s negative_slope must lie in [0, 1], but is ", slope);
+    check_vector(op, i, "gamma", layer.gamma, channels, data);
+    check_vector(op, i, "beta", layer.beta, channels, data);
+    check_vector(op, i, "running_mean", layer.running_mean, channels, data);
+    check_vector(op, i, "running_var", layer.running_var, channels, data);
     if (const Tensor& count = layer.num_batches_tracked; count.defined()) {
-      core::check_same_device(op, "num_batches_tracked", count, "the weight", weight);
+      core::check_same_device(op, "num_batches_tracked", count, "the input", data);
       TORCH_CHECK(count.scalar_type() == at::kLong && core::agree(count.sym_numel(), 1), op,
                   ": layer ", i, "'s num_batches_tracked must be one int64, but is ",
                   count.scalar_type(), " of shape ", count.sym_sizes());
@@ -63,7 +69,6 @@ void check_layers(std::string_view op, MlpLayers layers, SymInt channels, const 
     TORCH_CHECK(has_running == layer.running_var.defined() &&
                     (has_running || layer.statistics != MlpLayer::Statistics::kRunning),
                 op, ": layer ", i, " needs both running_mean and running_var");
-    channels = weight.sym_size(0);
   }
   if (std::ranges::count(layers, MlpLayer::Statistics::kBatch, &MlpLayer::statistics) > 0) {
     constexpr std::string_view kTooFew =
@@ -109,8 +114,15 @@ class Builder {
 
   // Call once the source, the pool and the first weight are in place.
   void choose_path(const SymInt& points) {
-    // The fused kernels give the weights of an interpolation no gradient.
-    fuses_ = !(wants_gradient(problem.neighbour_weight) && at::GradMode::is_enabled()) &&
+    // The fused kernels give the weights of an interpolation no gradient. And each tile adds to the
+    // whole gradient of a weight, which for a large one costs more than storing the activations.
+    constexpr int64_t kLargeWeight = int64_t{384} * 512;
+    const bool trains_large_weight = std::ranges::any_of(problem.layers, [](const MlpLayer& layer) {
+      return wants_gradient(layer.weight) &&
+             core::known_above(layer.weight.sym_numel(), kLargeWeight);
+    });
+    fuses_ = !((wants_gradient(problem.neighbour_weight) || trains_large_weight) &&
+               at::GradMode::is_enabled()) &&
              can_fuse(problem, points);
   }
 
@@ -177,7 +189,8 @@ Tensor dense(std::string_view op, const Tensor& x, MlpLayers layers, Pool pool) 
   TORCH_CHECK(pool == Pool::kNone || !core::known_equal(x.sym_size(-2), 0), op,
               ": x must have at least one slot to pool");
   check_layers(op, layers, x.sym_size(-1),
-               c10::multiply_integers(x.sym_sizes().slice(0, x.dim() - 1)), x);
+               c10::multiply_integers(x.sym_sizes().slice(0, x.dim() - 1)), x,
+               /*needs_weights=*/false);
   return run_dense_layers(op, x, layers, pool);
 }
 

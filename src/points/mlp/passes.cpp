@@ -258,15 +258,18 @@ PackedProblem PackedProblem::of(Problem problem) {
   }
   for (const ops::MlpLayer& layer : problem.layers) {
     packed.settings.emplace_back(static_cast<int64_t>(layer.statistics));
-    packed.rates.insert(packed.rates.end(), {layer.momentum, layer.eps});
+    packed.rates.insert(packed.rates.end(),
+                        {layer.momentum, layer.eps, layer.activation.negative_slope});
   }
   return packed;
 }
 
 Problem PackedProblem::unpack() const {
-  const size_t depth = rates.size() / 2;
-  TORCH_CHECK(depth >= 1 && depth <= kMaxLayers && settings.size() == kSettings + depth, op,
-              ": the settings do not describe 1 to ", kMaxLayers, " layers");
+  const size_t depth = rates.size() / 3;
+  TORCH_CHECK(
+      depth >= 1 && depth <= kMaxLayers && settings.size() == kSettings + depth, op,
+      ": the settings do not describe 1 to ", kMaxLayers,
+      " layers. If the model was exported with another version of offgrid, export it again");
   Problem problem{.op = op,
                   .pool = static_cast<Pool>(core::fixed(settings[kPool])),
                   .is_stack = settings[kIsStack] != 0,
@@ -276,8 +279,9 @@ Problem PackedProblem::unpack() const {
   for (size_t i = 0; i < depth; ++i) {
     problem.layers.push_back(
         {.statistics = static_cast<Statistics>(core::fixed(settings[kSettings + i])),
-         .momentum = rates[2 * i],
-         .eps = rates[2 * i + 1]});
+         .momentum = rates[3 * i],
+         .eps = rates[3 * i + 1],
+         .activation = {rates[3 * i + 2]}});
   }
   size_t next = 0;
   for (Tensor* tensor : tensors_read(problem)) {

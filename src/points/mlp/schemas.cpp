@@ -43,10 +43,13 @@ struct Schema {
         c10::str(op, "(", inputs,
                  ", Tensor[] weights, Tensor[] gammas, Tensor[] betas, Tensor(a!)[] running_means, "
                  "Tensor(b!)[] running_vars, str statistics, float momentum=0.1, float eps=1e-05",
-                 options, ") -> Tensor"),
+                 options, ", float[]? negative_slopes=None) -> Tensor"),
         [=](Inputs... given, TensorList weights, TensorList gammas, TensorList betas,
             TensorList means, TensorList variances, std::string_view statistics, double momentum,
-            double eps, Options... rest) {
+            double eps, Options... rest, std::optional<at::ArrayRef<double>> slopes) {
+          TORCH_CHECK(!slopes.has_value() || slopes->size() == weights.size(), op,
+                      ": negative_slopes must have a number for each of the ", weights.size(),
+                      " layers");
           const auto member = [&](std::string_view name, TensorList list, size_t layer) {
             TORCH_CHECK(list.empty() || list.size() == weights.size(), op, ": ", name,
                         " must be empty, or have a tensor for each of the ", weights.size(),
@@ -63,7 +66,8 @@ struct Schema {
                               .running_mean = member("running_means", means, i),
                               .running_var = member("running_vars", variances, i),
                               .momentum = momentum,
-                              .eps = eps});
+                              .eps = eps,
+                              .activation = {slopes.has_value() ? (*slopes)[i] : 0}});
           }
           return run(op, given..., layers, rest...);
         });

@@ -25,4 +25,16 @@ struct GemmSizes {
 template <class A>
 void gemm(A* c, StridedMatrix<A> a, const A* b, GemmSizes sizes);
 
+// The rows of a matrix that `indices` name. They are `stride` apart, and dense themselves.
+template <class A>
+struct IndexedRows {
+  A* data;
+  int64_t stride;
+  const int* indices;
+};
+
+// The same product, from and into such rows. Those of `c` are distinct.
+template <class A>
+void gemm_on_rows(IndexedRows<A> c, IndexedRows<const A> a, const A* b, GemmSizes sizes);
+
 }  // namespace offgrid::kernel::cpu

@@ -28,7 +28,7 @@ class Backward {
       });
     } else {
       shares_.run(mlp_, weights_, last, [&](const Tile<T>& tile, int share) {
-        pass_relu(
+        pass_activation(
             tile, last, share,
             [&](int row, int channel) { return output_gradient(tile, row, channel); }, nullptr);
       });
@@ -61,7 +61,7 @@ class Backward {
       gemm(space.of_weight.data(), {space.dz.data(), 1, out}, tile.input(top),
            {.m = out, .n = in, .k = tile.rows});
       if (top > 0 || params_.of_direct != nullptr) {
-        std::ranges::fill(space.of_input, 0);
+        std::fill_n(space.of_input.begin(), tile.rows * in, 0);
         gemm(space.of_input.data(), {space.dz.data(), out, 1}, weights_.backward[top].data(),
              {.m = tile.rows, .n = in, .k = layer.out});
         backward_to_input(tile, top, share, space.of_input.data());
@@ -100,29 +100,32 @@ class Backward {
       return values;
     }
     const int slots = mlp_.rows.slots;
-    const int64_t of_group = (tile.first_row + row) / slots * tile.width(mlp_.depth - 1) + channel;
+    const int64_t of_group =
+        (tile.first_row + tile.places[row]) / slots * tile.width(mlp_.depth - 1) + channel;
     const Pack<T> values = Simd::fetch(gradient + of_group);
     if (mlp_.pool == Pool::kMean) {
-      return values / static_cast<T>(slots);
+      return values * tile.copies[row] / static_cast<T>(slots);
     }
     const Pack<T> winners = Simd::convert<T>(Simd::load<int>(params_.winners + of_group));
-    return winners == static_cast<T>(row % slots) ? values : Pack<T>{};
+    return winners == static_cast<T>(tile.places[row] % slots) ? values : Pack<T>{};
   }
 
-  // Passes of_output(row, channel) back through a layer's ReLU, into its sums and, if any, `dy`.
+  // Passes of_output(row, channel) back through a layer's activation, into its sums and, if any,
+  // `dy`.
   template <class OfOutput>
-  void pass_relu(const Tile<T>& tile, int layer, int share, const OfOutput& of_output, T* dy) {
+  void pass_activation(const Tile<T>& tile, int layer, int share, const OfOutput& of_output,
+                       T* dy) {
     for (int channel = 0; channel < tile.width(layer); channel += kLanes) {
       const PackNorms<T> norms(mlp_, layer, channel);
       Pack<T> first{};
       Pack<T> second{};
       for (int row = 0; row < tile.rows; ++row) {
         const Pack<T> z = tile.z_at(layer, row, channel);
-        const Pack<T> passed = norms.if_active(z, of_output(row, channel));
-        first += passed;
-        second += passed * (z - norms.mean);
+        const Pack<T> term = norms.passed(z, of_output(row, channel));
+        first += term;
+        second += term * (z - norms.mean);
         if (dy != nullptr) {
-          Simd::put(dy + row * tile.width(layer) + channel, passed);
+          Simd::put(dy + row * tile.width(layer) + channel, term);
         }
       }
       for (int lane = 0; lane < kLanes; ++lane) {
@@ -140,28 +143,32 @@ class Backward {
       for (int row = 0; row < tile.rows; ++row) {
         const Pack<T> z = tile.z_at(top, row, channel);
         const Pack<T> dy = top + 1 == mlp_.depth
-                               ? norms.if_active(z, output_gradient(tile, row, channel))
+                               ? norms.passed(z, output_gradient(tile, row, channel))
                                : Simd::fetch(buffer(tile, top) + row * width + channel);
         Simd::put(dz + row * width + channel,
-                  dy * norms.scale + (slope * (z - norms.mean) + offset));
+                  dy * norms.scale + tile.copies[row] * (slope * (z - norms.mean) + offset));
       }
     }
     if (top == 0 && params_.keeps_first) {
-      std::copy_n(dz, tile.rows * width, buffer(tile, 0));
+      std::fill_n(buffer(tile, 0), tile.all_rows * width, 0);
+      for (int row = 0; row < tile.rows; ++row) {
+        std::copy_n(dz + row * width, width, buffer(tile, 0) + tile.places[row] * width);
+      }
     }
   }
 
   void backward_to_input(const Tile<T>& tile, int top, int share, const T* of_input) {
     const int in = mlp_.layers[top].in;
     if (top > 0) {
-      pass_relu(
+      pass_activation(
           tile, top - 1, share,
           [&](int row, int channel) { return Simd::fetch(of_input + row * padded(in) + channel); },
           buffer(tile, top - 1));
       return;
     }
+    std::fill_n(static_cast<T*>(params_.of_direct) + tile.first_row * in, tile.all_rows * in, 0);
     for (int row = 0; row < tile.rows; ++row) {
-      const int64_t number = tile.first_row + row;
+      const int64_t number = tile.first_row + tile.places[row];
       for (int c = 0; c < in; ++c) {
         static_cast<T*>(params_.of_direct)[number * in + c] =
             mlp_.rows.source[number] >= 0 ? of_input[row * padded(in) + c] : 0;

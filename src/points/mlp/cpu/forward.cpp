@@ -14,34 +14,34 @@ void add_statistics(const Tile<T>& tile, int layer, Shares& shares, int share) {
     Pack<T> squares{};
     for (int row = 1; row < tile.rows; ++row) {
       const Pack<T> gap = tile.z_at(layer, row, channel) - pivot;
-      sum += gap;
-      squares += gap * gap;
+      sum += tile.copies[row] * gap;
+      squares += tile.copies[row] * gap * gap;
     }
     for (int lane = 0; lane < kLanes; ++lane) {
       shares.add(share, channel + lane,
-                 moments_around(pivot[lane], tile.rows, {sum[lane], squares[lane]}));
+                 moments_around(pivot[lane], tile.all_rows, {sum[lane], squares[lane]}));
     }
   }
 }
 
 template <class T>
 void write_group(const ForwardParams& params, const Tile<T>& tile, const PackNorms<T>& norms,
-                 int row, int channel) {
+                 int row, int distinct, int channel) {
   const Mlp& mlp = params.mlp;
   const int last = mlp.depth - 1;
   const int slots = mlp.rows.slots;
-  const int64_t target = (tile.first_row + row) / slots * tile.width(last) + channel;
+  const int64_t target = (tile.first_row + tile.places[row]) / slots * tile.width(last) + channel;
   Pack<T> result = tile.z_at(last, row, channel);
   if (mlp.pool == Pool::kMean) {
-    result = norms.output(result);
-    for (int slot = 1; slot < slots; ++slot) {
+    result = tile.copies[row] * norms.output(result);
+    for (int slot = 1; slot < distinct; ++slot) {
       result += norms.output(tile.z_at(last, row + slot, channel));
     }
     result /= static_cast<T>(slots);
   } else {
     const Pack<T> direction = Simd::convert<T>((norms.scale < 0) - (norms.scale > 0));
     Pack<T> winners{};
-    for (int slot = 1; slot < slots; ++slot) {
+    for (int slot = 1; slot < distinct; ++slot) {
       const Pack<T> z = tile.z_at(last, row + slot, channel);
       const auto wins = (z * direction > result * direction) |
                         (z != z);  // NOLINT(misc-redundant-expression): NaN
@@ -59,9 +59,10 @@ void write_output(const ForwardParams& params, const Tile<T>& tile) {
   const int last = mlp.depth - 1;
   for (int channel = 0; channel < tile.width(last); channel += kLanes) {
     const PackNorms<T> norms(mlp, last, channel);
-    for (int row = 0; row < tile.rows; row += mlp.rows.slots) {
+    for (int row = 0, distinct = 0; row < tile.rows; row += distinct) {
+      distinct = mlp.rows.slots + 1 - static_cast<int>(tile.copies[row]);
       if (mlp.pool != Pool::kNone) {
-        write_group(params, tile, norms, row, channel);
+        write_group(params, tile, norms, row, distinct, channel);
         continue;
       }
       const Pack<T> output = norms.output(tile.z_at(last, row, channel));

@@ -50,17 +50,19 @@ struct PackNorms {
   Pack<T> scale;
   Pack<T> shift;
   Pack<T> mean;
+  T leak;
 
   PackNorms(const Mlp& mlp, int layer, int channel)
       : scale(Simd::fetch(mlp.norm<T>(kScale, mlp.layers[layer]) + channel)),
         shift(Simd::fetch(mlp.norm<T>(kShift, mlp.layers[layer]) + channel)),
-        mean(Simd::fetch(mlp.norm<T>(kMean, mlp.layers[layer]) + channel)) {}
+        mean(Simd::fetch(mlp.norm<T>(kMean, mlp.layers[layer]) + channel)),
+        leak(mlp.layers[layer].leak) {}
 
-  // `value` where the ReLU lets `z` through, else 0.
-  [[nodiscard]] Pack<T> if_active(Pack<T> z, Pack<T> value) const {
-    return z * scale + shift <= 0 ? Pack<T>{} : value;
+  // `value` times the activation's slope at `z`.
+  [[nodiscard]] Pack<T> passed(Pack<T> z, Pack<T> value) const {
+    return z * scale + shift <= 0 ? leaked(value, leak) : value;
   }
-  [[nodiscard]] Pack<T> output(Pack<T> z) const { return if_active(z, z * scale + shift); }
+  [[nodiscard]] Pack<T> output(Pack<T> z) const { return passed(z, z * scale + shift); }
 };
 
 template <class T>
@@ -78,10 +80,12 @@ class Tile {
   // Moves to a tile, and computes the pre-activations of the layers up to `top`.
   void run_layers(int number, int top) {
     first_row = int64_t{number} * rows_per_tile(mlp_);
-    rows = static_cast<int>(std::min<int64_t>(rows_per_tile(mlp_), mlp_.rows.count - first_row));
+    all_rows =
+        static_cast<int>(std::min<int64_t>(rows_per_tile(mlp_), mlp_.rows.count - first_row));
+    choose_rows();
     for (int layer = 0; layer <= top; ++layer) {
       const int in = mlp_.layers[layer].in;
-      std::ranges::fill(z_[layer], 0);
+      std::fill_n(z_[layer].begin(), rows * width(layer), 0);
       if (layer == 0) {
         gather();
       }
@@ -113,14 +117,30 @@ class Tile {
   }
 
   int64_t first_row = 0;
-  int rows = 0;
+  int all_rows = 0;
+  int rows = 0;  // that are computed
+  // For each of those: its place among all, and how many it stands for.
+  std::array<int, kTileRows> places{};
+  std::array<T, kTileRows> copies{};
 
  private:
+  void choose_rows() {
+    const int slots = mlp_.rows.slots;
+    rows = 0;
+    for (int first = 0; first < all_rows; first += slots) {
+      const int distinct = mlp_.rows.distinct_slots((first_row + first) / slots);
+      for (int slot = 0; slot < distinct; ++slot, ++rows) {
+        places[rows] = first + slot;
+        copies[rows] = slot == 0 ? 1 + slots - distinct : 1;
+      }
+    }
+  }
+
   void gather() {
     const Rows& given = mlp_.rows;
     const int in = mlp_.layers[0].in;
     for (int row = 0; row < rows; ++row) {
-      const int64_t number = first_row + row;
+      const int64_t number = first_row + places[row];
       const int64_t source = given.source[number * given.neighbours];
       for (int c = 0; c < in; ++c) {
         const T origin = given.origins != nullptr && c < 3
@@ -163,7 +183,8 @@ class Shares {
   explicit Shares(const Mlp& mlp)
       : tiles_(kernel::ceil_div(mlp.rows.count, Tile<float>::rows_per_tile(mlp))),
         count_(std::min(tiles_, kernel::cpu::thread_count())),
-        moments_(count_ * kMaxChannels) {}
+        width_(mlp.widest()),
+        moments_(count_ * width_) {}
 
   [[nodiscard]] int count() const { return count_; }
 
@@ -184,14 +205,12 @@ class Shares {
     });
   }
 
-  void add(int share, int channel, Moments more) {
-    moments_[share * kMaxChannels + channel] += more;
-  }
+  void add(int share, int channel, Moments more) { moments_[share * width_ + channel] += more; }
 
   [[nodiscard]] Moments total(int channel) const {
     Moments sums{};
     for (int share = 0; share < count_; ++share) {
-      sums += moments_[share * kMaxChannels + channel];
+      sums += moments_[share * width_ + channel];
     }
     return sums;
   }
@@ -199,6 +218,7 @@ class Shares {
  private:
   int tiles_;
   int count_;
+  int width_;
   std::vector<Moments> moments_;
 };
 

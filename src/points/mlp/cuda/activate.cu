@@ -1,117 +1,121 @@
-// BatchNorm and ReLU on stored pre-activations, in two sweeps each way. A block owns 32 channels of
-// a share of the rows: a lane one channel, and a warp every eighth run of rows.
+// BatchNorm and the activation on stored pre-activations. One kernel sums, a second makes each
+// channel's factors from the sums, and a third applies them.
+//
+// A thread owns four channels, or one if four do not divide them, in runs of eight rows. A block
+// spans up to 32 such threads of a row, and as many runs as it then has room for.
 #include <algorithm>
 #include <cstdint>
 
 #include "core/kernel/cuda/lanes.cuh"
-#include "core/kernel/cuda/launch.cuh"
+#include "core/kernel/cuda/warp.cuh"
 #include "points/mlp/kernels.h"
 
 namespace offgrid::points::mlp {
 namespace {
 
+using namespace kernel::cuda;
 using kernel::ceil_div;
-using kernel::cuda::kWarpSize;
-using kernel::cuda::lane_id;
-using kernel::cuda::warp_id;
-using One = kernel::cuda::Unrolled<1>;
 
-constexpr int kWarps = 8;
+constexpr int kThreads = 256;
 constexpr int kRun = 8;
 
-template <class T>
-class Column {
- public:
-  __device__ Column(const ActivateParams& params, int shares)
-      : channel(static_cast<int>(blockIdx.x) / shares * kWarpSize + lane_id()),
-        share(static_cast<int>(blockIdx.x) % shares),
-        params_(params),
-        shares_(shares) {}
+struct Shares {
+  int row_threads;  // of a block
+  int count;        // of the rows; each has a block for every so many channels
+};
 
-  [[nodiscard]] __device__ bool exists() const { return channel < params_.layer.out; }
+template <class T, int kLanes>
+class Columns {
+  using W = Unrolled<kLanes>;
+
+ public:
+  using Pack = Lanes<float, kLanes>;
+
+  __device__ Columns(const ActivateParams& params, Shares shares)
+      : channel((static_cast<int>(blockIdx.x) / shares.count * shares.row_threads +
+                 thread_in_block() % shares.row_threads) *
+                kLanes),
+        params_(params),
+        first_(blockIdx.x % shares.count * (kThreads / shares.row_threads) +
+               thread_in_block() / shares.row_threads),
+        step_(int64_t{shares.count} * (kThreads / shares.row_threads)),
+        exists_(channel < params.layer.out &&
+                thread_in_block() < kThreads / shares.row_threads * shares.row_threads) {}
+
+  // Zeros where the thread has no channels.
+  template <class Value>
+  [[nodiscard]] __device__ __forceinline__ Value of_lane(const Value* values, int lane) const {
+    return exists_ ? values[channel + lane] : Value{};
+  }
 
   // Calls body(first row, rows, z, gradients) on each of the thread's runs.
-  template <class Body>
+  template <bool kBackward, class Body>
   __device__ __forceinline__ void for_runs(const Body& body) const {
-    for (int64_t first = (share * kWarps + warp_id()) * kRun; exists() && first < params_.rows;
-         first += shares_ * kWarps * kRun) {
+    for (int64_t first = first_ * kRun; exists_ && first < params_.rows; first += step_ * kRun) {
       const auto rows = static_cast<int>(kernel::min<int64_t>(kRun, params_.rows - first));
-      float z[kRun];
-      float gradients[kRun];
+      Pack z[kRun];
+      Pack gradients[kRun]{};
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
-        const int64_t row = first + kernel::min(i, rows - 1);
-        z[i] = load(params_.z, row);
-        gradients[i] = params_.gradient != nullptr && params_.slots == 0 && i < rows
-                           ? load(params_.gradient, row)
-                           : 0;
+        z[i] = load(params_.z, first + kernel::min(i, rows - 1));
+        if (kBackward && params_.slots == 0 && i < rows) {
+          gradients[i] = load(params_.gradient, first + i);
+        }
       }
-      if (params_.gradient != nullptr && params_.slots > 0) {
+      if (kBackward && params_.slots > 0) {
         load_winners_gradients(first, rows, gradients);
       }
       body(first, rows, z, gradients);
     }
   }
 
-  [[nodiscard]] __device__ Moments own_sums() const {
-    const bool is_backward = params_.gradient != nullptr;
-    const Norms<float> norms = is_backward && exists() ? params_.norms[channel] : Norms<float>{};
-    Moments sums{};
-    for_runs([&](int64_t /*first*/, int rows, const float* z, const float* gradients) {
-      const float pivot = is_backward ? norms.mean : z[0];
-      float first = 0;
-      float second = 0;
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        const float gap = i < rows ? z[i] - pivot : 0;
-        const float factor = is_backward ? norms.if_active(z[i], gradients[i]) : gap;
-        first += factor;
-        second += factor * gap;
-      }
-      sums += is_backward ? Moments{first, second} : moments_around(pivot, rows, {first, second});
-    });
-    return sums;
-  }
-
-  // The first best output of each group, where NaN is best. Here a warp owns whole groups.
-  __device__ void pool(const Norms<float>& norms) const {
+  // The first best output of each group, where NaN is best. Here a thread owns whole groups.
+  __device__ __forceinline__ void pool(const Norms<float> (&norms)[kLanes], float leak) const {
     const int slots = params_.slots;
-    for (int64_t group = warp_id() * shares_ + share; group * slots < params_.rows;
-         group += shares_ * kWarps) {
-      float best = -1;
-      int winner = 0;
-#pragma unroll 16
+    for (int64_t group = first_; exists_ && group * slots < params_.rows; group += step_) {
+      Pack best = W::splat(-kernel::kInfinity<float>);
+      Lanes<uint8_t, kLanes> winners{};
+#pragma unroll 8
       for (int slot = 0; slot < slots; ++slot) {
-        const float output = norms.output(load(params_.z, group * slots + slot));
-        const bool wins = !(output <= best) && !isnan(best);
-        best = wins ? output : best;
-        winner = wins ? slot : winner;
+        const Pack z = load(params_.z, group * slots + slot);
+#pragma unroll
+        for (int c = 0; c < kLanes; ++c) {
+          const float output = norms[c].output(z.lane[c], leak);
+          const bool wins = !(output <= best.lane[c]) && !isnan(best.lane[c]);
+          best.lane[c] = wins ? output : best.lane[c];
+          winners.lane[c] = wins ? slot : winners.lane[c];
+        }
       }
-      One::store(static_cast<T*>(params_.out) + offset(group), One::splat(best));
-      params_.winners[offset(group)] = static_cast<uint8_t>(winner);
+      store(group, best);
+      *reinterpret_cast<Lanes<uint8_t, kLanes>*>(params_.winners + offset(group)) = winners;
     }
   }
 
+  __device__ __forceinline__ void store(int64_t row, const Pack& values) const {
+    W::store(static_cast<T*>(params_.out) + offset(row), values);
+  }
+
+  int channel;
+
+ private:
   [[nodiscard]] __device__ int64_t offset(int64_t row) const {
     return row * params_.layer.out + channel;
   }
 
-  int channel;
-  int share;
-
- private:
-  [[nodiscard]] __device__ __forceinline__ float load(const void* values, int64_t row) const {
-    return One::load<float>(static_cast<const T*>(values) + offset(row)).lane[0];
+  [[nodiscard]] __device__ __forceinline__ Pack load(const void* values, int64_t row) const {
+    return W::template load<float>(static_cast<const T*>(values) + offset(row));
   }
 
   __device__ __forceinline__ void load_winners_gradients(int64_t first, int rows,
-                                                         float (&gradients)[kRun]) const {
+                                                         Pack (&gradients)[kRun]) const {
     int64_t group = first / params_.slots;
     auto slot = static_cast<int>(first - group * params_.slots);
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      const float gradient = load(params_.gradient, group);
-      gradients[i] = __ldg(params_.winners + offset(group)) == slot && i < rows ? gradient : 0;
+      const Pack gradient = load(params_.gradient, group);
+      const auto winners = W::template load<int>(params_.winners + offset(group));
+      gradients[i] = Pack::generate(
+          [&](int c) { return winners.lane[c] == slot && i < rows ? gradient.lane[c] : 0; });
       if (++slot == params_.slots && i + 1 < rows) {
         slot = 0;
         ++group;
@@ -120,101 +124,153 @@ class Column {
   }
 
   const ActivateParams& params_;
-  int shares_;
+  int64_t first_;
+  int64_t step_;
+  bool exists_;
 };
 
-// Every thread gets its channel's total.
-__device__ Moments sum_over_warps(Moments own) {
-  __shared__ Moments of_warp[kWarps][kWarpSize];
-  of_warp[warp_id()][lane_id()] = own;
-  __syncthreads();
-  Moments total{};
-  for (const auto& sums : of_warp) {
-    total += sums[lane_id()];
-  }
-  return total;
-}
-
-template <class T>
-__global__ void __launch_bounds__(kWarps* kWarpSize)
-    sum_columns(const __grid_constant__ ActivateParams params, int shares, Moments* partials) {
-  const Moments sums = sum_over_warps(Column<T>(params, shares).own_sums());
-  if (warp_id() == 0) {
-    partials[blockIdx.x * kWarpSize + lane_id()] = sums;
-  }
-}
-
-// Without partial sums, a block that needs the totals has all the rows.
-template <class T>
-__global__ void __launch_bounds__(kWarps* kWarpSize)
-    activate_columns(const __grid_constant__ ActivateParams params, int shares,
-                     const Moments* partials) {
-  const Column<T> column(params, shares);
-  const Layer& layer = params.layer;
-  const bool is_backward = params.gradient != nullptr;
-  Moments sums =
-      partials == nullptr && (is_backward || layer.uses_batch) ? column.own_sums() : Moments{};
-  for (int share = warp_id(); partials != nullptr && share < shares; share += kWarps) {
-    sums += partials[(blockIdx.x - column.share + share) * kWarpSize + lane_id()];
-  }
-  sums = sum_over_warps(sums);
-  if (!column.exists()) {
-    return;
-  }
-
-  const int channel = column.channel;
-  const bool keeps = column.share == 0 && warp_id() == 0;
-  Norms<float> norms{};
-  Terms<float> terms{};
-  if (is_backward) {
-    norms = params.norms[channel];
-    terms = terms_of(layer, norms, sums, params.rows);
-    if (keeps) {
-      params.of_gamma[channel] = terms.of_gamma;
-      params.of_beta[channel] = terms.of_beta;
-    }
-  } else {
-    norms = layer.uses_batch ? batch_norms<float>(layer, channel, sums, params.rows, keeps)
-                             : given_norms<float>(layer, channel);
-    if (keeps) {
-      params.norms[channel] = norms;
-    }
-    if (params.slots > 0) {
-      column.pool(norms);
-      return;
-    }
-  }
-  column.for_runs([&](int64_t first, int rows, const float* z, const float* gradients) {
+// `partials` is [channels, shares]. A run is summed in float32, going forward around its first row.
+template <class T, int kLanes, bool kBackward>
+__global__ void __launch_bounds__(kThreads)
+    sum_columns(const __grid_constant__ ActivateParams params, Shares shares, Moments* partials) {
+  __shared__ Moments of_thread[kLanes][kThreads];
+  const Columns<T, kLanes> columns(params, shares);
+  const auto leak = static_cast<float>(params.layer.leak);
+  Norms<float> norms[kLanes]{};
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) {
-      const float result = is_backward ? norms.if_active(z[i], gradients[i]) * norms.scale +
-                                             (terms.slope * (z[i] - norms.mean) + terms.offset)
-                                       : norms.output(z[i]);
-      if (i < rows) {
-        One::store(static_cast<T*>(params.out) + column.offset(first + i), One::splat(result));
+  for (int c = 0; kBackward && c < kLanes; ++c) {
+    norms[c] = columns.of_lane(params.norms, c);
+  }
+  Moments sums[kLanes]{};
+  columns.template for_runs<kBackward>([&](int64_t /*first*/, int rows, const auto* z,
+                                           const auto* gradients) {
+#pragma unroll
+    for (int c = 0; c < kLanes; ++c) {
+      const float pivot = kBackward ? norms[c].mean : z[0].lane[c];
+      float first = 0;
+      float second = 0;
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        const float gap = i < rows ? z[i].lane[c] - pivot : 0;
+        const float factor =
+            kBackward ? norms[c].passed(z[i].lane[c], gradients[i].lane[c], leak) : gap;
+        first += factor;
+        second += factor * gap;
       }
+      sums[c] += kBackward ? Moments{first, second} : moments_around(pivot, rows, {first, second});
     }
   });
+#pragma unroll
+  for (int c = 0; c < kLanes; ++c) {
+    of_thread[c][threadIdx.x] = sums[c];
+  }
+  __syncthreads();
+  const int own = thread_in_block();
+  const int channel =
+      static_cast<int>(blockIdx.x) / shares.count * shares.row_threads * kLanes + own;
+  if (own < shares.row_threads * kLanes && channel < params.layer.out) {
+    Moments total{};
+    for (int thread = own / kLanes; thread < kThreads; thread += shares.row_threads) {
+      total += of_thread[own % kLanes][thread];
+    }
+    partials[int64_t{channel} * shares.count + blockIdx.x % shares.count] = total;
+  }
+}
+
+// A warp owns a channel.
+__global__ void __launch_bounds__(kThreads)
+    finish_columns(const __grid_constant__ ActivateParams params, int shares,
+                   const Moments* partials, Terms<float>* terms) {
+  const Layer& layer = params.layer;
+  const auto channel = static_cast<int>(thread_in_grid() / kWarpSize);
+  Moments sums{};
+  for (int i = lane_id(); partials != nullptr && channel < layer.out && i < shares;
+       i += kWarpSize) {
+    sums += partials[int64_t{channel} * shares + i];
+  }
+  sums = {warp_sum(sums.first), warp_sum(sums.second)};
+  if (channel >= layer.out || lane_id() != 0) {
+    return;
+  }
+  if (params.gradient != nullptr) {
+    terms[channel] = terms_of(layer, params.norms[channel], sums, params.rows);
+    params.of_gamma[channel] = terms[channel].of_gamma;
+    params.of_beta[channel] = terms[channel].of_beta;
+  } else {
+    params.norms[channel] = layer.uses_batch
+                                ? batch_norms<float>(layer, channel, sums, params.rows, true)
+                                : given_norms<float>(layer, channel);
+  }
+}
+
+template <class T, int kLanes, bool kBackward>
+__global__ void __launch_bounds__(kThreads)
+    activate_columns(const __grid_constant__ ActivateParams params, Shares shares,
+                     const Terms<float>* all_terms) {
+  const Columns<T, kLanes> columns(params, shares);
+  const auto leak = static_cast<float>(params.layer.leak);
+  Norms<float> norms[kLanes];
+  Terms<float> terms[kLanes]{};
+#pragma unroll
+  for (int c = 0; c < kLanes; ++c) {
+    norms[c] = columns.of_lane(params.norms, c);
+    terms[c] = kBackward ? columns.of_lane(all_terms, c) : Terms<float>{};
+  }
+  if (!kBackward && params.slots > 0) {
+    columns.pool(norms, leak);
+    return;
+  }
+  columns.template for_runs<kBackward>(
+      [&](int64_t first, int rows, const auto* z, const auto* gradients) {
+#pragma unroll
+        for (int i = 0; i < kRun; ++i) {
+          const auto result = Lanes<float, kLanes>::generate([&](int c) {
+            const float value = z[i].lane[c];
+            return kBackward ? norms[c].passed(value, gradients[i].lane[c], leak) * norms[c].scale +
+                                   (terms[c].slope * (value - norms[c].mean) + terms[c].offset)
+                             : norms[c].output(value, leak);
+          });
+          if (i < rows) {
+            columns.store(first + i, result);
+          }
+        }
+      });
+}
+
+template <class T, int kLanes, bool kBackward>
+void launch_all(const ActivateParams& params, const kernel::CudaContext& context) {
+  const int width = params.layer.out;
+  const int columns = ceil_div(width / kLanes, kWarpSize);
+  const int row_threads = ceil_div(width / kLanes, columns);
+  const auto wanted = ceil_div<int64_t>(4 * device_limits().sm_count, columns);
+  const Shares shares{row_threads,
+                      static_cast<int>(std::min(
+                          wanted, ceil_div<int64_t>(params.rows, kThreads / row_threads * kRun)))};
+  const int64_t blocks = int64_t{columns} * shares.count;
+  Moments* partials = nullptr;
+  if (kBackward || params.layer.uses_batch) {
+    partials = context.scratch->take<Moments>(int64_t{width} * shares.count);
+    launch(sum_columns<T, kLanes, kBackward>, blocks, kThreads, context, params, shares, partials);
+  }
+  Terms<float>* terms = kBackward ? context.scratch->take<Terms<float>>(width) : nullptr;
+  launch(finish_columns, ceil_div(width, kThreads / kWarpSize), kThreads, context, params,
+         shares.count, partials, terms);
+  launch(activate_columns<T, kLanes, kBackward>, blocks, kThreads, context, params, shares, terms);
 }
 
 }  // namespace
 
 void run(const ActivateParams& params, const kernel::CudaContext& context) {
-  constexpr int64_t kMaxShares = 256;
-  const int64_t columns = ceil_div(params.layer.out, kWarpSize);
-  const auto wanted = ceil_div<int64_t>(8 * kernel::cuda::device_limits().sm_count, columns);
-  const auto shares = static_cast<int>(
-      std::min({wanted, ceil_div<int64_t>(params.rows, 2 * kWarps * kRun), kMaxShares}));
-  const bool needs_partials = shares > 1 && (params.gradient != nullptr || params.layer.uses_batch);
-  Moments* partials =
-      needs_partials ? context.scratch->take<Moments>(columns * shares * kWarpSize) : nullptr;
+  constexpr int kWide = 4;
+  const bool is_wide = params.is_aligned && params.layer.out % kWide == 0;
   kernel::visit_floating(params.dtype, [&](auto element) {
     using T = decltype(element);
     if constexpr (!std::is_same_v<T, double>) {
-      kernel::cuda::launch(sum_columns<T>, needs_partials ? columns * shares : 0,
-                           kWarps * kWarpSize, context, params, shares, partials);
-      kernel::cuda::launch(activate_columns<T>, columns * shares, kWarps * kWarpSize, context,
-                           params, shares, partials);
+      if (params.gradient != nullptr) {
+        (is_wide ? launch_all<T, kWide, true> : launch_all<T, 1, true>)(params, context);
+      } else {
+        (is_wide ? launch_all<T, kWide, false> : launch_all<T, 1, false>)(params, context);
+      }
     }
   });
 }

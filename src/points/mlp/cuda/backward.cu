@@ -14,10 +14,6 @@ using kernel::cuda::launch;
 
 constexpr int kBlockSize = kChannelBlock * kChannelBlock;
 
-__device__ __forceinline__ Float4 where_active(const Float4& output, const Float4& gradient) {
-  return Float4::generate([&](int c) { return output.lane[c] <= 0 ? 0 : gradient.lane[c]; });
-}
-
 // The gradient of the last layer's output.
 template <bool kExact>
 __device__ __forceinline__ Block output_gradient(const BackwardParams& params,
@@ -40,6 +36,7 @@ __device__ __forceinline__ Block output_gradient(const BackwardParams& params,
     const Float4 share =
         fetch_vec4(params.gradient, of_group) / splat(static_cast<float>(mlp.rows.slots));
     dy.each_row([&](Float4& row, int i) { row = i < tile.lane_rows.rows ? share : Float4{}; });
+    dy.rows[0] = dy.rows[0] * tile.lane_rows.copies();
   } else if (mlp.cloud_rows == 0) {
     tile.for_own_rows(params.gradient, mlp.last().out, channel,
                       [&](const Float4& given, int i) { dy.rows[i] = given; });
@@ -55,14 +52,25 @@ __device__ __forceinline__ Block output_gradient(const BackwardParams& params,
   return dy;
 }
 
-// Passes `dy` back through a layer's ReLU, and if asked adds it to that layer's sums.
+// Passes `dy` back through a layer's activation, and if asked adds it to that layer's sums.
 template <bool kExact>
-__device__ __forceinline__ void pass_relu(const Mlp& mlp, const Tile<kExact>& tile, int layer,
-                                          int block, int channel, const Block& z, Block& dy,
-                                          bool sums) {
+__device__ __forceinline__ void pass_activation(const Mlp& mlp, const Tile<kExact>& tile, int layer,
+                                                int block, int channel, const Block& z, Block& dy,
+                                                bool sums) {
   const Float4 scale = tile.norm(kScale, layer, channel);
   const Float4 shift = tile.norm(kShift, layer, channel);
-  dy.each_row([&](Float4& row, int i) { row = where_active(z.rows[i] * scale + shift, row); });
+  const auto pass_through = [&](float leak) {
+    dy.each_row([&](Float4& row, int i) {
+      const Float4 y = z.rows[i] * scale + shift;
+      row = Float4::generate(
+          [&](int c) { return y.lane[c] <= 0 ? leaked(row.lane[c], leak) : row.lane[c]; });
+    });
+  };
+  if (mlp.layers[layer].leak == 0) {
+    pass_through(0);
+  } else {
+    pass_through(mlp.layers[layer].leak);
+  }
   if (sums) {
     const Float4 mean = tile.norm(kMean, layer, channel);
     Float4 first{};
@@ -86,7 +94,7 @@ __device__ __forceinline__ void differentiate_top(const BackwardParams& params, 
   Block dy{};
   if (pass.top + 1 == mlp.depth) {
     dy = output_gradient(params, tile, channel);
-    pass_relu(mlp, tile, pass.top, block, channel, z, dy, only_sums);
+    pass_activation(mlp, tile, pass.top, block, channel, z, dy, only_sums);
   } else {
     tile.for_own_rows(buffer, layer.out, channel,
                       [&](const Float4& given, int i) { dy.rows[i] = given; });
@@ -100,11 +108,17 @@ __device__ __forceinline__ void differentiate_top(const BackwardParams& params, 
   const Float4 slope = fetch_vec4(params.term<float>(kSlope, layer), channel);
   const ActivationTile smem_tile = tile.smem_tile(pass.top + 1);
   dy.each_row([&](Float4& row, int i) {
-    row = i < tile.lane_rows.rows ? row * scale + (slope * (z.rows[i] - mean) + offset) : Float4{};
+    const Float4 pull = slope * (z.rows[i] - mean) + offset;
+    row = i < tile.lane_rows.rows ? row * scale + (i == 0 ? pull * tile.lane_rows.copies() : pull)
+                                  : Float4{};
     store_shared(smem_tile.own(tile.row_block, block, i), BlockGemm<kExact>::operand(row));
   });
   if (pass.top == 0 && params.keeps_first) {
     tile.for_own_rows(buffer, layer.out, channel, [&](Float4& kept, int i) { kept = dy.rows[i]; });
+    const int64_t end = tile.lane_rows.first_row + slots_of(mlp);
+    for (int64_t row = end - tile.lane_rows.repeats; row < end; ++row) {
+      vec4_at(buffer, row * padded(layer.out) + channel) = Float4{};
+    }
   }
 }
 
@@ -113,6 +127,11 @@ __device__ __forceinline__ void write_direct_gradient(const BackwardParams& para
                                                       const Tile<kExact>& tile, Block& gradient,
                                                       int channel) {
   const int width = params.mlp.layers[0].in;
+  // The lanes that share these rows clear those of the repeats.
+  const int64_t end = (int64_t{tile.lane_rows.first_row} + slots_of(params.mlp)) * width;
+  for (int64_t i = end - tile.lane_rows.repeats * width + group_id(); i < end; i += kWarpSize / 4) {
+    static_cast<float*>(params.of_direct)[i] = 0;
+  }
   gradient.each_row([&](const Float4& row, int i) {
     if (i < tile.lane_rows.rows && channel < width) {
       const int64_t number = tile.lane_rows.first_row + i;
@@ -147,7 +166,7 @@ __device__ __forceinline__ void backward_to_input(const BackwardParams& params, 
     Block z{};
     tile.for_own_rows(buffer, layer.in, channel,
                       [&](const Float4& kept, int i) { z.rows[i] = kept; });
-    pass_relu(params.mlp, tile, pass.top - 1, block, channel, z, dy, true);
+    pass_activation(params.mlp, tile, pass.top - 1, block, channel, z, dy, true);
     tile.for_own_rows(buffer, layer.in, channel, [&](Float4& kept, int i) { kept = dy.rows[i]; });
   });
 }
@@ -200,9 +219,8 @@ __global__ void __launch_bounds__(kMaxPassThreads, 1)
                   const __grid_constant__ PackedWeights weights, float* slabs) {
   const bool only_sums = slabs == nullptr;
   void* stash = only_sums || pass.top == 0 ? nullptr : params.buffers[(pass.top - 1) % 2];
-  for (auto number = static_cast<int>(blockIdx.x); number < pass.tiles;
-       number += static_cast<int>(gridDim.x)) {
-    const Tile<kExact> tile(params.mlp, pass, weights, number);
+  for (TileGroups groups(pass, weights.group_vec8s); groups.next(pass);) {
+    const Tile<kExact> tile(params.mlp, pass, weights, groups);
     prefetch_dy(params, pass, tile.lane_rows);
     tile.run_layers(stash, [&](const Block& z, int block, int channel) {
       differentiate_top(params, pass, tile, z, block, channel, only_sums);
@@ -263,7 +281,7 @@ void run(const BackwardParams& params, const kernel::CudaContext& context) {
   const Mlp& mlp = params.mlp;
   const int last = mlp.depth - 1;
   const PackedWeights weights = pack_weights(mlp, true, context);
-  Moments* moments = take_moments(context);
+  Moments* moments = take_moments(mlp, context);
   const auto run_pass = [&](Pass pass, float* slabs) {
     pass.moments = moments;
     launch(mlp.allows_tf32 ? backward_pass<false> : backward_pass<true>, pass.blocks,

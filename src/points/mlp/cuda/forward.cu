@@ -18,11 +18,13 @@ __device__ __forceinline__ void add_statistics(const Tile<kExact>& tile, Block& 
   z.each_row([&](const Float4& row, int i) {
     if (i < tile.lane_rows.rows) {
       const Float4 gap = row - pivot;
-      sum = sum + gap;
-      squares = squares + gap * gap;
+      const Float4 weighted = i == 0 ? gap * tile.lane_rows.copies() : gap;
+      sum = sum + weighted;
+      squares = squares + weighted * gap;
     }
   });
-  const int rows = __reduce_add_sync(kWholeWarp, tile.lane_rows.rows) / (kWarpSize / 4);
+  const int rows =
+      __reduce_add_sync(kWholeWarp, tile.lane_rows.rows + tile.lane_rows.repeats) / (kWarpSize / 4);
   const float of_low = thread_in_group() % 2 == 0 ? pivot.lane[0] : pivot.lane[1];
   const float of_high = thread_in_group() % 2 == 0 ? pivot.lane[2] : pivot.lane[3];
   tile.add_moments(width, block,
@@ -78,26 +80,29 @@ __device__ __forceinline__ void find_best(Block& z, const LaneRows& lane_rows,
 // A thread joins the vec8s of one group, for four channels.
 template <bool kExact>
 __device__ __forceinline__ void pool_groups(const ForwardParams& params, const Pass& pass,
-                                            const Tile<kExact>& tile, int number) {
+                                            const Tile<kExact>& tile, const TileGroups& groups) {
   const Mlp& mlp = params.mlp;
   const Pooled pooled(tile.smem_tile(pass.top + 1), pass);
-  const int per_tile = pass.vec8s_per_tile / pass.vec8s_per_group;
-  const int groups = kernel::min(per_tile, mlp.groups() - number * per_tile);
-  for (int item = thread_in_block(); item < groups * pooled.vec4s;
+  for (int item = thread_in_block(); item < groups.groups * pooled.vec4s;
        item += static_cast<int>(blockDim.x)) {
     const int vec4 = item % pooled.vec4s;
-    const int first = (item - vec4) * pass.vec8s_per_group + vec4;
-    const int64_t target = int64_t{number} * per_tile * pooled.vec4s + item;
+    int begin = 0;
+    for (int earlier = item / pooled.vec4s; earlier > 0; --earlier) {
+      begin = groups.end_after(begin);
+    }
+    const int vec8s = groups.end_after(begin) - begin;
+    const int first = begin * pooled.vec4s + vec4;
+    const int64_t target = int64_t{groups.first_group} * pooled.vec4s + item;
     Float4 result = pooled.values[first];
     if (mlp.pool == Pool::kMean) {
-      for (int i = 1; i < pass.vec8s_per_group; ++i) {
+      for (int i = 1; i < vec8s; ++i) {
         result = result + pooled.values[first + i * pooled.vec4s];
       }
       result = result / splat(static_cast<float>(mlp.rows.slots));
     } else {
       const Float4 direction = direction_of(tile.norm(kScale, pass.top, vec4 * kVec4));
       Slots winners = pooled.slots[first];
-      for (int i = 1; i < pass.vec8s_per_group; ++i) {
+      for (int i = 1; i < vec8s; ++i) {
         const Float4 values = pooled.values[first + i * pooled.vec4s];
         const Slots slots = pooled.slots[first + i * pooled.vec4s];
 #pragma unroll
@@ -126,10 +131,10 @@ __device__ __forceinline__ void write_output(const ForwardParams& params, const 
     find_best(z, tile.lane_rows, direction_of(scale), pooled.values[place], pooled.slots[place]);
     return;
   }
-  const Float4 shift = tile.norm(kShift, pass.top, channel);
-  z.each_row([&](Float4& row, int /*i*/) { row = relu(row * scale + shift); });
+  activate(z, scale, tile.norm(kShift, pass.top, channel), mlp.last().leak);
   if (mlp.pool == Pool::kMean) {
     Float4 sum{};
+    z.rows[0] = z.rows[0] * tile.lane_rows.copies();
     z.each_row([&](const Float4& row, int i) { sum = i < tile.lane_rows.rows ? sum + row : sum; });
     pooled.values[place] = sum;
   } else if (mlp.cloud_rows == 0) {
@@ -153,9 +158,8 @@ __global__ void __launch_bounds__(kMaxPassThreads, 1)
     forward_pass(const __grid_constant__ ForwardParams params, const __grid_constant__ Pass pass,
                  const __grid_constant__ PackedWeights weights, bool writes_output) {
   const Mlp& mlp = params.mlp;
-  for (auto number = static_cast<int>(blockIdx.x); number < pass.tiles;
-       number += static_cast<int>(gridDim.x)) {
-    const Tile<kExact> tile(mlp, pass, weights, number);
+  for (TileGroups groups(pass, weights.group_vec8s); groups.next(pass);) {
+    const Tile<kExact> tile(mlp, pass, weights, groups);
     tile.run_layers(nullptr, [&](Block& z, int block, int channel) {
       if (pass.moments != nullptr) {
         add_statistics(tile, z, mlp.layers[pass.top].out, block);
@@ -166,7 +170,7 @@ __global__ void __launch_bounds__(kMaxPassThreads, 1)
     });
     if (writes_output && mlp.pool != Pool::kNone) {
       __syncthreads();
-      pool_groups(params, pass, tile, number);
+      pool_groups(params, pass, tile, groups);
     }
   }
 }
@@ -191,7 +195,7 @@ void run(const ForwardParams& params, const kernel::CudaContext& context) {
   Moments* moments = nullptr;
   schedule_forward(mlp, [&](int top, bool sums, bool writes_output) {
     Pass pass = plan_pass(mlp, top, writes_output ? Purpose::kOutput : Purpose::kSums);
-    moments = sums && moments == nullptr ? take_moments(context) : moments;
+    moments = sums && moments == nullptr ? take_moments(mlp, context) : moments;
     pass.moments = sums ? moments : nullptr;
     kernel::cuda::launch(mlp.allows_tf32 ? forward_pass<false> : forward_pass<true>, pass.blocks,
                          {pass.threads, pass.shared_bytes}, context, params, pass, weights,

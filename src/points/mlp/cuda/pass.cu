@@ -21,6 +21,14 @@ __global__ void __launch_bounds__(kPackThreads)
     pack(const __grid_constant__ Mlp mlp, const __grid_constant__ PackedWeights packed) {
   const int index = static_cast<int>(blockIdx.x) / kPackBlocks;
   const int first = static_cast<int>(blockIdx.x) % kPackBlocks * kPackThreads + thread_in_block();
+  if (index >= mlp.depth) {
+    // A thread owns a group.
+    const int64_t group = kernel::cuda::thread_in_grid() - mlp.depth * kPackBlocks * kPackThreads;
+    if (group < mlp.groups()) {
+      packed.group_vec8s[group] = ceil_div(mlp.rows.distinct_slots(group), kVec8);
+    }
+    return;
+  }
   const Layer& layer = mlp.layers[index];
   const auto weight = [&](int channel, int k) {
     const bool exists = channel < layer.out && k < layer.in;
@@ -109,10 +117,12 @@ Pass plan_pass(const Mlp& mlp, int top, Purpose purpose) {
 
   Pass pass;
   pass.top = top;
-  pass.vec8s_per_group = ceil_div(slots_of(mlp), kVec8);
-  const int64_t vec8s = int64_t{ceil_div(mlp.rows.count, slots_of(mlp))} * pass.vec8s_per_group;
+  pass.groups = ceil_div(mlp.rows.count, slots_of(mlp));
+  pass.pools = pools;
+  const int vec8s_per_group = ceil_div(slots_of(mlp), kVec8);
+  const int64_t vec8s = int64_t{pass.groups} * vec8s_per_group;
   const int block_bytes = (widths[0] + widths[1]) * kBlockRows * static_cast<int>(sizeof(float));
-  const int fewest = pools ? ceil_div(pass.vec8s_per_group, 4) : 1;
+  const int fewest = pools ? ceil_div(vec8s_per_group, 4) : 1;
   // Smaller tiles read the weights more often, but can give every SM some of a few rows.
   for (int count = 1; count <= kMaxRowBlocks && count * block_bytes <= limits.shared_bytes;
        count *= 2) {
@@ -123,9 +133,6 @@ Pass plan_pass(const Mlp& mlp, int top, Purpose purpose) {
   if (pass.row_blocks == 0) {
     return pass;
   }
-  pass.vec8s_per_tile = 4 * pass.row_blocks;
-  pass.vec8s_per_tile -= pools ? pass.vec8s_per_tile % pass.vec8s_per_group : 0;
-  pass.tiles = static_cast<int>(ceil_div<int64_t>(vec8s, pass.vec8s_per_tile));
   pass.odd_region = widths[0] * pass.row_blocks * kBlockRows;
   pass.shared_bytes = pass.row_blocks * block_bytes;
 
@@ -137,13 +144,14 @@ Pass plan_pass(const Mlp& mlp, int top, Purpose purpose) {
   const int warps = std::min(kWarpsPerSm / resident, pass.row_blocks * widest / kChannelBlock);
   resident = std::min({room, kWarpsPerSm / warps, 4});
   pass.threads = warps * kWarpSize;
-  pass.blocks = std::min(pass.tiles, resident * limits.sm_count);
+  const auto tiles = static_cast<int>(ceil_div<int64_t>(vec8s, 4 * pass.row_blocks));
+  pass.blocks = std::min({tiles, pass.groups, resident * limits.sm_count});
   return pass;
 }
 
-Moments* take_moments(const kernel::CudaContext& context) {
+Moments* take_moments(const Mlp& mlp, const kernel::CudaContext& context) {
   return context.scratch->take<Moments>(kernel::cuda::device_limits().sm_count * kWarpsPerSm *
-                                        kMaxChannels);
+                                        mlp.widest());
 }
 
 PackedWeights pack_weights(const Mlp& mlp, bool for_backward, const kernel::CudaContext& context) {
@@ -158,7 +166,10 @@ PackedWeights pack_weights(const Mlp& mlp, bool for_backward, const kernel::Cuda
     packed.forward[i] = next;
     packed.transposed[i] = for_backward ? next + total : nullptr;
   }
-  launch(pack, mlp.depth * kPackBlocks, kPackThreads, context, mlp, packed);
+  const int groups = slots_of(mlp) > kVec8 ? mlp.groups() : 0;
+  packed.group_vec8s = groups > 0 ? context.scratch->take<uint8_t>(groups) : nullptr;
+  launch(pack, mlp.depth * kPackBlocks + ceil_div(groups, kPackThreads), kPackThreads, context, mlp,
+         packed);
   return packed;
 }
 

@@ -9,10 +9,13 @@ namespace offgrid::points::mlp::cuda {
 
 constexpr int kMaxPassThreads = 512;
 
-// Each layer's weights in the order that tensor cores read them.
+// What all passes of one direction read: each layer's weights in the order that tensor cores take
+// them, and the sizes of the groups.
 struct PackedWeights {
   float* forward[kMaxLayers];
   float* transposed[kMaxLayers];  // backward only
+  // The vec8s that hold each group's distinct slots. It is null where groups have just one.
+  uint8_t* group_vec8s;
 };
 
 // A layer's summed axis in chunks of 16.
@@ -27,14 +30,14 @@ OFFGRID_SHARED_FN int slots_of(const Mlp& mlp) {
 
 enum class Purpose : uint8_t { kSums, kOutput, kGradient };
 
-// Blocks take tiles in turn. A group fills whole vec8s, and if it is pooled, lies in one tile.
-// The input of layer i is a tile in shared region i % 2, and the top layer writes to the other.
+// A block takes a range of groups, a tile at a time. A group fills whole vec8s, and if it is
+// pooled, lies in one tile. The input of layer i is a tile in shared region i % 2, and the top
+// layer writes to the other.
 struct Pass {
   int top = 0;         // the last layer that it runs
   int row_blocks = 0;  // of a tile; 0 if none fits
-  int vec8s_per_group = 0;
-  int vec8s_per_tile = 0;
-  int tiles = 0;
+  int groups = 0;
+  bool pools = false;
   int odd_region = 0;  // its offset in floats
   int blocks = 0;
   int threads = 0;
@@ -48,7 +51,7 @@ struct Pass {
 Pass plan_pass(const Mlp& mlp, int top, Purpose purpose);
 
 // Room for the moments of any pass.
-Moments* take_moments(const kernel::CudaContext& context);
+Moments* take_moments(const Mlp& mlp, const kernel::CudaContext& context);
 
 // Going forward, it also starts the norms.
 PackedWeights pack_weights(const Mlp& mlp, bool for_backward, const kernel::CudaContext& context);

@@ -5,8 +5,7 @@
 
 #include <cstdint>
 
-#include "points/mlp/cuda/blocks.cuh"
-#include "points/mlp/cuda/pass.h"
+#include "points/mlp/cuda/tile_rows.cuh"
 
 namespace offgrid::points::mlp::cuda {
 
@@ -14,26 +13,20 @@ using kernel::cuda::thread_in_block;
 using kernel::cuda::warp_id;
 using kernel::cuda::warps_in_block;
 
-// The eight consecutive rows that a lane holds. They belong to one group.
-struct LaneRows {
-  int group;
-  int first_slot;
-  int first_row;
-  int rows;  // that exist; the others are computed from zeros, and ignored
-
-  __device__ LaneRows(const Mlp& mlp, const Pass& pass, int tile, int lane_rows) {
-    const int slots = slots_of(mlp);
-    const int number = tile * pass.vec8s_per_tile + lane_rows;
-    group = number / pass.vec8s_per_group;
-    first_slot = (number - group * pass.vec8s_per_group) * kVec8;
-    first_row = group * slots + first_slot;
-    const int left = kernel::min(slots - first_slot, mlp.rows.count - first_row);
-    rows = lane_rows < pass.vec8s_per_tile ? kernel::clamp(left, 0, kVec8) : 0;
+// From z to y. The branch keeps ReLU at one instruction.
+__device__ __forceinline__ void activate(Block& z, const Float4& scale, const Float4& shift,
+                                         float leak) {
+  const auto with_floor = [&](const auto& floor_of) {
+    z.each_row([&](Float4& row, int /*i*/) {
+      row = kernel::cuda::Vec4::each(row * scale + shift,
+                                     [&](float x) { return max_or_nan(x, floor_of(x)); });
+    });
+  };
+  if (leak == 0) {
+    with_floor([](float) { return 0.0F; });
+  } else {
+    with_floor([&](float x) { return x * leak; });
   }
-};
-
-__device__ __forceinline__ Float4 relu(const Float4& x) {
-  return Float4::generate([&](int c) { return max_or_nan(x.lane[c], 0); });
 }
 
 template <bool kExact>
@@ -41,9 +34,10 @@ class Tile {
  public:
   using Gemm = BlockGemm<kExact>;
 
-  __device__ Tile(const Mlp& mlp, const Pass& pass, const PackedWeights& weights, int tile)
+  __device__ Tile(const Mlp& mlp, const Pass& pass, const PackedWeights& weights,
+                  const TileGroups& tile)
       : row_block(warp_id() & (pass.row_blocks - 1)),
-        lane_rows(mlp, pass, tile, 4 * row_block + thread_in_group()),
+        lane_rows(mlp, tile, 4 * row_block + thread_in_group()),
         mlp_(mlp),
         pass_(pass),
         weights_(weights),
@@ -120,11 +114,11 @@ class Tile {
           for_own_rows(stash, width, channel,
                        [&](Float4& kept, int i) { kept = z.rows[i] + Float4{}; });
         }
-        const Float4 scale = norm(kScale, layer, channel);
-        const Float4 shift = norm(kShift, layer, channel);
+        activate(z, norm(kScale, layer, channel), norm(kShift, layer, channel),
+                 mlp_.layers[layer].leak);
         const ActivationTile next = smem_tile(layer + 1);
         z.each_row([&](const Float4& row, int i) {
-          store_shared(next.own(row_block, block, i), Gemm::operand(relu(row * scale + shift)));
+          store_shared(next.own(row_block, block, i), Gemm::operand(row));
         });
       });
     }
@@ -142,9 +136,7 @@ class Tile {
     }
   }
 
-  [[nodiscard]] __device__ __forceinline__ bool is_first() const {
-    return tile_ < static_cast<int>(gridDim.x);
-  }
+  [[nodiscard]] __device__ __forceinline__ bool is_first() const { return tile_.is_first; }
 
   int row_block;
   LaneRows lane_rows;
@@ -157,7 +149,7 @@ class Tile {
     if (row >= pass_.row_blocks * kBlockRows) {
       return;
     }
-    const LaneRows home(mlp_, pass_, tile_, row / kVec8);
+    const LaneRows home(mlp_, tile_, row / kVec8);
     const int64_t source =
         row % kVec8 < home.rows ? __ldg(rows.source + home.first_row + row % kVec8) : -1;
     const int width = source >= 0 ? mlp_.layers[0].in : 0;
@@ -217,7 +209,7 @@ class Tile {
   const Mlp& mlp_;
   const Pass& pass_;
   const PackedWeights& weights_;
-  int tile_;
+  const TileGroups& tile_;
 };
 
 }  // namespace offgrid::points::mlp::cuda

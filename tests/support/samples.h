@@ -1,4 +1,4 @@
-// What the decoder's rows of the op table share.
+// What rows of the op table share.
 #pragma once
 
 #include "support/op_table.h"
