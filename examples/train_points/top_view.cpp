@@ -22,7 +22,7 @@ constexpr int64_t kPanel = kSide + 2 * kMargin;
 Tensor highest_points(const Tensor& xyz) {
   const int64_t count = xyz.size(0);
   const auto cells =
-      std::clamp<int64_t>(std::llround(std::sqrt(static_cast<double>(count) / 2)), 1, kSide);
+      std::clamp<int64_t>(std::llround(std::sqrt(static_cast<double>(count) / 5)), 1, kSide);
   // A few stray points must not shrink the rest.
   const Tensor xy = xyz.slice(1, 0, 2);
   const Tensor low = std::get<0>(xy.kthvalue(1 + count / 2000, 0));

@@ -16,7 +16,7 @@ constexpr int kRowVector = 8;
 // Rows of features, of which the first `channels` count.
 struct Rows {
   const void* data;
-  int64_t stride;
+  int stride;
   int channels;
 };
 

@@ -32,14 +32,16 @@ struct ReadableRows {
     if (const int64_t missing = -channels & (vector - 1); missing > 0) {
       tensor = at::constant_pad_nd(tensor, {0, missing});
     }
-    if (tensor.stride(1) != 1 || tensor.stride(0) % vector != 0 ||
+    if (tensor.stride(1) != 1 || tensor.stride(0) > kMaxRows || tensor.stride(0) % vector != 0 ||
         (features.is_cuda() && !core::vector_aligned(tensor))) {
       tensor = tensor.clone(at::MemoryFormat::Contiguous);
     }
   }
 
   [[nodiscard]] Rows rows() const {
-    return {.data = core::input_data(tensor), .stride = tensor.stride(0), .channels = channels};
+    return {.data = core::input_data(tensor),
+            .stride = static_cast<int>(tensor.stride(0)),
+            .channels = channels};
   }
 
   Tensor tensor;

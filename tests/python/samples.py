@@ -185,7 +185,40 @@ def decoder_samples():
     yield "linear_cross_entropy", (x, weight, torch.randint(11, (2, 5)))
 
 
+def voxel_samples():
+    indices = torch.nonzero(torch.rand(2, 4, 5, 3) < 0.4).flip(0).int()
+    sites = (indices, [4, 5, 3], 2)
+    yield "submanifold_map", (*sites, [3])
+    yield "strided_map", (*sites, [2], [2])
+    x, weight = values(len(indices), 3), values(4, 3, 3, 3, 3)
+    yield "sparse_conv", (x, weight, values(4), ops.submanifold_map(*sites, [3]))
+    strided = ops.strided_map(*sites, [3], [2], [1])
+    yield "sparse_conv", (values(len(strided[0]), 3), weight, None, strided, True)
+    yield "sparse_max_pool", (x, strided)
+    clouds = (torch.rand(30, 4), ints(10, 20))
+    grid = ([0.25, 0.5, 0.5], [0.0, 0.0, 0.0, 0.75, 1.0, 1.0])
+    yield "dynamic_voxelize", (*clouds, *grid)
+    yield "point_to_voxel", (*clouds, *grid, 5, 2)
+    yield "voxel_grid_sample", (*clouds, 0.3, 1)
+    voxels = ops.dynamic_voxelize(*clouds, *grid)
+    yield "voxel_pool", (values(30, 3), voxels, "max")
+    yield "voxel_unpool", (values(len(voxels[0]), 3), voxels)
+    yield "serialize", (indices, ["hilbert", "z-trans"], 3, 2)
+    yield "patch_padding", (ints(6, 2), 4)
+
+
+# These read sizes from the data, and so are called before a traced model.
+NOT_TRACED = {
+    "dynamic_voxelize",
+    "patch_padding",
+    "point_to_voxel",
+    "strided_map",
+    "voxel_grid_sample",
+}
+
+
 def all_samples():
     torch.manual_seed(0)
     families = [scatter_samples, graph_samples, point_samples, sphere_samples, attention_samples]
-    return [sample for family in [*families, decoder_samples] for sample in family()]
+    families += [decoder_samples, voxel_samples]
+    return [sample for family in families for sample in family()]

@@ -2,14 +2,19 @@
 
 import pytest
 import torch
-from samples import all_samples, on, overload_named
+from samples import NOT_TRACED, all_samples, on, overload_named
 
 SAMPLES = all_samples()
 
 
 @pytest.mark.parametrize(("name", "arguments"), SAMPLES, ids=[name for name, _ in SAMPLES])
 def test_opcheck(name, arguments, device):
-    torch.library.opcheck(overload_named(name), on(device, arguments), atol=1e-4, rtol=1e-4)
+    checks = ["test_schema", "test_autograd_registration"]
+    if name not in NOT_TRACED:
+        checks += ["test_faketensor", "test_aot_dispatch_dynamic"]
+    torch.library.opcheck(
+        overload_named(name), on(device, arguments), test_utils=checks, atol=1e-4, rtol=1e-4
+    )
 
 
 def test_each_public_op_has_a_sample():

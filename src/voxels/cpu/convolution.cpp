@@ -38,7 +38,7 @@ struct Pairs {
 
 template <class A>
 void gather_row(const Rows& rows, int row, A* target) {
-  std::copy_n(static_cast<const A*>(rows.data) + row * rows.stride, rows.channels, target);
+  std::copy_n(static_cast<const A*>(rows.data) + int64_t{row} * rows.stride, rows.channels, target);
 }
 
 template <class A>

@@ -2,7 +2,8 @@
 //
 // A warp owns 32 slots and 32 or 64 output channels, and adds their offsets in ascending order.
 // Warps share nothing but the L1 cache, from which the packed weights come, so each skips the
-// offsets that its own slots lack and waits at no barrier.
+// offsets that its own slots lack and waits at no barrier. The weights are the A operand and the
+// rows B, so that each load lands in the registers where the instruction wants it.
 #include "voxels/cuda/implicit_gemm.cuh"
 
 namespace offgrid::voxels {
@@ -10,13 +11,28 @@ namespace {
 
 constexpr int kWarps = 4;
 
-// For each 8 columns, the lanes' terms of B follow each other.
+// For each 32 outputs: two steps of two A fragments, in which the lanes follow each other. Lane
+// 4 g + t's accumulators are then the outputs from 4 g on.
 struct FragmentLayout {
   static constexpr int kDepth = kChunk;
 
-  static __device__ __forceinline__ int column(int vector) { return vector / kVec4; }
+  static __device__ __forceinline__ int output(int vector, int e) {
+    const int fragment = vector / kWarpSize;
+    return fragment / 4 * kChunk + vector % kWarpSize / kVec4 * kVec4 + fragment % 2 * 2 +
+           e / 2 % 2;
+  }
   static __device__ __forceinline__ int term(int vector, int e) {
-    return vector % kVec4 * kRowVector + e;
+    return vector % kVec4 * kRowVector + vector / kWarpSize / 2 % 2 * kVec4 + e / kVec4 * 2 + e % 2;
+  }
+
+  template <class Mma>
+  static __device__ __forceinline__ typename Mma::FragA load(const typename Mma::Element* packed) {
+    using T = typename Mma::Element;
+    const auto pairs = bit_cast<Lanes<Lanes<T, 2>, 4>>(RowVector::fetch(packed));
+    const auto row = [&](int half) {
+      return bit_cast<RawVec4<T>>(Lanes<Lanes<T, 2>, 2>{{pairs.lane[half], pairs.lane[half + 2]}});
+    };
+    return Mma::template frag_a<T>(row(0), row(1));
   }
 };
 
@@ -49,90 +65,107 @@ class GroupOffsets {
   uint32_t bits_;
 };
 
-// The lane's four rows: g and g + 8 of both halves of the group.
+// One chunk of one offset. The lane has its terms of slots g, g + 8, g + 16 and g + 24.
 template <class T>
-struct GatheredRows {
-  // `source` is that of the lane's own slot.
-  __device__ __forceinline__ GatheredRows(const ConvParams& p, int source, int chunk) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      rows[i] = gather_terms<T>(p, __shfl_sync(kWholeWarp, source, group_id() + 8 * i), chunk);
-    }
-  }
-
+struct Step {
   Terms<T> rows[4];
+  int number;  // among the packed weights; negative after the last
 };
 
-template <class Mma, int kTiles>
-__device__ __forceinline__ void multiply_chunk(Lanes<typename Mma::Sum, kVec4> (&acc)[2][kTiles],
-                                               const GatheredRows<typename Mma::Element>& a,
-                                               const typename Mma::Element* weights) {
-  using T = typename Mma::Element;
+// Goes through a group's steps. Sources are loaded an offset ahead of their rows.
+class GroupSteps {
+ public:
+  __device__ __forceinline__ GroupSteps(const ConvParams& p, int64_t group)
+      : p_(p),
+        offsets_(p.table, group),
+        slot_(group * kGroupSlots + lane_id()),
+        chunks_(kernel::ceil_div(p.x.channels, kChunk)),
+        chunk_(chunks_),
+        next_j_(offsets_.next()),
+        next_source_(p.table.unchecked_source(next_j_, slot_)) {}
+
+  template <class T>
+  __device__ __forceinline__ void load(Step<T>& step) {
+    if (chunk_ >= chunks_) {
+      chunk_ = 0;
+      j_ = next_j_;
 #pragma unroll
-  for (int first = 0; first < kTiles; first += kChunkTiles) {
-    Terms<T> b[kChunkTiles];
-#pragma unroll
-    for (int n = 0; n < kChunkTiles; ++n) {
-      b[n] = bit_cast<Terms<T>>(RowVector::fetch(weights + (first + n) * kMmaN * kChunk));
-    }
-#pragma unroll
-    for (int step = 0; step < 2; ++step) {
-      const typename Mma::FragA frags_a[]{
-          Mma::template frag_a<T>(a.rows[0].steps[step], a.rows[1].steps[step]),
-          Mma::template frag_a<T>(a.rows[2].steps[step], a.rows[3].steps[step])};
-      typename Mma::FragB frags_b[kChunkTiles];
-#pragma unroll
-      for (int n = 0; n < kChunkTiles; ++n) {
-        frags_b[n] = Mma::template frag_b<T>(b[n].steps[step]);
+      for (int i = 0; i < 4; ++i) {
+        sources_[i] = __shfl_sync(kWholeWarp, next_source_, group_id() + 8 * i);
       }
-      warp_gemm<Mma>(frags_a, frags_b, [&](int m, int n) -> auto& { return acc[m][first + n]; });
+      next_j_ = offsets_.next();
+      next_source_ = p_.table.unchecked_source(next_j_, slot_);
     }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      step.rows[i] = gather_terms<T>(p_, sources_[i], chunk_);
+    }
+    step.number = j_ >= 0 ? j_ * chunks_ + chunk_ : -1;
+    ++chunk_;
   }
-}
+
+ private:
+  const ConvParams& p_;
+  GroupOffsets offsets_;
+  int64_t slot_;
+  int chunks_;
+  int chunk_;
+  int next_j_;
+  int next_source_;
+  int j_ = -1;
+  int sources_[4]{};
+};
 
 template <class Mma, int kColumns>
 __global__ void __launch_bounds__(kWarps* kWarpSize)
     sparse_conv_sm80(const __grid_constant__ ConvParams p, const typename Mma::Element* weights,
                      int slices) {
   using T = typename Mma::Element;
+  constexpr int kFragment = kMmaM * kMmaK;
   const int first_column = static_cast<int>(blockIdx.x % slices) * kColumns;
   const int64_t group = int64_t{blockIdx.x / slices} * kWarps + warp_id();
-  const int64_t slot = group * kGroupSlots + lane_id();
-  const int chunks = kernel::ceil_div(p.x.channels, kChunk);
-  const int64_t chunk_size = int64_t{slices} * kColumns * kChunk;
+  const int step_size = slices * kColumns * kChunk;
   weights += first_column * kChunk + lane_id() * kRowVector;
-  const int target = p.table.target(slot);
+  const int target = p.table.target(group * kGroupSlots + lane_id());
 
-  // Rows are loaded one chunk ahead of their product, and their numbers one offset ahead of that.
-  GroupOffsets offsets(p.table, group);
-  int j = offsets.next();
-  int next_j = offsets.next();
-  int source = p.table.unchecked_source(j, slot);
-  int next_source = p.table.unchecked_source(next_j, slot);
-  GatheredRows<T> a(p, source, 0);
-  Lanes<typename Mma::Sum, kVec4> acc[2][kColumns / kMmaN]{};
-  while (j >= 0) {
-    const int later_j = offsets.next();
-    const int later_source = p.table.unchecked_source(later_j, slot);
-#pragma unroll 1
-    for (int chunk = 0; chunk < chunks; ++chunk) {
-      const bool is_last = chunk + 1 == chunks;
-      const GatheredRows<T> next(p, is_last ? next_source : source, is_last ? 0 : chunk + 1);
-      multiply_chunk<Mma>(acc, a, weights + (j * chunks + chunk) * chunk_size);
-      a = next;
-    }
-    j = next_j;
-    source = next_source;
-    next_j = later_j;
-    next_source = later_source;
-  }
+  Lanes<typename Mma::Sum, kVec4> acc[kColumns / kChunk][2][4]{};
+  const auto multiply = [&](const Step<T>& step) {
+    const T* packed = weights + int64_t{step.number} * step_size;
 #pragma unroll
-  for (int m = 0; m < 2; ++m) {
-    const int first = m * kMmaM + group_id();
-    store_rows<T>(
-        p, acc[m],
-        {__shfl_sync(kWholeWarp, target, first), __shfl_sync(kWholeWarp, target, first + 8)},
-        first_column);
+    for (int i = 0; i < kColumns / kChunk * 2; ++i) {
+      const typename Mma::FragA a[]{FragmentLayout::load<Mma>(packed + 2 * i * kFragment),
+                                    FragmentLayout::load<Mma>(packed + (2 * i + 1) * kFragment)};
+      typename Mma::FragB b[4];
+#pragma unroll
+      for (int n = 0; n < 4; ++n) {
+        b[n] = Mma::template frag_b<T>(step.rows[n].steps[i % 2]);
+      }
+      warp_gemm<Mma>(a, b, [&](int m, int n) -> auto& { return acc[i / 2][m][n]; });
+    }
+  };
+  // Two steps take turns, since a copy from one to the other would wait for its loads.
+  GroupSteps steps(p, group);
+  Step<T> even;
+  Step<T> odd;
+  for (steps.load(even); even.number >= 0;) {
+    steps.load(odd);
+    multiply(even);
+    steps.load(even);
+    if (odd.number >= 0) {
+      multiply(odd);
+    }
+  }
+
+#pragma unroll
+  for (int chunk = 0; chunk < kColumns / kChunk; ++chunk) {
+    using Out = OutputChannels<T, kVec4>;
+    const Out out(p, first_column + chunk * kChunk + group_id() * kVec4);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      out.store(__shfl_sync(kWholeWarp, target, i / 2 * kMmaN + 2 * thread_in_group() + i % 2),
+                Out::Sums::generate(
+                    [&](int c) { return acc[chunk][c / 2][i / 2].lane[c % 2 * 2 + i % 2]; }));
+    }
   }
 }
 

@@ -8,13 +8,12 @@
 #include "core/kernel/cuda/wgmma.cuh"
 #include "core/kernel/fast_divisor.h"
 #include "voxels/cuda/implicit_gemm.cuh"
-#include "voxels/tune.h"
 
 namespace offgrid::voxels {
 namespace {
 
 constexpr int kStages = 6;
-constexpr int kStagesAhead = 3;  // the others let warpgroups drift apart
+[[maybe_unused]] constexpr int kStagesAhead = 3;  // the others let warpgroups drift apart
 constexpr int kStepChunks = 2;
 
 // A swizzled row of 128 bytes for each column, as wgmma reads it.
@@ -22,6 +21,11 @@ struct SwizzledLayout {
   static constexpr int kDepth = kStepChunks * kChunk;
 
   static __device__ __forceinline__ int column(int vector) { return vector / 8; }
+  // Lane t's accumulators of a chunk are then the 8 channels from 8 t on.
+  static __device__ __forceinline__ int output(int vector, int /*e*/) {
+    const int n = column(vector);
+    return n / kChunk * kChunk + n % kMmaN / 2 * kRowVector + n % kChunk / kMmaN * 2 + n % 2;
+  }
   // Piece i holds the terms that lane t has in register i % 4 of chunk i / 4.
   static __device__ __forceinline__ int term(int vector, int e) {
     const int piece = (vector ^ column(vector)) % 8;
@@ -183,7 +187,18 @@ __device__ __forceinline__ void multiply_tile(const ConvParams& p, typename Tile
     sources = next_sources;
     next_sources = later_sources;
   }
-  store_rows<T>(p, acc, {p.table.target(slot), p.table.target(slot + 8)}, slice * Tile::kColumns);
+  const int targets[]{p.table.target(slot), p.table.target(slot + 8)};
+#pragma unroll
+  for (int chunk = 0; chunk < Tile::kColumns / kChunk; ++chunk) {
+    const OutputChannels<T, kRowVector> out(
+        p, slice * Tile::kColumns + chunk * kChunk + thread_in_group() * kRowVector);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      out.store(targets[half], RowVector::Pack<float>::generate([&](int e) {
+                  return acc[chunk * kChunkTiles + e / 2].lane[2 * half + e % 2];
+                }));
+    }
+  }
 }
 
 template <class Tile>
@@ -246,20 +261,15 @@ bool run_as(const ConvParams& params, const kernel::CudaContext& context) {
   const auto tiles = kernel::ceil_div<int64_t>(params.table.slots, 2 * kWgmmaSize);
   const int slices = kernel::max<int>(
       kernel::ceil_div(chunks, 4), kernel::min<int64_t>(device_limits().sm_count / tiles, chunks));
-  const bool tall = tune("TALL", 0) != 0;
   switch (kernel::ceil_div(chunks, slices)) {
     case 1:
-      return tall ? launch_sm90<Tile<T, 32, 4, 1>>(params, context)
-                  : launch_sm90<Tile<T, 32, 2, 3>>(params, context);
+      return launch_sm90<Tile<T, 32, 2, 3>>(params, context);
     case 2:
-      return tall ? launch_sm90<Tile<T, 64, 4, 1>>(params, context)
-                  : launch_sm90<Tile<T, 64, 2, 3>>(params, context);
+      return launch_sm90<Tile<T, 64, 2, 3>>(params, context);
     case 3:
-      return tall ? launch_sm90<Tile<T, 96, 4, 1>>(params, context)
-                  : launch_sm90<Tile<T, 96, 2, 2>>(params, context);
+      return launch_sm90<Tile<T, 96, 2, 2>>(params, context);
     default:
-      return tall ? launch_sm90<Tile<T, 128, 4, 1>>(params, context)
-                  : launch_sm90<Tile<T, 128, 2, 2>>(params, context);
+      return launch_sm90<Tile<T, 128, 2, 2>>(params, context);
   }
 }
 
@@ -267,7 +277,7 @@ bool run_as(const ConvParams& params, const kernel::CudaContext& context) {
 
 bool run_conv_sm90(const ConvParams& params, const kernel::CudaContext& context) {
   if (!device_limits().has_clusters ||
-      kernel::max(params.x.channels, params.out_channels) <= tune("NARROW", kChunk)) {
+      kernel::max(params.x.channels, params.out_channels) <= kChunk) {
     return false;
   }
   const DType dtype = params.arithmetic.dtype;

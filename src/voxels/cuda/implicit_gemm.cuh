@@ -2,8 +2,7 @@
 // into registers, and store their results straight from the accumulator.
 //
 // That works since the order of a product's terms and columns is free. In each chunk of 32
-// channels, lane 4 g + t reads and writes the 8 neighbours from 8 t on, and the weights are packed
-// to match.
+// channels, lane 4 g + t reads the 8 neighbours from 8 t on, and the weights are packed to match.
 #pragma once
 
 #include <cstdint>
@@ -33,7 +32,7 @@ template <class T>
 __device__ __forceinline__ Terms<T> gather_terms(const ConvParams& p, int row, int chunk) {
   const int channel = chunk * kChunk + thread_in_group() * kRowVector;
   const auto* source = reinterpret_cast<const uint4*>(static_cast<const T*>(p.x.data) +
-                                                      (row * p.x.stride + channel));
+                                                      (int64_t{row} * p.x.stride + channel));
   RowVector::Raw<T> raw{};
   if (p.table.is_source(row) && channel < p.x.channels) {
 #pragma unroll
@@ -53,12 +52,6 @@ __device__ __forceinline__ void prefetch_sources(const TableView& table, int64_t
   }
 }
 
-// The output channel of a column of the product.
-__device__ __forceinline__ int channel_of_column(int column) {
-  const int tile = column % kChunk / kMmaN;
-  return column / kChunk * kChunk + column % kMmaN / 2 * kRowVector + 2 * tile + column % 2;
-}
-
 // An element that has the dtype of the weights.
 template <class T>
 __device__ __forceinline__ kernel::Accumulator<T> read_parameter(const ConvParams& p,
@@ -70,8 +63,8 @@ __device__ __forceinline__ kernel::Accumulator<T> read_parameter(const ConvParam
 }
 
 // A thread owns 8 packed weights. The result is [offsets, depth / Layout::kDepth, columns,
-// Layout::kDepth], and Layout::find gives the column and input channel of each element within the
-// last two axes.
+// Layout::kDepth], and within the last two axes Layout says which output and input channel each
+// element of a vector is.
 template <class T, class Layout>
 __global__ void pack_weights(const __grid_constant__ ConvParams p, int chunks, int columns,
                              T* packed) {
@@ -83,13 +76,13 @@ __global__ void pack_weights(const __grid_constant__ ConvParams p, int chunks, i
     return;
   }
   const int vector = static_cast<int>(index - int64_t{matrix} * vectors);
-  const int out = channel_of_column(Layout::column(vector));
-  const int64_t first =
-      out * p.weight_strides[0] + p.table.weight_offset(matrix / chunks) * p.weight_strides[1];
+  const int64_t first = p.table.weight_offset(matrix / chunks) * p.weight_strides[1];
   const auto values = RowVector::Pack<A>::generate([&](int e) {
+    const int out = Layout::output(vector, e);
     const int in = matrix % chunks * Layout::kDepth + Layout::term(vector, e);
     return out < p.out_channels && in < p.x.channels
-               ? read_parameter<T>(p, p.weight, first + in * p.weight_strides[2])
+               ? read_parameter<T>(p, p.weight,
+                                   first + out * p.weight_strides[0] + in * p.weight_strides[2])
                : 0;
   });
   RowVector::store(packed + index * kRowVector, values);
@@ -106,41 +99,43 @@ const T* packed_weights(const ConvParams& params, int columns, const kernel::Cud
   return packed;
 }
 
-// A warp's 16 slots, and the columns from `first_column` on.
-template <class T, class Sum, int kTiles>
-__device__ __forceinline__ void store_rows(const ConvParams& p,
-                                           const Lanes<Sum, kVec4> (&acc)[kTiles],
-                                           const int (&rows)[2], int first_column) {
+// A lane's kCount neighbouring output channels.
+template <class T, int kCount>
+class OutputChannels {
+ public:
+  using Sums = Lanes<kernel::Accumulator<T>, kCount>;
+
+  __device__ __forceinline__ OutputChannels(const ConvParams& p, int first)
+      : p_(p), first_(first), bias_(Sums::generate([&](int e) {
+          return p.bias != nullptr && first + e < p.out_channels
+                     ? read_parameter<T>(p, p.bias, first + e)
+                     : 0;
+        })) {}
+
+  // Nothing for row -1.
+  __device__ __forceinline__ void store(int row, const Sums& sums) const {
+    if (row < 0 || first_ >= p_.out_channels) {
+      return;
+    }
+    const Sums values = sums + bias_;
+    T* target = static_cast<T*>(p_.out) + (int64_t{row} * p_.out_channels + first_);
+    if (p_.out_channels % kCount == 0) {
+      Unrolled<kCount>::store(target, values);
+      return;
+    }
 #pragma unroll
-  for (int chunk = 0; chunk < kTiles / kChunkTiles; ++chunk) {
-    const int channel = first_column + chunk * kChunk + thread_in_group() * kRowVector;
-    const auto bias = RowVector::Pack<Sum>::generate([&](int e) {
-      return p.bias != nullptr && channel + e < p.out_channels
-                 ? read_parameter<T>(p, p.bias, channel + e)
-                 : 0;
-    });
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (rows[half] < 0 || channel >= p.out_channels) {
-        continue;
-      }
-      const auto values = bias + RowVector::Pack<Sum>::generate([&](int e) {
-                            return acc[chunk * kChunkTiles + e / 2].lane[2 * half + e % 2];
-                          });
-      T* target = static_cast<T*>(p.out) + (int64_t{rows[half]} * p.out_channels + channel);
-      if (p.out_channels % kRowVector == 0) {
-        RowVector::store(target, values);
-        continue;
-      }
-#pragma unroll
-      for (int e = 0; e < kRowVector; ++e) {
-        if (channel + e < p.out_channels) {
-          Unrolled<1>::store(target + e, Unrolled<1>::splat(values.lane[e]));
-        }
+    for (int e = 0; e < kCount; ++e) {
+      if (first_ + e < p_.out_channels) {
+        Unrolled<1>::store(target + e, Unrolled<1>::splat(values.lane[e]));
       }
     }
   }
-}
+
+ private:
+  const ConvParams& p_;
+  int first_;
+  Sums bias_;
+};
 
 // Returns false, and runs nothing, where the portable kernel is the better one.
 bool run_conv_sm90(const ConvParams& params, const kernel::CudaContext& context);

@@ -8,7 +8,6 @@
 #include "core/kernel/cuda/fragments.cuh"
 #include "core/kernel/cuda/warp.cuh"
 #include "voxels/conv_kernels.h"
-#include "voxels/tune.h"
 
 namespace offgrid::voxels {
 namespace {
@@ -139,8 +138,8 @@ __device__ __forceinline__ void load_rows(typename Tile::T* stage, const Rows& o
   for (int first = 0; first < Tile::kStagePairs; first += kThreads / kRowThreads) {
     const int pair = first + thread_in_block() / kRowThreads;
     const int row = pair < count && first_channel + channel < operand.channels ? rows[pair] : -1;
-    cp_async(shared_address(stage + (pair * Tile::kPitch + channel)), source + row * operand.stride,
-             row >= 0);
+    cp_async(shared_address(stage + (pair * Tile::kPitch + channel)),
+             source + int64_t{row} * operand.stride, row >= 0);
   }
 }
 
@@ -286,7 +285,7 @@ template <class Tile>
 void launch_tiles(const WeightGradientParams& p, const kernel::CudaContext& context) {
   using Sum = typename Tile::Sum;
   // Several blocks for each place on a large GPU, since offsets differ in their number of pairs.
-  const int64_t kBlocks = tune("ITEMS", Tile::kSize < 128 ? 2048 : 1024);
+  constexpr int64_t kBlocks = Tile::kSize < 128 ? 2048 : 1536;
   constexpr int64_t kMinSlots = 1024;
   const int64_t items = int64_t{ceil_div(p.x.channels, Tile::kSize)} *
                         ceil_div(p.dy.channels, Tile::kSize) * p.table.offsets;
