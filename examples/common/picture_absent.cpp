@@ -5,6 +5,7 @@
 
 namespace offgrid::examples {
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): picture.cpp edits its copy.
 at::Tensor caption(std::string /*text*/, int64_t width) {
   return at::full({kCaptionHeight, width, 3}, 255.0F);
 }

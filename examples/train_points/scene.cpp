@@ -95,7 +95,7 @@ double voxel_size_for(const Tensor& xyz) {
                                   {.grid_size = size, .part = 0})
         .pick.numel();
   };
-  double large = distances.max().item<double>();
+  auto large = distances.max().item<double>();
   if (large == 0) {
     return 1;
   }

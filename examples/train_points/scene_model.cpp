@@ -99,6 +99,7 @@ std::vector<Tensor> SceneModel::parts_of(int64_t points) const {
 
 Tensor SceneModel::segment(const std::vector<Tensor>& parts, const Tensor& transforms) {
   std::vector<int64_t> sizes;
+  sizes.reserve(parts.size());
   for (const Tensor& part : parts) {
     sizes.push_back(part.size(0));
   }

@@ -9,6 +9,7 @@ namespace offgrid::nn {
 using torch::nn::Module;
 using torch::nn::ModuleDictImpl;
 
+// NOLINTNEXTLINE(misc-no-recursion): once for each dot of the path.
 void add_module(Module& root, std::string_view path, std::shared_ptr<Module> module) {
   const size_t dot = path.find('.');
   const std::string name(path.substr(0, dot));
@@ -24,6 +25,7 @@ void add_module(Module& root, std::string_view path, std::shared_ptr<Module> mod
   }
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): once for each dot of the path.
 Module& module_at(const Module& root, std::string_view path) {
   const size_t dot = path.find('.');
   const std::string name(path.substr(0, dot));

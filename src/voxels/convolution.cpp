@@ -177,6 +177,8 @@ Tensor convolve(const Tensor& features, const Tensor& weight,
   TORCH_CHECK(!core::known_above(channels, kMaxChannels) &&
                   !core::known_above(weight.sym_size(0), kMaxChannels),
               kConvOp, ": there may be 2^16 channels, but weight has shape ", weight.sym_sizes());
+  TORCH_CHECK(!core::known_above(1, channels) && !core::known_above(1, weight.sym_size(0)), kConvOp,
+              ": Cin and Cout must be at least 1, but weight has shape ", weight.sym_sizes());
   const at::ScalarType dtype = core::autocast_dtype(features);
   TORCH_CHECK(core::autocast_dtype(weight) == dtype, kConvOp, ": weight is ", weight.scalar_type(),
               ", but features are ", features.scalar_type());

@@ -37,7 +37,8 @@ Table checked_table(std::string_view op, at::TensorList tensors, const Tensor& f
   const SymInt slots = tensors[0].sym_numel();
   core::check_shape(op, "the map's sources", tensors[1], {offsets, slots}, "[offsets, slots]");
   core::check_shape(op, "the map's masks", tensors[2],
-                    {core::ceil_div(slots, kGroupSlots), mask_words(offsets)}, "[groups, words]");
+                    {core::ceil_div(slots, kGroupSlots), mask_words(static_cast<int>(offsets))},
+                    "[groups, words]");
   return {.targets = tensors[0].contiguous(),
           .sources = tensors[1].contiguous(),
           .masks = tensors[2].contiguous()};
@@ -125,7 +126,8 @@ KernelMap Sites::strided_map(const Window& window) const {
   std::shared_ptr<const voxels::SiteData> child = data_->children[axes.numbers()].lock();
   if (child == nullptr) {
     TORCH_CHECK(!core::is_capturing(device()), kOp,
-                ": it waits for the device, so build the map before a CUDA graph is captured");
+                ": it waits for the device, so build the map before a CUDA graph is captured, "
+                "and keep it or its output alive");
     const c10::InferenceMode normal_tensors(false);
     const voxels::KeyGroups sites = voxels::strided_sites(kOp, data_->keyed, axes);
     const auto made = std::make_shared<voxels::SiteData>();
@@ -141,7 +143,11 @@ KernelMap Sites::strided_map(const Window& window) const {
     if (made->waits) {
       core::finish_work(device());
     }
-    data_->children[axes.numbers()] = child = made;
+    child = made;
+    // A replay changes captured sites, and this map would not follow them.
+    if (!data_->is_captured) {
+      data_->children[axes.numbers()] = child;
+    }
   }
   return {*this, Sites(child), child->map_from_parent};
 }

@@ -75,7 +75,7 @@ Tensor SparseTensor::dense(bool channels_first) const {
   core::keep_for_current_stream(data.indices);
   std::vector<int64_t> sizes = data.keyed.grid;
   // The sites of Sites::enqueue may still prove to be outside the shape.
-  c10::List<std::optional<Tensor>> place;
+  const c10::List<std::optional<Tensor>> place;
   for (size_t i = 0; i < sizes.size(); ++i) {
     place.push_back(data.indices.select(1, static_cast<int64_t>(i)).clamp(0, sizes[i] - 1));
   }

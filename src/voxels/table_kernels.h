@@ -141,7 +141,8 @@ struct FindSources {
               sort_key |= key_bits[j % kMaskBits];
             }
           }
-          if (++j % kMaskBits == 0 || j == offsets) {
+          ++j;
+          if (j % kMaskBits == 0 || j == offsets) {
             masks[int64_t{(j - 1) / kMaskBits} * targets.count + i] = mask;
             mask = 0;
           }

@@ -36,7 +36,7 @@ class TrainScenes : public TrainerTest {
 TEST_P(TrainScenes, LearnAndThenLabelEveryPoint) {
   write_data();
   const nlohmann::json result = result_of(
-      "--task segment --data data --voxel-size 1 --epochs 6 --samples 8 --batch-size 2 --votes 1 "
+      "--task segment --data data --voxel-size 1 --epochs 16 --samples 8 --batch-size 2 --votes 1 "
       "--out run");
   EXPECT_EQ(result.at("model"), "spunet");
   EXPECT_EQ(result.at("test_points"), 403);

@@ -1,6 +1,11 @@
 // Kernel maps and products on sizes that cross every tile and path, against float64.
 #include <c10/util/ScopeExit.h>
 
+#if OFFGRID_CUDA
+#include <ATen/cuda/CUDAGraph.h>
+#include <c10/cuda/CUDAGuard.h>
+#endif
+
 #include "offgrid/runtime.h"
 
 #include "support/kernels_run.h"
@@ -83,7 +88,8 @@ Names check_conv(const ConvSetting& s, at::ScalarType dtype, at::Device device) 
   const Names kernels = kernels_of([&] { ours = run(false); });
   const Tensors exact = run(true);
   const Tensors again = run(false);
-  const double rounding = dtype == at::kBFloat16 ? 0x1p-8 : (dtype == at::kHalf ? 0x1p-11 : 0);
+  const double half_rounding = dtype == at::kBFloat16 ? 0x1p-8 : 0x1p-11;
+  const double rounding = at::isReducedFloatingType(dtype) ? half_rounding : 0;
   for (size_t i = 0; i < ours.size(); ++i) {
     const double sums = (dtype == at::kDouble ? 1e-13 : 1e-5) * exact[i].abs().max().item<double>();
     EXPECT_TRUE(close(ours[i], exact[i], rounding, sums)) << "result " << i;
@@ -151,6 +157,27 @@ TEST_F(SparseKernelsOnCuda, BuildTheMapsOfTheCpu) {
     EXPECT_TRUE(same(actual[i], expected[i])) << i;
   }
 }
+
+#if OFFGRID_CUDA
+TEST_F(SparseKernelsOnCuda, MapTheSitesOfTheLatestReplay) {
+  const c10::cuda::CUDAStreamGuard side(c10::cuda::getStreamFromPool());
+  const std::vector<int64_t> shape{16, 16, 16};
+  const Tensor indices = plain::random_sites(50, 1, shape).to(at::kCUDA);
+  at::cuda::CUDAGraph graph;
+  graph.capture_begin();
+  const ops::Sites sites = ops::Sites::enqueue(indices, shape, 1);
+  graph.capture_end();
+  std::vector<ops::KernelMap> alive;
+  for (int turn = 0; turn < 2; ++turn) {
+    const Tensor next = plain::random_sites(50, 1, shape);
+    indices.copy_(next);
+    graph.replay();
+    alive.push_back(sites.strided_map({2, 2}));
+    EXPECT_TRUE(same(alive.back().output().indices().cpu(),
+                     ops::Sites(next, shape, 1).strided_map({2, 2}).output().indices()));
+  }
+}
+#endif
 
 }  // namespace
 }  // namespace offgrid::test

@@ -186,6 +186,7 @@ std::vector<OpRow> voxel_rows() {
                        with_input(conv, 0, normal({36, 3}))},
                       {{"weight must be", "Cin = 3"}, with_input(conv, 1, normal({2, 3, 3, 3, 4}))},
                       {{"kernel_size [3, 3, 3]"}, with_input(conv, 1, normal({2, 27, 3}))},
+                      {{"at least 1"}, with_input(conv, 1, normal({0, 3, 3, 3, 3}))},
                       {{"bias"}, with_input(conv, 2, normal({3}))}},
        .follows_autocast = true},
       {.name = "sparse_max_pool",

@@ -259,8 +259,9 @@ bool run_as(const ConvParams& params, const kernel::CudaContext& context) {
   // The widest slices that leave no SM idle, and waste least.
   const int chunks = kernel::ceil_div(params.out_channels, kChunk);
   const auto tiles = kernel::ceil_div<int64_t>(params.table.slots, 2 * kWgmmaSize);
-  const int slices = kernel::max<int>(
-      kernel::ceil_div(chunks, 4), kernel::min<int64_t>(device_limits().sm_count / tiles, chunks));
+  const int slices =
+      kernel::max<int>(kernel::ceil_div(chunks, 4),
+                       kernel::min(static_cast<int>(device_limits().sm_count / tiles), chunks));
   switch (kernel::ceil_div(chunks, slices)) {
     case 1:
       return launch_sm90<Tile<T, 32, 2, 3>>(params, context);

@@ -93,6 +93,7 @@ const T* packed_weights(const ConvParams& params, int columns, const kernel::Cud
   constexpr int kThreads = 128;
   const int chunks = kernel::ceil_div(params.x.channels, Layout::kDepth);
   const int64_t count = int64_t{params.table.offsets} * chunks * columns * Layout::kDepth;
+  // NOLINTNEXTLINE(misc-const-correctness): the kernel writes it.
   T* packed = context.scratch->take<T>(count);
   launch(pack_weights<T, Layout>, kernel::ceil_div<int64_t>(count / kRowVector, kThreads), kThreads,
          context, params, chunks, columns, packed);

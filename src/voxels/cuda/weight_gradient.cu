@@ -39,7 +39,8 @@ struct Tile {
   static constexpr int kVector = kAccessBytes / sizeof(T);
   static constexpr int kPitch = kSize + kVector;
   static constexpr int kStages = kStagePairs * kPitch * sizeof(T) <= 10 << 10 ? 3 : 2;
-  static constexpr int kBlocksPerSm = kIsHalf && kSize == kPanel ? 3 : (sizeof(T) < 8 ? 2 : 1);
+  static constexpr int kUsualBlocksPerSm = sizeof(T) < 8 ? 2 : 1;
+  static constexpr int kBlocksPerSm = kIsHalf && kSize == kPanel ? 3 : kUsualBlocksPerSm;
 
   struct Shared {
     union {
@@ -215,7 +216,7 @@ __global__ void __launch_bounds__(kThreads, Tile::kBlocksPerSm)
                        first_of_dy + WarpSums<Tile>::first_of_dy() < p.dy.channels;
 
   WarpSums<Tile> sums;
-  const int64_t end = kernel::min<int64_t>((range + 1) * ranges.slots, p.table.slots);
+  const auto end = kernel::min<int64_t>((range + 1) * ranges.slots, p.table.slots);
   for (int64_t first = range * ranges.slots; first < end; first += kBatchSlots) {
     const int count = list_pairs(p.table, j, first, end, shared);
     const auto load = [&](int turn) {

@@ -247,11 +247,12 @@ void launch_all(const ActivateParams& params, const kernel::CudaContext& context
                       static_cast<int>(std::min(
                           wanted, ceil_div<int64_t>(params.rows, kThreads / row_threads * kRun)))};
   const int64_t blocks = int64_t{columns} * shares.count;
-  Moments* partials = nullptr;
+  Moments* partials = nullptr;  // NOLINT(misc-const-correctness): a kernel writes it.
   if (kBackward || params.layer.uses_batch) {
     partials = context.scratch->take<Moments>(int64_t{width} * shares.count);
     launch(sum_columns<T, kLanes, kBackward>, blocks, kThreads, context, params, shares, partials);
   }
+  // NOLINTNEXTLINE(misc-const-correctness): a kernel writes it.
   Terms<float>* terms = kBackward ? context.scratch->take<Terms<float>>(width) : nullptr;
   launch(finish_columns, ceil_div(width, kThreads / kWarpSize), kThreads, context, params,
          shares.count, partials, terms);
