@@ -142,7 +142,8 @@ TEST_P(PatternKernels, TakeNarrowWindowsInTallTiles) {
          .first_tokens = 5,
          .cu_seqlens = longs({0, 1, 1, 200, 320})});
   });
-  EXPECT_EQ(static_cast<bool>(has_kernel(kernels, "BFloat16>, 64, true, true, true>")),
+  // A kernel's name has the number of Variant::kShortTiles.
+  EXPECT_EQ(static_cast<bool>(has_kernel(kernels, R"(Variant\)1>)")),
             is_large && can_run_hopper_kernels() && !portable_kernels() && !small_shared_memory());
 }
 
