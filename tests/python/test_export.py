@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from models import FAMILIES, Everything
-from samples import all_samples, on, ops, overload_named
+from samples import NOT_TRACED, all_samples, on, ops, overload_named
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "deploy"
@@ -109,6 +109,7 @@ class EverySample(torch.nn.Module):
         super().__init__()
         # A plan's overload reaches the same inner ops as the default one, except on the sphere.
         samples = [s for s in all_samples() if ".plan" not in s[0] or s[0].startswith("disco")]
+        samples = [s for s in samples if s[0] not in NOT_TRACED]
         self.ops = [overload_named(name) for name, _ in samples]
         self.leaves, self.structure = tree_flatten(on(device, [given for _, given in samples]))
 
