@@ -6,7 +6,7 @@ set(package_folder lib/cmake/offgrid)
 set(libraries offgrid offgrid_dropin offgrid_io offgrid_models offgrid_train)
 set(programs)
 if(OFFGRID_EXAMPLES)
-  set(programs train_graph train_points train_sphere train_text)
+  set(programs train_graph train_molecules train_points train_sphere train_text)
 endif()
 # They find each other wherever the tree is moved, and libtorch where it was at build time.
 set_target_properties(${libraries} ${programs} PROPERTIES

@@ -59,6 +59,16 @@ offgrid_example(train_graph
   train_graph/node_task.cpp)
 target_link_libraries(train_graph PRIVATE offgrid_graph_parts)
 
+offgrid_example(train_molecules
+  train_molecules/batches.cpp
+  train_molecules/dynamics.cpp
+  train_molecules/main.cpp
+  train_molecules/network.cpp
+  train_molecules/parity_plot.cpp
+  train_molecules/structures.cpp
+  train_molecules/training.cpp
+  train_molecules/verlet.cpp)
+
 offgrid_example(train_points
   train_points/folders.cpp
   train_points/main.cpp
@@ -100,6 +110,7 @@ offgrid_example(offgrid_bench
   benchmark/clouds.cpp
   benchmark/decoder_attention.cpp
   benchmark/decoder_networks.cpp
+  benchmark/geometry.cpp
   benchmark/graph.cpp
   benchmark/main.cpp
   benchmark/measure.cpp

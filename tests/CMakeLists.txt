@@ -18,19 +18,28 @@ offgrid_example(offgrid_tests
   decoder/reference_ops.cpp
   decoder/semantics_test.cpp
   decoder/transformer_rows.cpp
+  dropin/torch_cluster_test.cpp
   dropin/torch_scatter_test.cpp
   examples/docs_test.cpp
   examples/loop_test.cpp
   examples/released_test.cpp
   examples/run_folder_test.cpp
   examples/train_graph_test.cpp
+  examples/train_molecules_test.cpp
   examples/train_points_test.cpp
   examples/train_scenes_test.cpp
   examples/train_sphere_test.cpp
   examples/train_text_test.cpp
+  geometry/lists_test.cpp
+  geometry/messages_test.cpp
+  geometry/plain.cpp
+  geometry/potentials_test.cpp
+  geometry/reference_ops.cpp
+  geometry/rows.cpp
   graph/gather_test.cpp
   graph/plain.cpp
   graph/rows.cpp
+  io/extxyz_test.cpp
   io/netcdf_test.cpp
   io/node_dataset_test.cpp
   io/npy_test.cpp
@@ -70,6 +79,7 @@ offgrid_example(offgrid_tests
   train/checkpoint_test.cpp
   train/data_parallel_test.cpp
   train/recipes_test.cpp
+  train/recompute_test.cpp
   train/step_test.cpp
   train/weights_test.cpp
   voxels/kernels_test.cpp
@@ -93,7 +103,7 @@ target_compile_definitions(offgrid_tests PRIVATE OFFGRID_GLOO=$<BOOL:${GLOO_INCL
 # For this file alone, so that other architectures leave the rest of the tests built.
 set_source_files_properties(support/kernels_run.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON
   COMPILE_DEFINITIONS OFFGRID_HOPPER=$<BOOL:${offgrid_builds_hopper}>)
-add_dependencies(offgrid_tests train_graph train_points train_sphere train_text)
+add_dependencies(offgrid_tests train_graph train_molecules train_points train_sphere train_text)
 
 add_test(NAME offgrid_tests COMMAND offgrid_tests --gtest_brief=1)
 add_test(NAME cuda_obstacles COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/check_cuda_obstacles.sh)

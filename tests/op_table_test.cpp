@@ -28,6 +28,7 @@ const std::vector<OpRow>& table() {
     std::vector<OpRow> all = indptr_rows();
     std::ranges::move(scatter_rows(), std::back_inserter(all));
     std::ranges::move(graph_rows(), std::back_inserter(all));
+    std::ranges::move(geometry_rows(), std::back_inserter(all));
     std::ranges::move(point_rows(), std::back_inserter(all));
     std::ranges::move(voxel_rows(), std::back_inserter(all));
     std::ranges::move(sphere_rows(), std::back_inserter(all));

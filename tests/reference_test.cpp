@@ -55,7 +55,8 @@ TEST_P(Reference, Matches) {
   static const std::map<std::string, ReferenceFamily> families{
       {"scatter", scatter_reference()},     {"points", points_reference()},
       {"voxels", voxels_reference()},       {"sphere", sphere_reference()},
-      {"attention", attention_reference()}, {"decoder", decoder_reference()}};
+      {"attention", attention_reference()}, {"decoder", decoder_reference()},
+      {"geometry", geometry_reference()}};
   const fs::path path = std::get<0>(GetParam());
   const auto family = families.find(path.parent_path().filename());
   ASSERT_NE(family, families.end()) << "unknown family " << path.parent_path();
@@ -63,6 +64,9 @@ TEST_P(Reference, Matches) {
   io::TensorFile file = io::read_safetensors(path);
   const auto op = family->second.ops.find(file.metadata.at("op"));
   ASSERT_NE(op, family->second.ops.end()) << "unknown op " << file.metadata.at("op");
+  if (family->second.need_data.contains(op->first) && environment("OFFGRID_DATA_DIR").empty()) {
+    GTEST_SKIP() << "set OFFGRID_DATA_DIR to a folder with " << op->first;
+  }
   ReferenceCase reference(std::move(file), std::get<1>(GetParam()));
   reference.check(op->second(reference), family->second.main_output);
   synchronize();

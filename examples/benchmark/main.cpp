@@ -45,6 +45,7 @@ int run_rows(const cxxopts::ParseResult& arguments) {
 
   std::vector<Row> rows = scatter_rows();
   std::ranges::move(graph_rows(), std::back_inserter(rows));
+  std::ranges::move(geometry_rows(), std::back_inserter(rows));
   std::ranges::move(point_op_rows(), std::back_inserter(rows));
   std::ranges::move(point_layer_rows(), std::back_inserter(rows));
   std::ranges::move(voxel_rows(), std::back_inserter(rows));

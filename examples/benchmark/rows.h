@@ -86,6 +86,7 @@ struct Row {
 
 std::vector<Row> scatter_rows();
 std::vector<Row> graph_rows();
+std::vector<Row> geometry_rows();
 std::vector<Row> point_op_rows();
 std::vector<Row> point_layer_rows();
 std::vector<Row> voxel_rows();

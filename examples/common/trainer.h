@@ -1,4 +1,4 @@
-// The training loop of all four trainers, built from offgrid::train.
+// The training loop of all the trainers, built from offgrid::train.
 #pragma once
 
 #include <chrono>

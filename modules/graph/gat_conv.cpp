@@ -38,11 +38,8 @@ void GATConvImpl::reset() {
   detail::check_positive(kGat, "out_channels", options.out_channels());
   detail::check_positive(kGat, "heads", options.heads());
   detail::check_positive(kGat, "edge_dim", options.edge_dim().value_or(1));
-  TORCH_CHECK(options.dropout() >= 0 && options.dropout() <= 1, kGat,
-              ": dropout must be from 0 to 1, but is ", options.dropout());
-  if (const auto* reduce = std::get_if<std::string>(&options.fill_value())) {
-    ops::check_reduce("GATConv: fill_value", *reduce);
-  }
+  detail::check_dropout(kGat, options.dropout());
+  detail::check_fill_value(kGat, options.fill_value());
 
   const int64_t width = options.heads() * options.out_channels();
   const auto linear = [&](const char* name, int64_t in_channels, int64_t out_channels) {
@@ -72,67 +69,30 @@ void GATConvImpl::reset() {
   }
 }
 
-Tensor GATConvImpl::with_loop_features(const Tensor& edge_attr, const ops::SelfLoops& loops) const {
-  const int64_t new_loops = std::min(loops.plan.num_sources(), loops.plan.num_targets());
-  const int64_t kept = loops.plan.num_edges() - new_loops;
-  const Tensor features = edge_attr.index_select(0, loops.origins.narrow(0, 0, kept));
-  if (const auto* number = std::get_if<double>(&options.fill_value())) {
-    return at::constant_pad_nd(features, {0, 0, 0, new_loops}, *number);
-  }
-  const Tensor reduced =
-      ops::scatter(features, loops.plan.edge_index()[1].narrow(0, 0, kept), 0, std::nullopt,
-                   loops.plan.num_targets(), std::get<std::string>(options.fill_value()));
-  return at::cat({features, reduced.narrow(0, 0, new_loops)});
-}
-
 GATConvImpl::Terms GATConvImpl::terms_of(const Tensor& x, const ops::Edges& edges,
                                          const Tensor& edge_attr, const Tensor& x_dst) {
-  const Tensor& targets = x_dst.defined() ? x_dst : x;
-  detail::check_nodes(kGat, "x", x, lin_src->options.in_features());
-  detail::check_nodes(kGat, "x_dst", targets, lin_dst->options.in_features());
-  TORCH_CHECK(x.dim() == 2 && targets.dim() == 2, kGat,
-              ": features must be 2-D; join several graphs with ops::batch_graphs");
-  Tensor features =
-      edge_attr.defined() && edge_attr.dim() == 1 ? edge_attr.unsqueeze(1) : edge_attr;
-  if (features.defined()) {
-    TORCH_CHECK(options.edge_dim().has_value(), kGat, ": edge_attr needs the option edge_dim");
-    const std::vector<int64_t> sizes{edges.size(), lin_edge->options.in_features()};
-    TORCH_CHECK(features.sizes() == sizes, kGat, ": edge_attr must have shape ",
-                at::IntArrayRef(sizes), ", but has shape ", edge_attr.sizes());
-  }
-
-  const auto planned = [&] {
-    if (!options.add_self_loops()) {
-      return edges.plan(kGat, x.size(0), targets.size(0));
-    }
-    const ops::SelfLoops loops = edges.with_self_loops(kGat, x.size(0), targets.size(0));
-    features = features.defined() ? with_loop_features(features, loops) : features;
-    return loops.plan;
-  };
+  const detail::LayerInputs in(
+      kGat, {x, edges, edge_attr, x_dst},
+      {lin_src->options.in_features(), lin_dst->options.in_features(), options.edge_dim()},
+      options.add_self_loops() ? &options.fill_value() : nullptr);
   const std::vector<int64_t> heads{options.heads(), options.out_channels()};
   // A score needs no [rows, H, C]: its vector folds into the projection.
   const auto score = [&](const Tensor& rows, const torch::nn::Linear& lin, const Tensor& att) {
     return at::linear(rows, (lin->weight.unflatten(0, heads) * att[0].unsqueeze(2)).sum(1));
   };
-  Terms terms{.plan = planned(), .messages = lin_src(x).unflatten(1, heads)};
+  Terms terms{.plan = in.plan, .messages = lin_src(x).unflatten(1, heads)};
   terms.source_score = (terms.messages * att_src).sum(2);
   terms.target_score = x_dst.defined() || options.dst_channels().has_value()
-                           ? score(targets, lin_dst, att_dst)
+                           ? score(in.targets, lin_dst, att_dst)
                            : (terms.messages * att_dst).sum(2);
-  if (features.defined()) {
-    terms.edge_score = score(features, lin_edge, att_edge);
+  if (in.features.defined()) {
+    terms.edge_score = score(in.features, lin_edge, att_edge);
   }
   return terms;
 }
 
 Tensor GATConvImpl::join_heads(const Tensor& heads, const Tensor& x_dst) {
-  Tensor y = options.concat() ? heads.flatten(1) : heads.mean(1);
-  if (options.residual()) {
-    y = y + res(x_dst);
-  }
-  if (bias.defined()) {
-    return y + bias.to(y.scalar_type());
-  }
+  const Tensor y = detail::join_heads(heads, options.concat(), res, x_dst, bias);
   // The backward pass reads `heads`, and the caller may change the result in place.
   return y.requires_grad() && y.is_alias_of(heads) ? y.clone() : y;
 }

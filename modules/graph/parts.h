@@ -22,6 +22,40 @@ at::Tensor glorot(at::IntArrayRef sizes);
 // Without a bias.
 torch::nn::Linear glorot_linear(int64_t in_channels, int64_t out_channels);
 
+void check_dropout(std::string_view layer, double dropout);
+void check_fill_value(std::string_view layer, const GATConvOptions::FillValue& fill_value);
+
+// [E, edge_dim], from that or from [E]. Undefined stays so.
+at::Tensor edge_features(std::string_view layer, const at::Tensor& edge_attr,
+                         const ops::Edges& edges, std::optional<int64_t> edge_dim);
+
+// The checked arguments of a layer with edge features.
+struct LayerInputs {
+  struct Given {
+    const at::Tensor& x;
+    const ops::Edges& edges;
+    const at::Tensor& edge_attr;
+    const at::Tensor& x_dst;
+  };
+  struct Channels {
+    int64_t sources;
+    int64_t targets;
+    std::optional<int64_t> edges;
+  };
+
+  // With `loop_fill`, each node gets a new self loop, whose features it describes.
+  LayerInputs(std::string_view layer, const Given& given, const Channels& channels,
+              const GATConvOptions::FillValue* loop_fill);
+
+  at::Tensor targets;
+  at::Tensor features;  // may be undefined
+  ops::GraphPlan plan;
+};
+
+// [N, H, C] joined or averaged, plus res(x_dst) and the bias where they exist.
+at::Tensor join_heads(const at::Tensor& heads, bool concat, torch::nn::Linear res,
+                      const at::Tensor& x_dst, const at::Tensor& bias);
+
 // Takes and returns [nodes, ..].
 using Gather = c10::function_ref<at::Tensor(const at::Tensor&)>;
 

@@ -87,6 +87,22 @@ std::string cause(const kernel::Fault& fault) {
                       " is not in [0, ", limit, ")");
     case FaultKind::kRepeatedSite:
       return c10::str("row ", position, " of indices repeats the site of row ", value);
+    case FaultKind::kAtomNotFinite:
+      return c10::str("the position of atom ", position, " is not finite");
+    case FaultKind::kAtomFarFromCell:
+      return c10::str("atom ", position, " is more than ", limit, " cells away from its cell");
+    case FaultKind::kSingularCell:
+      return c10::str("the cell of system ", position,
+                      " is singular: its periodic vectors must be finite and independent");
+    case FaultKind::kThinCell:
+      return c10::str("the cell of system ", position, " is too thin for the cutoff: more than ",
+                      limit, " of its images, or 1023 along one axis, would be in reach");
+    case FaultKind::kZeroVolume:
+      return c10::str("the cell of system ", position, " is singular, so it has no volume");
+    case FaultKind::kListOverflow:
+      return c10::str("the list needs a capacity of ", value, ", but has ", limit);
+    case FaultKind::kCoincidentAtoms:
+      return c10::str("atoms ", limit, " and ", value, " are at the same place");
   }
   return "unknown fault";
 }

@@ -1,14 +1,27 @@
 offgrid_family(graph
   HOST
     adjacency.cpp
+    edge_ops.cpp
+    filter/filter_conv.cpp
+    graph_data.cpp
     launches.cpp
     ops.cpp
+    periodic/edge_vectors.cpp
+    periodic/neighbor_list.cpp
     plan.cpp
     primitives.cpp
+    rectified/launches.cpp
+    rectified/ops.cpp
   CPU
     cpu/edges.cpp
+    cpu/filter.cpp
     cpu/gather.cpp
+    cpu/periodic.cpp
+    cpu/rectified.cpp
   CUDA
     cuda/edges.cu
+    cuda/filter.cu
     cuda/gather.cu
-    cuda/masked_sum.cu)
+    cuda/masked_sum.cu
+    cuda/periodic.cu
+    cuda/rectified.cu)

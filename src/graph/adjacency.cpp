@@ -8,6 +8,32 @@ namespace offgrid::graph {
 
 using at::Tensor;
 
+namespace {
+
+const uint32_t* unsigned_table(const Tensor& table) {
+  return static_cast<const uint32_t*>(core::input_data(table));
+}
+
+}  // namespace
+
+EdgeEnds Adjacency::ends() const {
+  return {.sources = unsigned_table(by_source.edges.index),
+          .targets = unsigned_table(by_target.edges.index),
+          .source_count = core::fixed(sources()),
+          .target_count = core::fixed(targets()),
+          .used = by_target.edges.indptr.const_data_ptr<int64_t>() + core::fixed(targets())};
+}
+
+EdgeRows Adjacency::rows_by_target() const {
+  return {.indptr = by_target.edges.indptr.const_data_ptr<int64_t>(),
+          .order = unsigned_table(by_target.edges.order),
+          .neighbours = unsigned_table(by_target.neighbours),
+          .node_of = unsigned_table(by_target.edges.index),
+          .nodes = core::fixed(targets()),
+          .others = core::fixed(sources()),
+          .edges = core::fixed(edges())};
+}
+
 segment::PackedGrouping Adjacency::pack() const {
   const segment::PackedGrouping packed;  // a handle
   packed.reserve(8);

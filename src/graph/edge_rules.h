@@ -67,7 +67,7 @@ OFFGRID_KERNEL_FN void store_dot(const SddmmParams& p, const Edge& edge, int64_t
     static_cast<A*>(p.weights)[own] = alpha * factor;
     dot = alpha * (factor * dot - at(p.delta, edge.target)) * slope;
   }
-  static_cast<A*>(p.dots)[own] = dot;
+  static_cast<A*>(p.dots)[own] = edge.number < *p.used ? dot : 0;
 }
 
 OFFGRID_KERNEL_FN void check_degree(const DegreeParams& p, int64_t node,

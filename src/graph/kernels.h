@@ -50,6 +50,7 @@ struct SddmmParams {
   const uint32_t* order;  // optional
   const uint32_t* neighbours;
   const uint32_t* target_of;  // in the edges' own order
+  const int64_t* used;        // the edges from this one on are spare, and get 0
   const void* sources;
   const void* targets;
   const void* owners;  // optional EdgeNumbers, shaped like targets: only those that name e count

@@ -86,6 +86,7 @@ class Operands {
     params.order = table(graph.by_target.edges.order);
     params.neighbours = table(graph.by_target.neighbours);
     params.target_of = table(graph.by_target.edges.index);
+    params.used = graph.ends().used;
     params.sources = core::input_data(x_);
     params.dots = core::output_data(dots);
     launch_(params);

@@ -12,6 +12,8 @@
 #include "core/checks.h"
 #include "core/op.h"
 #include "core/precision.h"
+#include "graph/arguments.h"
+#include "graph/by_name.h"
 #include "graph/primitives.h"
 #include "segment/primitives.h"
 
@@ -24,13 +26,9 @@ using OptionalTensor = std::optional<Tensor>;
 // In the dtype of x's sums; undefined if there is none.
 Tensor per_head(std::string_view op, std::string_view name, const OptionalTensor& tensor,
                 core::SizesRef sizes, std::string_view shape, const Tensor& x) {
-  if (!tensor.has_value() || !tensor->defined()) {
-    return {};
-  }
-  core::check_floating(op, name, *tensor);
-  core::check_shape(op, name, *tensor, sizes, shape);
-  core::check_same_device(op, name, *tensor, "x", x);
-  return tensor->to(core::sum_dtype(x.scalar_type()));
+  return tensor.has_value() && tensor->defined()
+             ? graph::in_sum_dtype(op, name, *tensor, sizes, shape, x)
+             : Tensor();
 }
 
 // `x` as the primitives take it, with its plan and the result's sizes.
@@ -116,27 +114,13 @@ std::vector<Tensor> tables_of_plan(const Tensor& edge_index, SymInt num_sources,
   return tables;
 }
 
-Edges edges_of(std::string_view /*op*/, const Tensor& edge_index, const Tensor& /*x*/) {
-  return edge_index;
-}
-
-Edges edges_of(std::string_view op, at::TensorList plan, const Tensor& x) {
-  core::check_strided(op, "x", x);
-  const segment::PackedGrouping packed;  // a handle
-  for (const Tensor& table : plan) {
-    packed.push_back(table);
-  }
-  return GraphPlan(graph::Adjacency::unpack(op, packed, x));
-}
-
-// `Keys` is an edge list or a plan, which the schemas call `keys`.
 template <class Keys>
-void define_overloads(torch::Library& library, std::string_view overload, std::string_view keys) {
-  const std::string head = c10::str(overload, "(Tensor x, ", keys);
+void define_overloads(torch::Library& library, const graph::Overload& overload) {
+  using graph::edges_of;
   core::define_composite(
       library,
-      "gather_reduce" + head +
-          ", Tensor? weight=None, str reduce='sum', SymInt? num_targets=None) -> Tensor",
+      overload.schema("gather_reduce", "Tensor x",
+                      "Tensor? weight=None, str reduce='sum', SymInt? num_targets=None"),
       [](const Tensor& x, Keys edges, const OptionalTensor& weight, std::string_view reduce,
          core::OptionalSize num_targets) {
         constexpr std::string_view kOp = "gather_reduce";
@@ -145,7 +129,8 @@ void define_overloads(torch::Library& library, std::string_view overload, std::s
   for (const std::string_view op : {"gather_min", "gather_max"}) {
     core::define_composite(
         library,
-        c10::str(op, head, ", Tensor? weight=None, SymInt? num_targets=None) -> (Tensor, Tensor)"),
+        overload.schema(op, "Tensor x", "Tensor? weight=None, SymInt? num_targets=None",
+                        "(Tensor, Tensor)"),
         [op](const Tensor& x, Keys edges, const OptionalTensor& weight,
              core::OptionalSize num_targets) {
           return with_arg(gather(op, x, edges_of(op, edges, x), weight,
@@ -154,21 +139,19 @@ void define_overloads(torch::Library& library, std::string_view overload, std::s
   }
   core::define_composite(
       library,
-      "gather_attention" + head +
-          ", Tensor source_score, Tensor target_score, "
-          "Tensor? edge_score=None, Tensor? factor=None, float negative_slope=0.2) -> Tensor",
+      overload.schema("gather_attention", "Tensor x",
+                      "Tensor source_score, Tensor target_score, Tensor? edge_score=None, "
+                      "Tensor? factor=None, float negative_slope=0.2"),
       [](const Tensor& x, Keys edges, const Tensor& source_score, const Tensor& target_score,
          const OptionalTensor& edge_score, const OptionalTensor& factor, double negative_slope) {
         return gather_attention(x, edges_of("gather_attention", edges, x), source_score,
                                 target_score, edge_score, factor, negative_slope);
       });
-  core::define_composite(library,
-                         c10::str("normalize_edges", overload, "(Tensor weight, ", keys,
-                                  ", SymInt num_nodes) -> Tensor"),
-                         [](const Tensor& weight, Keys edges, SymInt num_nodes) {
-                           return normalized(weight, edges_of("normalize_edges", edges, weight),
-                                             num_nodes);
-                         });
+  core::define_composite(
+      library, overload.schema("normalize_edges", "Tensor weight", "SymInt num_nodes"),
+      [](const Tensor& weight, Keys edges, SymInt num_nodes) {
+        return normalized(weight, edges_of("normalize_edges", edges, weight), num_nodes);
+      });
 }
 
 TORCH_LIBRARY_FRAGMENT(offgrid, library) {
@@ -176,8 +159,10 @@ TORCH_LIBRARY_FRAGMENT(offgrid, library) {
       library,
       "graph_plan(Tensor edge_index, SymInt num_sources, SymInt? num_targets=None) -> Tensor[]",
       tables_of_plan);
-  define_overloads<const Tensor&>(library, "", "Tensor edge_index");
-  define_overloads<at::TensorList>(library, ".plan", "Tensor[] plan");
+  graph::for_list_and_plan(
+      [&]<class Keys>(std::type_identity<Keys>, const graph::Overload& overload) {
+        define_overloads<Keys>(library, overload);
+      });
 }
 
 }  // namespace

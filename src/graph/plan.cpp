@@ -97,6 +97,13 @@ struct EdgeList {
   }
 };
 
+IndexPlan groups_of(const std::shared_ptr<const graph::Adjacency>& owner,
+                    const graph::Incidence& side) {
+  return owner->spare_length.has_value()
+             ? IndexPlan(std::make_shared<const segment::Grouping>(side.by_offsets()))
+             : IndexPlan({owner, &side.edges});
+}
+
 }  // namespace
 
 // The builders leave inference mode, whose tensors a later backward pass could not save.
@@ -138,12 +145,24 @@ Tensor GraphPlan::edge_index() const {
       .to(at::kLong);
 }
 
-IndexPlan GraphPlan::by_source() const {
-  return IndexPlan({adjacency_, &adjacency_->by_source.edges});
-}
+IndexPlan GraphPlan::by_source() const { return groups_of(adjacency_, adjacency_->by_source); }
 
-IndexPlan GraphPlan::by_target() const {
-  return IndexPlan({adjacency_, &adjacency_->by_target.edges});
+IndexPlan GraphPlan::by_target() const { return groups_of(adjacency_, adjacency_->by_target); }
+
+GraphPlan GraphPlan::from_edges_to_targets() const {
+  const c10::InferenceMode normal_tensors(false);
+  const segment::Grouping& targets = adjacency_->by_target.edges;
+  const Tensor numbers = at::arange(num_edges(), targets.index.options());
+  const Tensor offsets = at::arange(num_edges() + 1, targets.indptr.options());
+  return GraphPlan(
+      graph::Adjacency{.by_target = {targets, targets.order.defined() ? targets.order : numbers},
+                       .by_source = {{.op = targets.op,
+                                      .rows = targets.rows,
+                                      .groups = targets.rows,
+                                      .index = numbers,
+                                      .indptr = offsets.minimum(targets.indptr[-1])},
+                                     targets.index},
+                       .spare_length = adjacency_->spare_length});
 }
 
 GraphPlan Edges::plan(std::string_view op, const SymInt& num_sources,

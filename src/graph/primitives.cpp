@@ -8,6 +8,7 @@
 #include "core/op.h"
 #include "core/precision.h"
 #include "core/saved.h"
+#include "core/unfused.h"
 #include "graph/launches.h"
 #include "segment/primitives.h"
 
@@ -186,6 +187,19 @@ struct Extreme : core::Function<Extreme> {
   }
 };
 
+// From (x, source_score, target_score, edge_score, factor), in steps that have second derivatives.
+Tensor unfused_attention(const Call& call, const variable_list& in, const Tensor& lse) {
+  const segment::Grouping targets = call.graph.by_target.by_offsets();
+  Tensor scores = segment::gather(in[1], call.graph.by_source.by_offsets());
+  scores = (in[3].defined() ? scores + in[3] : scores) + segment::gather(in[2], targets);
+  // Any constant would do. This one prevents overflow, and is -inf only where all scores are.
+  const Tensor shift = segment::gather(segment::zero_where(lse.isinf(), lse), targets);
+  const Tensor powers = (at::leaky_relu(scores, call.negative_slope) - shift).exp();
+  const Tensor totals = segment::gather(segment::reduce(powers, targets).values, targets);
+  const Tensor alpha = powers / (totals + (totals == 0));
+  return call.sum(in[0], in[4].defined() ? alpha * in[4] : alpha, false);
+}
+
 struct Attention : core::Function<Attention> {
   static variable_list forward(AutogradContext* context, const Tensor& x,
                                const Tensor& source_score, const Tensor& target_score,
@@ -210,8 +224,14 @@ struct Attention : core::Function<Attention> {
     if (!grad.defined()) {
       return core::leading_gradients(launch_attention, {});
     }
+    if (at::GradMode::is_enabled()) {
+      const variable_list found = core::unfused_gradients(
+          {saved.begin(), saved.begin() + 5}, grad,
+          [&](const variable_list& in) { return unfused_attention(call, in, saved[5]); });
+      return core::leading_gradients(launch_attention, {found[0], found[1], found[2], found[3]});
+    }
     const Tensor delta = (saved[6].to(saved[5].scalar_type()) * grad).sum(2);
-    const auto [grad_scores, weights] = core::call<launch_attention_backward>(
+    const auto [grad_scores, weights] = core::below<launch_attention_backward>(
         saved[0], saved[1], saved[2], if_defined(saved[3]), if_defined(saved[4]), saved[5], delta,
         grad, call.graph.pack(), call.negative_slope, call.op());
     return core::leading_gradients(
@@ -219,21 +239,6 @@ struct Attention : core::Function<Attention> {
                            segment::reduce(grad_scores, call.graph.by_source.edges).values,
                            segment::reduce(grad_scores, call.graph.by_target.edges).values,
                            saved[3].defined() ? grad_scores : Tensor()});
-  }
-};
-
-struct AttentionBackward : core::Function<AttentionBackward> {
-  template <class... Operands>
-  static variable_list forward(AutogradContext* /*context*/, const Operands&... operands) {
-    const auto [grad_scores, weights] = core::below<launch_attention_backward>(operands...);
-    return {grad_scores, weights};
-  }
-
-  static variable_list backward(AutogradContext* /*context*/, const variable_list& /*grads*/) {
-    TORCH_CHECK(
-        false,
-        "gather_attention: has no second derivative. GATConv::forward_with_attention has one, "
-        "as do scatter_softmax and gather_reduce, of which it is made");
   }
 };
 
@@ -251,7 +256,7 @@ TORCH_LIBRARY_FRAGMENT(offgrid, library) {
       library,
       "_gather_attention(Tensor x, Tensor source_score, Tensor target_score, Tensor? edge_score, "
       "Tensor? factor, Tensor?[] graph, float negative_slope, str op) -> (Tensor, Tensor)");
-  core::define<launch_attention_backward, AttentionBackward>(
+  core::define<launch_attention_backward>(
       library,
       "_gather_attention_backward(Tensor x, Tensor source_score, Tensor target_score, "
       "Tensor? edge_score, Tensor? factor, Tensor lse, Tensor delta, Tensor grad, Tensor?[] graph, "
@@ -264,6 +269,11 @@ TORCH_LIBRARY_FRAGMENT(offgrid, library) {
 Tensor spmm(std::string_view op, const Tensor& x, const Tensor& weight, const Adjacency& graph,
             bool is_mean) {
   return core::call<launch_sum>(x, if_defined(weight), graph.pack(), is_mean, std::nullopt, op);
+}
+
+Tensor sddmm(std::string_view op, const Tensor& sources, const Tensor& targets,
+             const Adjacency& graph) {
+  return core::call<launch_sddmm>(sources, targets, graph.pack(), std::nullopt, op);
 }
 
 Tensor gather_sorted_sum(std::string_view op, const Tensor& x, const Tensor& by_target,

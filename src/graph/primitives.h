@@ -13,6 +13,10 @@ namespace offgrid::graph {
 at::Tensor spmm(std::string_view op, const at::Tensor& x, const at::Tensor& weight,
                 const Adjacency& graph, bool is_mean);
 
+// [E, H]: the dot product of each edge's two ends.
+at::Tensor sddmm(std::string_view op, const at::Tensor& sources, const at::Tensor& targets,
+                 const Adjacency& graph);
+
 // With constant weights, which are already in the order of each of the graph's two sides.
 at::Tensor gather_sorted_sum(std::string_view op, const at::Tensor& x, const at::Tensor& by_target,
                              const at::Tensor& by_source, Adjacency graph);

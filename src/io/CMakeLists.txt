@@ -18,6 +18,8 @@ offgrid_family(io_graphs
     graphs/python_dict.cpp
     graphs/tu_dataset.cpp)
 
+offgrid_family(io_atoms HOST atoms/comment_line.cpp atoms/elements.cpp atoms/read_xyz.cpp atoms/write_xyz.cpp)
+
 offgrid_family(io_clouds
   HOST
     clouds/cloud_precision.cpp
@@ -42,7 +44,7 @@ else()
   offgrid_family(io_netcdf HOST netcdf/absent.cpp)
 endif()
 
-offgrid_objects_of(objects io_tensors io_graphs io_clouds io_netcdf)
+offgrid_objects_of(objects io_tensors io_graphs io_atoms io_clouds io_netcdf)
 offgrid_public_library(offgrid_io io ${objects})
 foreach(library offgrid_lzf offgrid_netcdf)
   if(TARGET ${library})

@@ -1,5 +1,6 @@
 offgrid_family(points
   HOST
+    edges/proximity.cpp
     grouping.cpp
     holes.cpp
     layout.cpp
@@ -14,6 +15,7 @@ offgrid_family(points
     sampling.cpp
     search.cpp
   CPU
+    cpu/edges.cpp
     cpu/holes.cpp
     cpu/neighbours.cpp
     cpu/offsets.cpp
@@ -22,6 +24,7 @@ offgrid_family(points
     mlp/cpu/backward.cpp
     mlp/cpu/forward.cpp
   CUDA
+    cuda/edges.cu
     cuda/gather.cu
     cuda/holes.cu
     cuda/offsets.cu

@@ -11,6 +11,8 @@ offgrid_family(training
     loss_scaler.cpp
     optimizer_state.cpp
     prefix_hint.cpp
+    recompute.cpp
+    replay.cpp
     schedule.cpp
     tied.cpp
     weights.cpp)

@@ -106,8 +106,11 @@ PendingLoad::PendingLoad(const torch::nn::Module& model, const io::TensorFile& s
   std::set<std::string> unfilled;
   Names misshapen;
   Names mistyped;
-  const auto take = [&](const std::string& name, const Tensor& value) {
+  const auto take = [&](const std::string& name, const Tensor& given) {
     const Tensor& own = own_.at(name);
+    // As in Python, a scalar may be stored as [1].
+    const bool is_boxed = own.dim() == 0 && given.dim() == 1 && given.numel() == 1;
+    const Tensor value = is_boxed ? given.squeeze(0) : given;
     const auto both = [&] {
       return c10::str(name, " (stored ", describe(value), ", needed ", describe(own), ")");
     };

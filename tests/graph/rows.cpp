@@ -169,8 +169,7 @@ std::vector<OpRow> graph_rows() {
            .samples = attention_samples,
            .bad_inputs = bad_graphs([](T x, T edges, T weight) {
              ops::gather_attention(x, edges, x.sum(2), x.sum(2), weight.unsqueeze(1));
-           }),
-           .has_second_derivative = false},
+           })},
           {.name = "normalize_edges",
            .dtypes = dtypes,
            .samples = normalizing_samples,

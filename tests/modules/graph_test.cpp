@@ -81,16 +81,16 @@ TEST_P(GraphLayers, CachedGcnKeepsItsFirstGraph) {
   EXPECT_TRUE(fails_with([&] { conv(x, loops, leaf({1, 1})); }, {"cached", "gradient"}));
 }
 
-TEST_P(GraphLayers, GatNamesTheFormThatHasASecondDerivative) {
+TEST_P(GraphLayers, GatHasTheSameSecondDerivativeInBothForms) {
   nn::GATConv conv(3, 2);
   conv->to(device());
   const Tensor x = at::randn({4, 3}, device()).requires_grad_();
   const auto twice = [&](const Tensor& y) {
     return gradient(gradient(y.square(), x, true).square(), x);
   };
-  EXPECT_TRUE(
-      fails_with([&] { twice(conv(x, ring())); }, {"second derivative", "forward_with_attention"}));
-  EXPECT_GT(twice(conv->forward_with_attention(x, ring()).y).abs().sum().item<double>(), 0);
+  const Tensor unfused = twice(conv->forward_with_attention(x, ring()).y);
+  EXPECT_GT(unfused.abs().sum().item<double>(), 0);
+  EXPECT_TRUE(close(twice(conv(x, ring())), unfused, 1e-4, 1e-4));
 }
 
 TEST_P(GraphLayers, AgreeWithAPlanACloneAndAutocast) {

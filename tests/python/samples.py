@@ -81,6 +81,30 @@ def layers(channels, statistics):
     return weights, gammas, betas, means, variances, statistics
 
 
+def geometry_samples():
+    x, sets = torch.rand(9, 3), ints(0, 0, 0, 0, 1, 1, 1, 1, 1)
+    yield "radius_graph", (x, 0.7, sets)
+    yield "knn_graph", (torch.rand(9, 5), 2, sets)
+    yield "radius", (x, torch.rand(4, 3), 0.7)
+    yield "knn.edges", (x, torch.rand(4, 3), 2)
+    cell = torch.eye(3).repeat(2, 1, 1)
+    yield "neighbor_list", (x, 0.6, cell, None, sets, 90)
+    yield "cell_volumes", (values(2, 3, 3),)
+    edge_index = torch.randint(9, (2, 11))
+    shifts = torch.randint(-1, 2, (11, 3))
+    for overload, edges in [("", edge_index), (".plan", ops.graph_plan(edge_index, 9))]:
+        yield f"edge_vectors{overload}", (values(9, 3), edges, shifts, values(2, 3, 3), sets)
+        yield f"edge_lengths{overload}", (values(11, 3), edges, 9)
+        heads, rows, features = (values(9, 2, 3), values(9, 2, 3)), values(9, 8), values(11, 4)
+        yield f"edge_dot{overload}", (*heads, edges)
+        yield f"add_edge_ends{overload}", (values(11, 8), rows, values(9, 8), edges)
+        yield f"additive_scores{overload}", (*heads, values(2, 3), edges, features, values(6, 4))
+        yield f"gather_relu_sum{overload}", (rows, features, edges, values(8, 4))
+        yield f"filter_conv{overload}", (rows, features, values(8, 4), edges)
+        vectors = (values(9, 5, 2), features, values(6, 4), values(11, 3))
+        yield f"equivariant_filter_conv{overload}", (*vectors, edges)
+
+
 def point_samples():
     xyz, centres, slots = values(2, 9, 3), values(2, 4, 3), torch.randint(9, (2, 4, 5))
     stack = (values(12, 3), ints(7, 5), values(6, 3), ints(2, 4))
@@ -210,8 +234,12 @@ def voxel_samples():
 # These read sizes from the data, and so are called before a traced model.
 NOT_TRACED = {
     "dynamic_voxelize",
+    "knn.edges",
+    "knn_graph",
     "patch_padding",
     "point_to_voxel",
+    "radius",
+    "radius_graph",
     "strided_map",
     "voxel_grid_sample",
 }
@@ -220,5 +248,5 @@ NOT_TRACED = {
 def all_samples():
     torch.manual_seed(0)
     families = [scatter_samples, graph_samples, point_samples, sphere_samples, attention_samples]
-    families += [decoder_samples, voxel_samples]
+    families += [decoder_samples, voxel_samples, geometry_samples]
     return [sample for family in families for sample in family()]

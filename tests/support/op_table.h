@@ -50,6 +50,7 @@ struct OpRow {
 std::vector<OpRow> indptr_rows();
 std::vector<OpRow> scatter_rows();
 std::vector<OpRow> graph_rows();
+std::vector<OpRow> geometry_rows();
 std::vector<OpRow> point_rows();
 std::vector<OpRow> voxel_rows();
 std::vector<OpRow> sphere_rows();

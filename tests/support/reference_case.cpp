@@ -19,6 +19,16 @@ std::optional<Tensor> ReferenceCase::optional_input(const std::string& name) {
   return file_.tensors.contains("in." + name) ? std::optional(input(name)) : std::nullopt;
 }
 
+Names ReferenceCase::input_names() const {
+  Names names;
+  for (const auto& named : file_.tensors) {
+    if (named.first.starts_with("in.")) {
+      names.push_back(named.first.substr(3));
+    }
+  }
+  return names;
+}
+
 void ReferenceCase::load(torch::nn::Module& module) {
   const at::NoGradGuard no_grad;
   module.to(device_);

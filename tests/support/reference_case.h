@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 
 #include <nlohmann/json.hpp>
@@ -25,6 +26,8 @@ class ReferenceCase {
   // "in.NAME" on the device. It needs a gradient if the file has "grad.NAME".
   Tensor input(const std::string& name);
   std::optional<Tensor> optional_input(const std::string& name);
+  [[nodiscard]] Names input_names() const;
+  [[nodiscard]] at::Device device() const { return device_; }
 
   template <class T>
   [[nodiscard]] T arg(const std::string& name) const {
@@ -54,6 +57,7 @@ class ReferenceCase {
 struct ReferenceFamily {
   std::string main_output;
   std::map<std::string, std::function<ReferenceCase::Outputs(ReferenceCase&)>> ops;
+  std::set<std::string> need_data;  // the ops that read a file under OFFGRID_DATA_DIR
 };
 
 ReferenceFamily scatter_reference();
@@ -62,5 +66,6 @@ ReferenceFamily voxels_reference();
 ReferenceFamily sphere_reference();
 ReferenceFamily attention_reference();
 ReferenceFamily decoder_reference();
+ReferenceFamily geometry_reference();
 
 }  // namespace offgrid::test

@@ -184,11 +184,11 @@ class GATConvImpl : public detail::GraphModule<GATConvImpl, 4> {
 
   /// `x` is [M, in_channels] and `edge_attr` [E, edge_dim]. `x_dst` is [N, channels], if the
   /// targets are other nodes. The result is [N, heads * out_channels], or without `concat` [N,
-  /// out_channels]. It has no second derivative.
+  /// out_channels].
   at::Tensor forward(const at::Tensor& x, const ops::Edges& edges, const at::Tensor& edge_attr = {},
                      const at::Tensor& x_dst = {});
 
-  /// The same in separate steps, which is slower and twice differentiable.
+  /// The same in separate steps, which is slower, with the attention weights.
   GATConvOutput forward_with_attention(const at::Tensor& x, const ops::Edges& edges,
                                        const at::Tensor& edge_attr = {},
                                        const at::Tensor& x_dst = {});
@@ -211,8 +211,6 @@ class GATConvImpl : public detail::GraphModule<GATConvImpl, 4> {
 
   Terms terms_of(const at::Tensor& x, const ops::Edges& edges, const at::Tensor& edge_attr,
                  const at::Tensor& x_dst);
-  [[nodiscard]] at::Tensor with_loop_features(const at::Tensor& edge_attr,
-                                              const ops::SelfLoops& loops) const;
   at::Tensor join_heads(const at::Tensor& heads, const at::Tensor& x_dst);
 };
 TORCH_MODULE(GATConv);
@@ -244,5 +242,36 @@ class GINConvImpl : public detail::GraphModule<GINConvImpl, 2> {
   void register_state();
 };
 TORCH_MODULE(GINConv);
+
+struct GINEConvOptions {
+  TORCH_ARG(double, eps) = 0.0;
+  TORCH_ARG(bool, train_eps) = false;
+  /// Projects edge features of this width to that of the first Linear in `nn`. Without it, they
+  /// must be as wide as the nodes'.
+  TORCH_ARG(std::optional<int64_t>, edge_dim);
+};
+
+/// y[i] = nn((1 + eps) * x_dst[i] + the sum of relu(x[j] + lin(edge_attr[e])) over edges j -> i)
+/// (Hu et al., 2020). State: that of GINConv, and with `edge_dim`, `lin.*`.
+class GINEConvImpl : public detail::GraphModule<GINEConvImpl, 4> {
+ public:
+  explicit GINEConvImpl(Subnetwork nn_, GINEConvOptions options_ = {});
+
+  /// `x` is [M, F] and `edge_attr` [E, edge_dim]. `x_dst` is [N, F], if the targets are other
+  /// nodes.
+  at::Tensor forward(const at::Tensor& x, const ops::Edges& edges, const at::Tensor& edge_attr,
+                     const at::Tensor& x_dst = {});
+  void reset() override;
+  void pretty_print(std::ostream& stream) const override;
+
+  GINEConvOptions options;
+  Subnetwork nn;
+  torch::nn::Linear lin{nullptr};
+  at::Tensor eps;
+
+ private:
+  void register_state();
+};
+TORCH_MODULE(GINEConv);
 
 }  // namespace offgrid::nn

@@ -55,6 +55,10 @@ class GraphPlan {
   [[nodiscard]] IndexPlan by_source() const;
   [[nodiscard]] IndexPlan by_target() const;
 
+  /// The plan in which each edge is a source of its own, and goes to the same target. With it,
+  /// `gather_reduce` and `edge_dot` read features of edges, and not of nodes.
+  [[nodiscard]] GraphPlan from_edges_to_targets() const;
+
   /// For the library's own use.
   explicit GraphPlan(graph::Adjacency adjacency);
   [[nodiscard]] const graph::Adjacency& adjacency() const { return *adjacency_; }
@@ -139,7 +143,8 @@ std::tuple<at::Tensor, at::Tensor> gather_max(
 /// Graph attention in one pass: y[i] = the sum of factor[e] * alpha[e] * x[j], where alpha is the
 /// softmax over the edges into i of leaky_relu(source_score[j] + target_score[i] + edge_score[e]).
 /// `x` is [M, H, C], the scores are [M, H], [N, H] and [E, H], and the result is [N, H, C].
-/// `factor` is [E, H], such as a dropout mask, and gets no gradient. There is no second derivative.
+/// `factor` is [E, H], such as a dropout mask, and gets no gradient. A second derivative is not
+/// fused.
 at::Tensor gather_attention(const at::Tensor& x, const Edges& edges, const at::Tensor& source_score,
                             const at::Tensor& target_score,
                             const std::optional<at::Tensor>& edge_score = std::nullopt,

@@ -37,6 +37,13 @@ enum class FaultKind : uint8_t {
   kCloudOutsideBatch,     // the site in row position has the cloud value, of limit
   kSiteOutsideShape,      // it has the coordinate value, on an axis of limit cells
   kRepeatedSite,          // it equals the one in row value
+  kAtomNotFinite,         // in row position
+  kAtomFarFromCell,       // the one in row position is over limit cells away
+  kSingularCell,          // the periodic vectors of the system at position
+  kThinCell,              // the system at position has over limit images within the cutoff
+  kZeroVolume,            // of the cell at position
+  kListOverflow,          // there are value edges, and room for limit
+  kCoincidentAtoms,       // value and limit, the ends of the edge at position
 };
 
 struct Fault {

@@ -231,6 +231,12 @@ Tensor run_dense_layers(std::string_view op, const Tensor& x, ops::MlpLayers lay
       !std::ranges::all_of(layers, suits_kernels)) {
     return in_plain_ops(x, layers, pool);
   }
+  for (const MlpLayer& layer : layers) {
+    // The dispatcher does not see these writes, which activation checkpointing must not repeat.
+    RECORD_FUNCTION("offgrid::writes",
+                    (std::vector<c10::IValue>{layer.running_mean, layer.running_var,
+                                              layer.num_batches_tracked}));
+  }
   Chain chain{.op = op,
               .x = x,
               .layers = layers.vec(),

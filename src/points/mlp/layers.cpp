@@ -1,7 +1,8 @@
 // What the fused and the dense autograd nodes share.
-#include <torch/csrc/autograd/autograd.h>
+#include <algorithm>
 
 #include "core/launch.h"
+#include "core/unfused.h"
 #include "points/mlp/problem.h"
 
 namespace offgrid::points::mlp {
@@ -36,23 +37,14 @@ ops::MlpLayer without_updates(ops::MlpLayer layer) {
 std::vector<Tensor> differentiate_again(const std::vector<Tensor*>& operands,
                                         c10::function_ref<Tensor()> compute,
                                         const Tensor& gradient) {
-  std::vector<Tensor> leaves;
-  for (Tensor* operand : operands) {
-    // An alias keeps out the paths by which one operand depends on another.
-    if (wants_gradient(*operand)) {
-      leaves.push_back(*operand = operand->alias());
+  std::vector<Tensor> inputs(operands.size());
+  std::ranges::transform(operands, inputs.begin(), [](const Tensor* operand) { return *operand; });
+  return core::unfused_gradients(inputs, gradient, [&](const std::vector<Tensor>& aliases) {
+    for (size_t i = 0; i < operands.size(); ++i) {
+      *operands[i] = aliases[i];
     }
-  }
-  const std::vector<Tensor> gradients =
-      torch::autograd::grad({compute()}, leaves, {gradient}, /*retain_graph=*/true,
-                            /*create_graph=*/true, /*allow_unused=*/true);
-  std::vector<Tensor> results;
-  results.reserve(operands.size());
-  auto next = gradients.begin();
-  for (const Tensor* operand : operands) {
-    results.push_back(wants_gradient(*operand) ? *next++ : Tensor());
-  }
-  return results;
+    return compute();
+  });
 }
 
 std::vector<Tensor> node_arguments(std::string_view op, const std::vector<Tensor*>& operands) {

@@ -1,0 +1,80 @@
+// What interatomic potentials share: from atoms to energies, forces and stress.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string_view>
+
+#include <ATen/core/Tensor.h>
+
+#include "offgrid/ops/neighbor_list.h"
+
+namespace offgrid::models {
+
+/// N atoms in B systems, as ops::neighbor_list takes them. All but the first two may be undefined.
+struct Atoms {
+  at::Tensor z;  ///< int32 or int64 [N]: atomic numbers below 100
+  at::Tensor pos;
+  at::Tensor batch;
+  at::Tensor cell;
+  at::Tensor pbc;
+  /// B, where there is a `batch` but no `cell`. Giving it saves waiting for the device.
+  std::optional<int64_t> batch_size = std::nullopt;
+};
+
+struct PotentialOptions {
+  bool forces = true;
+  bool stress = false;  ///< needs a cell
+  /// A list of these atoms, with the model's cutoff or a larger one. Without it, one is built.
+  std::optional<ops::NeighborList> neighbors = std::nullopt;
+  /// Of the list that is built, so that nothing waits for the device.
+  std::optional<int64_t> capacity = std::nullopt;
+};
+
+/// What was not asked for is undefined.
+struct Prediction {
+  at::Tensor energy;
+  at::Tensor forces;  ///< [N, 3]: -dE/dpos
+  at::Tensor stress;  ///< [B, 3, 3]: the sum of dE/dv (x) v over the edges, over the volume
+};
+
+class Potential {
+ public:
+  virtual ~Potential() = default;
+
+  /// While gradients are on, all three results are differentiable, as training on forces needs.
+  /// Under NoGradGuard or InferenceMode they are not, which is faster. Geometry is computed in
+  /// float32, or in float64 for a float64 model, which is then the dtype of forces and stress. Two
+  /// atoms at one place are an error.
+  Prediction forward(const Atoms& atoms, const PotentialOptions& options = {});
+
+  [[nodiscard]] virtual double cutoff() const = 0;
+
+ protected:
+  struct Geometry {
+    at::Tensor z;
+    at::Tensor indptr;  ///< [B + 1]: where each system's atoms start
+    ops::GraphPlan plan;
+    at::Tensor vectors;  ///< [E, 3]
+    at::Tensor lengths;  ///< [E]
+  };
+
+  explicit Potential(std::string_view name) : name_(name) {}
+
+  /// [B] or [B, 1].
+  virtual at::Tensor energy_of(const Geometry& geometry) = 0;
+  /// A floating buffer that ends in the cutoff. Loaded weights must agree with the config.
+  [[nodiscard]] virtual const at::Tensor& stored_cutoff() const = 0;
+
+ private:
+  void check_stored_cutoff();
+  Geometry geometry_of(const Atoms& atoms, const PotentialOptions& options);
+
+  std::string_view name_;
+  // Reading the buffer waits for the device, so it is done once for each change.
+  std::shared_ptr<std::atomic<uint64_t>> checked_ = std::make_shared<std::atomic<uint64_t>>(0);
+};
+
+}  // namespace offgrid::models

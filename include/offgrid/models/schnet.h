@@ -1,0 +1,55 @@
+// SchNet (Schuett et al., 2017), under PyG's parameter names and without its dipole head.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include <torch/nn/modules/embedding.h>
+
+#include "offgrid/models/potential.h"
+#include "offgrid/nn/atomistic.h"
+#include "offgrid/nn/list_of.h"
+
+namespace offgrid::models {
+
+struct SchNetConfig {
+  int64_t hidden_channels = 128;
+  int64_t num_filters = 128;
+  int64_t num_interactions = 6;
+  int64_t num_gaussians = 50;
+  double cutoff = 10;
+  std::string readout = "add";  ///< or "mean", over a system's atoms
+  /// An atom's energy is multiplied by `std`, and then `mean` is added.
+  double mean = 0;
+  double std = 1;
+  /// [100] or [100, 1], or undefined: an energy for each element, which is added last and trained.
+  at::Tensor atomref = {};  // NOLINT(readability-redundant-member-init)
+};
+
+/// The energy is [B, 1].
+///
+///     Prediction result = SchNet(SchNetConfig{.cutoff = 5})->forward({z, pos});
+class SchNetImpl : public torch::nn::Cloneable<SchNetImpl>, public Potential {
+ public:
+  explicit SchNetImpl(SchNetConfig config_ = {});
+
+  [[nodiscard]] double cutoff() const override { return config.cutoff; }
+  void reset() override;
+
+  SchNetConfig config;
+  torch::nn::Embedding embedding{nullptr};  ///< its row 0 gets no gradient
+  nn::ListOf<nn::SchNetInteraction> interactions;
+  torch::nn::Linear lin1{nullptr};
+  torch::nn::Linear lin2{nullptr};
+  torch::nn::Embedding atomref{nullptr};
+
+ private:
+  at::Tensor energy_of(const Geometry& geometry) override;
+  [[nodiscard]] const at::Tensor& stored_cutoff() const override;
+
+  std::shared_ptr<class Buffers> distance_expansion_;
+};
+TORCH_MODULE(SchNet);
+
+}  // namespace offgrid::models

@@ -1,0 +1,121 @@
+// The layers of interatomic potentials: SchNet's under PyG's parameter names, and PaiNN's under
+// SchNetPack's. All are differentiable to any order. There are N atoms, E edges and F channels.
+// Weights are glorot, and biases zero.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include <torch/nn/cloneable.h>
+#include <torch/nn/modules/container/sequential.h>
+#include <torch/nn/modules/linear.h>
+#include <torch/nn/pimpl.h>
+
+#include "offgrid/ops/graph.h"
+
+namespace offgrid::nn {
+
+/// (1 + cos(pi d / cutoff)) / 2 for each length d below the cutoff, and 0 from there on.
+at::Tensor cosine_envelope(const at::Tensor& lengths, double cutoff);
+
+/// [E, K]: exp(-((d - centre) / width)^2 / 2), for `centres` [K] and `widths` [K] or [1].
+at::Tensor gaussian_basis(const at::Tensor& lengths, const at::Tensor& centres,
+                          const at::Tensor& widths);
+
+/// softplus(x) - log 2.
+at::Tensor shifted_softplus(const at::Tensor& x);
+
+torch::nn::Linear dense_layer(int64_t in_channels, int64_t out_channels, bool has_bias = true);
+
+/// Linear `0`, SiLU and Linear `1`.
+class DenseNetImpl : public torch::nn::Cloneable<DenseNetImpl> {
+ public:
+  DenseNetImpl(int64_t in_channels, int64_t hidden_channels, int64_t out_channels);
+
+  at::Tensor forward(const at::Tensor& x);
+  void reset() override;
+
+  torch::nn::Linear first;
+  torch::nn::Linear second;
+};
+TORCH_MODULE(DenseNet);
+
+struct SchNetLayerOptions {
+  int64_t channels = 128;
+  int64_t num_filters = 128;
+  int64_t num_gaussians = 50;
+};
+
+/// lin2(the sum of nn(basis[e]) * envelope[e] * lin1(x[j])). State: `lin1.weight`, `lin2.*`, and
+/// `nn.0.*` and `nn.2.*`, with a shifted softplus between them.
+class CFConvImpl : public torch::nn::Cloneable<CFConvImpl> {
+ public:
+  explicit CFConvImpl(SchNetLayerOptions options_ = {});
+
+  /// `x` is [N, channels], `basis` [E, num_gaussians] and `envelope` [E].
+  at::Tensor forward(const at::Tensor& x, const ops::Edges& edges, const at::Tensor& basis,
+                     const at::Tensor& envelope);
+  void reset() override;
+
+  SchNetLayerOptions options;
+  torch::nn::Linear lin1{nullptr};
+  torch::nn::Linear lin2{nullptr};
+  torch::nn::Sequential nn{nullptr};
+};
+TORCH_MODULE(CFConv);
+
+/// What SchNet adds to its atoms: lin(shifted_softplus(conv(x))). `conv.nn` is stored as `mlp` too.
+class SchNetInteractionImpl : public torch::nn::Cloneable<SchNetInteractionImpl> {
+ public:
+  explicit SchNetInteractionImpl(SchNetLayerOptions options_ = {});
+
+  at::Tensor forward(const at::Tensor& x, const ops::Edges& edges, const at::Tensor& basis,
+                     const at::Tensor& envelope);
+  void reset() override;
+  std::shared_ptr<Module> clone(
+      const std::optional<at::Device>& device = std::nullopt) const override;
+
+  SchNetLayerOptions options;
+  CFConv conv{nullptr};
+  torch::nn::Linear lin{nullptr};
+};
+TORCH_MODULE(SchNetInteraction);
+
+struct PaiNNFeatures {
+  at::Tensor q;   ///< [N, F]
+  at::Tensor mu;  ///< [N, 3, F], or undefined for zeros
+};
+
+/// PaiNN's message, added to the features. State: `interatomic_context_net.*`.
+class PaiNNInteractionImpl : public torch::nn::Cloneable<PaiNNInteractionImpl> {
+ public:
+  explicit PaiNNInteractionImpl(int64_t channels_);
+
+  /// The filters are `weight` [3 F, K] times `basis` [E, K]. `direction` is [E, 3].
+  PaiNNFeatures forward(const PaiNNFeatures& features, const ops::Edges& edges,
+                        const at::Tensor& basis, const at::Tensor& weight,
+                        const at::Tensor& direction);
+  void reset() override;
+
+  int64_t channels;
+  DenseNet interatomic_context_net{nullptr};
+};
+TORCH_MODULE(PaiNNInteraction);
+
+/// PaiNN's update of each atom. State: `intraatomic_context_net.*`, `mu_channel_mix.weight`.
+class PaiNNMixingImpl : public torch::nn::Cloneable<PaiNNMixingImpl> {
+ public:
+  explicit PaiNNMixingImpl(int64_t channels_, double epsilon_ = 1e-8);
+
+  PaiNNFeatures forward(const PaiNNFeatures& features);
+  void reset() override;
+
+  int64_t channels;
+  double epsilon;
+  DenseNet intraatomic_context_net{nullptr};
+  torch::nn::Linear mu_channel_mix{nullptr};
+};
+TORCH_MODULE(PaiNNMixing);
+
+}  // namespace offgrid::nn

@@ -1,0 +1,158 @@
+#include "offgrid/nn/atomistic.h"
+
+#include <numbers>
+#include <vector>
+
+#include <ATen/ATen.h>
+#include <torch/nn/modules/container/functional.h>
+
+#include "offgrid/ops/messages.h"
+
+#include "parts.h"
+
+namespace offgrid::nn {
+
+using at::Tensor;
+using torch::nn::Linear;
+
+Tensor cosine_envelope(const Tensor& lengths, double cutoff) {
+  return ((lengths.clamp_max(cutoff) * (std::numbers::pi / cutoff)).cos() + 1) / 2;
+}
+
+Tensor gaussian_basis(const Tensor& lengths, const Tensor& centres, const Tensor& widths) {
+  // e^-40 is below float64's rounding, and the subnormal numbers beyond it are slow on a CPU.
+  constexpr double kLowest = -40;
+  const Tensor scale = -0.5 / widths.to(lengths.scalar_type()).square();
+  return ((lengths.unsqueeze(1) - centres).square() * scale).clamp_min(kLowest).exp();
+}
+
+Tensor shifted_softplus(const Tensor& x) { return at::softplus(x) - std::numbers::ln2; }
+
+Linear dense_layer(int64_t in_channels, int64_t out_channels, bool has_bias) {
+  detail::check_positive("dense_layer", "in_channels", in_channels);
+  detail::check_positive("dense_layer", "out_channels", out_channels);
+  Linear linear(torch::nn::LinearOptions(in_channels, out_channels).bias(has_bias));
+  linear->weight.detach().copy_(detail::glorot(linear->weight.sizes()));
+  if (has_bias) {
+    linear->bias.detach().zero_();
+  }
+  return linear;
+}
+
+DenseNetImpl::DenseNetImpl(int64_t in_channels, int64_t hidden_channels, int64_t out_channels)
+    : first(register_module("0", dense_layer(in_channels, hidden_channels))),
+      second(register_module("1", dense_layer(hidden_channels, out_channels))) {}
+
+void DenseNetImpl::reset() {
+  const int64_t hidden = first->options.out_features();
+  first = register_module("0", dense_layer(first->options.in_features(), hidden));
+  second = register_module("1", dense_layer(hidden, second->options.out_features()));
+}
+
+Tensor DenseNetImpl::forward(const Tensor& x) { return second(at::silu(first(x))); }
+
+CFConvImpl::CFConvImpl(SchNetLayerOptions options_) : options(options_) { CFConvImpl::reset(); }
+
+void CFConvImpl::reset() {
+  const auto [channels, filters, gaussians] = options;
+  lin1 = register_module("lin1", dense_layer(channels, filters, /*has_bias=*/false));
+  lin2 = register_module("lin2", dense_layer(filters, channels));
+  nn = register_module("nn", torch::nn::Sequential(dense_layer(gaussians, filters),
+                                                   torch::nn::Functional(shifted_softplus),
+                                                   dense_layer(filters, filters)));
+}
+
+// The filter network's last Linear is the convolution's weight. Its bias weighs each edge by the
+// envelope alone.
+Tensor CFConvImpl::forward(const Tensor& x, const ops::Edges& edges, const Tensor& basis,
+                           const Tensor& envelope) {
+  constexpr std::string_view kLayer = "CFConv";
+  const detail::LayerInputs in(kLayer, {x, edges, basis, {}},
+                               {options.channels, options.channels, options.num_gaussians},
+                               nullptr);
+  TORCH_CHECK(basis.defined() && envelope.dim() == 1 && envelope.size(0) == edges.size(), kLayer,
+              ": it needs a basis [E, K] and an envelope [E], for ", edges.size(), " edges");
+  auto& first = nn->at<torch::nn::LinearImpl>(0);
+  const auto& last = nn->at<torch::nn::LinearImpl>(2);
+  const Tensor hidden = shifted_softplus(first.forward(in.features.to(first.weight.scalar_type())));
+  const Tensor sent = lin1(x);
+  const Tensor sums =
+      ops::filter_conv(sent, hidden * envelope.unsqueeze(1), last.weight, in.plan) +
+      ops::gather_reduce(sent, in.plan, envelope) * last.bias.to(sent.scalar_type());
+  return lin2(sums);
+}
+
+SchNetInteractionImpl::SchNetInteractionImpl(SchNetLayerOptions options_) : options(options_) {
+  SchNetInteractionImpl::reset();
+}
+
+void SchNetInteractionImpl::reset() {
+  conv = CFConv(options);
+  register_module("mlp", conv->nn);
+  register_module("conv", conv);
+  lin = register_module("lin", dense_layer(options.channels, options.channels));
+}
+
+// Cloning `conv` gives it a filter network of its own.
+std::shared_ptr<torch::nn::Module> SchNetInteractionImpl::clone(
+    const std::optional<at::Device>& device) const {
+  std::shared_ptr<Module> copy = Cloneable::clone(device);
+  copy->replace_module("mlp", copy->as<SchNetInteractionImpl>()->conv->nn);
+  return copy;
+}
+
+Tensor SchNetInteractionImpl::forward(const Tensor& x, const ops::Edges& edges, const Tensor& basis,
+                                      const Tensor& envelope) {
+  return lin(shifted_softplus(conv(x, edges, basis, envelope)));
+}
+
+PaiNNInteractionImpl::PaiNNInteractionImpl(int64_t channels_) : channels(channels_) {
+  PaiNNInteractionImpl::reset();
+}
+
+void PaiNNInteractionImpl::reset() {
+  interatomic_context_net =
+      register_module("interatomic_context_net", DenseNet(channels, channels, 3 * channels));
+}
+
+PaiNNFeatures PaiNNInteractionImpl::forward(const PaiNNFeatures& features, const ops::Edges& edges,
+                                            const Tensor& basis, const Tensor& weight,
+                                            const Tensor& direction) {
+  const auto& [q, mu] = features;
+  detail::check_nodes("PaiNNInteraction", "q", q, channels);
+  const std::vector<Tensor> context =
+      interatomic_context_net(q).unflatten(1, {3, channels}).split_with_sizes({2, 1}, 1);
+  const Tensor sent = mu.defined() ? at::cat({context[0], context[1] * mu}, 1)
+                                   : at::constant_pad_nd(context[0], {0, 0, 0, 3});
+  const std::vector<Tensor> sums =
+      ops::equivariant_filter_conv(sent, basis, weight, direction, edges)
+          .split_with_sizes({1, 3}, 1);
+  return {q + sums[0].squeeze(1), mu.defined() ? mu + sums[1] : sums[1].contiguous()};
+}
+
+PaiNNMixingImpl::PaiNNMixingImpl(int64_t channels_, double epsilon_)
+    : channels(channels_), epsilon(epsilon_) {
+  PaiNNMixingImpl::reset();
+}
+
+void PaiNNMixingImpl::reset() {
+  intraatomic_context_net =
+      register_module("intraatomic_context_net", DenseNet(2 * channels, channels, 3 * channels));
+  mu_channel_mix =
+      register_module("mu_channel_mix", dense_layer(channels, 2 * channels, /*has_bias=*/false));
+}
+
+PaiNNFeatures PaiNNMixingImpl::forward(const PaiNNFeatures& features) {
+  const Tensor& q = features.q;
+  detail::check_nodes("PaiNNMixing", "q", q, channels);
+  const Tensor mu = features.mu.defined() ? features.mu : q.new_zeros({q.size(0), 3, channels});
+  // Epsilon would vanish in float16.
+  const at::ScalarType wide = at::promote_types(q.scalar_type(), at::kFloat);
+  const std::vector<Tensor> mixed = mu_channel_mix(mu).to(wide).chunk(2, 2);
+  const Tensor norms = ((mixed[0] * mixed[0]).sum(1) + epsilon).sqrt().to(q.scalar_type());
+  const std::vector<Tensor> context = intraatomic_context_net(at::cat({q, norms}, 1)).chunk(3, 1);
+  return {at::addcmul(q + context[0], context[2], (mixed[0] * mixed[1]).sum(1)).to(q.scalar_type()),
+          at::addcmul(mu, context[1].unsqueeze(1), mixed[1]).to(q.scalar_type())};
+}
+
+}  // namespace offgrid::nn

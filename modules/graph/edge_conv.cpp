@@ -1,0 +1,161 @@
+// The first Linear [A, B] of an edge is (A - B) x[i] + B x[j]. If all that follows is monotone in
+// each channel, the largest message is that of the largest, or smallest, B x[j].
+#include "offgrid/nn/edge_conv.h"
+
+#include <typeinfo>
+#include <utility>
+
+#include <ATen/ATen.h>
+#include <torch/nn/modules/activation.h>
+#include <torch/nn/modules/batchnorm.h>
+#include <torch/nn/modules/container/sequential.h>
+
+#include "offgrid/ops/scatter.h"
+
+#include "common/batch_norm.h"
+#include "parts.h"
+
+namespace offgrid::nn {
+namespace {
+
+using at::Tensor;
+
+constexpr std::string_view kEdgeConv = "EdgeConv";
+
+// A subclass may do anything, so only the type itself counts.
+template <class Impl>
+Impl* exactly(torch::nn::Module& module) {
+  return typeid(module) == typeid(Impl) ? module.as<Impl>() : nullptr;
+}
+
+bool never_falls(torch::nn::Module& module) {
+  const auto* leaky = exactly<torch::nn::LeakyReLUImpl>(module);
+  return (leaky != nullptr && leaky->options.negative_slope() >= 0) ||
+         exactly<torch::nn::ReLUImpl>(module) != nullptr ||
+         exactly<torch::nn::TanhImpl>(module) != nullptr ||
+         exactly<torch::nn::SigmoidImpl>(module) != nullptr;
+}
+
+struct MonotoneNetwork {
+  torch::nn::LinearImpl* linear = nullptr;
+  torch::nn::BatchNorm1dImpl* norm = nullptr;
+  torch::nn::AnyModule* activation = nullptr;
+
+  static std::optional<MonotoneNetwork> of(torch::nn::Module& module) {
+    auto* const layers = exactly<torch::nn::SequentialImpl>(module);
+    if (layers == nullptr || layers->is_empty()) {
+      return std::nullopt;
+    }
+    auto next = layers->begin();
+    MonotoneNetwork network{.linear = exactly<torch::nn::LinearImpl>(*(next++)->ptr())};
+    if (next != layers->end()) {
+      network.norm = exactly<torch::nn::BatchNorm1dImpl>(*next->ptr());
+      next += network.norm != nullptr ? 1 : 0;
+    }
+    if (next != layers->end() && never_falls(*next->ptr())) {
+      network.activation = &*next++;
+    }
+    return network.linear != nullptr && next == layers->end() ? std::optional(network)
+                                                              : std::nullopt;
+  }
+};
+
+// The mean and variance over the edges of own[i] + sent[j]. The two often nearly cancel, so this is
+// in float64.
+std::pair<Tensor, Tensor> edge_moments(const Tensor& own, const Tensor& sent,
+                                       const ops::GraphPlan& plan, const Tensor& in_degrees) {
+  const Tensor in_shares = in_degrees.to(at::kDouble) / in_degrees.sum();
+  const Tensor out_shares = plan.by_source().indptr().diff().to(at::kDouble) / in_degrees.sum();
+  // A node without edges has no say, whatever it holds.
+  const auto centred = [](const Tensor& rows, const Tensor& shares) {
+    const Tensor wide = at::where(shares.unsqueeze(1) > 0, rows.to(at::kDouble), 0);
+    const Tensor mean = shares.matmul(wide);
+    return std::pair(wide - mean, mean);
+  };
+  const auto [p, own_mean] = centred(own, in_shares);
+  const auto [q, sent_mean] = centred(sent, out_shares);
+  const Tensor variance = in_shares.matmul(p * (p + 2 * ops::gather_reduce(q, plan, {}, "mean"))) +
+                          out_shares.matmul(q.square());
+  return {own_mean + sent_mean, variance.clamp_min(0)};
+}
+
+Tensor normalised_max(const torch::nn::BatchNorm1dImpl& norm, const Tensor& own, const Tensor& sent,
+                      const ops::GraphPlan& plan, const Tensor& degrees) {
+  TORCH_CHECK(norm.options.num_features() == own.size(1), kEdgeConv, ": BatchNorm1d has ",
+              norm.options.num_features(), " features, but the Linear before it gives ",
+              own.size(1));
+  ops::MlpLayer state;
+  use_norm(state, norm);
+  Tensor mean = state.running_mean;
+  Tensor variance = state.running_var;
+  if (state.statistics == ops::MlpLayer::Statistics::kBatch) {
+    TORCH_CHECK(plan.num_edges() > 1, kEdgeConv, ": BatchNorm1d needs more than one edge to train");
+    std::tie(mean, variance) = edge_moments(own, sent, plan, degrees);
+    if (norm.is_training() && norm.running_mean.defined()) {
+      const at::NoGradGuard no_gradient;
+      const Tensor count = degrees.sum().to(at::kDouble);
+      // As libtorch's own update, this leaves the buffers' version alone.
+      const auto update = [&](const Tensor& running, const Tensor& value) {
+        running.variable_data().lerp_(value.to(running.scalar_type()), state.momentum);
+      };
+      update(norm.running_mean, mean);
+      update(norm.running_var, variance * (count / (count - 1)));
+      norm.num_batches_tracked.add_(1);
+    }
+  }
+  const at::ScalarType dtype = at::promote_types(own.scalar_type(), at::kFloat);
+  Tensor scale = (variance.to(dtype) + state.eps).rsqrt();
+  scale = state.gamma.defined() ? scale * state.gamma : scale;
+  const Tensor y =
+      at::addcmul(ops::gather_reduce(sent * scale, plan, {}, "max"), own - mean.to(dtype), scale);
+  return (state.beta.defined() ? y + state.beta : y).to(own.scalar_type());
+}
+
+Tensor largest_message(const MonotoneNetwork& network, const Tensor& x, const Tensor& targets,
+                       const ops::GraphPlan& plan) {
+  TORCH_CHECK(network.linear->options.in_features() == 2 * x.size(1), kEdgeConv, ": nn takes ",
+              network.linear->options.in_features(), " channels, but an edge has 2 x ", x.size(1));
+  const std::vector<Tensor> blocks = network.linear->weight.chunk(2, 1);
+  const Tensor own = at::linear(targets, blocks[0] - blocks[1], network.linear->bias);
+  const Tensor sent = at::linear(x, blocks[1]);
+  const Tensor degrees = plan.by_target().indptr().diff();
+  Tensor y = network.norm != nullptr ? normalised_max(*network.norm, own, sent, plan, degrees)
+                                     : own + ops::gather_reduce(sent, plan, {}, "max");
+  y = network.activation != nullptr ? network.activation->forward(y) : y;
+  return at::where(degrees.unsqueeze(1) > 0, y, 0);
+}
+
+}  // namespace
+
+EdgeConvImpl::EdgeConvImpl(Subnetwork nn_, std::string aggr_)
+    : nn(std::move(nn_)), aggr(std::move(aggr_)) {
+  TORCH_CHECK(!nn.empty(), kEdgeConv, ": nn must be a module, but is empty");
+  TORCH_CHECK(aggr == "max" || aggr == "sum" || aggr == "add" || aggr == "mean", kEdgeConv,
+              ": aggr must be max, sum or mean, but is '", aggr, "'");
+  register_module("nn", nn.module());
+}
+
+// clone() calls this on a copy that still shares the original's subnetwork.
+void EdgeConvImpl::reset() {
+  nn = nn.clone();
+  register_module("nn", nn.module());
+}
+
+Tensor EdgeConvImpl::forward(const Tensor& x, const ops::Edges& edges, const Tensor& x_dst) {
+  TORCH_CHECK(x.dim() == 2, kEdgeConv, ": x must be [nodes, channels], but has shape ", x.sizes());
+  const detail::LayerInputs in(kEdgeConv, {x, edges, {}, x_dst}, {x.size(1), x.size(1)}, nullptr);
+  if (const auto network = MonotoneNetwork::of(*nn.module());
+      network.has_value() && aggr == "max" && in.plan.num_edges() > 0) {
+    return largest_message(*network, x, in.targets, in.plan);
+  }
+  const Tensor centres = ops::gather_groups(in.targets, in.plan.by_target(), 0);
+  const Tensor offsets = ops::gather_groups(x, in.plan.by_source(), 0) - centres;
+  return ops::scatter(nn(at::cat({centres, offsets}, 1)), in.plan.by_target(), 0, std::nullopt,
+                      std::nullopt, aggr);
+}
+
+void EdgeConvImpl::pretty_print(std::ostream& stream) const {
+  stream << "offgrid::nn::EdgeConv(aggr=" << aggr << ")";
+}
+
+}  // namespace offgrid::nn

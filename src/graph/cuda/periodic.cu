@@ -1,0 +1,2 @@
+#include "core/kernel/cuda/for_each.cuh"
+#include "graph/periodic/instances.h"

@@ -1,0 +1,237 @@
+// One primitive gives every partial derivative of the form in kernels.h, and is its own backward
+// pass.
+#include <array>
+
+#include <ATen/ATen.h>
+
+#include "offgrid/ops/messages.h"
+
+#include "core/op.h"
+#include "core/precision.h"
+#include "core/saved.h"
+#include "graph/arguments.h"
+#include "graph/by_name.h"
+#include "graph/filter/kernels.h"
+#include "graph/pack_launches.h"
+
+namespace offgrid::graph {
+namespace {
+
+using at::Tensor;
+using core::AutogradContext;
+using core::variable_list;
+using MaybeTensor = const std::optional<Tensor>&;
+
+enum FilterOperand : uint8_t { kSourceRows, kTargetRows, kBasis, kFilterWeight, kDirection };
+using FilterOperands = std::array<Tensor, 5>;
+
+std::string_view filter_op(bool is_equivariant) {
+  return is_equivariant ? "equivariant_filter_conv" : "filter_conv";
+}
+
+template <class Coupling, class A>
+Tensor run_filter_kernel(const FilterOperands& in, const Adjacency& graph, int64_t unknown,
+                         bool only_directed, core::SizesRef sizes) {
+  const std::string_view op = filter_op(Coupling::kFilters > 1);
+  const Tensor& rows = in[unknown == kSourceRows ? kTargetRows : kSourceRows];
+  const int64_t channels = rows.size(2);
+  const int64_t width = Coupling::kFilters * channels;
+  const FilterForm<Coupling, A> form{channels,
+                                     input_as<A>(in[kSourceRows]),
+                                     input_as<A>(in[kTargetRows]),
+                                     projection_of<A>(in[kBasis], in[kFilterWeight], width),
+                                     input_as<A>(in[kDirection]),
+                                     only_directed};
+  if (unknown == kBasis) {
+    return feature_gradient(op, graph, in[kFilterWeight], form);
+  }
+  if (unknown == kFilterWeight) {
+    return weight_gradient(op, graph, in[kBasis], width, form);
+  }
+  Tensor out = core::allocate(sizes, rows.scalar_type(), rows.device());
+  const int64_t cost = Coupling::kFilters * (1 + form.filters.depth);
+  if (unknown == kTargetRows) {
+    launch_row_sums(op, graph, channels, cost,
+                    FilterSum<Coupling, A, false>{form, core::output_as<A>(out)});
+  } else if (unknown == kSourceRows) {
+    launch_row_sums(op, graph.reversed(), channels, cost,
+                    FilterSum<Coupling, A, true>{form, core::output_as<A>(out)});
+  } else if constexpr (std::is_same_v<Coupling, EquivariantCoupling>) {
+    core::Launch(op, rows.device())(kernel::ForEachPack<DirectionGradient<A>>{
+        kernel::ceil_div<int64_t>(out.size(0), kDirectionEdges),
+        {graph.ends(), out.size(0), form, core::output_as<A>(out)},
+        channels * cost});
+  }
+  return out;
+}
+
+// The derivative by the operand `unknown`, which is absent. Channels are whole packs, and `weight`
+// is [K, filters x channels].
+Tensor filter_derivative(MaybeTensor x, MaybeTensor g, MaybeTensor basis, MaybeTensor weight,
+                         MaybeTensor direction, const segment::PackedGrouping& packed,
+                         bool is_equivariant, int64_t unknown, bool only_directed) {
+  const std::string_view op = filter_op(is_equivariant);
+  FilterOperands in{core::dense(x), core::dense(g), core::dense(basis), core::dense(weight),
+                    core::dense(direction)};
+  const int64_t count = is_equivariant ? 5 : 4;
+  for (int64_t i = 0; i < std::ssize(in); ++i) {
+    TORCH_CHECK(kernel::in_range(unknown, count) && in[i].defined() == (i != unknown && i < count),
+                op, ": exactly the operand ", unknown, " must be absent");
+  }
+  const Tensor rows = in[unknown == kSourceRows ? kTargetRows : kSourceRows];
+  const Adjacency graph = Adjacency::unpack(op, packed, rows);
+  const at::ScalarType dtype = core::sum_dtype(rows.scalar_type());
+  const int64_t channels = core::fixed_size(rows, -1);
+  check_whole_packs(op, channels);
+  const SymInt depth = unknown == kBasis ? in[kFilterWeight].sym_size(0) : in[kBasis].sym_size(-1);
+  using Vector = EquivariantCoupling;
+  const std::array<core::Sizes, 5> sizes{
+      core::Sizes{graph.sources(), is_equivariant ? Vector::kSources : 1, channels},
+      core::Sizes{graph.targets(), is_equivariant ? Vector::kTargets : 1, channels},
+      core::Sizes{graph.edges(), depth},
+      core::Sizes{depth, (is_equivariant ? Vector::kFilters : 1) * channels},
+      core::Sizes{graph.edges(), 3}};
+  for (size_t i = 0; i < in.size(); ++i) {
+    in[i] = pack_operand(op, "an operand", in[i], sizes[i], dtype, rows);
+  }
+  if (rows.is_meta()) {
+    return core::allocate(sizes[unknown], dtype, rows.device());
+  }
+  const auto run = [&]<class Coupling>(Coupling) {
+    return (dtype == at::kDouble ? run_filter_kernel<Coupling, double>
+                                 : run_filter_kernel<Coupling, float>)(in, graph, unknown,
+                                                                       only_directed,
+                                                                       sizes[unknown]);
+  };
+  return is_equivariant ? run(EquivariantCoupling{}) : run(ScalarCoupling{});
+}
+
+struct FilterCall {
+  Adjacency graph;
+  bool is_equivariant;
+  int64_t unknown;
+  bool only_directed;
+
+  [[nodiscard]] Tensor operator()(const FilterOperands& in) const {
+    const auto given = [&](int64_t i) { return core::if_defined(i == unknown ? Tensor() : in[i]); };
+    return core::call<filter_derivative>(given(0), given(1), given(2), given(3), given(4),
+                                         graph.pack(), is_equivariant, unknown, only_directed);
+  }
+};
+
+struct FilterDerivative : core::Function<FilterDerivative> {
+  static Tensor forward(AutogradContext* context, MaybeTensor x, MaybeTensor g, MaybeTensor basis,
+                        MaybeTensor weight, MaybeTensor direction,
+                        const segment::PackedGrouping& packed, bool is_equivariant, int64_t unknown,
+                        bool only_directed) {
+    Tensor out = core::below<filter_derivative>(x, g, basis, weight, direction, packed,
+                                                is_equivariant, unknown, only_directed);
+    core::Saved<FilterCall>::put(
+        context, {Adjacency::unpack(filter_op(is_equivariant), packed, out), is_equivariant,
+                  unknown, only_directed});
+    context->save_for_backward({x.value_or(Tensor()), g.value_or(Tensor()),
+                                basis.value_or(Tensor()), weight.value_or(Tensor()),
+                                direction.value_or(Tensor())});
+    return out;
+  }
+
+  // The result times its cotangent is the form again, with the cotangent as the missing operand.
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    FilterCall call = core::Saved<FilterCall>::get(context);
+    const variable_list saved = context->get_saved_variables();
+    FilterOperands in;
+    std::ranges::copy(saved, in.begin());
+    in[call.unknown] = grads[0];
+    call.only_directed = call.only_directed || call.unknown == kDirection;
+    variable_list gradients = core::leading_gradients(filter_derivative, {});
+    size_t input = 0;  // autograd counts only those that are there
+    for (call.unknown = 0; call.unknown < std::ssize(saved); ++call.unknown) {
+      if (saved[call.unknown].defined() && context->needs_input_grad(input++)) {
+        gradients[call.unknown] = call(in);
+      }
+    }
+    return gradients;
+  }
+};
+
+// `direction` is undefined for the scalar form.
+Tensor convolve_filters(const Tensor& x, const Tensor& basis, const Tensor& weight,
+                        const Tensor& direction, bool is_equivariant, const ops::Edges& edges,
+                        const core::OptionalSize& num_targets) {
+  const std::string_view op = filter_op(is_equivariant);
+  core::check_floating(op, "x", x);
+  if (is_equivariant) {
+    core::check_shape(op, "x", x, {-1, EquivariantCoupling::kSources, -1}, "[M, 5, F]");
+  } else {
+    core::check_shape(op, "x", x, {-1, -1}, "[M, F]");
+  }
+  const ops::GraphPlan plan = edges.plan(op, x.sym_size(0), num_targets);
+  const int64_t channels = core::fixed_size(x, -1);
+  const int64_t filters = is_equivariant ? EquivariantCoupling::kFilters : 1;
+  const auto wide = [&](std::string_view name, const Tensor& tensor, core::SizesRef sizes,
+                        std::string_view shape) {
+    return in_sum_dtype(op, name, tensor, sizes, shape, x);
+  };
+  FilterOperands in;
+  in[kBasis] = wide("basis", basis, {plan.adjacency().edges(), -1}, "[E, K]");
+  const int64_t depth = core::fixed_size(basis, 1);
+  const Tensor by_filter =
+      wide("weight", weight, {filters * channels, depth}, is_equivariant ? "[3 F, K]" : "[F, K]")
+          .t()
+          .reshape({depth, filters, channels});
+  in[kFilterWeight] = padded_channels(by_filter).flatten(1).contiguous();
+  if (is_equivariant) {
+    in[kDirection] = wide("direction", direction, {plan.adjacency().edges(), 3}, "[E, 3]");
+  }
+  in[kSourceRows] =
+      padded_channels((is_equivariant ? x : x.unsqueeze(1)).to(core::sum_dtype(x.scalar_type())));
+  const Tensor y = FilterCall{plan.adjacency(), is_equivariant, kTargetRows, false}(in);
+  return first_channels(is_equivariant ? y : y.squeeze(1), channels).to(x.scalar_type());
+}
+
+TORCH_LIBRARY_FRAGMENT(offgrid, library) {
+  core::define<filter_derivative, FilterDerivative>(
+      library,
+      "_filter_derivative(Tensor? x, Tensor? g, Tensor? basis, Tensor? weight, Tensor? direction, "
+      "Tensor?[] graph, bool is_equivariant, int unknown, bool only_directed) -> Tensor");
+  for_list_and_plan([&]<class Keys>(std::type_identity<Keys>, const Overload& overload) {
+    constexpr std::string_view kTargets = "SymInt? num_targets=None";
+    core::define_composite(
+        library,
+        overload.schema(filter_op(false), "Tensor x, Tensor basis, Tensor weight", kTargets),
+        [](const Tensor& x, const Tensor& basis, const Tensor& weight, Keys edges,
+           core::OptionalSize targets) {
+          return convolve_filters(x, basis, weight, {}, false, edges_of(filter_op(false), edges, x),
+                                  targets);
+        });
+    core::define_composite(
+        library,
+        overload.schema(filter_op(true), "Tensor x, Tensor basis, Tensor weight, Tensor direction",
+                        kTargets),
+        [](const Tensor& x, const Tensor& basis, const Tensor& weight, const Tensor& direction,
+           Keys edges, core::OptionalSize targets) {
+          return convolve_filters(x, basis, weight, direction, true,
+                                  edges_of(filter_op(true), edges, x), targets);
+        });
+  });
+}
+
+}  // namespace
+}  // namespace offgrid::graph
+
+namespace offgrid::ops {
+
+using at::Tensor;
+
+Tensor filter_conv(const Tensor& x, const Tensor& basis, const Tensor& weight, const Edges& edges,
+                   std::optional<int64_t> num_targets) {
+  return graph::convolve_filters(x, basis, weight, {}, false, edges, num_targets);
+}
+
+Tensor equivariant_filter_conv(const Tensor& x, const Tensor& basis, const Tensor& weight,
+                               const Tensor& direction, const Edges& edges,
+                               std::optional<int64_t> num_targets) {
+  return graph::convolve_filters(x, basis, weight, direction, true, edges, num_targets);
+}
+
+}  // namespace offgrid::ops

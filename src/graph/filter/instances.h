@@ -1,0 +1,27 @@
+// The filter kernels, for the device whose for_each was included before.
+#pragma once
+
+#include "graph/filter/kernels.h"
+
+namespace offgrid::kernel {
+
+#define OFFGRID_FOR_COUPLING(Coupling, A)                                                       \
+  template void run(const ForEachPack<graph::RowSums<graph::FilterSum<Coupling, A, false>>>&,   \
+                    const DeviceContext&);                                                      \
+  template void run(const ForEachPack<graph::RowSums<graph::FilterSum<Coupling, A, true>>>&,    \
+                    const DeviceContext&);                                                      \
+  template void run(const ForEachPack<graph::FeatureGradient<graph::FilterForm<Coupling, A>>>&, \
+                    const DeviceContext&);                                                      \
+  template void run(const ForEachPack<graph::WeightGradient<graph::FilterForm<Coupling, A>>>&,  \
+                    const DeviceContext&);
+
+OFFGRID_FOR_COUPLING(graph::ScalarCoupling, float)
+OFFGRID_FOR_COUPLING(graph::ScalarCoupling, double)
+OFFGRID_FOR_COUPLING(graph::EquivariantCoupling, float)
+OFFGRID_FOR_COUPLING(graph::EquivariantCoupling, double)
+#undef OFFGRID_FOR_COUPLING
+
+template void run(const ForEachPack<graph::DirectionGradient<float>>&, const DeviceContext&);
+template void run(const ForEachPack<graph::DirectionGradient<double>>&, const DeviceContext&);
+
+}  // namespace offgrid::kernel

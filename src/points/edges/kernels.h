@@ -1,0 +1,156 @@
+// Kernels that turn searches into edge lists, and the search in more than three dimensions.
+#pragma once
+
+#include <cstdint>
+
+#include "core/kernel/dtype.h"
+#include "core/kernel/for_each.h"
+#include "core/kernel/heap.h"
+
+namespace offgrid::points {
+
+template <class T>
+struct Candidate {
+  T distance;
+  int row;
+
+  OFFGRID_KERNEL_FN bool operator<(const Candidate& other) const {
+    return distance < other.distance || (distance == other.distance && row < other.row);
+  }
+};
+
+// An exhaustive search. An item is a centre, which measures kPacks packs of its set's points at
+// once. It sums squared differences, since x^2 + y^2 - 2xy loses points far from the origin.
+template <class T>
+struct ScanSet {
+  static constexpr int kPacks = 4;
+  static constexpr int kStep = kPacks * kernel::kPackLanes;
+
+  int64_t dimensions;
+  int slots;
+  bool is_nearest;       // else it keeps the first points within the radius
+  T squared_radius;      // infinite for the nearest
+  const T* points;       // [rows / kStep, dimensions, kStep]
+  const T* centres;      // [centres, dimensions]
+  const int64_t* spans;  // [centres, 2]: the first row of each centre's set, and its end
+  int64_t rows;
+  Candidate<T>* kept;  // workspace, [centres, slots]
+  int* index;          // [centres, slots]
+  int* count;
+
+  template <class W>
+  OFFGRID_KERNEL_FN void apply(int64_t centre) const {
+    const int64_t begin = kernel::clamp<int64_t>(spans[2 * centre], 0, rows);
+    const int64_t end = kernel::clamp<int64_t>(spans[2 * centre + 1], begin, rows);
+    Candidate<T>* const best = kept + centre * slots;
+    int found = 0;
+    T bound = squared_radius;
+    for (int64_t first = begin - begin % kStep; first < end && (is_nearest || found < slots);
+         first += kStep) {
+      typename W::template Pack<T> sums[kPacks]{};
+      for (int64_t d = 0; d < dimensions; ++d) {
+        const auto own = W::template splat<T>(centres[centre * dimensions + d]);
+        const T* const column = points + (first * dimensions + d * kStep);
+        OFFGRID_UNROLL_ALL
+        for (int i = 0; i < kPacks; ++i) {
+          const auto gap = W::template load<T>(column + i * W::kLanes) - own;
+          sums[i] = sums[i] + gap * gap;
+        }
+      }
+      int64_t row = first;
+      OFFGRID_UNROLL_ALL
+      for (const auto& pack : sums) {
+        W::each(pack, [&](T distance) {
+          if (distance < bound && row >= begin && row < end) {
+            bound = keep({distance, static_cast<int>(row)}, best, found);
+          }
+          ++row;
+          return distance;
+        });
+      }
+    }
+    if (is_nearest) {
+      kernel::heap_sort(best, found);
+    }
+    for (int slot = 0; slot < slots; ++slot) {
+      index[centre * slots + slot] = slot < found ? best[slot].row : 0;
+    }
+    count[centre] = found;
+  }
+
+ private:
+  // Returns the distance that a later point must beat. A full row of the nearest is a heap.
+  OFFGRID_KERNEL_FN T keep(Candidate<T> candidate, Candidate<T>* best, int& found) const {
+    if (found == slots) {
+      kernel::sift_down(best, slots, 0, candidate);
+      return best[0].distance;
+    }
+    best[found++] = candidate;
+    if (found < slots || !is_nearest) {
+      return found < slots ? squared_radius : 0;
+    }
+    kernel::make_heap(best, slots);
+    return best[0].distance;
+  }
+};
+
+// A search's results for some of the centres.
+struct SlotRows {
+  int64_t slots;
+  const int* index;        // [rows, slots]
+  const int* count;        // [rows]: the slots in use
+  const int64_t* centres;  // [rows], or null if row i is centre i
+  const int64_t* bases;    // [all centres]: what `index` counts from, or null for 0
+  bool drops_loops;
+
+  [[nodiscard]] OFFGRID_KERNEL_FN int64_t centre(int64_t row) const {
+    return centres != nullptr ? centres[row] : row;
+  }
+  [[nodiscard]] OFFGRID_KERNEL_FN int64_t neighbour(int64_t row, int64_t slot) const {
+    return index[row * slots + slot] + (bases != nullptr ? bases[centre(row)] : 0);
+  }
+};
+
+// An item is a row. It finds the slot of its loop, which is past the last if there is none to drop.
+struct CountSlotEdges {
+  SlotRows rows;
+  int64_t most;
+  int* loop_slots;   // [rows]
+  int64_t* degrees;  // [all centres]
+
+  OFFGRID_KERNEL_FN void operator()(int64_t row, const kernel::FaultSink& /*faults*/) const {
+    const int count = rows.count[row];
+    int loop = rows.drops_loops ? 0 : count;
+    while (loop < count && rows.neighbour(row, loop) != rows.centre(row)) {
+      ++loop;
+    }
+    loop_slots[row] = loop;
+    degrees[rows.centre(row)] = kernel::min<int64_t>(loop < count ? count - 1 : count, most);
+  }
+};
+
+// An item is a slot.
+struct WriteSlotEdges {
+  SlotRows rows;
+  const int* loop_slots;
+  const int64_t* ends;  // [all centres]: the running sum of the degrees
+  int64_t* centres;
+  int64_t* neighbours;
+
+  OFFGRID_KERNEL_FN void operator()(int64_t item, const kernel::FaultSink& /*faults*/) const {
+    const int64_t row = item / rows.slots;
+    const int64_t slot = item % rows.slots;
+    if (slot >= rows.count[row] || slot == loop_slots[row]) {
+      return;
+    }
+    const int64_t centre = rows.centre(row);
+    const int64_t edge =
+        (centre > 0 ? ends[centre - 1] : 0) + slot - (slot > loop_slots[row] ? 1 : 0);
+    if (edge < ends[centre]) {
+      centres[edge] = centre;
+      neighbours[edge] = rows.neighbour(row, slot);
+    }
+  }
+};
+
+}  // namespace offgrid::points
