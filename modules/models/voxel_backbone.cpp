@@ -10,6 +10,11 @@ VoxelBackbone8xImpl::VoxelBackbone8xImpl(const VoxelBackbone8xConfig& config_) :
 
 void VoxelBackbone8xImpl::reset() {
   using nn::SparseConvOptions;
+  const auto [nx, ny, nz] = config.grid_size;
+  TORCH_CHECK(
+      nx > 0 && ny > 0 && nz >= 24,
+      "VoxelBackbone8x: its four strides need a grid at least 24 cells high, but grid_size is ",
+      at::IntArrayRef(config.grid_size));
   nn::add_module(*this, "conv_input", sparse_unit<nn::SubMConv>({config.input_channels, 16, 3}));
   nn::add_module(*this, "conv1.0", sparse_unit<nn::SubMConv>({16, 16, 3}));
   const auto add_stage = [&](const std::string& name, int64_t in, int64_t out,

@@ -198,7 +198,12 @@ TEST_P(Voxels, RefuseLayersThatWouldIgnoreTheirOptions) {
   EXPECT_TRUE(fails_with([] { nn::SparseInverseConv(1, 1, 1); }, {"more than one cell"}));
   EXPECT_TRUE(fails_with([] { nn::SparseConv(nn::SparseConvOptions(1, 1, 1).padding(1)); },
                          {"padding must be 0"}));
+  EXPECT_TRUE(
+      fails_with([] { models::VoxelBackbone8x(models::VoxelBackbone8xConfig{3, {8, 8, 23}}); },
+                 {"24 cells high"}));
   const ops::SparseTensor x{at::ones({1, 1}, device()), sites_at({0, 1, 1, 1})};
+  EXPECT_TRUE(
+      fails_with([&] { nn::SparseBatchNorm(1)(x); }, {"SparseBatchNorm", "more than one site"}));
   EXPECT_TRUE(
       fails_with([&] { nn::SparseInverseConv(1, 1, 2)(x); }, {"were not made by a SparseConv"}));
   EXPECT_TRUE(fails_with([&] { nn::SparseInverseConv(1, 1, 3)(nn::SparseMaxPool(2)(x)); },
