@@ -30,6 +30,18 @@ OFFGRID_KERNEL_FN A lane_sum(const Pack& pack) {
          ((lanes[1] + lanes[5]) + (lanes[3] + lanes[7]));
 }
 
+// Of a value in memory. For that, g++ makes one AVX2 instruction of this form and two of splat.
+template <class W, class A>
+OFFGRID_KERNEL_FN auto broadcast(const A& value) {
+#if !defined(__CUDACC__) && __has_builtin(__builtin_shufflevector)
+  if constexpr (sizeof(A) == 4) {
+    const typename W::template Pack<A> first{value};
+    return __builtin_shufflevector(first, first, 0, 0, 0, 0, 0, 0, 0, 0);
+  }
+#endif
+  return W::template splat<A>(value);
+}
+
 template <class A>
 struct Projection {
   const A* features;  // [E, depth]
@@ -45,7 +57,7 @@ struct Projection {
       const Pack row = W::template load<A>(weight + (k * width + column));
       OFFGRID_UNROLL_ALL
       for (int i = 0; i < kEdges; ++i) {
-        sums[i] = sums[i] + row * W::template splat<A>(features[edges[i] * depth + k]);
+        sums[i] = sums[i] + row * broadcast<W>(features[edges[i] * depth + k]);
       }
     }
   }
@@ -107,7 +119,7 @@ struct FeatureGradient {
         const A* const row = transposed + ((column + lane) * steps * kFeatureStep + from);
         OFFGRID_UNROLL_ALL
         for (int i = 0; i < kFeatureEdges; ++i) {
-          const Pack factor = W::template splat<A>(dp[i][lane]);
+          const Pack factor = broadcast<W>(dp[i][lane]);
           OFFGRID_UNROLL_ALL
           for (int pack = 0; pack < kFeaturePacks; ++pack) {
             sums[i][pack] = sums[i][pack] + factor * W::template load<A>(row + pack * kPackLanes);
@@ -169,7 +181,7 @@ struct WeightGradient {
       const auto dp = cotangent.template at<W>(edge, ends.source(edge), ends.target(edge), column);
       OFFGRID_UNROLL_ALL
       for (int k = 0; k < kWeightRows; ++k) {
-        sums[k] = sums[k] + dp * W::template splat<A>(features[edge * depth + from + k]);
+        sums[k] = sums[k] + dp * broadcast<W>(features[edge * depth + from + k]);
       }
     }
     OFFGRID_UNROLL_ALL

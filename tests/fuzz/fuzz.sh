@@ -5,7 +5,7 @@ set -euo pipefail
 
 program=$(realpath "$1") seconds=$2 findings=$PWD
 readers=("${@:3}")
-((${#readers[@]} > 0)) || readers=(safetensors shards npy text ply pcd pts las off xyz kitti tu linqs edges)
+((${#readers[@]} > 0)) || readers=(safetensors shards npy text ply pcd pts las off xyz extxyz kitti tu linqs edges)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
@@ -39,6 +39,7 @@ element tristrips 1\nproperty list int int vertex_indices\nend_header\n0 0 0\n1 
   [ply_binary]="ply\nformat binary_little_endian 1.0\n${ply_header}%036d\3\0\0\0\0\1\0\0\0\2\0\0\0"
   [off]='OFF\n# a square\n4 1 0\n0 0 0\n1 0 0\n1 1 0\n0 1 0\n4 0 1 2 3\n'
   [xyz]='scan\n"x [m]";y;z;class\n1.5;2e3;-3;tree\n4;nan;6;road\n'
+  [extxyz]='1\nLattice="1 0 0 0 1 0 0 0 1" Properties=species:S:1:pos:R:3:a:L:1:Z:I:1 energy=1 stress={1 2 3 4 5 6} b=[[1],[2]] c\nH 0 0 1d0 T 1\n'
   [kitti]='%032d'
   [tu]='1, 2\n2, 1\n\f1\n1\n2\n\f1\n-1\n\f0.5, 1\n2, 3\n4, 5\n'
   [linqs]='a\t0\t1\tcat\nb\t1\t0.5\tdog\nc\t1\t1\tcat\n\fa\tb\n\f0\n\f1\n\f2\n'

@@ -8,6 +8,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/core/Tensor.h>
 
+#include "offgrid/io/extxyz.h"
 #include "offgrid/io/node_dataset.h"
 #include "offgrid/io/npy.h"
 #include "offgrid/io/point_cloud.h"
@@ -60,6 +61,12 @@ void read_edges(const path& file) {
           "each edge has its weight");
 }
 
+void read_atoms(const path& file) {
+  for (const io::XyzFrame& frame : io::read_extxyz(file)) {
+    require(frame.pos.size(0) == frame.z.numel() && all_below(frame.z, 119), "atoms are elements");
+  }
+}
+
 struct Reader {
   std::vector<std::string> files;  // a form feed in the input ends each but the last
   void (*read)(const path& first_file);
@@ -76,6 +83,7 @@ Reader chosen_reader() {
       {"ply", {{"a.ply"}, read_cloud}},
       {"off", {{"a.off"}, read_cloud}},
       {"xyz", {{"a.xyz"}, read_cloud}},
+      {"extxyz", {{"a.extxyz"}, read_atoms}},
       {"pcd", {{"a.pcd"}, read_cloud}},
       {"pts", {{"a.pts"}, read_cloud}},
       {"las", {{"a.las"}, read_cloud}},

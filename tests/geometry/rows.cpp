@@ -81,7 +81,8 @@ Sample list_sample(int64_t atoms, std::optional<int64_t> capacity) {
             return Tensors{at::constant_pad_nd(list[0], {0, spare}),
                            at::constant_pad_nd(list[1], {0, 0, 0, spare}), list[2]};
           },
-      .keywords = {{"cutoff", 2.0}, {"capacity", capacity}},
+      .keywords = {{"cutoff", 2.0}},
+      .callable_by_name = !capacity.has_value(),
       .reads_size_from_data = !capacity.has_value()};
 }
 

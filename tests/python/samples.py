@@ -88,7 +88,8 @@ def geometry_samples():
     yield "radius", (x, torch.rand(4, 3), 0.7)
     yield "knn.edges", (x, torch.rand(4, 3), 2)
     cell = torch.eye(3).repeat(2, 1, 1)
-    yield "neighbor_list", (x, 0.6, cell, None, sets, 90)
+    yield "neighbor_list", (x, 0.6, cell, None, sets)
+    yield "neighbor_list.plan", (x, 0.6, 90, cell, None, sets)
     yield "cell_volumes", (values(2, 3, 3),)
     edge_index = torch.randint(9, (2, 11))
     shifts = torch.randint(-1, 2, (11, 3))
@@ -236,6 +237,7 @@ NOT_TRACED = {
     "dynamic_voxelize",
     "knn.edges",
     "knn_graph",
+    "neighbor_list",
     "patch_padding",
     "point_to_voxel",
     "radius",

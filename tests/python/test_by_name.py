@@ -101,3 +101,11 @@ def test_torchscript_may_pass_an_optional_out():
     src, index = torch.tensor([1.0, 5.0, 3.0]), torch.tensor([0, 0, 1])
     assert loaded(src, index, None, 3).tolist() == [5, 3, 0]
     assert loaded(src, index, torch.full((3,), 4.0), 3).tolist() == [5, 4, 4]
+
+
+def test_the_plan_of_a_neighbour_list_leaves_out_its_spare_edges():
+    pos = torch.rand(9, 3)
+    edge_index, _, count = ops.neighbor_list(pos, 0.6)
+    *_, plan = ops.neighbor_list.plan(pos, 0.6, 90)
+    assert_close(ops.gather_reduce(pos, plan), ops.gather_reduce(pos, edge_index))
+    assert_close(ops.edge_vectors(pos, plan)[:count], ops.edge_vectors(pos, edge_index))

@@ -73,7 +73,7 @@ struct FilterForm {
   }
   template <class W, class Pack>
   [[nodiscard]] OFFGRID_KERNEL_FN Pack directed(Pack value, int64_t edge, int axis) const {
-    return axis < 0 ? value : value * W::template splat<A>(direction[3 * edge + axis]);
+    return axis < 0 ? value : value * broadcast<W>(direction[3 * edge + axis]);
   }
 
   // The derivative by a pack of the filters, which makes the form a Cotangent.

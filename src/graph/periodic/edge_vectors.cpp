@@ -213,7 +213,7 @@ Tensor edge_vectors(const Tensor& pos, const Edges& edges, const std::optional<T
   };
   return core::call<graph::launch_edge_vectors>(pos, given(cell), given(shifts), given(batch),
                                                 plan.adjacency().pack(),
-                                                plan.adjacency().spare_length.value_or(0));
+                                                plan.adjacency().spare_length.value_or(1));
 }
 
 Tensor edge_lengths(const Tensor& vectors, const Edges& edges, int64_t num_nodes) {

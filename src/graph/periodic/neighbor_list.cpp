@@ -188,17 +188,33 @@ TORCH_LIBRARY_FRAGMENT(offgrid, library) {
                            "_find_pairs(Tensor pos, Tensor? cell, Tensor? pbc, Tensor? batch, "
                            "SymInt systems, float cutoff, SymInt? capacity, bool allows_overflow) "
                            "-> Tensor[]");
+  using Maybe = const std::optional<Tensor>&;
+  constexpr std::string_view kSystems =
+      "Tensor? cell=None, Tensor? pbc=None, Tensor? batch=None, SymInt? batch_size=None";
+  core::define_composite(library,
+                         c10::str("neighbor_list(Tensor pos, float cutoff, ", kSystems,
+                                  ") -> (Tensor, Tensor, Tensor)"),
+                         [](const Tensor& pos, double cutoff, Maybe cell, Maybe pbc, Maybe batch,
+                            core::OptionalSize batch_size) {
+                           const ListTables list =
+                               list_tables(pos, cutoff, cell, pbc, batch, {}, batch_size, false);
+                           return std::tuple(list.edge_index, list.shifts, list.count);
+                         });
+  // Only a plan tells spare edges from loops, so a capacity comes with one. Its tables share no
+  // memory, as those of graph_plan.
   core::define_composite(
       library,
-      "neighbor_list(Tensor pos, float cutoff, Tensor? cell=None, Tensor? pbc=None, "
-      "Tensor? batch=None, SymInt? capacity=None, SymInt? batch_size=None) "
-      "-> (Tensor, Tensor, Tensor)",
-      [](const Tensor& pos, double cutoff, const std::optional<Tensor>& cell,
-         const std::optional<Tensor>& pbc, const std::optional<Tensor>& batch,
-         core::OptionalSize capacity, core::OptionalSize batch_size) {
+      c10::str("neighbor_list.plan(Tensor pos, float cutoff, SymInt capacity, ", kSystems,
+               ") -> (Tensor, Tensor, Tensor, Tensor[])"),
+      [](const Tensor& pos, double cutoff, SymInt capacity, Maybe cell, Maybe pbc, Maybe batch,
+         core::OptionalSize batch_size) {
         const ListTables list =
             list_tables(pos, cutoff, cell, pbc, batch, capacity, batch_size, false);
-        return std::tuple(list.edge_index, list.shifts, list.count);
+        return std::tuple(
+            list.edge_index, list.shifts, list.count,
+            std::vector{list.targets, list.indptr, at::arange(capacity, list.order.options()),
+                        list.sources, list.sources.clone(), list.indptr.clone(), list.order,
+                        list.sources.clone()});
       });
 }
 
