@@ -16,6 +16,7 @@ constexpr int kPackThreads = 256;
 constexpr int kPackBlocks = 32;  // for each layer
 constexpr int kWarpsPerSm = 16;
 constexpr int kMaxRowBlocks = 4;
+static_assert(4 * kMaxRowBlocks < 31, "TileGroups marks the ends of a tile's groups in one word");
 
 __global__ void __launch_bounds__(kPackThreads)
     pack(const __grid_constant__ Mlp mlp, const __grid_constant__ PackedWeights packed) {
