@@ -129,7 +129,7 @@ Contest attention_contest(bool is_gatv2, int64_t nodes, int64_t edges, int64_t h
                          lengths.numel()};
   const ops::GraphPlan plan(graph.list, graph.nodes, ops::Loops::kSkip);
   const int64_t channels = setting.off(32);
-  const auto contest_of = [&](auto layer, auto plain) {
+  const auto contest_of = [&](auto layer, const auto& plain) {
     layer->to(device, at::kBFloat16);
     return Contest{
         .inputs = {at::randn({graph.nodes, 128}, at::device(device).dtype(at::kBFloat16))},

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include <ATen/ATen.h>
+#include <ATen/autocast_mode.h>
 #include <torch/nn/modules/activation.h>
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/container/sequential.h>
@@ -64,8 +65,9 @@ struct MonotoneNetwork {
 // in float64.
 std::pair<Tensor, Tensor> edge_moments(const Tensor& own, const Tensor& sent,
                                        const ops::GraphPlan& plan, const Tensor& in_degrees) {
-  const Tensor in_shares = in_degrees.to(at::kDouble) / in_degrees.sum();
-  const Tensor out_shares = plan.by_source().indptr().diff().to(at::kDouble) / in_degrees.sum();
+  const Tensor count = in_degrees.sum().clamp_min(1);  // a padded plan may have spare edges alone
+  const Tensor in_shares = in_degrees.to(at::kDouble) / count;
+  const Tensor out_shares = plan.by_source().indptr().diff().to(at::kDouble) / count;
   // A node without edges has no say, whatever it holds.
   const auto centred = [](const Tensor& rows, const Tensor& shares) {
     const Tensor wide = at::where(shares.unsqueeze(1) > 0, rows.to(at::kDouble), 0);
@@ -96,33 +98,44 @@ Tensor normalised_max(const torch::nn::BatchNorm1dImpl& norm, const Tensor& own,
       const Tensor count = degrees.sum().to(at::kDouble);
       // As libtorch's own update, this leaves the buffers' version alone.
       const auto update = [&](const Tensor& running, const Tensor& value) {
-        running.variable_data().lerp_(value.to(running.scalar_type()), state.momentum);
+        running.variable_data().lerp_(
+            at::where(count > 1, value.to(running.scalar_type()), running), state.momentum);
       };
       update(norm.running_mean, mean);
       update(norm.running_var, variance * (count / (count - 1)));
       norm.num_batches_tracked.add_(1);
     }
   }
-  const at::ScalarType dtype = at::promote_types(own.scalar_type(), at::kFloat);
+  const at::ScalarType dtype = own.scalar_type();
   Tensor scale = (variance.to(dtype) + state.eps).rsqrt();
   scale = state.gamma.defined() ? scale * state.gamma : scale;
   const Tensor y =
       at::addcmul(ops::gather_reduce(sent * scale, plan, {}, "max"), own - mean.to(dtype), scale);
-  return (state.beta.defined() ? y + state.beta : y).to(own.scalar_type());
+  return state.beta.defined() ? y + state.beta : y;
 }
 
 Tensor largest_message(const MonotoneNetwork& network, const Tensor& x, const Tensor& targets,
                        const ops::GraphPlan& plan) {
   TORCH_CHECK(network.linear->options.in_features() == 2 * x.size(1), kEdgeConv, ": nn takes ",
               network.linear->options.in_features(), " channels, but an edge has 2 x ", x.size(1));
-  const std::vector<Tensor> blocks = network.linear->weight.chunk(2, 1);
-  const Tensor own = at::linear(targets, blocks[0] - blocks[1], network.linear->bias);
-  const Tensor sent = at::linear(x, blocks[1]);
+  const at::DeviceType device = x.device().type();
+  const bool is_cast = x.scalar_type() != at::kDouble && at::autocast::is_autocast_enabled(device);
+  TORCH_CHECK(is_cast || x.scalar_type() == network.linear->weight.scalar_type(), kEdgeConv,
+              ": x is ", x.scalar_type(), ", but nn is ", network.linear->weight.scalar_type());
+  const at::ScalarType dtype = is_cast ? at::autocast::get_autocast_dtype(device) : x.scalar_type();
+  // Near points' products cancel, so 16 bits would lose x[j] - x[i].
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const auto wide = [&](const Tensor& tensor) {
+    return tensor.defined() ? tensor.to(at::promote_types(dtype, at::kFloat)) : tensor;
+  };
+  const std::vector<Tensor> blocks = wide(network.linear->weight).chunk(2, 1);
+  const Tensor own = at::linear(wide(targets), blocks[0] - blocks[1], wide(network.linear->bias));
+  const Tensor sent = at::linear(wide(x), blocks[1]);
   const Tensor degrees = plan.by_target().indptr().diff();
   Tensor y = network.norm != nullptr ? normalised_max(*network.norm, own, sent, plan, degrees)
                                      : own + ops::gather_reduce(sent, plan, {}, "max");
   y = network.activation != nullptr ? network.activation->forward(y) : y;
-  return at::where(degrees.unsqueeze(1) > 0, y, 0);
+  return at::where(degrees.unsqueeze(1) > 0, y, 0).to(dtype);
 }
 
 }  // namespace
@@ -150,8 +163,16 @@ Tensor EdgeConvImpl::forward(const Tensor& x, const ops::Edges& edges, const Ten
   }
   const Tensor centres = ops::gather_groups(in.targets, in.plan.by_target(), 0);
   const Tensor offsets = ops::gather_groups(x, in.plan.by_source(), 0) - centres;
-  return ops::scatter(nn(at::cat({centres, offsets}, 1)), in.plan.by_target(), 0, std::nullopt,
-                      std::nullopt, aggr);
+  const Tensor rows = at::cat({centres, offsets}, 1);
+  Tensor messages;
+  if (in.plan.is_padded()) {
+    // The network may mix its rows, as BatchNorm does, so it must not see the spare ones.
+    const auto used = in.plan.by_target().indptr()[-1].item<int64_t>();
+    messages = at::constant_pad_nd(nn(rows.narrow(0, 0, used)), {0, 0, 0, rows.size(0) - used});
+  } else {
+    messages = nn(rows);
+  }
+  return ops::scatter(messages, in.plan.by_target(), 0, std::nullopt, std::nullopt, aggr);
 }
 
 void EdgeConvImpl::pretty_print(std::ostream& stream) const {

@@ -75,8 +75,10 @@ Attended attend(GATv2ConvImpl& layer, const detail::LayerInputs::Given& given) {
 // sum of alpha a. The heads take turns, since they all read the same features.
 class EdgeTerms {
  public:
-  EdgeTerms(const detail::LayerInputs& in, const Tensor& weight, at::ScalarType dtype)
-      : plan_(in.plan.from_edges_to_targets()), features_(in.features.to(dtype)), weight_(weight) {}
+  EdgeTerms(const detail::LayerInputs& in, Tensor weight, at::ScalarType dtype)
+      : plan_(in.plan.from_edges_to_targets()),
+        features_(in.features.to(dtype)),
+        weight_(std::move(weight)) {}
 
   [[nodiscard]] Tensor scores(const Tensor& queries) const {
     std::vector<Tensor> by_head;

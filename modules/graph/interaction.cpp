@@ -55,8 +55,7 @@ Linear first_mesh_layer(std::string_view layer, std::initializer_list<int64_t> i
     width += dim;
   }
   detail::check_positive(layer, "hidden_dim", options.hidden_dim());
-  return Linear(width,
-                options.hidden_dim());  // NOLINT(modernize-return-braced-init-list): explicit
+  return Linear(torch::nn::LinearOptions(width, options.hidden_dim()));
 }
 
 void check_rows(std::string_view layer, std::string_view name, const Tensor& x, int64_t channels) {

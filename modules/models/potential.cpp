@@ -1,5 +1,6 @@
 #include "offgrid/models/potential.h"
 
+#include <atomic>
 #include <cmath>
 
 #include <ATen/ATen.h>
@@ -17,6 +18,7 @@ namespace {
 using at::Tensor;
 
 constexpr int64_t kElements = 100;
+constexpr double kFloatRounding = 1e-6;
 
 // Autograd cannot save a tensor that was made in inference mode.
 Tensor recordable(const Tensor& tensor) {
@@ -59,12 +61,15 @@ int64_t count_systems(const Atoms& atoms) {
 void Potential::check_stored_cutoff() {
   const Tensor& stored = stored_cutoff();
   const uint64_t state = c10::get_hash(stored.const_data_ptr(), stored._version(), cutoff());
-  if (checked_->load() != state) {
+  if (const std::atomic_ref checked(checked_); checked.load() != state) {
     const auto found = stored[-1].item<double>();
-    TORCH_CHECK(std::abs(found - cutoff()) <= (stored.element_size() == 2 ? 1e-2 : 1e-6) * cutoff(),
+    // The weights may be in 16 bits, or have been.
+    const auto exact = static_cast<float>(cutoff());
+    TORCH_CHECK(std::abs(found - cutoff()) <= kFloatRounding * cutoff() ||
+                    found == float{at::Half(exact)} || found == float{at::BFloat16(exact)},
                 name_, ": the weights were made for the cutoff ", found, ", but the config has ",
                 cutoff());
-    checked_->store(state);
+    checked.store(state);
   }
 }
 
@@ -76,8 +81,14 @@ Potential::Geometry Potential::geometry_of(const Atoms& atoms, const PotentialOp
           ? *options.neighbors
           : ops::neighbor_list(atoms.pos, cutoff(), atoms.cell, atoms.pbc, atoms.batch,
                                {.capacity = options.capacity, .batch_size = systems});
-  TORCH_CHECK(list.cutoff >= cutoff(), name_, ": the neighbour list has the cutoff ", list.cutoff,
-              ", but the model needs ", cutoff());
+  TORCH_CHECK(list.cutoff >= (1 - kFloatRounding) * cutoff(), name_,
+              ": the neighbour list has the cutoff ", list.cutoff, ", but the model needs ",
+              cutoff());
+  TORCH_CHECK(list.has_cell == atoms.cell.defined(), name_, ": the neighbour list was built ",
+              list.has_cell ? "with a cell, but the atoms have none"
+                            : "without a cell, but the atoms have one");
+  TORCH_CHECK(list.systems == systems, name_, ": the neighbour list was built for ", list.systems,
+              " systems, but the atoms are ", systems, "; build it with their batch");
   const Tensor vectors =
       ops::edge_vectors(atoms.pos, list.plan, atoms.cell.defined() ? list.shifts : Tensor(),
                         atoms.cell, atoms.batch)
@@ -91,8 +102,8 @@ Potential::Geometry Potential::geometry_of(const Atoms& atoms, const PotentialOp
           .lengths = ops::edge_lengths(vectors, list.plan, count)};
 }
 
-Prediction Potential::forward(const Atoms& given, const PotentialOptions& options) {
-  check_atoms(name_, given, options);
+Prediction Potential::forward(const Atoms& atoms, const PotentialOptions& options) {
+  check_atoms(name_, atoms, options);
   const bool is_recorded = at::GradMode::is_enabled();
   const bool differentiates = options.forces || options.stress;
   const c10::InferenceMode normal_tensors(false);
@@ -100,20 +111,20 @@ Prediction Potential::forward(const Atoms& given, const PotentialOptions& option
   TORCH_CHECK(!stored_cutoff().is_inference(), name_,
               ": forces need autograd, so the model must be made and moved outside InferenceMode");
   check_stored_cutoff();
-  Atoms atoms{
-      recordable(given.z), recordable(given.pos), recordable(given.batch), recordable(given.cell),
-      given.pbc,           given.batch_size};
+  Atoms saved{
+      recordable(atoms.z), recordable(atoms.pos), recordable(atoms.batch), recordable(atoms.cell),
+      atoms.pbc,           atoms.batch_size};
   if (differentiates) {
     // An alias keeps out any other path from the positions, such as a cell computed from them.
-    atoms.pos = atoms.pos.requires_grad() ? atoms.pos.alias() : atoms.pos.detach().requires_grad_();
+    saved.pos = saved.pos.requires_grad() ? saved.pos.alias() : saved.pos.detach().requires_grad_();
   }
-  const Geometry geometry = geometry_of(atoms, options);
+  const Geometry geometry = geometry_of(saved, options);
   Prediction result{.energy = energy_of(geometry)};
   if (!differentiates) {
     return result;
   }
   const std::vector<Tensor> slopes = torch::autograd::grad(
-      {result.energy}, {atoms.pos, geometry.vectors}, {at::ones_like(result.energy)},
+      {result.energy}, {saved.pos, geometry.vectors}, {at::ones_like(result.energy)},
       /*retain_graph=*/is_recorded, /*create_graph=*/is_recorded);
   const at::AutoGradMode as_given(is_recorded);
   result.energy = is_recorded ? result.energy : result.energy.detach();
@@ -125,7 +136,7 @@ Prediction Potential::forward(const Atoms& given, const PotentialOptions& option
     const Tensor by_atom = ops::scatter_sum(slopes[1].unsqueeze(2) * geometry.vectors.unsqueeze(1),
                                             geometry.plan.by_target(), 0);
     result.stress = ops::segment_sum_csr(by_atom, geometry.indptr) /
-                    ops::cell_volumes(atoms.cell).to(dtype).view({-1, 1, 1});
+                    ops::cell_volumes(saved.cell).to(dtype).view({-1, 1, 1});
   }
   return result;
 }

@@ -145,6 +145,8 @@ Tensor GraphPlan::edge_index() const {
       .to(at::kLong);
 }
 
+bool GraphPlan::is_padded() const { return adjacency_->spare_length.has_value(); }
+
 IndexPlan GraphPlan::by_source() const { return groups_of(adjacency_, adjacency_->by_source); }
 
 IndexPlan GraphPlan::by_target() const { return groups_of(adjacency_, adjacency_->by_target); }
@@ -189,7 +191,8 @@ SelfLoops Edges::with_self_loops(std::string_view op, int64_t num_sources,
   if (plan_.has_value()) {
     const auto loops = plan(op, num_sources, num_targets).self_loops_;
     TORCH_CHECK(loops != nullptr, op,
-                ": the plan has no self loops; construct it with Loops::kPlan");
+                ": the plan has no self loops; construct it with Loops::kPlan, or turn off "
+                "add_self_loops");
     core::keep_for_current_stream(loops->origins);
     return *loops;
   }

@@ -100,7 +100,7 @@ struct FeatureGradient {
   template <class W>
   OFFGRID_KERNEL_FN void apply(int64_t item) const {
     using Pack = typename W::template Pack<A>;
-    const int64_t steps = kernel::ceil_div<int64_t>(depth, kFeatureStep);
+    const auto steps = kernel::ceil_div<int64_t>(depth, kFeatureStep);
     const int64_t first = item / steps * kFeatureEdges;
     const int64_t from = item % steps * kFeatureStep;
     const int64_t used = *ends.used;
@@ -169,7 +169,7 @@ struct WeightGradient {
 
   template <class W>
   OFFGRID_KERNEL_FN void apply(int64_t item) const {
-    const int64_t steps = kernel::ceil_div<int64_t>(depth, kWeightRows);
+    const auto steps = kernel::ceil_div<int64_t>(depth, kWeightRows);
     const int64_t packs = width / kPackLanes;
     const int64_t column = item % packs * kPackLanes;
     const int64_t own = item / packs % steps * kWeightRows;

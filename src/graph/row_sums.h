@@ -28,7 +28,7 @@ struct RowSums {
   EdgeRows rows;
   int64_t width;  // a multiple of kPackLanes
   bool sums_tiles;
-  A* tiles;  // [edges / kRowTile, kPlanes, width]
+  A* tiles;  // [ceil(edges / kRowTile), kPlanes, width]
   Term term;
 
   template <class W>
@@ -37,7 +37,7 @@ struct RowSums {
     const int64_t column = item * kPackLanes - unit * width;
     const int64_t node = sums_tiles ? rows.node(unit * kRowTile) : unit;
     const int64_t row_end = rows.start(node + 1);
-    const int64_t rest = rows.start(node) + kRowTile;
+    const int64_t rest = rows.start(node) + kRowTile;  // where the tiles take over
     const int64_t begin = sums_tiles ? kernel::max(rest, unit * kRowTile) : rest - kRowTile;
     const int64_t end = kernel::min(row_end, sums_tiles ? (unit + 1) * kRowTile : rest);
     if (sums_tiles && begin >= end) {

@@ -55,7 +55,8 @@ struct Lattice {
   }
 };
 
-// Tells apart the nine rows around a bin, which hashing may have mixed.
+// Tells apart the nine rows around a bin, which hashing may have mixed. Two rows that wrapping
+// gives one tag are over a cutoff apart in any one image, so the distance tells those apart.
 OFFGRID_KERNEL_FN int row_tag(int y, int z) {
   return static_cast<int>((static_cast<uint32_t>(y) % 4) + 4 * (static_cast<uint32_t>(z) % 4));
 }
@@ -85,6 +86,8 @@ struct MakeLattice {
         lattice.extent += length(lattice.cell[a]);
       }
     }
+    // Wrapping from 2^20 cells away rounds by 2^-33 of the extent each time, and this is 32 times
+    // that. The first term is for the bins and squares of a system without a cell.
     lattice.margin = 0x1p-20 * cutoff + 0x1p-28 * lattice.extent;
     complete_basis(lattice);
     if (!invert(lattice)) {
@@ -191,6 +194,7 @@ struct BinAtom {
                                const Lattice& lattice) const {
     for (int a = 0; a < 3; ++a) {
       const double fraction = dot(position, lattice.reciprocal[a]);
+      // An open axis counts in lengths, which must not swamp the periodic axes' margin either.
       const double cells_away = lattice.is_periodic[a] ? fraction : fraction / lattice.extent;
       if (lattice.extent > 0 && !(std::abs(cells_away) <= kMaxCellsAway)) {
         return false;

@@ -4,6 +4,7 @@
 #include <mutex>
 #include <string_view>
 #include <unordered_map>
+#include <unordered_set>
 
 #include <ATen/Context.h>
 #include <ATen/autocast_mode.h>
@@ -52,6 +53,8 @@ class WriteWatcher {
     return std::move(changed_);
   }
 
+  std::unordered_set<at::Device> devices;  // of the ops' results
+
  private:
   // BatchNorm's schemas do not declare that they write their running statistics. A kernel that
   // bypasses the dispatcher announces its writes as the inputs of the event "offgrid::writes".
@@ -87,6 +90,7 @@ class WriteWatcher {
       for (const c10::IValue& output : call.outputs()) {
         for_each_dense_tensor(output, [&](const Tensor& tensor) {
           watcher->is_from_outside_.try_emplace(tensor.storage().unsafeGetStorageImpl(), false);
+          watcher->devices.insert(tensor.device());
         });
       }
     }
@@ -95,7 +99,8 @@ class WriteWatcher {
   bool is_uncopied(const Tensor& tensor) {
     return is_from_outside_.try_emplace(tensor.storage().unsafeGetStorageImpl(), true)
                .first->second &&
-           !tensor.requires_grad() && std::ranges::none_of(changed_, [&](const auto& pair) {
+           !(tensor.requires_grad() && at::GradMode::is_enabled()) &&
+           std::ranges::none_of(changed_, [&](const auto& pair) {
              return pair.first.is_alias_of(tensor) &&
                     pair.first.storage_offset() == tensor.storage_offset() &&
                     pair.first.sizes() == tensor.sizes() &&
@@ -146,6 +151,13 @@ Replay Replay::record(const std::function<void()>& body) {
   WriteWatcher watcher;
   run_without_cast_cache(body);
   replay.changed_ = watcher.take_changed();
+  // Autograd has a thread for each device, and one replay must not rewind another's generator.
+  std::erase_if(replay.random_states_, [&](auto& pair) {
+    auto& [generator, state] = pair;
+    const std::scoped_lock lock(generator.mutex());
+    return generator.device().is_cpu() ? generator.get_state().equal(state)
+                                       : !watcher.devices.contains(generator.device());
+  });
   return replay;
 }
 

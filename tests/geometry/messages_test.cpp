@@ -248,6 +248,33 @@ TEST_P(GeometryLayers, TrainEdgeConvOnNodesAsOnEdges) {
   expect_near(outcomes[0], outcomes[1], 1e-10);
 }
 
+TEST_P(GeometryLayers, KeepSpareEdgesOutOfEdgeConvsStatistics) {
+  const Tensor pos = rows(12, 3);
+  for (const char* aggr : {"max", "mean"}) {
+    nn::EdgeConv layer(Sequential(Linear(6, 4), torch::nn::BatchNorm1d(4)), aggr);
+    layer->to(device(), at::kDouble);
+    const auto outcome = [&](const ops::NeighborListOptions& options) {
+      const ops::GraphPlan plan = ops::neighbor_list(pos, 2, {}, {}, {}, options).plan;
+      return both_ways([&](const Tensors& in) { return layer(in[0], plan); }, {pos});
+    };
+    expect_near(outcome({.capacity = 200}), outcome({}), 1e-10);
+  }
+}
+
+TEST_P(GeometryLayers, KeepEdgeConvsOffsetsUnderAutocast) {
+  const Tensor pos = at::rand({300, 3}, device()) + 50;
+  const Tensor list = ops::knn_graph(pos, 8);
+  Sequential network(Linear(6, 8), torch::nn::ReLU());
+  network->parameters()[0].detach().narrow(1, 0, 3).zero_();
+  nn::EdgeConv layer(network);
+  layer->to(device());
+  const Tensor exact = layer(pos, list);
+  const train::AutocastGuard autocast(device().type(), at::kBFloat16);
+  const Tensor rounded = layer(pos, list);
+  EXPECT_EQ(rounded.scalar_type(), at::kBFloat16);
+  EXPECT_TRUE(close(rounded.to(at::kFloat), exact, 1e-2, 1e-4));
+}
+
 TEST_P(GeometryLayers, CheckpointMeshGraphNetWithoutChangingAValue) {
   const Tensor list = edges();
   const Tensors inputs{rows(7, 4), rows(20, 2)};

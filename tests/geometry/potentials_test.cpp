@@ -141,6 +141,14 @@ TEST_P(Potentials, NameWhatIsWrongWithTheirInput) {
           model->forward(atoms, {.neighbors = ops::neighbor_list(atoms.pos, 1.5, atoms.cell)});
         },
         {"cutoff 1.5", "needs 2"}));
+    const auto refuses = [&](const models::Atoms& given, const Tensor& cell, const char* cause) {
+      return fails_with(
+          [&] { model->forward(given, {.neighbors = ops::neighbor_list(atoms.pos, 2, cell)}); },
+          {cause});
+    };
+    EXPECT_TRUE(refuses({atoms.z, atoms.pos}, atoms.cell, "with a cell"));
+    EXPECT_TRUE(refuses(atoms, {}, "without a cell"));
+    EXPECT_TRUE(refuses({atoms.z, atoms.pos, longs({0, 0, 1, 1})}, {}, "their batch"));
     EXPECT_TRUE(fails_with([&] { model->forward({atoms.z, atoms.pos, longs({0, 1, 0, 1})}); },
                            {"batch", "not sorted"}));
     EXPECT_TRUE(fails_with([&] { model->forward({atoms.z + 92, atoms.pos}); }, {"100"}));
@@ -155,6 +163,18 @@ TEST_P(Potentials, NameWhatIsWrongWithTheirInput) {
     EXPECT_TRUE(
         fails_with([&] { model->forward(crystal()); }, {"made for the cutoff 2", "config has 3"}));
   });
+}
+
+TEST_P(Potentials, AcceptACutoffThatTheirWeightsRound) {
+  const models::Atoms atoms = crystal();
+  models::PaiNN model(models::PaiNNConfig::of(
+      train::state_dict(*models::PaiNN(models::PaiNNConfig{6, 2, 5, 2.4}))));
+  ASSERT_GT(model->cutoff(), 2.4);
+  model->to(device(), at::kHalf);
+  model->to(at::kFloat);
+  EXPECT_TRUE(close(
+      model->forward(atoms, {.neighbors = ops::neighbor_list(atoms.pos, 2.4, atoms.cell)}).forces,
+      model->forward(atoms).forces, 1e-5, 1e-6));
 }
 
 TEST_P(Potentials, SaveAndLoadPaiNNWithItsOffsetsInFloat64) {

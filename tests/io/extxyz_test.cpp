@@ -35,6 +35,24 @@ TEST_F(ExtendedXyz, ReadsFilesAsPeopleSaveThem) {
   EXPECT_EQ(frames[2].text.at("comment"), "\"open");
 }
 
+TEST_F(ExtendedXyz, ReadsAPlainFileWithABannerAndMoreColumns) {
+  const io::XyzFrame frame = read("1\n==== frame 1 [a ====\nH 1 2 3 0.4\n").front();
+  EXPECT_TRUE(holds(frame.pos, {1, 2, 3}));
+  EXPECT_EQ(frame.text.at("comment"), "==== frame 1 [a ====");
+  expect_refusal("1\nProperties=species:S:1:pos:R:3\nH 1 2 3 0.4\n", {"has 5 values"});
+}
+
+TEST_F(ExtendedXyz, WritesNoLabelThatWasCleared) {
+  io::XyzFrame frame = read(
+                           "1\nProperties=species:S:1:pos:R:3:forces:R:3 energy=1 "
+                           "stress=\"1 2 3 4 5 6\"\nH 0 0 0 1 1 1\n")
+                           .front();
+  frame.energy = frame.forces = frame.stress = Tensor();
+  io::write_extxyz(folder.path() / "b.xyz", {frame});
+  frame = io::read_extxyz(folder.path() / "b.xyz").front();
+  EXPECT_FALSE(frame.energy.defined() || frame.forces.defined() || frame.stress.defined());
+}
+
 TEST_F(ExtendedXyz, TypesEveryKindOfValue) {
   const io::XyzFrame frame = with_comment(
       R"(a="" energy = 3.5 b={1, 2} c=[[1,2],[3,4.5]] d='T false' e="say \"hi\"" f "g h"=3d10 stress="1 2 3 4 5 6" virial="1 2 3 4 5 6 7 8 9" pbc=T)");

@@ -60,6 +60,21 @@ TEST_P(Recomputing, RepeatsDropoutAndAutocastAndUpdatesBatchNormOnce) {
   }
 }
 
+TEST_P(Recomputing, UpdatesAParameterOnce) {
+  const Tensor codebook = at::ones({2}, device()).requires_grad_();
+  const Tensor x = at::ones({2}, device()).requires_grad_();
+  const auto update_and_use = [codebook](const Tensor& in) {
+    {
+      const at::NoGradGuard no_gradient;
+      codebook.mul_(2);
+    }
+    return in * codebook;
+  };
+  checkpoint_activations(update_and_use, x).sum().backward();
+  EXPECT_TRUE(holds(x.grad(), {2, 2}));
+  EXPECT_TRUE(holds(codebook.detach(), {2, 2}));
+}
+
 TEST_P(Recomputing, UpdatesTheFusedLayersStatisticsOnce) {
   const Tensor xyz = at::rand({2, 600, 3}, device());
   std::vector<nn::PointNet2Segmenter> networks;

@@ -24,11 +24,11 @@ struct XyzFrame {
   at::Tensor forces;  ///< [N, 3]
   at::Tensor stress;  ///< [3, 3]
 
-  /// The comment line's other keys, and the energy's and stress's too: int64, float64 or bool, and
-  /// a scalar if there is one item. `stress` and `virial` are [3, 3].
+  /// The comment line's other keys, with those that XyzKeys renames: int64, float64 or bool, and a
+  /// scalar if there is one item. `stress` and `virial` are [3, 3].
   std::map<std::string, at::Tensor> info;
   std::map<std::string, std::string> text;  ///< those that are neither numbers nor booleans
-  /// Every column but `pos`, as [N] or [N, count].
+  /// Likewise the other columns, as [N] or [N, count].
   std::map<std::string, at::Tensor> arrays;
   std::map<std::string, std::vector<std::string>> labels;  ///< those of type S, row by row
 };

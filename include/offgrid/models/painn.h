@@ -28,6 +28,7 @@ struct PaiNNConfig {
 
 /// The energy is float64 [B], since each atom adds `energy_mean` and its element's `atomref`, which
 /// may be thousands of times the rest.
+// NOLINTNEXTLINE(misc-multiple-inheritance): Cloneable fixes a module's own base.
 class PaiNNImpl : public torch::nn::Cloneable<PaiNNImpl>, public Potential {
  public:
   explicit PaiNNImpl(PaiNNConfig config_ = {});
@@ -42,11 +43,12 @@ class PaiNNImpl : public torch::nn::Cloneable<PaiNNImpl>, public Potential {
 
   PaiNNConfig config;
 
- private:
-  class Representation;
-
+ protected:
   at::Tensor energy_of(const Geometry& geometry) override;
   [[nodiscard]] const at::Tensor& stored_cutoff() const override;
+
+ private:
+  class Representation;
 
   std::shared_ptr<Representation> representation_;
 };

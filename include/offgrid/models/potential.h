@@ -1,9 +1,7 @@
 // What interatomic potentials share: from atoms to energies, forces and stress.
 #pragma once
 
-#include <atomic>
 #include <cstdint>
-#include <memory>
 #include <optional>
 #include <string_view>
 
@@ -29,7 +27,8 @@ struct PotentialOptions {
   bool stress = false;  ///< needs a cell
   /// A list of these atoms, with the model's cutoff or a larger one. Without it, one is built.
   std::optional<ops::NeighborList> neighbors = std::nullopt;
-  /// Of the list that is built, so that nothing waits for the device.
+  /// Of the list that is built, so that only the first call waits for the device. A `batch`
+  /// without a `cell` needs `batch_size` too.
   std::optional<int64_t> capacity = std::nullopt;
 };
 
@@ -74,7 +73,7 @@ class Potential {
 
   std::string_view name_;
   // Reading the buffer waits for the device, so it is done once for each change.
-  std::shared_ptr<std::atomic<uint64_t>> checked_ = std::make_shared<std::atomic<uint64_t>>(0);
+  uint64_t checked_ = 0;
 };
 
 }  // namespace offgrid::models

@@ -30,6 +30,7 @@ struct SchNetConfig {
 /// The energy is [B, 1].
 ///
 ///     Prediction result = SchNet(SchNetConfig{.cutoff = 5})->forward({z, pos});
+// NOLINTNEXTLINE(misc-multiple-inheritance): Cloneable fixes a module's own base.
 class SchNetImpl : public torch::nn::Cloneable<SchNetImpl>, public Potential {
  public:
   explicit SchNetImpl(SchNetConfig config_ = {});
@@ -44,10 +45,11 @@ class SchNetImpl : public torch::nn::Cloneable<SchNetImpl>, public Potential {
   torch::nn::Linear lin2{nullptr};
   torch::nn::Embedding atomref{nullptr};
 
- private:
+ protected:
   at::Tensor energy_of(const Geometry& geometry) override;
   [[nodiscard]] const at::Tensor& stored_cutoff() const override;
 
+ private:
   std::shared_ptr<class Buffers> distance_expansion_;
 };
 TORCH_MODULE(SchNet);

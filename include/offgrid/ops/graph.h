@@ -47,6 +47,8 @@ class GraphPlan {
   [[nodiscard]] int64_t num_sources() const;
   [[nodiscard]] int64_t num_targets() const;
   [[nodiscard]] at::Device device() const;
+  /// Whether the last edges may be spare ones, as in a neighbour list with a capacity.
+  [[nodiscard]] bool is_padded() const;
 
   /// A new int64 [2, E] tensor.
   [[nodiscard]] at::Tensor edge_index() const;

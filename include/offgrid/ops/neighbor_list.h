@@ -31,6 +31,8 @@ struct NeighborList {
   at::Tensor count;       ///< an int64 scalar: the pairs that there are
   GraphPlan plan;         ///< on the current stream, and without self loops
   double cutoff;
+  int64_t systems;  ///< B
+  bool has_cell;
 };
 
 /// Every (i, j, S) of one system whose vector is strictly shorter than `cutoff`, but (i, i, 0).

@@ -5,6 +5,7 @@
 
 namespace offgrid::kernel {
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types.
 #define OFFGRID_FOR_COUPLING(Coupling, A)                                                       \
   template void run(const ForEachPack<graph::RowSums<graph::FilterSum<Coupling, A, false>>>&,   \
                     const DeviceContext&);                                                      \
@@ -20,6 +21,7 @@ OFFGRID_FOR_COUPLING(graph::ScalarCoupling, double)
 OFFGRID_FOR_COUPLING(graph::EquivariantCoupling, float)
 OFFGRID_FOR_COUPLING(graph::EquivariantCoupling, double)
 #undef OFFGRID_FOR_COUPLING
+// NOLINTEND(bugprone-macro-parentheses)
 
 template void run(const ForEachPack<graph::DirectionGradient<float>>&, const DeviceContext&);
 template void run(const ForEachPack<graph::DirectionGradient<double>>&, const DeviceContext&);

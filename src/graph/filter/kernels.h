@@ -57,7 +57,8 @@ struct FilterForm {
   const A* g;  // [N, kTargets, channels]
   Projection<A> filters;
   const A* direction;  // [E, 3]
-  bool only_directed;  // drops the terms without a direction
+  // Drops the terms without a direction, which the direction's gradient does not depend on.
+  bool only_directed;
 
   [[nodiscard]] OFFGRID_KERNEL_FN bool uses(int filter) const {
     return !only_directed || filter == kDirectedFilter;

@@ -102,7 +102,7 @@ struct FillPairs {
   }
 };
 
-// An item is a key, or a spare edge.
+// An item is a key, or a spare edge. It uses no pack, but ForEachPack compiles it for AVX2 too.
 struct RankPairs {
   spatial::CellList cells;
   int64_t atoms;
@@ -173,12 +173,14 @@ struct ReversePairs {
       const int j = targets[place];
       const int i = sources[place];
       const bool repeats = place > indptr[j] && sources[place - 1] == i;
+      // The minimum keeps the place in range if the positions changed between the passes.
       edge = kernel::min(first_edge(j, i) + (repeats ? place - first_edge(i, j) : 0), used - 1);
     }
     order[place] = static_cast<int>(edge);
   }
 
  private:
+  // The lower bound of `source` in the target's row.
   [[nodiscard]] OFFGRID_KERNEL_FN int64_t first_edge(int source, int target) const {
     int64_t low = indptr[target];
     for (int64_t size = indptr[target + 1] - low; size > 1; size -= size / 2) {

@@ -168,17 +168,22 @@ std::vector<Tensor> find_pairs(const Tensor& pos, const std::optional<Tensor>& c
   return fill_list(binned.cells, atoms, pos.device(), capacity, allows_overflow).list();
 }
 
+SymInt count_systems(const Tensor& pos, const std::optional<Tensor>& cell,
+                     const std::optional<Tensor>& batch, const core::OptionalSize& batch_size) {
+  const Tensor cells = cell.value_or(Tensor());
+  const Tensor members = batch.value_or(Tensor());
+  check_atoms(kNeighborList, pos, cells, members);
+  if (!batch_size.has_value() && !cells.defined() && members.defined()) {
+    return core::read_size(kNeighborList, members, 1, "batch_size");
+  }
+  return batch_size.value_or(cells.defined() ? cells.sym_size(0) : SymInt(1));
+}
+
 ListTables list_tables(const Tensor& pos, double cutoff, const std::optional<Tensor>& cell,
                        const std::optional<Tensor>& pbc, const std::optional<Tensor>& batch,
                        const core::OptionalSize& capacity, const core::OptionalSize& batch_size,
                        bool allows_overflow) {
-  const Tensor cells = cell.value_or(Tensor());
-  const Tensor members = batch.value_or(Tensor());
-  check_atoms(kNeighborList, pos, cells, members);
-  SymInt systems = batch_size.value_or(cells.defined() ? cells.sym_size(0) : SymInt(1));
-  if (!batch_size.has_value() && !cells.defined() && members.defined()) {
-    systems = core::read_size(kNeighborList, members, 1, "batch_size");
-  }
+  const SymInt systems = count_systems(pos, cell, batch, batch_size);
   return ListTables::of(
       core::below<find_pairs>(pos, cell, pbc, batch, systems, cutoff, capacity, allows_overflow));
 }
@@ -229,8 +234,9 @@ NeighborList neighbor_list(const at::Tensor& pos, double cutoff,
                            const std::optional<at::Tensor>& batch,
                            const NeighborListOptions& options) {
   const c10::InferenceMode normal_tensors(false);  // which a later backward pass can save
+  const int64_t systems = core::fixed(graph::count_systems(pos, cell, batch, options.batch_size));
   const graph::ListTables list = graph::list_tables(pos, cutoff, cell, pbc, batch, options.capacity,
-                                                    options.batch_size, options.allow_overflow);
+                                                    systems, options.allow_overflow);
   const auto side = [&](const at::Tensor& index, const at::Tensor& order) {
     // By symmetry, the two sides have the same rows and the same neighbours in them.
     return graph::Incidence{.edges = {.op = graph::kNeighborList,
@@ -241,12 +247,16 @@ NeighborList neighbor_list(const at::Tensor& pos, double cutoff,
                                       .order = order},
                             .neighbours = list.sources};
   };
-  return {list.edge_index, list.shifts, list.count,
+  return {list.edge_index,
+          list.shifts,
+          list.count,
           GraphPlan(graph::Adjacency{
               .by_target = side(list.targets, {}),
               .by_source = side(list.sources, list.order),
               .spare_length = options.capacity.has_value() ? std::optional(cutoff) : std::nullopt}),
-          cutoff};
+          cutoff,
+          systems,
+          cell.has_value() && cell->defined()};
 }
 
 }  // namespace offgrid::ops

@@ -6,6 +6,7 @@
 
 namespace offgrid::kernel {
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types.
 #define OFFGRID_FOR_ELEMENT(T)                                                                    \
   template void run(const ForEachPack<graph::AddEnds<T>>&, const DeviceContext&);                 \
   template void run(const ForEachPack<graph::AdditiveScores<T>>&, const DeviceContext&);          \
@@ -23,5 +24,6 @@ OFFGRID_FOR_ELEMENT(BFloat16)
 OFFGRID_FOR_ELEMENT(float)
 OFFGRID_FOR_ELEMENT(double)
 #undef OFFGRID_FOR_ELEMENT
+// NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace offgrid::kernel

@@ -98,7 +98,9 @@ std::map<std::string, std::string> split_comment(std::string_view line, const st
   if (fault.empty()) {
     return pairs;
   }
-  TORCH_CHECK(line.find('=') == kNowhere, where, ": ", fault);
+  for (const std::string_view key : {"Lattice", "Properties", "pbc", "energy", "stress"}) {
+    TORCH_CHECK(line.find('=', line.find(key)) == kNowhere, where, ": ", fault);
+  }
   return {{"comment", std::string(trim(line))}};
 }
 

@@ -12,8 +12,9 @@
 
 namespace offgrid::io {
 
-// Each key's value, without its quotes and escapes. A bare key has "T". A line of free text, which
-// has no '=' and no valid pairs, becomes the value of "comment". `where` starts a message.
+// Each key's value, without its quotes and escapes. A bare key has "T". A line that is not valid
+// pairs is the value of "comment", unless it sets a key that we interpret. `where` starts a
+// message.
 std::map<std::string, std::string> split_comment(std::string_view line, const std::string& where);
 
 // Undefined for a value that stays a string. Lists in brackets become the rows of a matrix.

@@ -93,13 +93,22 @@ class FrameReader {
     std::map<std::string, std::string> pairs = split_comment(*comment, where_);
     const auto properties = pairs.extract("Properties");
     read_keys(pairs);
-    read_columns(
-        declared_columns(properties ? properties.mapped() : "species:S:1:pos:R:3", where_));
+    read_columns(declared_columns(properties ? properties.mapped() : "species:S:1:pos:R:3", where_),
+                 /*allows_more=*/!properties);
     read_cell();
     read_atoms();
     frame.energy = labelled(frame.info, keys.energy, "energy", "key", {});
     frame.forces = labelled(frame.arrays, keys.forces, "forces", "column", {atoms, 3});
     frame.stress = labelled(frame.info, keys.stress, "stress", "key", {3, 3});
+    // A second copy would be written back after its member was cleared.
+    const auto drop = [](auto& values, const auto& given, const char* usual, const Tensor& member) {
+      if (member.defined() && given.value_or(usual) == usual) {
+        values.erase(usual);
+      }
+    };
+    drop(frame.info, keys.energy, "energy", frame.energy);
+    drop(frame.arrays, keys.forces, "forces", frame.forces);
+    drop(frame.info, keys.stress, "stress", frame.stress);
   }
 
   XyzFrame frame;
@@ -123,7 +132,7 @@ class FrameReader {
     }
   }
 
-  void read_columns(std::vector<AtomColumn> columns) {
+  void read_columns(std::vector<AtomColumn> columns, bool allows_more) {
     int64_t width = 0;
     for (const AtomColumn& column : columns) {
       width += column.count;
@@ -134,8 +143,9 @@ class FrameReader {
       TORCH_CHECK(line.has_value(), lines_->where(), ": the file ends after ", atom,
                   " of the frame's ", atoms_, " atoms");
       split_words(*line, kBlank, words);
-      TORCH_CHECK(std::ssize(words) == width, lines_->where(), ": atom ", atom + 1, " of ", atoms_,
-                  " has ", words.size(), " values, but the frame's Properties call for ", width);
+      TORCH_CHECK(allows_more ? std::ssize(words) >= width : std::ssize(words) == width,
+                  lines_->where(), ": atom ", atom + 1, " of ", atoms_, " has ", words.size(),
+                  " values, but the frame's Properties call for ", width);
       auto word = words.begin();
       for (AtomColumn& column : columns) {
         for (int64_t i = 0; i < column.count; ++i) {

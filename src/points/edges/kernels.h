@@ -40,8 +40,8 @@ struct ScanSet {
 
   template <class W>
   OFFGRID_KERNEL_FN void apply(int64_t centre) const {
-    const int64_t begin = kernel::clamp<int64_t>(spans[2 * centre], 0, rows);
-    const int64_t end = kernel::clamp<int64_t>(spans[2 * centre + 1], begin, rows);
+    const auto begin = kernel::clamp<int64_t>(spans[2 * centre], 0, rows);
+    const auto end = kernel::clamp<int64_t>(spans[2 * centre + 1], begin, rows);
     Candidate<T>* const best = kept + centre * slots;
     int found = 0;
     T bound = squared_radius;
@@ -60,6 +60,7 @@ struct ScanSet {
       int64_t row = first;
       OFFGRID_UNROLL_ALL
       for (const auto& pack : sums) {
+        // `each` visits the lanes in order, and so the rows.
         W::each(pack, [&](T distance) {
           if (distance < bound && row >= begin && row < end) {
             bound = keep({distance, static_cast<int>(row)}, best, found);
@@ -79,7 +80,8 @@ struct ScanSet {
   }
 
  private:
-  // Returns the distance that a later point must beat. A full row of the nearest is a heap.
+  // Returns the distance that a later point must beat, which is 0 once a radius search is full. A
+  // full row of the nearest is a heap.
   OFFGRID_KERNEL_FN T keep(Candidate<T> candidate, Candidate<T>* best, int& found) const {
     if (found == slots) {
       kernel::sift_down(best, slots, 0, candidate);
