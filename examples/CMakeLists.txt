@@ -122,6 +122,7 @@ offgrid_example(offgrid_bench
   benchmark/skewed.cpp
   benchmark/sphere.cpp
   benchmark/voxels.cpp
+  benchmark/weather.cpp
   benchmark/zipf.cpp)
 # A rival must be as fast as the compiler can make it, and at::parallel_for needs OpenMP.
 set_source_files_properties(benchmark/scans.cpp PROPERTIES

@@ -5,12 +5,13 @@ function(offgrid_modules family)
   target_include_directories(offgrid_${family}_modules PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 endfunction()
 
-offgrid_modules(attention attention/decoder.cpp attention/layers.cpp attention/neighborhood.cpp)
+offgrid_modules(attention
+  attention/decoder.cpp attention/layers.cpp attention/neighborhood.cpp attention/sphere.cpp)
 offgrid_modules(graph
   graph/atomistic.cpp graph/edge_conv.cpp graph/gat_conv.cpp graph/gcn_conv.cpp graph/gin_conv.cpp
   graph/graph_attention.cpp graph/interaction.cpp graph/parts.cpp graph/sage_conv.cpp)
 offgrid_modules(points common/module_tree.cpp
   points/grouping.cpp points/layers.cpp points/pointnet2.cpp points/pointnext.cpp)
 offgrid_modules(scatter scatter/pooling.cpp)
-offgrid_modules(sphere sphere/layers.cpp)
+offgrid_modules(sphere sphere/ensemble.cpp sphere/layers.cpp sphere/spectral.cpp)
 offgrid_modules(voxels voxels/convolution.cpp voxels/serialized.cpp)

@@ -86,7 +86,10 @@ offgrid_example(offgrid_tests
   voxels/plain.cpp
   voxels/reference_ops.cpp
   voxels/rows.cpp
-  voxels/semantics_test.cpp)
+  voxels/semantics_test.cpp
+  weather/reference_ops.cpp
+  weather/rows.cpp
+  weather/semantics_test.cpp)
 set_target_properties(offgrid_tests PROPERTIES OFFGRID_UNIT_PER_FOLDER ON)
 
 include(docs/ExtractExamples.cmake)

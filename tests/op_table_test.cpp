@@ -32,6 +32,7 @@ const std::vector<OpRow>& table() {
     std::ranges::move(point_rows(), std::back_inserter(all));
     std::ranges::move(voxel_rows(), std::back_inserter(all));
     std::ranges::move(sphere_rows(), std::back_inserter(all));
+    std::ranges::move(weather_rows(), std::back_inserter(all));
     std::ranges::move(attention_rows(), std::back_inserter(all));
     std::ranges::move(decoder_attention_rows(), std::back_inserter(all));
     std::ranges::move(transformer_rows(), std::back_inserter(all));

@@ -56,7 +56,7 @@ TEST_P(Reference, Matches) {
       {"scatter", scatter_reference()},     {"points", points_reference()},
       {"voxels", voxels_reference()},       {"sphere", sphere_reference()},
       {"attention", attention_reference()}, {"decoder", decoder_reference()},
-      {"geometry", geometry_reference()}};
+      {"geometry", geometry_reference()},   {"weather", weather_reference()}};
   const fs::path path = std::get<0>(GetParam());
   const auto family = families.find(path.parent_path().filename());
   ASSERT_NE(family, families.end()) << "unknown family " << path.parent_path();

@@ -50,6 +50,7 @@ int run_rows(const cxxopts::ParseResult& arguments) {
   std::ranges::move(point_layer_rows(), std::back_inserter(rows));
   std::ranges::move(voxel_rows(), std::back_inserter(rows));
   std::ranges::move(sphere_rows(), std::back_inserter(rows));
+  std::ranges::move(weather_rows(), std::back_inserter(rows));
   std::ranges::move(attention_rows(), std::back_inserter(rows));
   std::ranges::move(decoder_attention_rows(), std::back_inserter(rows));
   std::ranges::move(decoder_network_rows(), std::back_inserter(rows));

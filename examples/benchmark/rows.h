@@ -91,6 +91,7 @@ std::vector<Row> point_op_rows();
 std::vector<Row> point_layer_rows();
 std::vector<Row> voxel_rows();
 std::vector<Row> sphere_rows();
+std::vector<Row> weather_rows();
 std::vector<Row> attention_rows();
 std::vector<Row> decoder_attention_rows();
 std::vector<Row> decoder_network_rows();

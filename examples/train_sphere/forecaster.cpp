@@ -28,8 +28,8 @@ nn::DiscreteContinuousConvS2Options link(int64_t inputs, int64_t outputs,
                                              {to.nlat(), to.nlon()}, {3, 3})
       .basis_type("morlet")
       .basis_norm_mode("mean")
-      .grid_in(from.kind())
-      .grid_out(to.kind())
+      .grid_in(from.latitudes())
+      .grid_out(to.latitudes())
       .theta_cutoff(reach * std::numbers::pi / gaps);
 }
 

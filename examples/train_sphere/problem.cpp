@@ -96,6 +96,25 @@ void match_channels(const Configuration& config, Weather& weather, bool has_name
   select_channels(weather, order);
 }
 
+// Those of the weights, which the file must share.
+ops::Latitudes own_latitudes(Configuration& config, const Weather& weather) {
+  const Tensor given =
+      weather.latitudes.defined() ? weather.latitudes.contiguous() : at::empty({0}, at::kDouble);
+  const Tensor degrees = at::tensor(
+      config.inherit("latitudes", std::vector(given.const_data_ptr<double>(),
+                                              given.const_data_ptr<double>() + given.numel())),
+      at::kDouble);
+  TORCH_CHECK(degrees.numel() == weather.fields.size(2),
+              "--grid own needs a file that has latitudes");
+  if (given.numel() > 0) {
+    const auto row = (given - degrees).abs().argmax().item<int64_t>();
+    TORCH_CHECK(std::abs((given - degrees)[row].item<double>()) < 1e-3, config.file(),
+                ": was trained with the latitude ", degrees[row].item<double>(), " in row ", row,
+                ", but ", weather.name, " has ", given[row].item<double>());
+  }
+  return ops::Latitudes((90 - degrees).deg2rad());
+}
+
 ops::SphereGrid chosen_grid(Configuration& config, const Weather& weather, bool is_named) {
   config.require("nlat", weather.fields.size(2));
   config.require("nlon", weather.fields.size(3));
@@ -106,13 +125,13 @@ ops::SphereGrid chosen_grid(Configuration& config, const Weather& weather, bool 
     TORCH_CHECK(seen.has_value(), weather.name, ": its ", weather.latitudes.numel(),
                 " latitudes from ", weather.latitudes[0].item<double>(), " to ",
                 weather.latitudes[-1].item<double>(),
-                " are those of no global grid that offgrid has. To treat them as one, "
-                "pass --grid; legendre-gauss is the nearest to even steps without the poles");
+                " do not span the globe. To treat them as if they did, pass --grid");
     TORCH_CHECK(seen == kind, config.file(), ": was trained with --grid ", kind,
                 ", but the latitudes of ", weather.name, " are ", *seen,
                 ". To use them all the same, pass that --grid");
   }
-  return {weather.fields.size(2), weather.fields.size(3), kind};
+  return {weather.fields.size(2), weather.fields.size(3),
+          kind == kOwnGrid ? own_latitudes(config, weather) : kind};
 }
 
 // The weights forecast a span of time, which is another number of steps if those differ in length.

@@ -49,14 +49,20 @@ Weather read_array(const std::filesystem::path& path) {
 
 std::optional<std::string> grid_with(const Tensor& latitudes) {
   const int64_t rows = latitudes.numel();
-  for (const char* kind : {"equiangular", "legendre-gauss", "lobatto", "equiangular-trapezoidal"}) {
+  for (const char* kind : {"equiangular", "cell-centred", "driscoll-healy", "legendre-gauss",
+                           "lobatto", "equiangular-trapezoidal"}) {
     const Tensor expected = 90 - ops::SphereGrid(rows, 1, kind).colatitudes().rad2deg();
     if ((latitudes - expected).abs().max().item<double>() <
         0.02 * 180 / static_cast<double>(rows)) {
       return kind;
     }
   }
-  return std::nullopt;
+  // The caps beyond the first and last rows may be about as wide as a gap between rows.
+  const Tensor gaps = -latitudes.diff();
+  const bool is_global =
+      gaps.min().item<double>() > 0 &&
+      (90 - at::minimum(latitudes[0], -latitudes[-1]) <= 1.5 * gaps.max()).item<bool>();
+  return is_global ? std::optional(kOwnGrid) : std::nullopt;
 }
 
 Weather generate_weather() {

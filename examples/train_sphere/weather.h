@@ -30,7 +30,10 @@ bool is_array(const std::filesystem::path& path);
 
 Weather read_weather(const std::filesystem::path& path, const std::vector<std::string>& variables);
 
-// The kind of global grid that has these latitudes, in degrees, if any does.
+// Of a global grid whose latitudes follow no named rule.
+constexpr const char* kOwnGrid = "own";
+
+// The kind of grid that has these latitudes, in degrees. None if they do not span the globe.
 std::optional<std::string> grid_with(const at::Tensor& latitudes);
 
 }  // namespace offgrid::examples

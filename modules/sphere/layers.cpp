@@ -112,7 +112,7 @@ Tensor QuadratureS2Impl::forward(const Tensor& x) {
 
 void QuadratureS2Impl::pretty_print(std::ostream& stream) const {
   stream << "offgrid::nn::QuadratureS2(" << at::IntArrayRef(options.img_shape())
-         << ", grid=" << options.grid()
+         << ", grid=" << options.grid().kind()
          << ", normalize=" << (options.normalize() ? "true" : "false") << ")";
 }
 

@@ -7,28 +7,15 @@
 #pragma once
 
 #include <cstdint>
-#include <cstring>
 
-#include "core/kernel/for_each.h"
+#include "core/kernel/lane_sum.h"
 #include "graph/edge_tables.h"
 
 namespace offgrid::graph {
 
+using kernel::copy_lanes;
 using kernel::kPackLanes;
-
-template <class A, class Pack>
-OFFGRID_KERNEL_FN void copy_lanes(const Pack& pack, A (&lanes)[kPackLanes]) {
-  static_assert(sizeof(Pack) == sizeof(lanes));
-  memcpy(lanes, &pack, sizeof(Pack));
-}
-
-template <class A, class Pack>
-OFFGRID_KERNEL_FN A lane_sum(const Pack& pack) {
-  A lanes[kPackLanes];
-  copy_lanes(pack, lanes);
-  return ((lanes[0] + lanes[4]) + (lanes[2] + lanes[6])) +
-         ((lanes[1] + lanes[5]) + (lanes[3] + lanes[7]));
-}
+using kernel::lane_sum;
 
 // Of a value in memory. For that, g++ makes one AVX2 instruction of this form and two of splat.
 template <class W, class A>

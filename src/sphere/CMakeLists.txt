@@ -1,11 +1,18 @@
 offgrid_family(sphere
   HOST
+    attention/attention.cpp
+    attention/neighborhoods.cpp
     bases.cpp
     channel_gemm.cpp
     convolution.cpp
+    crps.cpp
     disco_schemas.cpp
     entries.cpp
     grid.cpp
+    harmonics/legendre.cpp
+    harmonics/tables.cpp
+    harmonics/transform.cpp
+    latitudes.cpp
     layouts.cpp
     passes.cpp
     plan.cpp
@@ -17,11 +24,15 @@ offgrid_family(sphere
     stage.cpp
     work.cpp
   CPU
+    cpu/attention.cpp
+    cpu/crps.cpp
     cpu/entry_list.cpp
     cpu/separable.cpp
     cpu/stencil.cpp
   CUDA
+    cuda/attention.cu
     cuda/channel_gemm.cu
+    cuda/crps.cu
     cuda/entry_list.cu
     cuda/separable.cu
     cuda/toeplitz.cu

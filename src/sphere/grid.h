@@ -1,9 +1,12 @@
 // What ops::SphereGrid holds.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "offgrid/ops/sphere.h"
 
 #include "sphere/kernels.h"
 #include "sphere/tables.h"
@@ -11,12 +14,15 @@
 namespace offgrid::sphere {
 
 struct Grid {
-  std::string kind;
+  ops::Latitudes latitudes = "";
   Shape shape;
   std::vector<double> colatitudes;
   std::vector<double> weights;
   Tables tables;
 };
+
+// The theta_cutoff that was `given`, or else the widest gap between rows.
+double cutoff_for(std::string_view op, const Grid& coarse, std::optional<double> given);
 
 // `x` is floating point, and [..., rows, columns].
 void check_field(std::string_view op, const at::Tensor& x, Shape shape);
@@ -25,7 +31,16 @@ void check_field(std::string_view op, const at::Tensor& x, Shape shape);
 std::vector<SymInt> field_and_target_shapes(std::string_view op, const at::Tensor& x,
                                             core::SizesRef out_shape);
 
-// Whether the first and last rows of such a grid are the poles. Throws if there is no such kind.
-bool has_poles(std::string_view kind);
+// The poles at which a grid has no row.
+struct MissingPoles {
+  bool north;
+  bool south;
+
+  // Throws if there is no such kind.
+  static MissingPoles of_kind(std::string_view kind);
+  static MissingPoles of(const Grid& grid);
+
+  [[nodiscard]] int64_t count() const { return (north ? 1 : 0) + (south ? 1 : 0); }
+};
 
 }  // namespace offgrid::sphere

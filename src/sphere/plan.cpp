@@ -25,7 +25,7 @@ DiscoPlan DiscoPlan::shared(const SphereGrid& grid_in, const SphereGrid& grid_ou
                             std::string_view basis_type, KernelShape kernel_shape,
                             const PsiOptions& options) {
   const auto key_of = [](const SphereGrid& grid) {
-    return std::tuple(grid.nlat(), grid.nlon(), grid.kind());
+    return std::tuple(grid.nlon(), grid.grid().colatitudes, grid.grid().weights);
   };
   // A cutoff counts by its bits, since a NaN would equal any other key.
   const auto key =

@@ -35,18 +35,6 @@ Norm norm_named(std::string_view name) {
   return found->second;
 }
 
-double cutoff_for(const Grid& coarse, std::optional<double> given) {
-  if (given.has_value()) {
-    TORCH_CHECK(*given > 0 && std::isfinite(*given), kPsiOp,
-                ": theta_cutoff must be positive, but is ", *given);
-    return *given;
-  }
-  TORCH_CHECK(coarse.shape.rows > 1, kPsiOp, ": a coarse grid of one row needs a theta_cutoff");
-  std::vector<double> gaps(coarse.shape.rows);
-  std::adjacent_difference(coarse.colatitudes.begin(), coarse.colatitudes.end(), gaps.begin());
-  return *std::max_element(gaps.begin() + 1, gaps.end());
-}
-
 // A fine cell, as seen from longitude 0 of a coarse row.
 struct Cell {
   int32_t row;
@@ -211,7 +199,7 @@ Entries sample_basis(const ops::SphereGrid& grid_in, const ops::SphereGrid& grid
   const Grid& fine = (options.transpose ? grid_out : grid_in).grid();
   const Grid& coarse = (options.transpose ? grid_in : grid_out).grid();
   const Norm norm = norm_named(options.basis_norm_mode);
-  const double cutoff = cutoff_for(coarse, options.theta_cutoff);
+  const double cutoff = cutoff_for(kPsiOp, coarse, options.theta_cutoff);
   // The margin keeps rows at exactly the cutoff inside the cap.
   Entries entries = raw_entries(fine, coarse, basis, 1.001 * cutoff);
   normalise(Groups(entries, grid_in.grid(), options.transpose), basis, norm, cutoff,

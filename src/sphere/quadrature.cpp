@@ -24,8 +24,9 @@ constexpr std::string_view kQuadratureOp = "quadrature_s2";
 Tensor cell_areas(const ops::SphereGrid& grid, const Tensor& x, bool normalize) {
   const at::ScalarType dtype = core::sum_dtype(x.scalar_type());
   return grid.grid().tables.on(x.device(), static_cast<int>(dtype), [&] {
-    const Tensor shares = grid.weights() / (2 * grid.nlon());
-    return std::vector{shares.to(dtype), (shares * (4 * std::numbers::pi)).to(dtype)};
+    const Tensor weights = grid.weights() / grid.nlon();
+    return std::vector{(weights / grid.weights().sum()).to(dtype),
+                       (weights * (2 * std::numbers::pi)).to(dtype)};
   })[normalize ? 0 : 1];
 }
 

@@ -27,8 +27,8 @@ bool is_for_angles(std::string_view mode) {
 }
 
 template <class Mean>
-Tensor with_poles(const Tensor& x, bool adds_poles, const Mean& mean) {
-  if (!adds_poles) {
+Tensor with_poles(const Tensor& x, MissingPoles poles, const Mean& mean) {
+  if (poles.count() == 0) {
     return x;
   }
   const auto pole = [&](int64_t row) {
@@ -37,16 +37,23 @@ Tensor with_poles(const Tensor& x, bool adds_poles, const Mean& mean) {
   };
   // Autocast has no rule for joining the 16-bit type that it is not set to.
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  return at::cat({pole(0), x, pole(-1)}, -2);
+  std::vector<Tensor> rows{x};
+  if (poles.north) {
+    rows.insert(rows.begin(), pole(0));
+  }
+  if (poles.south) {
+    rows.push_back(pole(-1));
+  }
+  return at::cat(rows, -2);
 }
 
-Tensor resample_values(const Tensor& x, bool adds_poles, const LinearMap::Run& run) {
+Tensor resample_values(const Tensor& x, MissingPoles poles, const LinearMap::Run& run) {
   const auto mean = [](const Tensor& ring) { return ring.mean(-1, /*keepdim=*/true); };
-  return LinearMap::apply(with_poles(x, adds_poles, mean), run, false);
+  return LinearMap::apply(with_poles(x, poles, mean), run, false);
 }
 
 // `tables` are those of neighbour_tables.
-Tensor resample_angles(const Tensor& angles, bool adds_poles, at::TensorList tables) {
+Tensor resample_angles(const Tensor& angles, MissingPoles poles, at::TensorList tables) {
   const auto along = [&](const Tensor& x, int64_t dim, int first) {
     const auto along_dim = [&](const Tensor& table) {
       return dim == -2 ? table.unsqueeze(1) : table;
@@ -58,8 +65,8 @@ Tensor resample_angles(const Tensor& angles, bool adds_poles, at::TensorList tab
     const Tensor step = pi - (pi - (high - low)).remainder(2 * pi);
     return low + along_dim(tables[first + 2]).to(x.scalar_type()) * step;
   };
-  const Tensor whole = with_poles(
-      angles.to(core::sum_dtype(angles.scalar_type())), adds_poles, [](const Tensor& ring) {
+  const Tensor whole =
+      with_poles(angles.to(core::sum_dtype(angles.scalar_type())), poles, [](const Tensor& ring) {
         return ring.sin().sum(-1, /*keepdim=*/true).atan2(ring.cos().sum(-1, /*keepdim=*/true));
       });
   return along(along(whole, -2, 0), -1, 3).to(angles.scalar_type());
@@ -79,7 +86,8 @@ Tensor described_interpolation(const Tensor& x, core::SizesRef shapes, std::stri
                                std::string_view grid_out, bool is_adjoint) {
   if (x.is_meta()) {
     core::Sizes sizes(x.sym_sizes());
-    sizes.end()[-2] = is_adjoint ? shapes.at(0) + (has_poles(grid_in) ? 0 : 2) : shapes.at(2);
+    sizes.end()[-2] =
+        is_adjoint ? shapes.at(0) + MissingPoles::of_kind(grid_in).count() : shapes.at(2);
     sizes.back() = shapes.at(is_adjoint ? 1 : 3);
     return core::allocate(sizes, x.scalar_type(), x.device());
   }
@@ -111,15 +119,15 @@ std::vector<Tensor> described_neighbours(const Tensor& x, core::SizesRef shapes,
 Tensor resample_by_name(const Tensor& x, core::SizesRef out_shape, std::string_view grid_in,
                         std::string_view grid_out, std::string_view mode) {
   const std::vector<SymInt> shapes = field_and_target_shapes(kResampleOp, x, out_shape);
-  const bool adds_poles = !has_poles(grid_in);
+  const MissingPoles poles = MissingPoles::of_kind(grid_in);
   if (is_for_angles(mode)) {
     // Between equal grids, a step the short way round could change an angle by a whole turn.
     return grid_in == grid_out && shapes[0] == shapes[2] && shapes[1] == shapes[3]
                ? x.clone()
-               : resample_angles(x, adds_poles,
+               : resample_angles(x, poles,
                                  core::below<described_neighbours>(x, shapes, grid_in, grid_out));
   }
-  return resample_values(x, adds_poles,
+  return resample_values(x, poles,
                          [shapes, from = std::string(grid_in), to = std::string(grid_out)](
                              const Tensor& field, bool is_adjoint) {
                            return core::below<described_interpolation>(field, shapes, from, to,
@@ -148,17 +156,17 @@ at::Tensor resample_s2(const at::Tensor& x, const ResamplePlan& plan, std::strin
   const sphere::Resampling& resampling = *plan.resampling();
   const bool is_for_angles = sphere::is_for_angles(mode);
   sphere::check_field(sphere::kResampleOp, x,
-                      {.rows = resampling.source.rows - (resampling.adds_poles ? 2 : 0),
+                      {.rows = resampling.source.rows - resampling.added_poles.count(),
                        .columns = resampling.source.columns});
   if (resampling.is_identity) {
     return x;
   }
   if (is_for_angles) {
-    return sphere::resample_angles(x, resampling.adds_poles,
+    return sphere::resample_angles(x, resampling.added_poles,
                                    sphere::neighbour_tables(resampling, x.device()));
   }
   return sphere::resample_values(
-      x, resampling.adds_poles, [plan](const at::Tensor& field, bool is_adjoint) {
+      x, resampling.added_poles, [plan](const at::Tensor& field, bool is_adjoint) {
         return sphere::interpolate(*plan.resampling(), field, is_adjoint);
       });
 }

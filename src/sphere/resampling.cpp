@@ -19,9 +19,11 @@ std::shared_ptr<const Resampling> make_plan(const Grid& from, const Grid& to) {
   auto plan = std::make_shared<Resampling>();
   plan->is_identity = from.colatitudes == to.colatitudes && from.shape.columns == to.shape.columns;
   std::vector<double> known = from.colatitudes;
-  plan->adds_poles = known.front() > 0;
-  if (plan->adds_poles) {
+  plan->added_poles = MissingPoles::of(from);
+  if (plan->added_poles.north) {
     known.insert(known.begin(), 0);
+  }
+  if (plan->added_poles.south) {
     known.push_back(pi);
   }
   plan->source = {.rows = std::ssize(known), .columns = from.shape.columns};

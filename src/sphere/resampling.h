@@ -22,7 +22,7 @@ struct Resampling {
   };
 
   bool is_identity = false;
-  bool adds_poles = false;
+  MissingPoles added_poles{};
   Shape source;  // with the poles
   Shape target;
   std::array<std::vector<Between>, 2> axes;

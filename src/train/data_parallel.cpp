@@ -11,6 +11,7 @@
 #include "offgrid/train/weights.h"
 
 #include "train/backends.h"
+#include "train/real_view.h"
 #include "train/tied.h"
 
 namespace offgrid::train {
@@ -42,7 +43,7 @@ template <class Exchange>
 void in_buckets(const Tensors& tensors, at::Device device, const Exchange& exchange) {
   constexpr size_t kBucketBytes = 25 << 20;
   std::map<at::ScalarType, Tensors> by_dtype;
-  for (const Tensor& tensor : tensors) {
+  for (const Tensor& tensor : real_views(tensors)) {
     by_dtype[tensor.scalar_type()].push_back(tensor);
   }
   for (const auto& [dtype, list] : by_dtype) {

@@ -11,6 +11,7 @@
 #include <c10/util/flat_hash_map.h>
 
 #include "io/device_faults.h"
+#include "train/real_view.h"
 
 namespace offgrid::train {
 namespace {
@@ -23,8 +24,8 @@ bool is_laid_out_like(const Tensor& tensor, const Tensor& like) {
   TORCH_CHECK(!tensor.is_sparse() && tensor.sizes() == like.sizes(),
               "FusedAdam: a parameter of shape ", like.sizes(),
               " has a gradient or a state that is sparse, or of shape ", tensor.sizes());
-  return tensor.strides() == like.strides() && tensor.dtype() == like.dtype() &&
-         tensor.device() == like.device();
+  return tensor.strides() == like.strides() && !tensor.is_conj() &&
+         tensor.dtype() == like.dtype() && tensor.device() == like.device();
 }
 
 // Creates the moment, or follows a parameter whose data was replaced.
@@ -72,9 +73,10 @@ struct Batch {
     }
     const std::vector<Tensor> steps(parameters.size(),
                                     at::full({}, step, parameters[0].options().dtype(at::kFloat)));
-    kernel(parameters, gradients, means, squares, highest_squares, steps, options.lr(),
-           std::get<0>(options.betas()), std::get<1>(options.betas()), options.weight_decay(),
-           options.eps(), options.amsgrad(), /*maximize=*/false);
+    kernel(real_views(parameters), real_views(gradients), real_views(means), real_views(squares),
+           real_views(highest_squares), steps, options.lr(), std::get<0>(options.betas()),
+           std::get<1>(options.betas()), options.weight_decay(), options.eps(), options.amsgrad(),
+           /*maximize=*/false);
     // The kernel does not, and a backward pass that still needs the old values must throw.
     for (const Tensor& parameter : parameters) {
       parameter.unsafeGetTensorImpl()->bump_version();

@@ -6,6 +6,7 @@
 
 #include <ATen/ATen.h>
 
+#include "train/real_view.h"
 #include "train/tied.h"
 
 namespace offgrid::train {
@@ -45,8 +46,8 @@ void LossScaler::unscale(torch::optim::Optimizer& optimizer) {
   Tensor overflowed = at::zeros_like(scale_);
   const Tensor inverse = (applied_.defined() ? applied_ : scale_).reciprocal();
   for (auto& [dtype, list] : gradients) {
-    at::_amp_foreach_non_finite_check_and_unscale_(without_repeats(std::move(list)), overflowed,
-                                                   inverse);
+    at::_amp_foreach_non_finite_check_and_unscale_(real_views(without_repeats(std::move(list))),
+                                                   overflowed, inverse);
   }
   overflowed_.emplace(&optimizer, overflowed);
 }

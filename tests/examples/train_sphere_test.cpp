@@ -80,14 +80,16 @@ class TrainSphereOnNetcdf : public TrainSphere {
                  "; lat = 3; lon = 4; variables: int time(time); ",
                  "time:units = \"hours since 2000-01-01\"; int level(level); float lat(lat); ",
                  "float lon(lon); float t(time, level, lat, lon); t:units = \"", units,
-                 "\"; float u(time, lat, lon); data: lat = 90, 0, -90; lon = 0, 90, 180, 270; ",
-                 "time = ", listed(hours), "; level = ", c10::Join(", ", levels),
+                 "\"; float u(time, lat, lon); data: lat = ", latitudes,
+                 "; lon = 0, 90, 180, 270; ", "time = ", listed(hours),
+                 "; level = ", c10::Join(", ", levels),
                  "; t = ", listed(time * at::tensor(levels).view({-1, 1}) / 100 + offset),
                  "; u = ", listed(-time), "; }"));
     Process ncgen(folder.path(), "ncgen", "ncgen -o " + name + " fields.cdl");
     ASSERT_EQ(ncgen.wait(), 0) << "needs ncgen (Debian: netcdf-bin): " << ncgen.errors();
   }
 
+  std::string latitudes = "90, 0, -90";
   const Tensor six_hourly = 6 * at::arange(25, at::kLong);
   const std::string train = " --lead 1 --epochs 1 --width 2 --out first";
   const std::string test = " --weights first/model.safetensors --epochs 0";
@@ -107,6 +109,25 @@ TEST_P(TrainSphereOnNetcdf, PairsOnlyStepsThatAreTheLeadApart) {
   EXPECT_NEAR(often.at("persistence_rmse").at(0), 6, 1e-9);
   write("daily.nc", six_hourly * 4, {100});
   expect_failure("--data daily.nc" + test, "on steps of 6 hours, but daily.nc has steps of 24");
+}
+
+TEST_P(TrainSphereOnNetcdf, TakesTheGridFromTheFile) {
+  for (const auto& [rows, grid] : {std::pair("-60, 0, 60", "cell-centred"),
+                                   {"90, 30, -30", "driscoll-healy"},
+                                   {"70, 5, -55", "own"}}) {
+    latitudes = rows;
+    write("rows.nc", six_hourly, {100});
+    succeed("--data rows.nc --lead 1 --epochs 1 --width 2 --out " + std::string(grid));
+    EXPECT_EQ(config_in(grid).at("grid"), grid);
+  }
+  const std::string again = "--data rows.nc --weights own/model.safetensors --epochs 0";
+  succeed(again);
+  latitudes = "70, 10, -55";
+  write("rows.nc", six_hourly, {100});
+  expect_failure(again, "latitude 5 in row 1, but rows.nc has 10");
+  latitudes = "50, 45, 40";
+  write("rows.nc", six_hourly, {100});
+  expect_failure("--data rows.nc" + train, "do not span the globe");
 }
 
 TEST_P(TrainSphereOnNetcdf, MatchesChannelsByName) {

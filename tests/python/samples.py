@@ -155,6 +155,13 @@ def sphere_samples():
     for mode in ["bilinear", "bilinear-spherical"]:
         yield "resample_s2", (values(2, 5, 8), [7, 12], "legendre-gauss", "equiangular", mode)
     yield "quadrature_s2", (values(2, 5, 8), "lobatto", True)
+    yield "sht", (values(2, 5, 8),)
+    yield "inverse_sht", (values(2, 4, 4, 2), [4, 7], None, None, "legendre-gauss", "schmidt")
+    yield "vector_sht", (values(3, 2, 6, 8), 3, 3, "cell-centred")
+    yield "inverse_vector_sht", (values(2, 3, 3, 2), [5, 8])
+    yield "pointwise_crps", (values(2, 4, 5), values(2, 5), 0.5)
+    heads = (values(2, 3, 4, 2, 5), values(2, 5, 8, 2, 5), values(2, 5, 8, 2, 8))
+    yield "neighborhood_attention_s2", (*heads, "lobatto")
 
 
 def attention_samples():

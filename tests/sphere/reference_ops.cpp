@@ -1,7 +1,5 @@
 // From the sphere's reference files to calls.
-#include "offgrid/nn/sphere.h"
-
-#include "support/reference_case.h"
+#include "sphere/reference_grids.h"
 
 namespace offgrid::test {
 namespace {
@@ -18,15 +16,10 @@ ops::KernelShape kernel_shape(const Case& c) {
                            : ops::KernelShape(shape[0], shape[1]);
 }
 
-ops::SphereGrid grid(const Case& c, const std::string& side) {
-  const auto shape = c.arg<nn::GridShape>(side + "_shape");
-  return {shape[0], shape[1], c.arg<std::string>("grid_" + side)};
-}
-
 Outputs psi(Case& c) {
   const bool transposes = c.arg<bool>("transpose");
-  const ops::SphereGrid from = grid(c, "in");
-  const ops::SphereGrid to = grid(c, "out");
+  const ops::SphereGrid from = grid_of(c, "in");
+  const ops::SphereGrid to = grid_of(c, "out");
   const ops::Psi sparse = ops::disco_psi(
       from, to, *ops::filter_basis(c.arg<std::string>("basis_type"), kernel_shape(c)),
       {.basis_norm_mode = c.arg<std::string>("basis_norm_mode"),
@@ -58,8 +51,8 @@ Outputs convolve(Case& c) {
                    .basis_type(c.arg<std::string>("basis_type"))
                    .basis_norm_mode(c.arg<std::string>("basis_norm_mode"))
                    .groups(c.arg<int64_t>("groups"))
-                   .grid_in(c.arg<std::string>("grid_in"))
-                   .grid_out(c.arg<std::string>("grid_out"))
+                   .grid_in(latitudes_of(c, "grid_in"))
+                   .grid_out(latitudes_of(c, "grid_out"))
                    .bias(c.arg<bool>("bias"))
                    .theta_cutoff(c.optional_arg<double>("theta_cutoff")));
   c.load(*layer);
@@ -67,22 +60,22 @@ Outputs convolve(Case& c) {
 }
 
 Outputs nodes(Case& c) {
-  const ops::SphereGrid rule(c.arg<int64_t>("nlat"), 1, c.arg<std::string>("grid"));
+  const ops::SphereGrid rule(c.arg<int64_t>("nlat"), 1, latitudes_of(c, "grid"));
   return {{"theta", rule.colatitudes()}, {"weights", rule.weights()}};
 }
 
 Outputs resample(Case& c) {
   nn::ResampleS2 layer(nn::ResampleS2Options(c.arg<int64_t>("nlat_in"), c.arg<int64_t>("nlon_in"),
                                              c.arg<int64_t>("nlat_out"), c.arg<int64_t>("nlon_out"))
-                           .grid_in(c.arg<std::string>("grid_in"))
-                           .grid_out(c.arg<std::string>("grid_out"))
+                           .grid_in(latitudes_of(c, "grid_in"))
+                           .grid_out(latitudes_of(c, "grid_out"))
                            .mode(c.arg<std::string>("mode")));
   return {{"y", layer(c.input("x"))}};
 }
 
 Outputs quadrature(Case& c) {
   nn::QuadratureS2 layer(nn::QuadratureS2Options(c.arg<nn::GridShape>("img_shape"))
-                             .grid(c.arg<std::string>("grid"))
+                             .grid(latitudes_of(c, "grid"))
                              .normalize(c.arg<bool>("normalize")));
   return {{"y", layer(c.input("x"))}};
 }

@@ -16,6 +16,7 @@
 #include "offgrid/nn/sphere.h"
 
 #include "sphere/plain.h"
+#include "support/warnings.h"
 
 namespace offgrid::test {
 namespace {
@@ -44,13 +45,6 @@ Tensor dense(const ops::DiscoPlan& plan) {
   all.flatten(2).index_put_({psi.ker_idx, psi.row_idx, psi.col_idx}, psi.val);
   return all;
 }
-
-class Warnings : public c10::WarningHandler {
- public:
-  void process(const c10::Warning& warning) override { text += warning.msg(); }
-
-  std::string text;
-};
 
 TEST(SphereGrids, IntegratePolynomialsExactlyAtFullSize) {
   for (const char* kind : {"equiangular", "legendre-gauss", "lobatto"}) {

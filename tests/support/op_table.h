@@ -54,6 +54,7 @@ std::vector<OpRow> geometry_rows();
 std::vector<OpRow> point_rows();
 std::vector<OpRow> voxel_rows();
 std::vector<OpRow> sphere_rows();
+std::vector<OpRow> weather_rows();
 std::vector<OpRow> attention_rows();
 std::vector<OpRow> decoder_attention_rows();
 std::vector<OpRow> transformer_rows();

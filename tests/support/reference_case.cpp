@@ -4,6 +4,13 @@
 #include <utility>
 
 namespace offgrid::test {
+namespace {
+
+Tensor as_pairs(const Tensor& tensor) {
+  return tensor.defined() && tensor.is_complex() ? at::view_as_real(tensor) : tensor;
+}
+
+}  // namespace
 
 ReferenceCase::ReferenceCase(io::TensorFile file, at::Device device)
     : file_(std::move(file)),
@@ -37,8 +44,9 @@ void ReferenceCase::load(torch::nn::Module& module) {
   state.update(module.named_buffers());
   for (const auto& item : state) {
     const Tensor& stored = file_.tensors.at("param." + item.key());
-    ASSERT_EQ(item.value().sizes(), stored.sizes()) << item.key();
-    leaves_[item.key()] = item.value().copy_(stored);
+    ASSERT_EQ(as_pairs(item.value()).sizes(), stored.sizes()) << item.key();
+    as_pairs(item.value()).copy_(stored);
+    leaves_[item.key()] = item.value();
   }
   const auto is_state = [](const auto& named) { return named.first.starts_with("param."); };
   EXPECT_EQ(std::ranges::count_if(file_.tensors, is_state), state.size());
@@ -58,7 +66,8 @@ void ReferenceCase::check(const Outputs& outputs, const std::string& main) const
   for (const auto& [key, expected] : file_.tensors) {
     const std::string name = key.substr(key.find('.') + 1);
     if (key.starts_with("out.") || key.starts_with("grad.")) {
-      const Tensor actual = key.starts_with("out.") ? outputs.at(name) : leaves_.at(name).grad();
+      const Tensor actual =
+          key.starts_with("out.") ? outputs.at(name) : as_pairs(leaves_.at(name).grad());
       EXPECT_TRUE(close(actual, expected, rtol, atol)) << key;
       EXPECT_EQ(actual.dtype(), expected.dtype()) << key;
       ++checked;

@@ -39,7 +39,8 @@ class ReferenceCase {
                                                           : std::nullopt;
   }
 
-  // Moves the module to the device in eval mode. Its state must be exactly the file's "param.*".
+  // Moves the module to the device in eval mode. Its state must be exactly the file's "param.*",
+  // where a complex tensor has a last axis of 2.
   void load(torch::nn::Module& module);
 
   // Checks every "out.*" and "grad.*" in the file. "cotangent" belongs to the `main` output, and
@@ -67,5 +68,6 @@ ReferenceFamily sphere_reference();
 ReferenceFamily attention_reference();
 ReferenceFamily decoder_reference();
 ReferenceFamily geometry_reference();
+ReferenceFamily weather_reference();
 
 }  // namespace offgrid::test

@@ -68,6 +68,15 @@ void average_mixed_gradients(const train::DataParallel& world, at::Device device
   EXPECT_FALSE(parameters[3].grad().defined());
 }
 
+TEST_F(Gloo, AveragesComplexGradients) {
+  on_ranks(2, at::kCPU, [](const train::DataParallel& world) {
+    const Tensor parameter = at::zeros({1}, at::kComplexFloat).requires_grad_();
+    parameter.mutable_grad() = at::full_like(parameter, c10::complex<double>(2, 4)) * world.rank();
+    world.average_gradients({parameter});
+    EXPECT_TRUE(holds(at::view_as_real(parameter.grad()), {1, 2}));
+  });
+}
+
 TEST_F(Gloo, AveragesGradientsThatSomeRanksLack) {
   on_ranks(2, at::kCPU,
            [](const train::DataParallel& world) { average_mixed_gradients(world, at::kCPU); });

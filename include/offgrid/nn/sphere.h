@@ -38,8 +38,8 @@ struct DiscreteContinuousConvS2Options {
   TORCH_ARG(std::string, basis_type) = "piecewise linear";
   TORCH_ARG(std::string, basis_norm_mode) = "nodal";
   TORCH_ARG(int64_t, groups) = 1;
-  TORCH_ARG(std::string, grid_in) = "equiangular";
-  TORCH_ARG(std::string, grid_out) = "equiangular";
+  TORCH_ARG(ops::Latitudes, grid_in) = "equiangular";
+  TORCH_ARG(ops::Latitudes, grid_out) = "equiangular";
   TORCH_ARG(bool, bias) = true;
   /// In radians. By default, the widest gap between the rows of the coarse grid.
   TORCH_ARG(std::optional<double>, theta_cutoff);
@@ -110,8 +110,8 @@ struct ResampleS2Options {
   TORCH_ARG(int64_t, nlon_in);
   TORCH_ARG(int64_t, nlat_out);
   TORCH_ARG(int64_t, nlon_out);
-  TORCH_ARG(std::string, grid_in) = "equiangular";
-  TORCH_ARG(std::string, grid_out) = "equiangular";
+  TORCH_ARG(ops::Latitudes, grid_in) = "equiangular";
+  TORCH_ARG(ops::Latitudes, grid_out) = "equiangular";
   TORCH_ARG(std::string, mode) = "bilinear";
 };
 
@@ -138,7 +138,7 @@ struct QuadratureS2Options {
   explicit QuadratureS2Options(GridShape img_shape) : img_shape_(img_shape) {}
 
   TORCH_ARG(GridShape, img_shape);
-  TORCH_ARG(std::string, grid) = "equiangular";
+  TORCH_ARG(ops::Latitudes, grid) = "equiangular";
   /// Gives the mean over the sphere, and not the integral.
   TORCH_ARG(bool, normalize) = false;
 };

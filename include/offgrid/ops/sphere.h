@@ -6,6 +6,8 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <utility>
+#include <vector>
 
 #include <ATen/core/Tensor.h>
 
@@ -16,20 +18,52 @@ struct Resampling;
 
 namespace offgrid::ops {
 
+/// Where a grid's rows lie and what they weigh: a rule by its name, or the caller's own.
+class Latitudes {
+ public:
+  /// "equiangular" (with both poles), "cell-centred" (with neither), "driscoll-healy" (without the
+  /// south pole), "legendre-gauss", "lobatto" or "equiangular-trapezoidal" (even steps in the
+  /// cosine).
+  Latitudes(std::string kind) : kind_(std::move(kind)) {}  // NOLINT(google-explicit-constructor)
+  Latitudes(std::string_view kind) : kind_(kind) {}        // NOLINT(google-explicit-constructor)
+  Latitudes(const char* kind) : kind_(kind) {}             // NOLINT(google-explicit-constructor)
+
+  /// `colatitudes` is [nlat], in radians, and rises strictly within [0, pi]. With "area", a row
+  /// weighs the band between the midpoints to its neighbours. With "interpolatory", the weights
+  /// integrate polynomials in the cosine exactly, below the degree nlat.
+  explicit Latitudes(const at::Tensor& colatitudes, std::string_view weights = "area");
+  /// The weights are used as they are, and must not be negative.
+  Latitudes(const at::Tensor& colatitudes, const at::Tensor& weights);
+
+  /// "own" for the caller's.
+  [[nodiscard]] const std::string& kind() const { return kind_; }
+
+ private:
+  friend class SphereGrid;
+
+  std::string kind_;
+  std::vector<double> colatitudes_;
+  std::vector<double> weights_;
+};
+
 /// Immutable, cheap to copy, safe to share between threads, and good for any device.
 class SphereGrid {
  public:
-  /// `kind` is "equiangular" (with both poles), "legendre-gauss", "lobatto" or
-  /// "equiangular-trapezoidal" (even steps in the cosine). All but the second need nlat >= 2.
-  SphereGrid(int64_t nlat, int64_t nlon, std::string_view kind = "equiangular");
+  /// All kinds but "cell-centred" and "legendre-gauss" need nlat >= 2.
+  SphereGrid(int64_t nlat, int64_t nlon, const Latitudes& latitudes = "equiangular");
 
+  /// Whether the rows, the weights and nlon are the same, under whatever name.
+  bool operator==(const SphereGrid& other) const;
+  bool operator!=(const SphereGrid& other) const { return !(*this == other); }
+
+  [[nodiscard]] const Latitudes& latitudes() const;
   [[nodiscard]] int64_t nlat() const;
   [[nodiscard]] int64_t nlon() const;
   [[nodiscard]] const std::string& kind() const;
 
   /// A new float64 [nlat] CPU tensor that rises within [0, pi].
   [[nodiscard]] at::Tensor colatitudes() const;
-  /// Likewise, the quadrature weights. They add up to 2.
+  /// Likewise, the quadrature weights. Those of a rule add up to 2.
   [[nodiscard]] at::Tensor weights() const;
 
   /// For the library's own use.
@@ -56,8 +90,8 @@ class ResamplePlan {
   std::shared_ptr<const sphere::Resampling> resampling_;
 };
 
-/// Interpolates linearly in colatitude and longitude, without anti-aliasing. A grid without pole
-/// rows gets the mean of its outermost rings there. Equal grids return `x` itself.
+/// Interpolates linearly in colatitude and longitude, without anti-aliasing. A grid without a row
+/// at a pole gets the mean of its nearest ring there. Equal grids return `x` itself.
 ///
 /// `mode` is "bilinear", or "bilinear-spherical" for a field of angles in radians: each step then
 /// goes the short way round, and the result is not wrapped.

@@ -9,6 +9,7 @@ namespace offgrid::train {
 /// The same options, state and formula as the base class, in a few launches for all parameters
 /// together instead of about ten for each. Parameters may have any strides, but gradients must not
 /// be sparse. A parameter that is listed twice takes one step, with the options of its first group.
+/// A complex parameter counts as two real ones, as in Python; the base class gets those wrong.
 class FusedAdam : public torch::optim::Adam {
  public:
   using Adam::Adam;

@@ -1,0 +1,106 @@
+// What FourCastNet 3 and the SFNO share.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <string>
+
+#include <ATen/ATen.h>
+#include <torch/nn/cloneable.h>
+
+#include "offgrid/nn/module_tree.h"
+#include "offgrid/nn/spectral.h"
+
+namespace offgrid::models {
+
+// A 1 x 1 convolution as a matrix product, so that it obeys libtorch's TF32 switch for those.
+class PointwiseImpl : public torch::nn::Cloneable<PointwiseImpl> {
+ public:
+  PointwiseImpl(int64_t in, int64_t out, double gain, bool has_bias)
+      : in_(in), out_(out), gain_(gain), has_bias_(has_bias) {
+    PointwiseImpl::reset();
+  }
+
+  void reset() override {
+    TORCH_CHECK(in_ > 0 && out_ > 0, "a linear map needs channels, but has ", in_, " and ", out_);
+    weight_ = register_parameter(
+        "weight", at::randn({out_, in_, 1, 1}) * std::sqrt(gain_ / static_cast<double>(in_)));
+    bias_ = has_bias_ ? register_parameter("bias", at::zeros({out_})) : at::Tensor();
+  }
+
+  at::Tensor forward(const at::Tensor& x) {
+    const at::Tensor matrices = weight_.flatten(1).expand({x.size(0), -1, -1});
+    const at::Tensor y = has_bias_ ? at::baddbmm(bias_.unsqueeze(1), matrices, x.flatten(2))
+                                   : matrices.bmm(x.flatten(2));
+    return y.unflatten(2, {x.size(2), x.size(3)});
+  }
+
+ private:
+  int64_t in_;
+  int64_t out_;
+  double gain_;
+  bool has_bias_;
+  at::Tensor weight_;
+  at::Tensor bias_;
+};
+TORCH_MODULE(Pointwise);
+
+inline at::Tensor run_pointwise(const torch::nn::Module& root, const std::string& path,
+                                const at::Tensor& x) {
+  return nn::module_at<Pointwise>(root, path).forward(x);
+}
+
+inline at::Tensor activate(const std::string& name, const at::Tensor& x) {
+  if (name == "gelu") {
+    return at::gelu(x);
+  }
+  return name == "silu" ? at::silu(x) : at::relu(x);
+}
+
+// `fwd.0`, and `fwd.3` with this gain.
+inline void add_mlp(torch::nn::Module& root, const std::string& path, int64_t in, int64_t out,
+                    double ratio, double gain) {
+  const auto hidden = static_cast<int64_t>(ratio * static_cast<double>(in));
+  nn::add_module(root, path + ".fwd.0", Pointwise(in, hidden, 2, true).ptr());
+  nn::add_module(root, path + ".fwd.3", Pointwise(hidden, out, gain, true).ptr());
+}
+
+inline at::Tensor run_mlp(const torch::nn::Module& root, const std::string& path,
+                          const std::string& activation, const at::Tensor& x) {
+  return run_pointwise(root, path + ".fwd.3",
+                       activate(activation, run_pointwise(root, path + ".fwd.0", x)));
+}
+
+// The transforms on a network's two grids.
+struct WeatherPlans {
+  ops::HarmonicPlan outer;
+  ops::HarmonicPlan inner;
+
+  // Checks the options that both networks have.
+  template <class Config>
+  static WeatherPlans of(std::string_view model, const Config& config) {
+    const std::string& activation = config.activation_function;
+    TORCH_CHECK(activation == "gelu" || activation == "silu" || activation == "relu", model,
+                ": activation_function must be gelu, silu or relu, but is '", activation, "'");
+    TORCH_CHECK(config.scale_factor > 0 && config.num_layers > 0, model,
+                ": scale_factor and num_layers must be positive");
+    const auto [nlat, nlon] = config.inp_shape;
+    const ops::SphereGrid inner(nlat / config.scale_factor, nlon / config.scale_factor,
+                                config.sht_grid_type);
+    const auto degrees =
+        static_cast<int64_t>(config.hard_thresholding_fraction *
+                             static_cast<double>(std::min(inner.nlat(), inner.nlon() / 2 + 1)));
+    return {ops::HarmonicPlan({nlat, nlon, config.model_grid_type}, {degrees, degrees}),
+            ops::HarmonicPlan(inner, {degrees, degrees})};
+  }
+};
+
+inline void check_weather_input(std::string_view model, const at::Tensor& x, int64_t channels,
+                                nn::GridShape shape) {
+  TORCH_CHECK(
+      x.dim() == 4 && x.size(1) == channels && x.size(2) == shape[0] && x.size(3) == shape[1],
+      model, ": x must be [B, ", channels, ", ", shape[0], ", ", shape[1], "], but has shape ",
+      x.sizes());
+}
+
+}  // namespace offgrid::models

@@ -1,0 +1,160 @@
+#include "offgrid/nn/spectral.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+#include <vector>
+
+#include <ATen/ATen.h>
+
+namespace offgrid::nn {
+namespace {
+
+using at::Tensor;
+
+struct MixingShape {
+  std::string_view layer;
+  int64_t in_channels;
+  int64_t out_channels;
+  int64_t groups;
+  int64_t degrees;
+  bool by_order = false;
+  bool is_separable = false;
+
+  // In memory the degrees and orders come first, so that each one's matrix is dense.
+  [[nodiscard]] Tensor new_weight(double gain) const {
+    TORCH_CHECK(groups > 0 && in_channels > 0 && out_channels > 0 && in_channels % groups == 0 &&
+                    out_channels % groups == 0,
+                layer, ": in_channels (", in_channels, ") and out_channels (", out_channels,
+                ") must be positive multiples of num_groups (", groups, ")");
+    TORCH_CHECK(!is_separable || in_channels == out_channels, layer,
+                ": a separable layer keeps its channels, but has ", in_channels, " and ",
+                out_channels);
+    const int64_t modes = by_order ? 2 : 1;
+    std::vector<int64_t> sizes(modes, degrees);
+    sizes.insert(sizes.end(), {groups, in_channels / groups});
+    if (!is_separable) {
+      sizes.push_back(out_channels / groups);
+    }
+    Tensor weight =
+        at::randn(sizes, at::kComplexFloat)
+            .mul_(std::sqrt(gain * static_cast<double>(groups) / static_cast<double>(in_channels)));
+    for (int64_t axis = 0; axis < modes; ++axis) {
+      weight = weight.movedim(0, -1);
+    }
+    weight.select(-1, 0).mul_(std::numbers::sqrt2);
+    return weight.detach();
+  }
+
+  [[nodiscard]] Tensor coefficients_of(const Tensor& x, const ops::HarmonicPlan& plan) const {
+    TORCH_CHECK(x.dim() == 4 && x.size(1) == in_channels && x.size(2) == plan.grid().nlat() &&
+                    x.size(3) == plan.grid().nlon(),
+                layer, ": x must be [B, ", in_channels, ", ", plan.grid().nlat(), ", ",
+                plan.grid().nlon(), "], but has shape ", x.sizes());
+    return ops::sht(x, plan);
+  }
+
+  [[nodiscard]] Tensor mix(const Tensor& coefficients, const Tensor& parameter) const {
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const Tensor c = coefficients.unflatten(1, {groups, in_channels / groups});
+    const Tensor weight = parameter.to(c.scalar_type());
+    if (is_separable) {
+      return (c * (by_order ? weight : weight.unsqueeze(3))).flatten(1, 2);
+    }
+    if (by_order) {
+      return c.permute({3, 4, 1, 0, 2})
+          .matmul(weight.permute({3, 4, 0, 1, 2}))
+          .permute({3, 2, 4, 0, 1})
+          .flatten(1, 2);
+    }
+    return c.permute({3, 1, 4, 0, 2})
+        .flatten(2, 3)
+        .matmul(weight.permute({3, 0, 1, 2}))
+        .unflatten(2, {degrees, c.size(0)})
+        .permute({3, 1, 4, 0, 2})
+        .flatten(1, 2);
+  }
+};
+
+MixingShape mixing_of(const SpectralConvS2Options& options, int64_t degrees) {
+  return {"SpectralConvS2", options.in_channels(), options.out_channels(), options.num_groups(),
+          degrees};
+}
+
+MixingShape mixing_of(const SpectralConvOptions& options) {
+  return {"SpectralConv",
+          options.in_channels(),
+          options.out_channels(),
+          options.num_groups(),
+          options.forward_transform().degrees(),
+          options.operator_type() == "diagonal",
+          options.separable()};
+}
+
+std::pair<ops::HarmonicPlan, ops::HarmonicPlan> plans_of(const SpectralConvS2Options& options) {
+  const ops::SphereGrid from(options.in_shape()[0], options.in_shape()[1], options.grid_in());
+  const ops::SphereGrid to(options.out_shape()[0], options.out_shape()[1], options.grid_out());
+  const int64_t degrees =
+      std::min(ops::HarmonicPlan(from).degrees(), ops::HarmonicPlan(to).degrees());
+  const ops::HarmonicPlan first(from, {degrees, degrees});
+  return {first, from == to ? first : ops::HarmonicPlan(to, {degrees, degrees})};
+}
+
+}  // namespace
+
+SpectralConvS2Impl::SpectralConvS2Impl(SpectralConvS2Options options_)
+    : options(std::move(options_)), plans_(plans_of(options)) {
+  SpectralConvS2Impl::reset();
+}
+
+void SpectralConvS2Impl::reset() {
+  const int64_t degrees = plans_.first.degrees();
+  weight = register_parameter("weight", mixing_of(options, degrees).new_weight(1));
+  if (options.bias()) {
+    spectral_bias = register_parameter(
+        "spectral_bias",
+        at::zeros({1, options.in_channels(), degrees, degrees}, at::kComplexFloat));
+  }
+}
+
+Tensor SpectralConvS2Impl::forward(const Tensor& x) {
+  const MixingShape shape = mixing_of(options, plans_.first.degrees());
+  Tensor c = shape.coefficients_of(x, plans_.first);
+  if (spectral_bias.defined()) {
+    const Tensor integrals =
+        ops::quadrature_s2(x.to(c10::toRealValueType(c.scalar_type())), plans_.first.grid());
+    c = c + spectral_bias.to(c.scalar_type()) * integrals.unsqueeze(2).unsqueeze(3);
+  }
+  return ops::inverse_sht(shape.mix(c, weight), plans_.second).to(x.scalar_type());
+}
+
+SpectralConvImpl::SpectralConvImpl(SpectralConvOptions options_) : options(std::move(options_)) {
+  SpectralConvImpl::reset();
+}
+
+void SpectralConvImpl::reset() {
+  TORCH_CHECK(options.operator_type() == "dhconv" || options.operator_type() == "diagonal",
+              "SpectralConv: operator_type must be dhconv or diagonal, but is '",
+              options.operator_type(), "'");
+  TORCH_CHECK(options.forward_transform().degrees() == options.inverse_transform().degrees(),
+              "SpectralConv: the transforms must have the same L, but have ",
+              options.forward_transform().degrees(), " and ",
+              options.inverse_transform().degrees());
+  weight = register_parameter("weight", mixing_of(options).new_weight(options.gain()));
+  if (options.bias()) {
+    bias = register_parameter("bias", at::zeros({1, options.out_channels(), 1, 1}));
+  }
+}
+
+SpectralConvOutput SpectralConvImpl::forward(const Tensor& x) {
+  const MixingShape shape = mixing_of(options);
+  const ops::HarmonicPlan& inverse = options.inverse_transform();
+  const Tensor c = shape.coefficients_of(x, options.forward_transform());
+  const Tensor y = ops::inverse_sht(shape.mix(c, weight), inverse);
+  return {(bias.defined() ? y + bias : y).to(x.scalar_type()),
+          options.forward_transform().grid() == inverse.grid()
+              ? x
+              : ops::inverse_sht(c, inverse).to(x.scalar_type())};
+}
+
+}  // namespace offgrid::nn

@@ -1,0 +1,24 @@
+// Across the lanes of one pack of a ForEachPack.
+#pragma once
+
+#include <cstring>
+
+#include "core/kernel/for_each.h"
+
+namespace offgrid::kernel {
+
+template <class A, class Pack>
+OFFGRID_KERNEL_FN void copy_lanes(const Pack& pack, A (&lanes)[kPackLanes]) {
+  static_assert(sizeof(Pack) == sizeof(lanes));
+  memcpy(lanes, &pack, sizeof(Pack));
+}
+
+template <class A, class Pack>
+OFFGRID_KERNEL_FN A lane_sum(const Pack& pack) {
+  A lanes[kPackLanes];
+  copy_lanes(pack, lanes);
+  return ((lanes[0] + lanes[4]) + (lanes[2] + lanes[6])) +
+         ((lanes[1] + lanes[5]) + (lanes[3] + lanes[7]));
+}
+
+}  // namespace offgrid::kernel

@@ -1,0 +1,26 @@
+// What ops::NeighborhoodPlanS2 holds.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "offgrid/ops/sphere_attention.h"
+
+#include "sphere/attention/kernels.h"
+#include "sphere/grid.h"
+
+namespace offgrid::sphere {
+
+struct Neighborhoods {
+  Neighborhoods(const Grid& from, const Grid& to, std::optional<double> theta_cutoff);
+
+  // Of each query, or of each key.
+  [[nodiscard]] ArcLists lists(bool by_key, int64_t heads, at::Device device) const;
+
+  Shape keys;
+  Shape queries;
+  std::vector<std::vector<Arc>> by_query_row;
+  Tables tables;
+};
+
+}  // namespace offgrid::sphere

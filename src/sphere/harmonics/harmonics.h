@@ -1,0 +1,49 @@
+// What ops::HarmonicPlan holds, and the Legendre stage of its transforms.
+//
+// A Legendre function of degree l and order m is even or odd about the equator with l + m. So on a
+// symmetric grid each order is two products over half the rows, one for each parity. Orders are
+// taken kOrderBlock at a time, with only the degrees from the block's first order on.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "offgrid/ops/harmonics.h"
+
+#include "sphere/grid.h"
+
+namespace offgrid::sphere {
+
+constexpr int64_t kOrderBlock = 16;
+
+// P, dP / dtheta, and m P / sin theta.
+enum class LegendreKind : uint8_t { kValue, kSlope, kOverSine };
+
+struct Harmonics {
+  Harmonics(const ops::SphereGrid& grid_, const ops::HarmonicOptions& options_);
+
+  // For each block of orders, [2, orders, degrees, rows]. Entry (p, m, j) has the degree m + 2 j +
+  // p, and is 0 from L on.
+  [[nodiscard]] const std::vector<at::Tensor>& table(LegendreKind function, at::Device device,
+                                                     at::ScalarType dtype) const;
+
+  ops::SphereGrid grid;
+  ops::HarmonicOptions options;
+  int64_t degrees;
+  int64_t orders;  // that the rings can hold
+  bool is_folded;
+  int64_t rows;  // of the tables
+  Tables tables;
+  Tables factors;
+};
+
+// L. Throws for bad options.
+int64_t count_degrees(std::string_view kind, int64_t nlat, int64_t nlon,
+                      const ops::HarmonicOptions& options);
+
+// Real [orders, nlat, columns] to [orders, L, columns], and its transpose.
+at::Tensor sum_over_rows(const Harmonics& plan, LegendreKind function, const at::Tensor& spectra);
+at::Tensor sum_over_degrees(const Harmonics& plan, LegendreKind function,
+                            const at::Tensor& coefficients);
+
+}  // namespace offgrid::sphere

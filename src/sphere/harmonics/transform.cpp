@@ -1,0 +1,283 @@
+// A transform and the adjoint of its inverse are both an analysis: an FFT along the rings, and then
+// sums over the rows. They differ only in their factors. The other two are likewise a synthesis.
+// Between the steps, planes lie innermost, as the columns of the products.
+#include <cmath>
+#include <numbers>
+#include <tuple>
+
+#include <ATen/ATen.h>
+
+#include "core/checks.h"
+#include "core/precision.h"
+#include "sphere/harmonics/harmonics.h"
+#include "sphere/linear_map.h"
+#include "sphere/plan_cache.h"
+
+namespace offgrid::sphere {
+namespace {
+
+using at::Tensor;
+
+struct TransformKind {
+  bool is_vector;
+  bool is_inverse;
+
+  [[nodiscard]] std::string_view name() const {
+    if (is_vector) {
+      return is_inverse ? "inverse_vector_sht" : "vector_sht";
+    }
+    return is_inverse ? "inverse_sht" : "sht";
+  }
+};
+
+// {[orders, nlat, 1], [L, 1]}: what the spectra and the coefficients are multiplied by.
+const std::vector<Tensor>& factors_of(const Harmonics& plan, TransformKind kind, bool is_adjoint,
+                                      const Tensor& x) {
+  const int key = (kind.is_vector ? 8 : 0) + (kind.is_inverse ? 4 : 0) + (is_adjoint ? 2 : 0) +
+                  (x.scalar_type() == at::kDouble ? 1 : 0);
+  return plan.factors.on(x.device(), key, [&] {
+    const Tensor l = at::arange(plan.degrees, at::kDouble);
+    Tensor by_degree = at::ones_like(l);
+    if (plan.options.norm != "ortho") {
+      by_degree =
+          (4 * std::numbers::pi / (plan.options.norm == "schmidt" ? 2 * l + 1 : by_degree)).sqrt();
+    }
+    Tensor by_row = at::ones({plan.grid.nlat()}, at::kDouble);
+    if (kind.is_inverse) {
+      by_degree = by_degree.reciprocal();
+    } else {
+      by_row = plan.grid.weights() * (2 * std::numbers::pi / static_cast<double>(plan.grid.nlon()));
+      by_degree = kind.is_vector ? at::where(l > 0, by_degree / (l * (l + 1)), 0) : by_degree;
+    }
+    // The inverse FFT counts an order twice where it has a negative twin. An adjoint has no twins.
+    const Tensor m = at::arange(plan.orders, at::kDouble);
+    const Tensor twins = 1 + ((m > 0) & (2 * m < plan.grid.nlon())).to(at::kDouble);
+    const Tensor by_order = is_adjoint ? twins.pow(kind.is_inverse ? 1 : -1) : at::ones_like(twins);
+    return std::vector{at::outer(by_order, by_row).unsqueeze(2).to(x.scalar_type()),
+                       by_degree.unsqueeze(1).to(x.scalar_type())};
+  });
+}
+
+using LegendreStage = Tensor (*)(const Harmonics&, LegendreKind, const Tensor&);
+
+// On real [orders, rows or degrees, 2 planes]. For vectors, planes alternate between two
+// components, which the matrix [[D, i s M], [i s M, -D]] mixes, for the sign s.
+Tensor legendre_stage(const Harmonics& plan, bool is_vector, LegendreStage stage, double sign,
+                      const Tensor& in) {
+  if (!is_vector) {
+    return stage(plan, LegendreKind::kValue, in);
+  }
+  const auto components = [&](LegendreKind function) {
+    return at::view_as_complex(stage(plan, function, in).unflatten(2, {-1, 2, 2})).unbind(3);
+  };
+  const std::vector<Tensor> d = components(LegendreKind::kSlope);
+  const std::vector<Tensor> m = components(LegendreKind::kOverSine);
+  const c10::complex<double> turn(0, sign);
+  return at::view_as_real(at::stack({d[0] + m[1] * turn, m[0] * turn - d[1]}, 3)).flatten(2);
+}
+
+// Between complex [planes, n, orders] and real [orders, n, 2 planes].
+Tensor with_planes_innermost(const Tensor& values) {
+  return at::view_as_real(values.permute({2, 1, 0}).clone(at::MemoryFormat::Contiguous)).flatten(2);
+}
+Tensor with_planes_outermost(const Tensor& values) {
+  return at::view_as_complex(values.unflatten(2, {-1, 2})).permute({2, 1, 0});
+}
+
+// These two write into `out`, of which the coefficients are [planes, L, L, 2].
+void analyse(const Harmonics& plan, bool is_vector, const std::vector<Tensor>& factors,
+             const Tensor& fields, const Tensor& out) {
+  const Tensor spectra =
+      with_planes_innermost(at::fft_rfft(fields).narrow(2, 0, plan.orders)).mul_(factors[0]);
+  const Tensor sums = legendre_stage(plan, is_vector, sum_over_rows, -1, spectra).mul_(factors[1]);
+  at::view_as_complex(out).narrow(2, 0, plan.orders).copy_(with_planes_outermost(sums));
+  out.slice(2, plan.orders).zero_();
+}
+
+void synthesise(const Harmonics& plan, bool is_vector, const std::vector<Tensor>& factors,
+                const Tensor& coefficients, Tensor out) {
+  const int64_t nlon = plan.grid.nlon();
+  const Tensor scaled =
+      with_planes_innermost(at::view_as_complex(coefficients).narrow(2, 0, plan.orders))
+          .mul_(factors[1]);
+  const Tensor sums = legendre_stage(plan, is_vector, sum_over_degrees, 1, scaled).mul_(factors[0]);
+  const Tensor spectra = coefficients.new_empty({out.size(0), out.size(1), nlon / 2 + 1, 2});
+  at::view_as_complex(spectra).narrow(2, 0, plan.orders).copy_(with_planes_outermost(sums));
+  spectra.slice(2, plan.orders).zero_();
+  // cuFFT is free to use the imaginary parts that a real field cannot have.
+  spectra.slice(2, 0, std::nullopt, nlon % 2 == 0 ? nlon / 2 : nlon).select(3, 1).zero_();
+  at::fft_irfft_out(out, at::view_as_complex(spectra), nlon, -1, "forward");
+}
+
+// `x` is float32 or float64, and coefficients have a last axis of 2.
+Tensor transformed(const Harmonics& plan, TransformKind kind, bool is_adjoint, const Tensor& x) {
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const bool analyses = kind.is_inverse == is_adjoint;
+  const std::vector<int64_t> field{plan.grid.nlat(), plan.grid.nlon()};
+  const std::vector<int64_t> spectrum{plan.degrees, plan.degrees, 2};
+  const at::IntArrayRef leading = x.sizes().slice(0, x.dim() - (analyses ? 2 : 3));
+  const int64_t planes = c10::multiply_integers(leading);
+  std::vector<int64_t> sizes = leading.vec();
+  std::ranges::copy(analyses ? spectrum : field, std::back_inserter(sizes));
+  Tensor result = core::allocate(c10::fromIntArrayRefSlow(sizes), x.scalar_type(), x.device());
+  if (!core::has_values(result)) {
+    return result;
+  }
+  const auto by_plane = [&](const Tensor& tensor) {
+    return tensor.unsqueeze(0).flatten(0, std::ssize(leading));
+  };
+  // A complex view needs dense pairs, on an even offset.
+  const Tensor in = by_plane(analyses || (x.is_contiguous() && x.storage_offset() % 2 == 0)
+                                 ? x
+                                 : x.clone(at::MemoryFormat::Contiguous));
+  const Tensor out = by_plane(result);
+  const std::vector<Tensor>& factors = factors_of(plan, kind, is_adjoint, x);
+  // Slabs bound the workspace. Each reads the tables again, so it has at least 32 planes.
+  const int64_t slab_bytes = x.is_cuda() ? 256 << 20 : 8 << 20;
+  const int64_t slab =
+      std::max<int64_t>(slab_bytes / (field[0] * field[1] * x.element_size()) / 2 * 2, 32);
+  for (int64_t first = 0; first < planes; first += slab) {
+    const Tensor from = in.slice(0, first, first + slab);
+    if (analyses) {
+      analyse(plan, kind.is_vector, factors, from, out.slice(0, first, first + slab));
+    } else {
+      synthesise(plan, kind.is_vector, factors, from, out.slice(0, first, first + slab));
+    }
+  }
+  return result;
+}
+
+// The axes before the last `own`.
+void check_components(TransformKind kind, const Tensor& x, int64_t own) {
+  TORCH_CHECK(x.dim() >= own + (kind.is_vector ? 1 : 0) &&
+                  (!kind.is_vector || core::agree(x.sym_size(-own - 1), 2)),
+              kind.name(), ": the input must be [..., ", kind.is_vector ? "2, " : "",
+              kind.is_inverse ? "L, L" : "nlat, nlon", "], but has shape ",
+              x.sym_sizes().slice(0, std::max<int64_t>(x.dim() - (own - 2), 0)));
+}
+
+void check_coefficients(TransformKind kind, const Tensor& pairs, int64_t degrees) {
+  check_components(kind, pairs, 3);
+  TORCH_CHECK(core::agree(pairs.sym_size(-3), degrees) &&
+                  core::agree(pairs.sym_size(-2), degrees) && core::agree(pairs.sym_size(-1), 2),
+              kind.name(), ": the coefficients must be [..., ", degrees, ", ", degrees,
+              "] complex numbers, but their real and imaginary parts have shape ",
+              pairs.sym_sizes());
+}
+
+Tensor transform_with(const ops::HarmonicPlan& plan, TransformKind kind, const Tensor& x) {
+  const LinearMap::Run run = [=](const Tensor& in, bool is_adjoint) {
+    return transformed(plan.harmonics(), kind, is_adjoint, in);
+  };
+  if (!kind.is_inverse) {
+    check_field(kind.name(), x, plan.grid().grid().shape);
+    check_components(kind, x, 2);
+    return at::view_as_complex(
+        LinearMap::apply(x.to(core::sum_dtype(x.scalar_type())), run, false));
+  }
+  core::check_strided(kind.name(), "coefficients", x);
+  TORCH_CHECK(x.scalar_type() == at::kComplexFloat || x.scalar_type() == at::kComplexDouble,
+              kind.name(), ": the coefficients must be complex64 or complex128, but are ",
+              x.scalar_type());
+  const Tensor pairs = at::view_as_real(x.resolve_conj());
+  check_coefficients(kind, pairs, plan.degrees());
+  return LinearMap::apply(pairs, run, false);
+}
+
+// `sizes` are nlat, nlon and L.
+Tensor described_transform(const Tensor& x, at::IntArrayRef sizes, std::string_view grid,
+                           std::string_view norm, bool csphase, bool is_vector, bool is_inverse,
+                           bool is_adjoint) {
+  const TransformKind kind{is_vector, is_inverse};
+  const bool analyses = is_inverse == is_adjoint;
+  TORCH_CHECK(sizes.size() == 3 && x.scalar_type() == core::sum_dtype(x.scalar_type()), kind.name(),
+              ": the inner op takes float32 or float64, and three sizes");
+  if (analyses) {
+    check_components(kind, x, 2);
+  } else {
+    check_coefficients(kind, x, sizes[2]);
+  }
+  if (x.is_meta()) {
+    core::Sizes result(x.sym_sizes().slice(0, x.dim() - (analyses ? 2 : 3)));
+    result.append(analyses ? core::Sizes{sizes[2], sizes[2], 2} : core::Sizes{sizes[0], sizes[1]});
+    return core::allocate(result, x.scalar_type(), x.device());
+  }
+  if (analyses) {
+    check_field(kind.name(), x, {.rows = sizes[0], .columns = sizes[1]});
+  }
+  const ops::HarmonicPlan plan = cached_plan(
+      std::tuple(sizes.vec(), std::string(grid), std::string(norm), csphase), x.device(), [&] {
+        return ops::HarmonicPlan({sizes[0], sizes[1], grid},
+                                 {sizes[2], sizes[2], std::string(norm), csphase});
+      });
+  return transformed(plan.harmonics(), kind, is_adjoint, x);
+}
+
+Tensor transform_by_name(TransformKind kind, const Tensor& x, core::SizesRef shape,
+                         std::string_view grid, const ops::HarmonicOptions& options) {
+  TORCH_CHECK(shape.size() == 2, kind.name(), ": the grid's shape must be nlat and nlon, but is ",
+              shape);
+  const int64_t nlat = core::fixed(shape[0]);
+  const int64_t nlon = core::fixed(shape[1]);
+  const std::vector sizes{nlat, nlon, count_degrees(grid, nlat, nlon, options)};
+  core::check_floating(kind.name(), "x", x);
+  const LinearMap::Run run = [=, name = std::string(grid)](const Tensor& in, bool is_adjoint) {
+    return core::below<described_transform>(in, sizes, name, options.norm, options.csphase,
+                                            kind.is_vector, kind.is_inverse, is_adjoint);
+  };
+  return LinearMap::apply(x.to(core::sum_dtype(x.scalar_type())), run, false);
+}
+
+TORCH_LIBRARY_FRAGMENT(offgrid, library) {
+  using Limit = std::optional<int64_t>;
+  constexpr std::string_view kOptions =
+      "int? lmax=None, int? mmax=None, str grid='equiangular', str norm='ortho', bool "
+      "csphase=True) -> Tensor";
+  core::define<described_transform>(
+      library,
+      "_harmonic_transform(Tensor x, int[] sizes, str grid, str norm, bool csphase, "
+      "bool is_vector, bool is_inverse, bool is_adjoint) -> Tensor");
+  for (const bool is_vector : {false, true}) {
+    const TransformKind forth{is_vector, false};
+    const TransformKind back{is_vector, true};
+    core::define_composite(library, c10::str(forth.name(), "(Tensor x, ", kOptions),
+                           [=](const Tensor& x, Limit lmax, Limit mmax, std::string_view grid,
+                               std::string_view norm, bool csphase) {
+                             check_components(forth, x, 2);
+                             return transform_by_name(forth, x, x.sym_sizes().slice(x.dim() - 2),
+                                                      grid,
+                                                      {lmax, mmax, std::string(norm), csphase});
+                           });
+    core::define_composite(
+        library, c10::str(back.name(), "(Tensor coefficients, SymInt[2] out_shape, ", kOptions),
+        [=](const Tensor& x, core::SizesRef shape, Limit lmax, Limit mmax, std::string_view grid,
+            std::string_view norm, bool csphase) {
+          return transform_by_name(back, x, shape, grid, {lmax, mmax, std::string(norm), csphase});
+        });
+  }
+}
+
+}  // namespace
+}  // namespace offgrid::sphere
+
+namespace offgrid::ops {
+
+using at::Tensor;
+
+Tensor sht(const Tensor& x, const HarmonicPlan& plan) {
+  return sphere::transform_with(plan, {.is_vector = false, .is_inverse = false}, x);
+}
+
+Tensor inverse_sht(const Tensor& coefficients, const HarmonicPlan& plan) {
+  return sphere::transform_with(plan, {.is_vector = false, .is_inverse = true}, coefficients);
+}
+
+Tensor vector_sht(const Tensor& x, const HarmonicPlan& plan) {
+  return sphere::transform_with(plan, {.is_vector = true, .is_inverse = false}, x);
+}
+
+Tensor inverse_vector_sht(const Tensor& coefficients, const HarmonicPlan& plan) {
+  return sphere::transform_with(plan, {.is_vector = true, .is_inverse = true}, coefficients);
+}
+
+}  // namespace offgrid::ops
