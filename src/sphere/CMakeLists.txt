@@ -27,6 +27,7 @@ offgrid_family(sphere
     cpu/attention.cpp
     cpu/crps.cpp
     cpu/entry_list.cpp
+    cpu/harmonics.cpp
     cpu/separable.cpp
     cpu/stencil.cpp
   CUDA
@@ -34,6 +35,7 @@ offgrid_family(sphere
     cuda/channel_gemm.cu
     cuda/crps.cu
     cuda/entry_list.cu
+    cuda/harmonics.cu
     cuda/separable.cu
     cuda/toeplitz.cu
     cuda/transpose.cu

@@ -11,10 +11,9 @@
 #include "offgrid/ops/harmonics.h"
 
 #include "sphere/grid.h"
+#include "sphere/harmonics/kernels.h"
 
 namespace offgrid::sphere {
-
-constexpr int64_t kOrderBlock = 16;
 
 // P, dP / dtheta, and m P / sin theta.
 enum class LegendreKind : uint8_t { kValue, kSlope, kOverSine };
@@ -41,9 +40,17 @@ struct Harmonics {
 int64_t count_degrees(std::string_view kind, int64_t nlat, int64_t nlon,
                       const ops::HarmonicOptions& options);
 
-// Real [orders, nlat, columns] to [orders, L, columns], and its transpose.
-at::Tensor sum_over_rows(const Harmonics& plan, LegendreKind function, const at::Tensor& spectra);
-at::Tensor sum_over_degrees(const Harmonics& plan, LegendreKind function,
+struct LegendreStage {
+  std::string_view op;
+  LegendreKind function;
+  at::Tensor by_row;     // real [orders, nlat]: what the spectra are multiplied by
+  at::Tensor by_degree;  // and [L], the coefficients
+};
+
+// From complex spectra [planes, nlat, nlon / 2 + 1] into dense complex [planes, L, L], and back.
+void sum_over_rows(const Harmonics& plan, const LegendreStage& stage, const at::Tensor& spectra,
+                   const at::Tensor& coefficients);
+at::Tensor sum_over_degrees(const Harmonics& plan, const LegendreStage& stage,
                             const at::Tensor& coefficients);
 
 }  // namespace offgrid::sphere

@@ -1,6 +1,4 @@
-// The Legendre stage as batched matrix products.
-#include <array>
-
+// The Legendre stage as one batched matrix product for each block of orders.
 #include <ATen/ATen.h>
 
 #include "sphere/harmonics/harmonics.h"
@@ -10,66 +8,73 @@ namespace {
 
 using at::Tensor;
 
-// [orders, L, columns], with room after each order for the degrees that a block pads it with.
-Tensor padded_coefficients(const Harmonics& plan, const Tensor& like) {
-  return like.new_zeros({plan.orders, plan.degrees + kOrderBlock + 1, like.size(2)});
-}
-
-// The degrees m + 2 j + parity of a block's orders, as [orders, j, columns].
-Tensor of_parity(const Tensor& padded, int64_t block, const Tensor& table, int64_t parity) {
-  const int64_t columns = padded.size(2);
-  const int64_t step = (padded.size(1) + 1) * columns;
-  return padded.as_strided({table.size(1), table.size(2), columns}, {step, 2 * columns, 1},
-                           block * kOrderBlock * step + parity * columns);
-}
-
-// Which of the even and the odd half the degrees of a parity belong to.
-size_t half_for(LegendreKind function, int64_t parity) {
-  return function == LegendreKind::kSlope ? 1 - parity : parity;
+template <class A>
+void run_stage(const Harmonics& plan, const LegendreStage& stage, bool analyses,
+               const Tensor& spectra, const Tensor& coefficients) {
+  constexpr int64_t kTileCost = 2 * kOrderBlock * kTilePlanes;
+  const std::vector<Tensor>& tables =
+      plan.table(stage.function, spectra.device(), stage.by_row.scalar_type());
+  const int64_t planes = spectra.size(0);
+  const OrderBlocks by_row{plan.orders, plan.rows, 0, planes};
+  const OrderBlocks by_degree{plan.orders, (plan.degrees + 1) / 2, kOrderBlock / 2, planes};
+  const auto workspace = [&](const OrderBlocks& blocks) {
+    const int64_t last = std::ssize(tables) - 1;
+    return stage.by_row.new_empty(
+        {2 * (blocks.start(last) +
+              2 * blocks.count(last) * (blocks.height - blocks.shrink * last) * planes)});
+  };
+  const Tensor halves = workspace(by_row);
+  const Tensor packed = workspace(by_degree);
+  // The kernels serve both directions, and only read the input.
+  const auto pairs = [](const Tensor& tensor) {
+    return static_cast<ComplexPair<A>*>(const_cast<void*>(tensor.const_data_ptr()));
+  };
+  const FoldRows<A> fold{by_row,           plan.grid.nlat(),
+                         plan.grid.nlon(), stage.function == LegendreKind::kSlope ? A{-1} : A{1},
+                         !analyses,        stage.by_row.const_data_ptr<A>(),
+                         pairs(spectra),   pairs(halves)};
+  const PackDegrees<A> pack{
+      by_degree,           plan.degrees, analyses, stage.by_degree.const_data_ptr<A>(),
+      pairs(coefficients), pairs(packed)};
+  const auto launch = [&](bool folds) {
+    core::Launch on_device(stage.op, spectra.device());
+    if (folds) {
+      on_device(
+          kernel::ForEach<FoldRows<A>>{by_row.tiles(plan.rows, plan.orders), fold, kTileCost});
+    } else {
+      on_device(kernel::ForEach<PackDegrees<A>>{by_degree.tiles(pack.lines(), plan.degrees), pack,
+                                                kTileCost});
+    }
+  };
+  launch(analyses);
+  for (int64_t block = 0; block < std::ssize(tables); ++block) {
+    const Tensor table = tables[block].flatten(0, 1);
+    const auto matrices = [&](const Tensor& flat, const OrderBlocks& blocks, int64_t height) {
+      return flat.narrow(0, 2 * blocks.start(block), table.size(0) * height * 2 * planes)
+          .view({table.size(0), height, 2 * planes});
+    };
+    Tensor rows = matrices(halves, by_row, table.size(2));
+    Tensor degrees = matrices(packed, by_degree, table.size(1));
+    analyses ? at::bmm_out(degrees, table, rows)
+             : at::bmm_out(rows, table.transpose(1, 2), degrees);
+  }
+  launch(!analyses);
 }
 
 }  // namespace
 
-Tensor sum_over_rows(const Harmonics& plan, LegendreKind function, const Tensor& spectra) {
-  const std::vector<Tensor>& tables = plan.table(function, spectra.device(), spectra.scalar_type());
-  const Tensor padded = padded_coefficients(plan, spectra);
-  const int64_t mirrored = spectra.size(1) - plan.rows;
-  for (int64_t block = 0; block < std::ssize(tables); ++block) {
-    const Tensor orders = spectra.narrow(0, block * kOrderBlock, tables[block].size(1));
-    std::array halves{orders, orders};
-    if (plan.is_folded) {
-      // The equator has no mirror image.
-      const Tensor south =
-          at::constant_pad_nd(orders.slice(1, plan.rows).flip(1), {0, 0, 0, plan.rows - mirrored});
-      halves = {orders.slice(1, 0, plan.rows) + south, orders.slice(1, 0, plan.rows) - south};
-    }
-    for (const int64_t parity : {0, 1}) {
-      of_parity(padded, block, tables[block], parity)
-          .copy_(tables[block][parity].bmm(halves.at(half_for(function, parity))));
-    }
-  }
-  return padded.slice(1, 0, plan.degrees);
+void sum_over_rows(const Harmonics& plan, const LegendreStage& stage, const Tensor& spectra,
+                   const Tensor& coefficients) {
+  const auto run = stage.by_row.scalar_type() == at::kDouble ? run_stage<double> : run_stage<float>;
+  run(plan, stage, /*analyses=*/true, spectra.contiguous(), coefficients);
 }
 
-Tensor sum_over_degrees(const Harmonics& plan, LegendreKind function, const Tensor& coefficients) {
-  const std::vector<Tensor>& tables =
-      plan.table(function, coefficients.device(), coefficients.scalar_type());
-  const Tensor padded = padded_coefficients(plan, coefficients);
-  padded.slice(1, 0, plan.degrees).copy_(coefficients);
-  const int64_t nlat = plan.grid.nlat();
-  Tensor spectra = coefficients.new_empty({plan.orders, nlat, coefficients.size(2)});
-  for (int64_t block = 0; block < std::ssize(tables); ++block) {
-    std::array<Tensor, 2> halves;
-    for (const int64_t parity : {0, 1}) {
-      halves.at(half_for(function, parity)) = tables[block][parity].transpose(1, 2).bmm(
-          of_parity(padded, block, tables[block], parity));
-    }
-    const Tensor orders = spectra.narrow(0, block * kOrderBlock, tables[block].size(1));
-    Tensor north = orders.slice(1, 0, plan.rows);
-    at::add_out(north, halves[0], halves[1]);
-    orders.slice(1, plan.rows)
-        .copy_(halves[0].sub_(halves[1]).slice(1, 0, nlat - plan.rows).flip(1));
-  }
+Tensor sum_over_degrees(const Harmonics& plan, const LegendreStage& stage,
+                        const Tensor& coefficients) {
+  Tensor spectra =
+      coefficients.new_empty({coefficients.size(0), plan.grid.nlat(), plan.grid.nlon() / 2 + 1});
+  const auto run = stage.by_row.scalar_type() == at::kDouble ? run_stage<double> : run_stage<float>;
+  run(plan, stage, /*analyses=*/false, spectra, coefficients.contiguous());
   return spectra;
 }
 

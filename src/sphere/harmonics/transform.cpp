@@ -30,7 +30,7 @@ struct TransformKind {
   }
 };
 
-// {[orders, nlat, 1], [L, 1]}: what the spectra and the coefficients are multiplied by.
+// A LegendreStage's by_row and by_degree.
 const std::vector<Tensor>& factors_of(const Harmonics& plan, TransformKind kind, bool is_adjoint,
                                       const Tensor& x) {
   const int key = (kind.is_vector ? 8 : 0) + (kind.is_inverse ? 4 : 0) + (is_adjoint ? 2 : 0) +
@@ -53,60 +53,46 @@ const std::vector<Tensor>& factors_of(const Harmonics& plan, TransformKind kind,
     const Tensor m = at::arange(plan.orders, at::kDouble);
     const Tensor twins = 1 + ((m > 0) & (2 * m < plan.grid.nlon())).to(at::kDouble);
     const Tensor by_order = is_adjoint ? twins.pow(kind.is_inverse ? 1 : -1) : at::ones_like(twins);
-    return std::vector{at::outer(by_order, by_row).unsqueeze(2).to(x.scalar_type()),
-                       by_degree.unsqueeze(1).to(x.scalar_type())};
+    return std::vector{at::outer(by_order, by_row).to(x.scalar_type()),
+                       by_degree.to(x.scalar_type())};
   });
 }
 
-using LegendreStage = Tensor (*)(const Harmonics&, LegendreKind, const Tensor&);
+// For vectors, planes alternate between two components, which the matrix [[D, i s M], [i s M, -D]]
+// mixes, for the sign s. These are its two parts, on complex [planes, L, L].
+Tensor slope_part(const Tensor& coefficients) {
+  const std::vector<Tensor> parts = coefficients.unflatten(0, {-1, 2}).unbind(1);
+  return at::stack({parts[0], -parts[1]}, 1).flatten(0, 1);
+}
+Tensor over_sine_part(const Tensor& coefficients, double sign) {
+  return coefficients.unflatten(0, {-1, 2}).flip(1).flatten(0, 1) * c10::complex<double>(0, sign);
+}
 
-// On real [orders, rows or degrees, 2 planes]. For vectors, planes alternate between two
-// components, which the matrix [[D, i s M], [i s M, -D]] mixes, for the sign s.
-Tensor legendre_stage(const Harmonics& plan, bool is_vector, LegendreStage stage, double sign,
-                      const Tensor& in) {
-  if (!is_vector) {
-    return stage(plan, LegendreKind::kValue, in);
+// These two write into `out`. The coefficients are complex.
+void analyse(const Harmonics& plan, LegendreStage stage, const Tensor& fields, Tensor out) {
+  const Tensor spectra = at::fft_rfft(fields);
+  sum_over_rows(plan, stage, spectra, out);
+  if (stage.function == LegendreKind::kSlope) {
+    stage.function = LegendreKind::kOverSine;
+    const Tensor turned = at::empty_like(out);
+    sum_over_rows(plan, stage, spectra, turned);
+    at::add_out(out, slope_part(out), over_sine_part(turned, -1));
   }
-  const auto components = [&](LegendreKind function) {
-    return at::view_as_complex(stage(plan, function, in).unflatten(2, {-1, 2, 2})).unbind(3);
-  };
-  const std::vector<Tensor> d = components(LegendreKind::kSlope);
-  const std::vector<Tensor> m = components(LegendreKind::kOverSine);
-  const c10::complex<double> turn(0, sign);
-  return at::view_as_real(at::stack({d[0] + m[1] * turn, m[0] * turn - d[1]}, 3)).flatten(2);
 }
 
-// Between complex [planes, n, orders] and real [orders, n, 2 planes].
-Tensor with_planes_innermost(const Tensor& values) {
-  return at::view_as_real(values.permute({2, 1, 0}).clone(at::MemoryFormat::Contiguous)).flatten(2);
-}
-Tensor with_planes_outermost(const Tensor& values) {
-  return at::view_as_complex(values.unflatten(2, {-1, 2})).permute({2, 1, 0});
-}
-
-// These two write into `out`, of which the coefficients are [planes, L, L, 2].
-void analyse(const Harmonics& plan, bool is_vector, const std::vector<Tensor>& factors,
-             const Tensor& fields, const Tensor& out) {
+void synthesise(const Harmonics& plan, LegendreStage stage, const Tensor& coefficients,
+                Tensor out) {
+  const bool is_vector = stage.function == LegendreKind::kSlope;
   const Tensor spectra =
-      with_planes_innermost(at::fft_rfft(fields).narrow(2, 0, plan.orders)).mul_(factors[0]);
-  const Tensor sums = legendre_stage(plan, is_vector, sum_over_rows, -1, spectra).mul_(factors[1]);
-  at::view_as_complex(out).narrow(2, 0, plan.orders).copy_(with_planes_outermost(sums));
-  out.slice(2, plan.orders).zero_();
-}
-
-void synthesise(const Harmonics& plan, bool is_vector, const std::vector<Tensor>& factors,
-                const Tensor& coefficients, Tensor out) {
-  const int64_t nlon = plan.grid.nlon();
-  const Tensor scaled =
-      with_planes_innermost(at::view_as_complex(coefficients).narrow(2, 0, plan.orders))
-          .mul_(factors[1]);
-  const Tensor sums = legendre_stage(plan, is_vector, sum_over_degrees, 1, scaled).mul_(factors[0]);
-  const Tensor spectra = coefficients.new_empty({out.size(0), out.size(1), nlon / 2 + 1, 2});
-  at::view_as_complex(spectra).narrow(2, 0, plan.orders).copy_(with_planes_outermost(sums));
-  spectra.slice(2, plan.orders).zero_();
+      sum_over_degrees(plan, stage, is_vector ? slope_part(coefficients) : coefficients);
+  if (is_vector) {
+    stage.function = LegendreKind::kOverSine;
+    spectra.add_(sum_over_degrees(plan, stage, over_sine_part(coefficients, 1)));
+  }
   // cuFFT is free to use the imaginary parts that a real field cannot have.
-  spectra.slice(2, 0, std::nullopt, nlon % 2 == 0 ? nlon / 2 : nlon).select(3, 1).zero_();
-  at::fft_irfft_out(out, at::view_as_complex(spectra), nlon, -1, "forward");
+  const int64_t nlon = plan.grid.nlon();
+  at::imag(spectra).slice(2, 0, std::nullopt, nlon % 2 == 0 ? nlon / 2 : nlon).zero_();
+  at::fft_irfft_out(out, spectra, nlon, -1, "forward");
 }
 
 // `x` is float32 or float64, and coefficients have a last axis of 2.
@@ -132,16 +118,22 @@ Tensor transformed(const Harmonics& plan, TransformKind kind, bool is_adjoint, c
                                  : x.clone(at::MemoryFormat::Contiguous));
   const Tensor out = by_plane(result);
   const std::vector<Tensor>& factors = factors_of(plan, kind, is_adjoint, x);
-  // Slabs bound the workspace. Each reads the tables again, so it has at least 32 planes.
-  const int64_t slab_bytes = x.is_cuda() ? 256 << 20 : 8 << 20;
+  const LegendreStage stage{kind.name(),
+                            kind.is_vector ? LegendreKind::kSlope : LegendreKind::kValue,
+                            factors[0], factors[1]};
+  // Slabs bound the workspace, and on the CPU keep it in cache. Each reads the tables again, which
+  // take about L / 8 planes of memory.
+  const int64_t slab_bytes = x.is_cuda() ? 256 << 20 : 2 << 20;
+  const int64_t fitting = slab_bytes / (field[0] * field[1] * x.element_size());
   const int64_t slab =
-      std::max<int64_t>(slab_bytes / (field[0] * field[1] * x.element_size()) / 2 * 2, 32);
+      kTilePlanes *
+      kernel::ceil_div(std::max({fitting, plan.degrees / 8, int64_t{1}}), kTilePlanes);
   for (int64_t first = 0; first < planes; first += slab) {
     const Tensor from = in.slice(0, first, first + slab);
     if (analyses) {
-      analyse(plan, kind.is_vector, factors, from, out.slice(0, first, first + slab));
+      analyse(plan, stage, from, at::view_as_complex(out.slice(0, first, first + slab)));
     } else {
-      synthesise(plan, kind.is_vector, factors, from, out.slice(0, first, first + slab));
+      synthesise(plan, stage, at::view_as_complex(from), out.slice(0, first, first + slab));
     }
   }
   return result;
