@@ -183,14 +183,15 @@ PlainEdges torus(int64_t rows, int64_t columns, int neighbours, at::Device devic
 }
 
 // The new edges reach the result through the nodes.
-Contest interaction_contest(const PlainEdges& graph, const nn::MeshBlockOptions& options) {
+Contest interaction_in(at::ScalarType dtype, const PlainEdges& graph,
+                       const nn::MeshBlockOptions& options) {
   const int64_t width = options.hidden_dim();
-  const at::TensorOptions values = graph.list.options().dtype(at::kBFloat16);
+  const at::TensorOptions values = graph.list.options().dtype(dtype);
   const ops::GraphPlan plan(graph.list, graph.nodes, ops::Loops::kSkip);
   const auto edge_block = std::make_shared<nn::MeshEdgeBlockImpl>(width, width, options);
   const auto node_block = std::make_shared<nn::MeshNodeBlockImpl>(width, width, options);
-  edge_block->to(values.device(), at::kBFloat16);
-  node_block->to(values.device(), at::kBFloat16);
+  edge_block->to(values.device(), dtype);
+  node_block->to(values.device(), dtype);
   Inputs parameters = edge_block->parameters();
   std::ranges::move(node_block->parameters(), std::back_inserter(parameters));
   const auto plain = [=](const Inputs& given) {
@@ -206,8 +207,14 @@ Contest interaction_contest(const PlainEdges& graph, const nn::MeshBlockOptions&
               [=](const Inputs& in) {
                 return node_block->forward(edge_block->forward(in[1], in[0], plan), in[0], plan);
               },
-          .rivals = {{"joined rows", plain}},
-          .rounds_to_16_bits = true};
+          .rivals = {{"joined rows", plain}}};
+}
+
+// In bfloat16, each form tips other ReLUs, so neither is a reference for the other's gradients.
+Contest interaction_contest(const PlainEdges& graph, const nn::MeshBlockOptions& options) {
+  Contest contest = interaction_in(at::kBFloat16, graph, options);
+  contest.checked_instead = [=] { return interaction_in(at::kFloat, graph, options); };
+  return contest;
 }
 
 Contest cfconv_contest(const Setting& setting) {

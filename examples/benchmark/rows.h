@@ -54,7 +54,7 @@ struct Contest {
   bool rounds_to_16_bits = false;
   // On CUDA, the work is queued while the GPU is still busy, so that its launches do not count.
   bool hides_launches = false;
-  // A smaller contest to check, where the reference could not hold this one.
+  // Another contest to check, where the reference could not hold this one, or would be too rough.
   std::function<Contest()> checked_instead;
 };
 

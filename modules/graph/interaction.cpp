@@ -55,7 +55,8 @@ Linear first_mesh_layer(std::string_view layer, std::initializer_list<int64_t> i
     width += dim;
   }
   detail::check_positive(layer, "hidden_dim", options.hidden_dim());
-  return Linear(torch::nn::LinearOptions(width, options.hidden_dim()));
+  // NOLINTNEXTLINE(modernize-return-braced-init-list): the constructor is explicit.
+  return Linear(width, options.hidden_dim());
 }
 
 void check_rows(std::string_view layer, std::string_view name, const Tensor& x, int64_t channels) {

@@ -67,7 +67,8 @@ Tensor SFNOImpl::forward(const Tensor& x) {
   for (int64_t i = 0; i < config.num_layers; ++i) {
     const Module& block = nn::module_at(*this, c10::str("blocks.", i));
     const auto norm = [&](const char* name, const Tensor& in) {
-      return config.normalization_layer == "none"
+      // libtorch's norm refuses an empty batch.
+      return config.normalization_layer == "none" || in.size(0) == 0
                  ? in
                  : nn::module_at<torch::nn::InstanceNorm2d>(block, name).forward(in);
     };

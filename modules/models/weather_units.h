@@ -87,6 +87,9 @@ struct WeatherPlans {
     const auto [nlat, nlon] = config.inp_shape;
     const ops::SphereGrid inner(nlat / config.scale_factor, nlon / config.scale_factor,
                                 config.sht_grid_type);
+    TORCH_CHECK(config.hard_thresholding_fraction <= 1, model,
+                ": hard_thresholding_fraction must be at most 1, but is ",
+                config.hard_thresholding_fraction);
     const auto degrees =
         static_cast<int64_t>(config.hard_thresholding_fraction *
                              static_cast<double>(std::min(inner.nlat(), inner.nlon() / 2 + 1)));

@@ -120,9 +120,11 @@ EnsembleScores ensemble_scores(const Tensor& forecasts, const Tensor& observatio
   for (int64_t rank = 0; rank <= members; ++rank) {
     bins.push_back(at::where(error.isnan(), error, mean_of((ranks == rank).to(x.scalar_type()))));
   }
+  // makani's floors are absolute, which spoils the scores of a field in small units.
+  const Tensor skill = at::maximum(error - variance / members, 1e-6 * variance);
   EnsembleScores scores{.rmse = error.sqrt(),
                         .spread = variance.sqrt(),
-                        .ssr = (variance / (error - variance / members).clamp_min(1e-6)).sqrt(),
+                        .ssr = at::where(skill == 0, 0, variance / skill).sqrt(),
                         .rank_histogram = at::stack(bins, 2)};
   if (climatology.has_value() && climatology->defined()) {
     TORCH_CHECK(climatology->sizes() == y.sizes().slice(1),
@@ -130,7 +132,8 @@ EnsembleScores ensemble_scores(const Tensor& forecasts, const Tensor& observatio
                 ", but has shape ", climatology->sizes());
     const Tensor a = centre - *climatology;
     const Tensor b = y - *climatology;
-    scores.acc = mean_of(a * b) / ((mean_of(a.square()) * mean_of(b.square())).sqrt() + 1e-8);
+    const Tensor norms = mean_of(a.square()).sqrt() * mean_of(b.square()).sqrt();
+    scores.acc = at::where(norms == 0, 0, mean_of(a * b) / norms);
   }
   return scores;
 }
@@ -177,10 +180,14 @@ void DiffusionNoiseS2Impl::reset() {
   coefficients = register_buffer(
       "coefficients",
       at::zeros({options.batch_size(), channels, degrees, degrees}, at::kComplexFloat));
-  position = register_buffer("position", at::tensor({options.seed(), int64_t{0}, int64_t{0}}));
+  const int64_t seed = options.seed().value_or(at::empty({}, at::kLong).random_().item<int64_t>());
+  position = register_buffer("position", at::tensor({seed, int64_t{0}, int64_t{0}}));
 }
 
-void DiffusionNoiseS2Impl::restart() { position[2].zero_(); }
+void DiffusionNoiseS2Impl::restart() {
+  coefficients.zero_();
+  position[2].zero_();
+}
 
 Tensor DiffusionNoiseS2Impl::forward(const std::optional<Tensor>& draw) {
   const at::NoGradGuard no_gradient;

@@ -30,6 +30,7 @@ struct MixingShape {
     TORCH_CHECK(!is_separable || in_channels == out_channels, layer,
                 ": a separable layer keeps its channels, but has ", in_channels, " and ",
                 out_channels);
+    TORCH_CHECK(gain >= 0, layer, ": gain must not be negative, but is ", gain);
     const int64_t modes = by_order ? 2 : 1;
     std::vector<int64_t> sizes(modes, degrees);
     sizes.insert(sizes.end(), {groups, in_channels / groups});

@@ -42,7 +42,7 @@ struct Op<kHost> {
     static const auto handle = c10::Dispatcher::singleton()
                                    .findSchemaOrThrow(name().c_str(), "")
                                    .template typed<Result(Args...)>();
-    return handle.call(args...);
+    return handle.call(std::forward<Args>(args)...);
   }
 
   template <class Derivative>

@@ -52,7 +52,7 @@ Tensor cluster_knn(const Tensor& x, const Tensor& y, Offsets ptr_x, Offsets ptr_
 
 Tensor cluster_radius(const Tensor& x, const Tensor& y, Offsets ptr_x, Offsets ptr_y, double r,
                       int64_t most, int64_t /*num_workers*/, bool ignore_same_index) {
-  const Tensor edges =
+  Tensor edges =
       ops::radius(x, y, r, batch_of(ptr_x, x), batch_of(ptr_y, y),
                   {std::min(most, x.size(0)) + (ignore_same_index ? 1 : 0), count_of(ptr_x)});
   if (!ignore_same_index) {

@@ -69,6 +69,7 @@ void launch_row_sums(std::string_view op, const Adjacency& graph, int64_t width,
   const int64_t tiles = rows.edges > kRowTile ? kernel::ceil_div(rows.edges, kRowTile) : 0;
   const at::Tensor partial =
       core::allocate({tiles, Term::kPlanes, width}, c10::CppTypeToScalarType<A>::value, device);
+  // NOLINTNEXTLINE(misc-const-correctness): it misses the calls in a template.
   core::Launch launch(op, device);
   for (const bool sums_tiles : {true, false}) {
     launch(kernel::ForEachPack<RowSums<Term>>{

@@ -1,4 +1,5 @@
-// CRPS and its slopes. An item is a cell, which ranks its members by counting.
+// The formula of ops::pointwise_crps, and its slopes. An item is a cell, which ranks its members by
+// counting.
 #pragma once
 
 #include <cstdint>
@@ -30,8 +31,8 @@ struct CellCrps {
         const A value = forecasts[first + other * cells];
         below += static_cast<int>(other < e ? value <= own : value < own);
       }
-      // The ranks' terms add up to 0, so the error may stand for the member, and loses fewer
-      // digits.
+      // The ranks' factors add up to 0, so subtracting the truth from every member changes nothing
+      // but the rounding, which it lessens.
       const A error = own - truth;
       const A sign = static_cast<A>(static_cast<int>(error > 0) - static_cast<int>(error < 0));
       const A slope = sign * share - spread_weight * static_cast<A>(2 * below + 1 - members);

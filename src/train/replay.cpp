@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <mutex>
+#include <ranges>
 #include <string_view>
 #include <unordered_map>
 #include <unordered_set>
@@ -187,8 +188,8 @@ void Replay::restore() const {
     at::autocast::set_autocast_dtype(device, dtype);
   }
   // Last to first, since a later copy of an overlapping view already holds a change.
-  for (auto pair = changed_.rbegin(); pair != changed_.rend(); ++pair) {
-    pair->first.copy_(pair->second);
+  for (const auto& [tensor, values] : std::views::reverse(changed_)) {
+    tensor.copy_(values);
   }
 }
 

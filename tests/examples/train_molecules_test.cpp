@@ -91,7 +91,7 @@ TEST_P(TrainMolecules, NameTheFrameThatIsWrong) {
   expect_failure("--data data --forces-key force", "no column 'force'");
   expect_failure("--md start.xyz", "--md needs --weights");
   expect_failure("--steps 5", "--steps is for --md");
-  io::XyzFrame frame = springs(3, false);
+  const io::XyzFrame frame = springs(3, false);
   frame.pos[2] = frame.pos[0];
   io::write_extxyz(folder.path() / "data/train_2.xyz", {springs(2, false), frame});
   expect_failure("--data data", "train_2.xyz, frame 2");

@@ -88,8 +88,10 @@ torch::nn::Sequential small_network(const Case& c, int64_t in) {
   using torch::nn::Linear;
   const int64_t out = whole(c, "out_channels");
   if (const Count hidden = maybe_whole(c, "hidden_channels")) {
+    // NOLINTNEXTLINE(modernize-return-braced-init-list): the constructor is explicit.
     return torch::nn::Sequential(Linear(in, *hidden), torch::nn::ReLU(), Linear(*hidden, out));
   }
+  // NOLINTNEXTLINE(modernize-return-braced-init-list)
   return torch::nn::Sequential(
       Linear(torch::nn::LinearOptions(in, out).bias(false)), torch::nn::BatchNorm1d(out),
       torch::nn::LeakyReLU(torch::nn::LeakyReLUOptions().negative_slope(0.2)));

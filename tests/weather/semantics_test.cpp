@@ -177,6 +177,27 @@ TEST_P(Weather, CrpsSkipsAMissingObservationButNotAMissingMember) {
                     floats({10}).view({1, 1}), 1e-6, 0));
 }
 
+TEST_P(Weather, ScoresDoNotDependOnTheUnit) {
+  const Tensor x = at::randn({1, 6, 1, 8, 16}, device());
+  const Tensor y = at::randn({1, 1, 8, 16}, device());
+  const auto ratios = [&](double unit) {
+    const nn::EnsembleScores scores = nn::ensemble_scores(x * unit, y * unit, {8, 16}, 0 * y[0]);
+    return at::stack({scores.ssr, scores.acc});
+  };
+  EXPECT_TRUE(close(ratios(1e-7), ratios(1), 1e-4, 1e-6));
+  EXPECT_TRUE(holds(ratios(0), {0, 0}));
+}
+
+TEST_P(Weather, NoiseDiffersBetweenModulesAndRestartsAfterANaN) {
+  const nn::DiffusionNoiseS2Options options({5, 8}, 1, 1);
+  nn::DiffusionNoiseS2 noise(options);
+  EXPECT_FALSE(noise->forward().equal(nn::DiffusionNoiseS2(options)->forward()));
+  noise->to(device());
+  noise->coefficients.fill_(kNan);
+  noise->restart();
+  EXPECT_TRUE(noise->forward().isfinite().all().item<bool>());
+}
+
 TEST_P(Weather, NoiseHasHalfItsVarianceAtThePolesAndResumesFromItsState) {
   const auto options = nn::DiffusionNoiseS2Options({17, 32}, 3000, 1).lmax(17).kT({0.001});
   nn::DiffusionNoiseS2 noise(options);

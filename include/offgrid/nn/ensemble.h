@@ -42,13 +42,14 @@ at::Tensor spectral_crps(const at::Tensor& forecasts, const at::Tensor& observat
 struct EnsembleScores {
   at::Tensor rmse;    ///< of the members' mean
   at::Tensor spread;  ///< the root of the mean of their unbiased variance
-  at::Tensor ssr;     ///< spread over skill, corrected for the ensemble's size
+  at::Tensor ssr;     ///< spread over skill, corrected for the ensemble's size; at most 1000
   at::Tensor acc;     ///< the anomaly correlation of their mean; undefined without a climatology
   /// [B, C, E + 1]: bin r is the share of the sphere where r members are at most the observation.
   at::Tensor rank_histogram;
 };
 
-/// For two members or more. `climatology` is [C, nlat, nlon]. A NaN makes its field's scores NaN.
+/// For two members or more. `climatology` is [C, nlat, nlon]. A NaN makes each score that reads it
+/// NaN.
 EnsembleScores ensemble_scores(const at::Tensor& forecasts, const at::Tensor& observations,
                                const ops::SphereGrid& grid,
                                const std::optional<at::Tensor>& climatology = std::nullopt);
@@ -75,7 +76,8 @@ struct DiffusionNoiseS2Options {
   TORCH_ARG(std::optional<int64_t>, lmax);
   /// Negates every draw, for a pair of members with opposite noise.
   TORCH_ARG(bool, reflect) = false;
-  TORCH_ARG(int64_t, seed) = 0;
+  /// By default it is drawn from libtorch's generator. Loaded weights and clones keep their own.
+  TORCH_ARG(std::optional<int64_t>, seed);
 };
 
 /// Noise that is correlated in space and in time. Its variance at the poles is half that at the

@@ -4,6 +4,9 @@
 #include <cstdint>
 #include <optional>
 
+#include <torch/nn/modules/common.h>
+#include <torch/nn/modules/container/any_module_holder.h>
+
 #include "offgrid/nn/sphere.h"
 #include "offgrid/ops/sphere_attention.h"
 

@@ -13,6 +13,14 @@ OFFGRID_KERNEL_FN void copy_lanes(const Pack& pack, A (&lanes)[kPackLanes]) {
   memcpy(lanes, &pack, sizeof(Pack));
 }
 
+// On CUDA, W::load is only for global memory that the kernel does not write. This is for any.
+template <class W, class A>
+OFFGRID_KERNEL_FN auto pack_of(const A* lanes) {
+  typename W::template Pack<A> pack;
+  memcpy(&pack, lanes, sizeof(pack));
+  return pack;
+}
+
 template <class A, class Pack>
 OFFGRID_KERNEL_FN A lane_sum(const Pack& pack) {
   A lanes[kPackLanes];

@@ -26,6 +26,7 @@ constexpr std::string_view kCellVolumes = "cell_volumes";
 // Runs make(T{}) for each row of `out`, whose dtype is T.
 template <class Make>
 void for_each_row(std::string_view op, const Tensor& out, const Make& make) {
+  // NOLINTNEXTLINE(misc-const-correctness): it misses the calls in a template.
   core::Launch launch(op, out.device());
   if (out.scalar_type() == at::kDouble) {
     launch(kernel::ForEach<decltype(make(double{}))>{out.size(0), make(double{}), 8});

@@ -13,9 +13,9 @@ using at::Tensor;
 
 // What both ops take besides their nodes. `rows` are those of either end.
 struct RectifiedEdges {
-  RectifiedEdges(std::string_view op_, const Tensor& rows_, const std::optional<Tensor>& features_,
+  RectifiedEdges(std::string_view op_, Tensor rows_, const std::optional<Tensor>& features_,
                  const std::optional<Tensor>& weight_, const segment::PackedGrouping& packed)
-      : op(op_), rows(rows_), graph(Adjacency::unpack(op, packed, rows)) {
+      : op(op_), rows(std::move(rows_)), graph(Adjacency::unpack(op, packed, rows)) {
     core::check_floating(op, "x", rows);
     TORCH_CHECK(rows.dim() >= 2, op, ": x must have channels, but has shape ", rows.sym_sizes());
     check_whole_packs(op, core::fixed_size(rows, -1));

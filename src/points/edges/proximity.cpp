@@ -202,16 +202,18 @@ class ProximitySearch {
   Tensor starts_;  // the first row of each centre's set
 };
 
-void check_sets(std::string_view op, std::string_view name, const Tensor& points,
+void check_sets(std::string_view op, std::string_view points_name, const Tensor& points,
                 std::string_view batch_name, const Tensor& batch) {
-  core::check_floating(op, name, points);
-  TORCH_CHECK(points.dim() == 2 && points.size(1) > 0 && points.size(0) <= kMaxRows, op, ": ", name,
-              " must be [N, D] with D > 0 and N <= ", kMaxRows, ", but has shape ", points.sizes());
-  TORCH_CHECK(!points.is_meta(), op, ": the number of edges depends on the values of ", name);
+  core::check_floating(op, points_name, points);
+  TORCH_CHECK(points.dim() == 2 && points.size(1) > 0 && points.size(0) <= kMaxRows, op, ": ",
+              points_name, " must be [N, D] with D > 0 and N <= ", kMaxRows, ", but has shape ",
+              points.sizes());
+  TORCH_CHECK(!points.is_meta(), op, ": the number of edges depends on the values of ",
+              points_name);
   if (batch.defined()) {
     core::check_index(op, batch_name, batch);
     core::check_shape(op, batch_name, batch, {points.size(0)}, "[N]");
-    core::check_same_device(op, batch_name, batch, name, points);
+    core::check_same_device(op, batch_name, batch, points_name, points);
   }
 }
 

@@ -90,6 +90,7 @@ void launch_attention(const Neighborhoods& plan, A scale, at::TensorList in,
     const ArcLists by_key = plan.lists(/*by_key=*/true, q.size(3), device);
     sums = {q.new_zeros(q.sizes()), q.new_zeros(k.sizes()), q.new_zeros(v.sizes())};
     using Gradient = kernel::ForEachPack<ArcAttentionGradient<A>>;
+    // NOLINTNEXTLINE(misc-const-correctness): it misses the calls in a template.
     core::Launch launch(kSphereAttention, device);
     launch(Gradient{items(q),
                     {by_query, scale, data(q), data(g), rows(k), rows(v), data(lse), data(deltas),

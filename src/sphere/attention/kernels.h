@@ -96,7 +96,7 @@ struct HeadRows {
   template <class W>
   OFFGRID_KERNEL_FN void add(A* sum, A kept, const int64_t* places, const A* shares) const {
     for (int64_t column = 0; column < depth; column += kPackLanes) {
-      auto total = W::template load<A>(sum + column) * W::template splat<A>(kept);
+      auto total = kernel::pack_of<W>(sum + column) * W::template splat<A>(kept);
       OFFGRID_UNROLL_ALL
       for (int i = 0; i < kPackLanes; ++i) {
         total = total + W::template splat<A>(shares[i]) *
@@ -107,10 +107,9 @@ struct HeadRows {
   }
 };
 
-// `values` must start on 16 bytes.
 template <class W, class A>
-OFFGRID_KERNEL_FN void exponentiate(A* values) {
-  W::store(values, W::exp_nonpositive(W::template load<A>(values)));
+OFFGRID_KERNEL_FN void exponentiate(A (&values)[kPackLanes]) {
+  kernel::copy_lanes(W::exp_nonpositive(kernel::pack_of<W>(values)), values);
 }
 
 template <class A>
@@ -129,7 +128,7 @@ struct ArcAttention {
     A highest = -kernel::kInfinity<A>;
     A total = 0;
     by_query.for_each_chunk<A>(item, [&](const int64_t* places, const A* biases) {
-      alignas(16) A shares[kPackLanes];
+      A shares[kPackLanes];
       keys.template dots<W>(queries + item * keys.depth, places, shares);
       const A before = highest;
       for (int i = 0; i < kPackLanes; ++i) {
@@ -141,12 +140,12 @@ struct ArcAttention {
       }
       exponentiate<W>(shares);
       const A kept = before == highest ? 1 : std::exp(before - highest);
-      total = total * kept + kernel::lane_sum<A>(W::template load<A>(shares));
+      total = total * kept + kernel::lane_sum<A>(kernel::pack_of<W>(shares));
       values.template add<W>(sum, kept, places, shares);
     });
     const auto inverse = W::template splat<A>(total == 0 ? 0 : 1 / total);
     for (int64_t column = 0; column < values.depth; column += kPackLanes) {
-      W::store(sum + column, W::template load<A>(sum + column) * inverse);
+      W::store(sum + column, kernel::pack_of<W>(sum + column) * inverse);
     }
     lse[item] = highest + std::log(total);
   }
@@ -170,7 +169,7 @@ struct ArcAttentionGradient {
   OFFGRID_KERNEL_FN void apply(int64_t item) const {
     const bool owns_key = values_gradient != nullptr;
     lists.for_each_chunk<A>(item, [&](const int64_t* places, const A* biases) {
-      alignas(16) A shares[kPackLanes];
+      A shares[kPackLanes];
       A slopes[kPackLanes];
       others.template dots<W>(own + item * others.depth, places, shares);
       other_values.template dots<W>(own_values + item * other_values.depth, places, slopes);

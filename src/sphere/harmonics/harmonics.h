@@ -19,7 +19,7 @@ namespace offgrid::sphere {
 enum class LegendreKind : uint8_t { kValue, kSlope, kOverSine };
 
 struct Harmonics {
-  Harmonics(const ops::SphereGrid& grid_, const ops::HarmonicOptions& options_);
+  Harmonics(ops::SphereGrid grid_, ops::HarmonicOptions options_);
 
   // For each block of orders, [2, orders, degrees, rows]. Entry (p, m, j) has the degree m + 2 j +
   // p, and is 0 from L on.

@@ -1,7 +1,7 @@
 // Between the layouts of the FFT or the caller, and those of the Legendre stage's products.
 //
-// An item is kTilePlanes planes of one block of orders, at one row or degree. So it reads and
-// writes whole sectors on both sides.
+// An item is kTilePlanes planes of one block of orders, at one row or degree. So a thread reads
+// and writes whole sectors on both sides, though a warp's accesses do not coalesce.
 #pragma once
 
 #include <cstdint>
@@ -34,7 +34,8 @@ struct OrderTile {
 };
 
 // One block of orders after another, each [2 parities, orders, height, planes]. Each block is
-// `shrink` lower than the last.
+// `shrink` lower than the last: its first order is kOrderBlock higher, so each parity has half as
+// many degrees fewer. `start` sums the sizes of the earlier blocks.
 struct OrderBlocks {
   int64_t orders;
   int64_t height;
@@ -70,7 +71,9 @@ struct OrderBlocks {
 // From the rings' spectra to the sums and differences of mirrored rows, or back.
 template <class A>
 struct FoldRows {
-  OrderBlocks blocks;  // whose rows that have no mirror image come last
+  // The first nlat - height rows have a mirror image. The equator has none, nor has any row of an
+  // unsymmetric grid, whose height is nlat.
+  OrderBlocks blocks;
   int64_t nlat;
   int64_t nlon;
   A sign;  // of a mirrored row in the first parity

@@ -37,6 +37,7 @@ void run_stage(const Harmonics& plan, const LegendreStage& stage, bool analyses,
       by_degree,           plan.degrees, analyses, stage.by_degree.const_data_ptr<A>(),
       pairs(coefficients), pairs(packed)};
   const auto launch = [&](bool folds) {
+    // NOLINTNEXTLINE(misc-const-correctness): it misses the calls in a template.
     core::Launch on_device(stage.op, spectra.device());
     if (folds) {
       on_device(

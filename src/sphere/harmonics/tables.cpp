@@ -109,9 +109,9 @@ int64_t count_degrees(std::string_view kind, int64_t nlat, int64_t nlon,
   return degrees;
 }
 
-Harmonics::Harmonics(const ops::SphereGrid& grid_, const ops::HarmonicOptions& options_)
-    : grid(grid_),
-      options(options_),
+Harmonics::Harmonics(ops::SphereGrid grid_, ops::HarmonicOptions options_)
+    : grid(std::move(grid_)),
+      options(std::move(options_)),
       degrees(count_degrees(grid.kind(), grid.nlat(), grid.nlon(), options)),
       orders(std::min(degrees, grid.nlon() / 2 + 1)),
       is_folded(is_symmetric(grid.grid().colatitudes)),

@@ -49,7 +49,8 @@ const std::vector<Tensor>& factors_of(const Harmonics& plan, TransformKind kind,
       by_row = plan.grid.weights() * (2 * std::numbers::pi / static_cast<double>(plan.grid.nlon()));
       by_degree = kind.is_vector ? at::where(l > 0, by_degree / (l * (l + 1)), 0) : by_degree;
     }
-    // The inverse FFT counts an order twice where it has a negative twin. An adjoint has no twins.
+    // The inverse FFT counts an order twice where it has a negative twin, and the FFT once. An
+    // adjoint runs through the other one, so it must put that factor back or take it out.
     const Tensor m = at::arange(plan.orders, at::kDouble);
     const Tensor twins = 1 + ((m > 0) & (2 * m < plan.grid.nlon())).to(at::kDouble);
     const Tensor by_order = is_adjoint ? twins.pow(kind.is_inverse ? 1 : -1) : at::ones_like(twins);
@@ -171,7 +172,7 @@ Tensor transform_with(const ops::HarmonicPlan& plan, TransformKind kind, const T
   TORCH_CHECK(x.scalar_type() == at::kComplexFloat || x.scalar_type() == at::kComplexDouble,
               kind.name(), ": the coefficients must be complex64 or complex128, but are ",
               x.scalar_type());
-  const Tensor pairs = at::view_as_real(x.resolve_conj());
+  const Tensor pairs = at::view_as_real(x.resolve_conj().resolve_neg());
   check_coefficients(kind, pairs, plan.degrees());
   return LinearMap::apply(pairs, run, false);
 }
