@@ -100,7 +100,8 @@ Contest training(const Setting& setting, int64_t length) {
           .rivals = {{"libtorch's layers", plain}},
           .forward_flops = 2 * weights * static_cast<double>(length),
           .train_flops = 6 * weights * static_cast<double>(length),
-          .rounds_to_16_bits = setting.device.is_cuda()};
+          .rounds_to_16_bits = setting.device.is_cuda(),
+          .is_captured = true};
 }
 
 // Each call is one token, which the host reads. The result is that token's logits.

@@ -261,9 +261,15 @@ Contest schnet_contest(const models::Atoms& atoms) {
       models::SchNet(models::SchNetConfig{.num_interactions = 3, .cutoff = kAtomCutoff}), atoms);
 }
 
+Contest painn_contest(const models::Atoms& atoms) {
+  Contest contest = forces_contest(models::PaiNN(), atoms);
+  contest.is_captured = true;
+  return contest;
+}
+
 // Nine atoms within the cutoff of each other have ethanol's 72 edges.
 Contest molecules_contest(int64_t count, at::Device device) {
-  return forces_contest(models::PaiNN(), in_cubes(count, 9, 2.8, device));
+  return painn_contest(in_cubes(count, 9, 2.8, device));
 }
 
 }  // namespace
@@ -315,10 +321,9 @@ std::vector<Row> geometry_rows() {
   add("painn_ethanol1", "network", "fp32", [](S s) { return molecules_contest(1, s.device); });
   add("painn_ethanol32", "network", "fp32",
       [](S s) { return molecules_contest(s.scaled(32), s.device); });
-  add("painn_box10k", "network", "fp32", [](S s) {
-    return forces_contest(models::PaiNN(), in_box(sized(s, 10'000), true, s.device));
-  });
-  return rows;
+  add("painn_box10k", "network", "fp32",
+      [](S s) { return painn_contest(in_box(sized(s, 10'000), true, s.device)); });
+  return hiding_launches(std::move(rows));
 }
 
 }  // namespace offgrid::bench

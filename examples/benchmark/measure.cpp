@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <memory>
 #include <numeric>
 #include <span>
 
@@ -17,6 +18,7 @@
 #endif
 
 #include "offgrid/runtime.h"
+#include "offgrid/train/captured_call.h"
 
 namespace offgrid::bench {
 namespace {
@@ -30,6 +32,7 @@ struct Entry {
   int threads = at::get_num_threads();
   bool hides_launches = false;
   std::vector<double> times;
+  double host_ms = 0;  // that the work takes to queue on an idle GPU
 
   [[nodiscard]] double median() const {
     std::vector<double> sorted = times;
@@ -37,6 +40,13 @@ struct Entry {
     return sorted[sorted.size() / 2];
   }
 };
+
+double host_time(const Work& work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start)
+      .count();
+}
 
 // On CUDA the clock starts on an idle GPU, so launch time counts, unless the entry hides it.
 double time_once(const Entry& entry, [[maybe_unused]] at::Device device) {
@@ -46,8 +56,8 @@ double time_once(const Entry& entry, [[maybe_unused]] at::Device device) {
     at::cuda::CUDAEvent stop(cudaEventDefault);
     c10::cuda::device_synchronize();
     if (entry.hides_launches) {
-      constexpr int64_t kBusyCycles = 4'000'000;
-      at::cuda::sleep(kBusyCycles);
+      constexpr double kCyclesPerMs = 2e6;
+      at::cuda::sleep(std::llround(kCyclesPerMs * std::max(2.0, 2 * entry.host_ms)));
     }
     start.record();
     entry.work();
@@ -56,10 +66,7 @@ double time_once(const Entry& entry, [[maybe_unused]] at::Device device) {
     return start.elapsed_time(stop);
   }
 #endif
-  const auto start = std::chrono::steady_clock::now();
-  entry.work();
-  return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start)
-      .count();
+  return host_time(entry.work);
 }
 
 void use_threads(int threads) {
@@ -70,8 +77,11 @@ void use_threads(int threads) {
 
 // The first run fills caches and lays out plans. Host threads that have waited for a GPU then take
 // tens of milliseconds to come back to full speed.
-void warm_up(const Entry& entry, at::Device device) {
+void warm_up(Entry& entry, at::Device device) {
   time_once(entry, device);
+  if (device.is_cuda() && entry.hides_launches) {
+    entry.host_ms = host_time(entry.work);
+  }
   for (double spent_ms = 0; device.is_cuda() && !entry.hides_launches && spent_ms < 100;) {
     spent_ms += time_once(entry, device);
   }
@@ -170,8 +180,13 @@ std::vector<Times> time_all(const std::vector<Contender>& contenders, const Cont
                        contest.hides_launches});
     }
   }
-  time_entries(forward, device);
-  time_entries(train, device);
+  for (std::vector<Entry>* entries : {&forward, &train}) {
+    if (contest.is_captured && !entries->empty()) {
+      Work& ours = entries->front().work;
+      ours = [work = ours, call = std::make_shared<train::CapturedCall>(device)] { (*call)(work); };
+    }
+    time_entries(*entries, device);
+  }
   std::vector<Times> times;
   times.reserve(contenders.size());
   for (size_t i = 0; i < contenders.size(); ++i) {

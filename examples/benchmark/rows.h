@@ -54,6 +54,8 @@ struct Contest {
   bool rounds_to_16_bits = false;
   // On CUDA, the work is queued while the GPU is still busy, so that its launches do not count.
   bool hides_launches = false;
+  // On CUDA, our step is timed as the replay of a graph, which a whole network may be.
+  bool is_captured = false;
   // Another contest to check, where the reference could not hold this one, or would be too rough.
   std::function<Contest()> checked_instead;
 };
@@ -83,6 +85,18 @@ struct Row {
 
   [[nodiscard]] std::string key() const { return family + "," + workload + "," + op + "," + dtype; }
 };
+
+// For the families whose peers were queued behind a busy GPU, except on whole networks.
+inline std::vector<Row> hiding_launches(std::vector<Row> rows) {
+  for (Row& row : rows) {
+    row.prepare = [prepare = row.prepare, hides = row.op != "network"](const Setting& setting) {
+      Contest contest = prepare(setting);
+      contest.hides_launches = hides;
+      return contest;
+    };
+  }
+  return rows;
+}
 
 std::vector<Row> scatter_rows();
 std::vector<Row> graph_rows();

@@ -284,7 +284,7 @@ std::vector<Row> voxel_rows() {
   });
   add("ptv3", "network", "fp16",
       [](const Setting& s) { return network(models::PointTransformerSegmenter(20), s); });
-  return rows;
+  return hiding_launches(std::move(rows));
 }
 
 }  // namespace offgrid::bench

@@ -163,7 +163,7 @@ std::vector<Row> weather_rows() {
          dtype == at::kFloat ? "fp32" : "bf16",
          [=](const Setting& setting) { return sphere_attention(heads, dtype, setting); }});
   }
-  return rows;
+  return hiding_launches(std::move(rows));
 }
 
 }  // namespace offgrid::bench
