@@ -30,6 +30,7 @@ offgrid_example(offgrid_tests
   examples/train_scenes_test.cpp
   examples/train_sphere_test.cpp
   examples/train_text_test.cpp
+  geometry/kernels_test.cpp
   geometry/lists_test.cpp
   geometry/messages_test.cpp
   geometry/plain.cpp

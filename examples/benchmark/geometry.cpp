@@ -223,13 +223,10 @@ Contest cfconv_contest(const Setting& setting) {
   const PlainEdges graph{list.edge_index, atoms.z.numel()};
   const auto layer = std::make_shared<nn::CFConvImpl>();
   layer->to(setting.device);
-  const auto basis = [centres =
-                          at::linspace(0, kAtomCutoff, 50, setting.device)](const Tensor& lengths) {
-    return nn::gaussian_basis(lengths, centres, centres[1]);
-  };
+  const Tensor centres = at::linspace(0, kAtomCutoff, 50, setting.device);
   const auto plain = [=](const Inputs& in) {
-    const Tensor filters =
-        layer->nn->forward(basis(in[1])) * nn::cosine_envelope(in[1], kAtomCutoff).unsqueeze(1);
+    const Tensor filters = layer->nn->forward(nn::gaussian_basis(in[1], centres, centres[1])) *
+                           nn::cosine_envelope(in[1], kAtomCutoff).unsqueeze(1);
     return layer->lin2(graph.sum(filters * graph.sources(layer->lin1(in[0]))));
   };
   return {.inputs = {at::randn({graph.nodes, 128}, setting.device),
@@ -237,8 +234,8 @@ Contest cfconv_contest(const Setting& setting) {
           .parameters = layer->parameters(),
           .ours =
               [=](const Inputs& in) {
-                return layer->forward(in[0], list.plan, basis(in[1]),
-                                      nn::cosine_envelope(in[1], kAtomCutoff));
+                return layer->forward(in[0], list.plan,
+                                      nn::expand_lengths(in[1], centres, kAtomCutoff));
               },
           .rivals = {{"stored filters", plain}}};
 }

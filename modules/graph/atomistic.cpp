@@ -1,9 +1,11 @@
 #include "offgrid/nn/atomistic.h"
 
+#include <algorithm>
 #include <numbers>
 #include <vector>
 
 #include <ATen/ATen.h>
+#include <ATen/autocast_mode.h>
 #include <torch/nn/modules/container/functional.h>
 
 #include "offgrid/ops/messages.h"
@@ -15,8 +17,23 @@ namespace offgrid::nn {
 using at::Tensor;
 using torch::nn::Linear;
 
+namespace {
+
+Tensor raised_cosine(const Tensor& lengths, double cutoff) {
+  return ((lengths * (std::numbers::pi / cutoff)).cos() + 1) / 2;
+}
+
+bool has_rough_products(const Tensor& lengths, const Tensor& centres) {
+  return lengths.is_cuda() && centres.scalar_type() != at::kDouble &&
+         (centres.element_size() == 2 || at::autocast::is_autocast_enabled(at::kCUDA) ||
+          at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+              at::Float32Precision::TF32);
+}
+
+}  // namespace
+
 Tensor cosine_envelope(const Tensor& lengths, double cutoff) {
-  return ((lengths.clamp_max(cutoff) * (std::numbers::pi / cutoff)).cos() + 1) / 2;
+  return raised_cosine(lengths.clamp_max(cutoff), cutoff);
 }
 
 Tensor gaussian_basis(const Tensor& lengths, const Tensor& centres, const Tensor& widths) {
@@ -24,6 +41,30 @@ Tensor gaussian_basis(const Tensor& lengths, const Tensor& centres, const Tensor
   constexpr double kLowest = -40;
   const Tensor scale = -0.5 / widths.to(lengths.scalar_type()).square();
   return ((lengths.unsqueeze(1) - centres).square() * scale).clamp_min(kLowest).exp();
+}
+
+// The table is in float64, since forces come from the differences between its rows.
+FilterInputs expand_lengths(const Tensor& lengths, const Tensor& centres, double cutoff,
+                            std::optional<bool> tabulates) {
+  TORCH_CHECK(
+      lengths.dim() == 1 && centres.dim() == 1 && centres.size(0) > 1 && cutoff > 0,
+      "expand_lengths: it needs lengths [E], two or more centres [K] and a positive cutoff, "
+      "but has ",
+      lengths.sizes(), ", ", centres.sizes(), " and ", cutoff);
+  if (!tabulates.value_or(has_rough_products(lengths, centres))) {
+    return {gaussian_basis(lengths, centres, centres[1] - centres[0]),
+            cosine_envelope(lengths, cutoff)};
+  }
+  constexpr int64_t kIntervalsPerCentre = 16;
+  constexpr int64_t kLeastIntervals = 256;
+  const int64_t intervals = std::max(kIntervalsPerCentre * (centres.size(0) - 1), kLeastIntervals);
+  const double step = cutoff / static_cast<double>(intervals);
+  const Tensor exact = centres.to(at::kDouble);
+  const Tensor knots = at::linspace(-step * ops::kTableMargin, cutoff + step * ops::kTableMargin,
+                                    intervals + 1 + 2 * ops::kTableMargin, exact.options());
+  // The envelope goes on past the cutoff, since the interpolation would feel a bend there.
+  return {gaussian_basis(knots, exact, exact[1] - exact[0]), raised_cosine(knots, cutoff),
+          lengths.to(at::promote_types(lengths.scalar_type(), at::kFloat)) / step};
 }
 
 Tensor shifted_softplus(const Tensor& x) { return at::softplus(x) - std::numbers::ln2; }
@@ -62,24 +103,31 @@ void CFConvImpl::reset() {
                                                    dense_layer(filters, filters)));
 }
 
-// The filter network's last Linear is the convolution's weight. Its bias weighs each edge by the
-// envelope alone.
-Tensor CFConvImpl::forward(const Tensor& x, const ops::Edges& edges, const Tensor& basis,
-                           const Tensor& envelope) {
+Tensor CFConvImpl::forward(const Tensor& x, const ops::Edges& edges, const FilterInputs& filters) {
   constexpr std::string_view kLayer = "CFConv";
-  const detail::LayerInputs in(kLayer, {x, edges, basis, {}},
-                               {options.channels, options.channels, options.num_gaussians},
-                               nullptr);
-  TORCH_CHECK(basis.defined() && envelope.dim() == 1 && envelope.size(0) == edges.size(), kLayer,
-              ": it needs a basis [E, K] and an envelope [E], for ", edges.size(), " edges");
-  auto& first = nn->at<torch::nn::LinearImpl>(0);
+  const auto& [basis, envelope, positions] = filters;
+  detail::check_nodes(kLayer, "x", x, options.channels);
+  TORCH_CHECK(basis.defined() && envelope.defined() && basis.dim() == 2 && envelope.dim() == 1 &&
+                  basis.size(1) == options.num_gaussians && envelope.size(0) == basis.size(0) &&
+                  (positions.defined() || basis.size(0) == edges.size()),
+              kLayer, ": it needs a basis [E, ", options.num_gaussians,
+              "] and an envelope [E], for ", edges.size(), " edges");
+  const ops::GraphPlan plan = edges.plan(kLayer, x.size(0), x.size(0));
+  const auto& first = nn->at<torch::nn::LinearImpl>(0);
   const auto& last = nn->at<torch::nn::LinearImpl>(2);
-  const Tensor hidden = shifted_softplus(first.forward(in.features.to(first.weight.scalar_type())));
   const Tensor sent = lin1(x);
-  const Tensor sums =
-      ops::filter_conv(sent, hidden * envelope.unsqueeze(1), last.weight, in.plan) +
-      ops::gather_reduce(sent, in.plan, envelope) * last.bias.to(sent.scalar_type());
-  return lin2(sums);
+  const at::ScalarType dtype = (positions.defined() ? basis : first.weight).scalar_type();
+  const auto apply = [&](const torch::nn::LinearImpl& layer, const Tensor& rows) {
+    return at::linear(rows.to(dtype), layer.weight.to(dtype), layer.bias.to(dtype));
+  };
+  const Tensor hidden = shifted_softplus(apply(first, basis));
+  if (positions.defined()) {
+    return lin2(ops::tabulated_filter_conv(sent, positions,
+                                           apply(last, hidden) * envelope.unsqueeze(1), plan));
+  }
+  // The last Linear is the convolution's weight. Its bias weighs each edge by the envelope alone.
+  return lin2(ops::filter_conv(sent, hidden * envelope.unsqueeze(1), last.weight, plan) +
+              ops::gather_reduce(sent, plan, envelope) * last.bias.to(sent.scalar_type()));
 }
 
 SchNetInteractionImpl::SchNetInteractionImpl(SchNetLayerOptions options_) : options(options_) {
@@ -101,9 +149,9 @@ std::shared_ptr<torch::nn::Module> SchNetInteractionImpl::clone(
   return copy;
 }
 
-Tensor SchNetInteractionImpl::forward(const Tensor& x, const ops::Edges& edges, const Tensor& basis,
-                                      const Tensor& envelope) {
-  return lin(shifted_softplus(conv(x, edges, basis, envelope)));
+Tensor SchNetInteractionImpl::forward(const Tensor& x, const ops::Edges& edges,
+                                      const FilterInputs& filters) {
+  return lin(shifted_softplus(conv(x, edges, filters)));
 }
 
 PaiNNInteractionImpl::PaiNNInteractionImpl(int64_t channels_) : channels(channels_) {

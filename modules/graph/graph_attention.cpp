@@ -53,7 +53,15 @@ Tensor attention_weights(const Layer& layer, const Tensor& scores, const ops::Gr
                      layer.is_training());
 }
 
-Attended attend(GATv2ConvImpl& layer, const detail::LayerInputs::Given& given) {
+// Whether one op can do the scores, the softmax and the sum. Only CUDA has a kernel for that.
+template <class Layer>
+bool skips_weights(const Layer& layer, const detail::LayerInputs& in, bool returns_weights) {
+  return in.targets.is_cuda() && !returns_weights && !in.features.defined() &&
+         (layer.options.dropout() == 0 || !layer.is_training());
+}
+
+Attended attend(GATv2ConvImpl& layer, const detail::LayerInputs::Given& given,
+                bool returns_weights) {
   const GATv2ConvOptions& options = layer.options;
   const detail::LayerInputs in(kGatV2, given, channels_of(options),
                                options.add_self_loops() ? &options.fill_value() : nullptr);
@@ -62,13 +70,20 @@ Attended attend(GATv2ConvImpl& layer, const detail::LayerInputs::Given& given) {
   const Tensor targets = options.share_weights() && !given.x_dst.defined()
                              ? sources
                              : layer.lin_r(in.targets).unflatten(1, heads);
-  const Tensor scores = ops::additive_scores(
-      sources, targets, layer.att.squeeze(0), in.plan, in.features,
-      in.features.defined() ? layer.lin_edge->weight : Tensor(), options.negative_slope());
-  const Tensor alpha = attention_weights(layer, scores, in.plan);
-  return {detail::join_heads(ops::gather_reduce(sources, in.plan, alpha), options.concat(),
-                             layer.res, in.targets, layer.bias),
-          in.plan, alpha};
+  const Tensor att = layer.att.squeeze(0);
+  Tensor alpha;
+  Tensor y;
+  if (skips_weights(layer, in, returns_weights)) {
+    y = ops::gather_additive_attention(sources, targets, att, in.plan, options.negative_slope());
+  } else {
+    const Tensor scores = ops::additive_scores(
+        sources, targets, att, in.plan, in.features,
+        in.features.defined() ? layer.lin_edge->weight : Tensor(), options.negative_slope());
+    alpha = attention_weights(layer, scores, in.plan);
+    y = ops::gather_reduce(sources, in.plan, alpha);
+  }
+  return {detail::join_heads(y, options.concat(), layer.res, in.targets, layer.bias), in.plan,
+          alpha};
 }
 
 // lin_edge moves to the nodes: q . (W a) is (W^T q) . a, and the sum of alpha W a is W times the
@@ -102,7 +117,8 @@ class EdgeTerms {
   Tensor weight_;  // [H, C, edge_dim]
 };
 
-Attended attend(TransformerConvImpl& layer, const detail::LayerInputs::Given& given) {
+Attended attend(TransformerConvImpl& layer, const detail::LayerInputs::Given& given,
+                bool returns_weights) {
   const TransformerConvOptions& options = layer.options;
   const detail::LayerInputs in(kTransformerConv, given, channels_of(options), nullptr);
   const std::vector<int64_t> heads{options.heads(), options.out_channels()};
@@ -112,18 +128,20 @@ Attended attend(TransformerConvImpl& layer, const detail::LayerInputs::Given& gi
   const Tensor queries = at::linear(in.targets, layer.lin_query->weight * scale,
                                     query_bias.defined() ? query_bias * scale : query_bias)
                              .unflatten(1, heads);
-  Tensor scores = ops::edge_dot(layer.lin_key(given.x).unflatten(1, heads), queries, in.plan);
-  std::optional<EdgeTerms> edge_terms;
-  if (in.features.defined()) {
-    scores =
-        scores +
-        edge_terms.emplace(in, layer.lin_edge->weight.unflatten(0, heads), queries.scalar_type())
-            .scores(queries);
-  }
-  const Tensor alpha = attention_weights(layer, scores, in.plan);
-  Tensor y = ops::gather_reduce(layer.lin_value(given.x).unflatten(1, heads), in.plan, alpha);
-  if (edge_terms.has_value()) {
-    y = y + edge_terms->values(alpha);
+  const Tensor keys = layer.lin_key(given.x).unflatten(1, heads);
+  const Tensor values = layer.lin_value(given.x).unflatten(1, heads);
+  Tensor alpha;
+  Tensor y;
+  if (skips_weights(layer, in, returns_weights)) {
+    y = ops::gather_dot_attention(keys, queries, values, in.plan);
+  } else if (in.features.defined()) {
+    const EdgeTerms terms(in, layer.lin_edge->weight.unflatten(0, heads), queries.scalar_type());
+    alpha = attention_weights(layer, ops::edge_dot(keys, queries, in.plan) + terms.scores(queries),
+                              in.plan);
+    y = ops::gather_reduce(values, in.plan, alpha) + terms.values(alpha);
+  } else {
+    alpha = attention_weights(layer, ops::edge_dot(keys, queries, in.plan), in.plan);
+    y = ops::gather_reduce(values, in.plan, alpha);
   }
   y = options.concat() ? y.flatten(1) : y.mean(1);
   if (options.root_weight()) {
@@ -173,12 +191,12 @@ void GATv2ConvImpl::reset() {
 
 Tensor GATv2ConvImpl::forward(const Tensor& x, const ops::Edges& edges, const Tensor& edge_attr,
                               const Tensor& x_dst) {
-  return attend(*this, {x, edges, edge_attr, x_dst}).y;
+  return attend(*this, {x, edges, edge_attr, x_dst}, /*returns_weights=*/false).y;
 }
 
 GATConvOutput GATv2ConvImpl::forward_with_attention(const Tensor& x, const ops::Edges& edges,
                                                     const Tensor& edge_attr, const Tensor& x_dst) {
-  return attend(*this, {x, edges, edge_attr, x_dst}).with_edges();
+  return attend(*this, {x, edges, edge_attr, x_dst}, /*returns_weights=*/true).with_edges();
 }
 
 void GATv2ConvImpl::pretty_print(std::ostream& stream) const {
@@ -216,13 +234,13 @@ void TransformerConvImpl::reset() {
 
 Tensor TransformerConvImpl::forward(const Tensor& x, const ops::Edges& edges,
                                     const Tensor& edge_attr, const Tensor& x_dst) {
-  return attend(*this, {x, edges, edge_attr, x_dst}).y;
+  return attend(*this, {x, edges, edge_attr, x_dst}, /*returns_weights=*/false).y;
 }
 
 GATConvOutput TransformerConvImpl::forward_with_attention(const Tensor& x, const ops::Edges& edges,
                                                           const Tensor& edge_attr,
                                                           const Tensor& x_dst) {
-  return attend(*this, {x, edges, edge_attr, x_dst}).with_edges();
+  return attend(*this, {x, edges, edge_attr, x_dst}, /*returns_weights=*/true).with_edges();
 }
 
 void TransformerConvImpl::pretty_print(std::ostream& stream) const {

@@ -64,11 +64,33 @@ void check_rows(std::string_view layer, std::string_view name, const Tensor& x, 
               channels, "], but has shape ", x.sizes());
 }
 
-Tensor updated_targets(MeshGraphMLP& mlp, const Tensor& messages, const Tensor& x,
+// The parameters of a model that ends in LayerNorm.
+ops::NormedMlp normed_layers(const Sequential& model, const MeshBlockOptions& options,
+                             bool adds_input) {
+  const auto& norm = model->at<torch::nn::LayerNormImpl>(model->size() - 1);
+  ops::NormedMlp mlp{.activation = options.activation(),
+                     .norm_weight = norm.weight,
+                     .norm_bias = norm.bias,
+                     .eps = norm.options.eps(),
+                     .adds_input = adds_input};
+  for (const auto& child : model->children()) {
+    if (const auto* linear = child->as<Linear>(); linear != nullptr) {
+      mlp.weights.push_back(linear->weight);
+      mlp.biases.push_back(linear->bias);
+    }
+  }
+  return mlp;
+}
+
+Tensor updated_targets(const MeshGraphMLP& node_mlp, const Tensor& messages, const Tensor& x,
                        const ops::GraphPlan& plan) {
   const Tensor aggregate = ops::scatter(messages, plan.by_target(), 0, std::nullopt, std::nullopt,
-                                        mlp->options.aggregation());
-  return x + mlp(at::cat({aggregate, x}, 1));
+                                        node_mlp->options.aggregation());
+  ops::NormedMlp mlp = normed_layers(node_mlp->model, node_mlp->options, /*adds_input=*/true);
+  const std::vector<Tensor> blocks =
+      mlp.weights.front().split_with_sizes({aggregate.size(1), x.size(1)}, 1);
+  mlp.weights.front() = blocks[1];
+  return ops::normed_mlp(x, mlp, at::linear(aggregate, blocks[0]));
 }
 
 ops::GraphPlan plan_between(std::string_view layer, const MeshEdgeDims& dims,
@@ -102,7 +124,9 @@ void MeshGraphMLPImpl::reset() {
 
 Tensor MeshGraphMLPImpl::forward(const Tensor& x) {
   detail::check_nodes("MeshGraphMLP", "x", x, input_dim);
-  return model->forward(x);
+  return has_norm && x.dim() == 2
+             ? ops::normed_mlp(x, normed_layers(model, options, /*adds_input=*/false))
+             : model->forward(x);
 }
 
 MeshEdgeMLPImpl::MeshEdgeMLPImpl(MeshEdgeDims input_dims_, int64_t output_dim_,
@@ -129,24 +153,21 @@ void MeshEdgeMLPImpl::reset() {
 }
 
 Tensor MeshEdgeMLPImpl::forward(const Tensor& edge_attr, const Tensor& x_src, const Tensor& x_dst,
-                                const ops::Edges& edges) {
+                                const ops::Edges& edges, bool adds_input) {
   const ops::GraphPlan plan =
       plan_between("MeshEdgeMLP", input_dims, edge_attr, x_src, x_dst, edges);
+  ops::NormedMlp mlp = normed_layers(model, options, adds_input);
   std::vector<Tensor> blocks{lin_efeat, lin_src, lin_dst};
-  Tensor first_bias = bias;
-  auto layer = model->begin();
-  if (!options.do_concat_trick()) {
-    const auto& first = (layer++)->get<torch::nn::LinearImpl>();
-    blocks = first.weight.split_with_sizes(
+  if (options.do_concat_trick()) {
+    mlp.weights.insert(mlp.weights.begin(), lin_efeat);
+    mlp.biases.insert(mlp.biases.begin(), bias);
+  } else {
+    blocks = mlp.weights.front().split_with_sizes(
         {input_dims.edges, input_dims.sources, input_dims.targets}, 1);
-    first_bias = first.bias;
+    mlp.weights.front() = blocks[0];
   }
-  Tensor y = ops::add_edge_ends(at::linear(edge_attr, blocks[0]), at::linear(x_src, blocks[1]),
-                                at::linear(x_dst, blocks[2], first_bias), plan);
-  for (; layer != model->end(); ++layer) {
-    y = layer->forward(y);
-  }
-  return y;
+  return ops::edge_mlp(edge_attr, at::linear(x_src, blocks[1]), at::linear(x_dst, blocks[2]), plan,
+                       mlp);
 }
 
 MeshEdgeBlockImpl::MeshEdgeBlockImpl(int64_t node_dim_, int64_t edge_dim_,
@@ -162,7 +183,7 @@ void MeshEdgeBlockImpl::reset() {
 
 Tensor MeshEdgeBlockImpl::forward(const Tensor& edge_attr, const Tensor& x,
                                   const ops::Edges& edges) {
-  return edge_mlp(edge_attr, x, x, edges) + edge_attr;
+  return edge_mlp(edge_attr, x, x, edges, /*adds_input=*/true);
 }
 
 MeshNodeBlockImpl::MeshNodeBlockImpl(int64_t node_dim_, int64_t edge_dim_,

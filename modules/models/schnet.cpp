@@ -55,14 +55,13 @@ void SchNetImpl::reset() {
 const Tensor& SchNetImpl::stored_cutoff() const { return (*distance_expansion_)[0]; }
 
 Tensor SchNetImpl::energy_of(const Geometry& geometry) {
-  const Tensor& centres = (*distance_expansion_)[0];
-  const Tensor basis = nn::gaussian_basis(geometry.lengths, centres, centres[1] - centres[0]);
-  const Tensor envelope = nn::cosine_envelope(geometry.lengths, config.cutoff);
+  const nn::FilterInputs filters = nn::expand_lengths(geometry.lengths, (*distance_expansion_)[0],
+                                                      config.cutoff, config.tabulates);
   const Tensor table =
       at::cat({embedding->weight.slice(0, 0, 1).detach(), embedding->weight.slice(0, 1)});
   Tensor h = ops::gather_groups(table, geometry.z, 0);
   for (size_t i = 0; i < interactions.size(); ++i) {
-    h = h + interactions[i](h, geometry.plan, basis, envelope);
+    h = h + interactions[i](h, geometry.plan, filters);
   }
   Tensor energies = lin2(nn::shifted_softplus(lin1(h))).to(geometry.lengths.scalar_type());
   if (config.std != 1 || config.mean != 0) {

@@ -1,10 +1,15 @@
 offgrid_family(graph
   HOST
     adjacency.cpp
+    attention/ops.cpp
     edge_ops.cpp
     filter/filter_conv.cpp
+    filter/tabulated.cpp
     graph_data.cpp
     launches.cpp
+    mlp/by_layer.cpp
+    mlp/fused.cpp
+    mlp/ops.cpp
     ops.cpp
     periodic/edge_vectors.cpp
     periodic/neighbor_list.cpp
@@ -16,12 +21,20 @@ offgrid_family(graph
     cpu/edges.cpp
     cpu/filter.cpp
     cpu/gather.cpp
+    cpu/pairs.cpp
     cpu/periodic.cpp
     cpu/rectified.cpp
   CUDA
+    cuda/add_norm.cu
+    cuda/attention.cu
     cuda/edges.cu
     cuda/filter.cu
+    cuda/filter_edges.cu
+    cuda/filter_sums.cu
+    cuda/filter_table.cu
     cuda/gather.cu
     cuda/masked_sum.cu
+    cuda/mlp.cu
+    cuda/pairs.cu
     cuda/periodic.cu
     cuda/rectified.cu)

@@ -27,6 +27,12 @@ inline at::Tensor first_channels(const at::Tensor& tensor, int64_t count) {
              : tensor.narrow(-1, 0, count).clone(at::MemoryFormat::Contiguous);
 }
 
+// Dense, and on 16 bytes. Differentiable.
+inline at::Tensor aligned_rows(const at::Tensor& tensor) {
+  const at::Tensor dense = core::dense(tensor);
+  return !dense.defined() || core::vector_aligned({dense}) ? dense : dense.clone();
+}
+
 // Checks an operand of a primitive, and makes it dense and aligned. An absent one is undefined.
 inline at::Tensor pack_operand(std::string_view op, std::string_view name,
                                const std::optional<at::Tensor>& tensor, core::SizesRef sizes,
@@ -39,7 +45,7 @@ inline at::Tensor pack_operand(std::string_view op, std::string_view name,
   core::check_same_device(op, name, dense, "x", other);
   TORCH_CHECK(dense.scalar_type() == dtype, op, ": ", name, " must be ", dtype, ", but is ",
               dense.scalar_type());
-  return core::vector_aligned({dense}) ? dense : dense.clone();
+  return aligned_rows(dense);
 }
 
 inline void check_whole_packs(std::string_view op, int64_t channels) {
@@ -66,7 +72,7 @@ void launch_row_sums(std::string_view op, const Adjacency& graph, int64_t width,
   const EdgeRows rows = graph.rows_by_target();
   const at::Device device = graph.by_target.neighbours.device();
   const int64_t packs = width / kPackLanes;
-  const int64_t tiles = rows.edges > kRowTile ? kernel::ceil_div(rows.edges, kRowTile) : 0;
+  const int64_t tiles = row_tiles(rows);
   const at::Tensor partial =
       core::allocate({tiles, Term::kPlanes, width}, c10::CppTypeToScalarType<A>::value, device);
   // NOLINTNEXTLINE(misc-const-correctness): it misses the calls in a template.

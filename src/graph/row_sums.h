@@ -21,6 +21,10 @@ using kernel::kPackLanes;
 
 constexpr int64_t kRowTile = 256;
 
+OFFGRID_SHARED_FN int64_t row_tiles(const EdgeRows& rows) {
+  return rows.edges > kRowTile ? kernel::ceil_div<int64_t>(rows.edges, kRowTile) : 0;
+}
+
 template <class Term>
 struct RowSums {
   using A = typename Term::Sum;

@@ -29,6 +29,7 @@ offgrid_family(points
     cuda/holes.cu
     cuda/offsets.cu
     cuda/sample.cu
+    cuda/scan_nearest.cu
     cuda/scatter_add.cu
     cuda/search.cu
     mlp/cuda/activate.cu

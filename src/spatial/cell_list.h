@@ -245,9 +245,9 @@ struct CellList {
   const int64_t* bucket_starts;
 
   // Calls visit(first, hits, image) for the neighbours of sorted[place]. Bit b of `hits` stands for
-  // sorted[first + b], moved by image . cell.
-  template <class Visit>
-  OFFGRID_KERNEL_FN void for_each_neighbour(int place, const Visit& visit) const {
+  // sorted[first + b kTeam], moved by image . cell. The members of a team share out the candidates.
+  template <int kTeam = 1, class Visit>
+  OFFGRID_KERNEL_FN void for_each_neighbour(int place, const Visit& visit, int member = 0) const {
     const BinnedAtom centre = atoms[sorted[place].row];
     if (!centre.wrapped.is_finite()) {
       return;
@@ -266,9 +266,9 @@ struct CellList {
           const int bucket = lattice.bucket(row, x);
           int run = kernel::min(last_x - next + 1, lattice.first_bucket + lattice.buckets - bucket);
           run = lattice.is_periodic[0] ? kernel::min(run, lattice.bins[0] - x) : run;
-          search_run(place, centre, lattice, image, row_tag(y, z),
-                     static_cast<int>(bucket_starts[bucket]),
-                     static_cast<int>(bucket_starts[bucket + run]), visit);
+          search_run<kTeam>(place, centre, lattice, image, row_tag(y, z),
+                            static_cast<int>(bucket_starts[bucket]) + member,
+                            static_cast<int>(bucket_starts[bucket + run]), visit);
           next += run;
         }
       }
@@ -294,7 +294,7 @@ struct CellList {
     return bin - image * bins;
   }
 
-  template <class Visit>
+  template <int kTeam, class Visit>
   OFFGRID_KERNEL_FN void search_run(int place, const BinnedAtom& centre, const Lattice& lattice,
                                     const int (&image)[3], int tag, int begin, int end,
                                     const Visit& visit) const {
@@ -304,11 +304,11 @@ struct CellList {
     const double inner = kernel::max(cutoff - lattice.margin, 0.0);
     const double outer = cutoff + lattice.margin;
     const bool is_home = image[0] == 0 && image[1] == 0 && image[2] == 0;
-    for (int first = begin; first < end; first += kChunk) {
+    for (int first = begin; first < end; first += kChunk * kTeam) {
       uint32_t hits = 0;
       uint32_t sure = 0;
-      for (int j = kernel::min(first + kChunk, end); j-- > first;) {
-        const SortedAtom other = sorted[j];
+      for (int bit = kernel::min(kChunk, kernel::ceil_div(end - first, kTeam)); bit-- > 0;) {
+        const SortedAtom other = sorted[first + bit * kTeam];
         const Vec3 gap{other.wrapped.x - from.x, other.wrapped.y - from.y,
                        other.wrapped.z - from.z};
         const double square = dot(gap, gap);
@@ -316,12 +316,13 @@ struct CellList {
                            static_cast<uint32_t>(other.tag == tag));
         sure = 2 * sure + static_cast<uint32_t>(square < inner * inner);
       }
-      if (is_home && kernel::in_range(place - first, kChunk)) {
-        hits &= ~(1U << static_cast<uint32_t>(place - first));
+      if (is_home && kernel::in_range(place - first, kChunk * kTeam) &&
+          (place - first) % kTeam == 0) {
+        hits &= ~(1U << static_cast<uint32_t>((place - first) / kTeam));
       }
       for (uint32_t unsure = hits & ~sure; unsure != 0; unsure &= unsure - 1) {
         const int bit = kernel::lowest_bit(unsure);
-        if (!is_within(sorted[place].row, sorted[first + bit].row, lattice, image)) {
+        if (!is_within(sorted[place].row, sorted[first + bit * kTeam].row, lattice, image)) {
           hits &= ~(1U << static_cast<uint32_t>(bit));
         }
       }

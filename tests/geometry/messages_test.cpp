@@ -142,6 +142,28 @@ TEST_P(FusedMessages, NeitherReadNorTeachSpareEdges) {
   }
 }
 
+TEST_P(FusedMessages, NameWhatIsWrongWithAnMlp) {
+  const Tensor x = at::randn({5, 4}, device());
+  const Tensor vector = at::ones({3}, device());
+  const ops::NormedMlp good{{at::randn({3, 4}, device())}, {vector}, "relu", vector, vector};
+  const auto fails = [&](const auto& spoil, const Names& words) {
+    ops::NormedMlp mlp = good;
+    spoil(mlp);
+    return fails_with([&] { ops::normed_mlp(x, mlp); }, words);
+  };
+  using Mlp = ops::NormedMlp&;
+  EXPECT_TRUE(
+      fails([](Mlp mlp) { mlp.adds_input = true; }, {"normed_mlp", "4 channels", "result of 3"}));
+  EXPECT_TRUE(fails([](Mlp mlp) { mlp.biases.clear(); }, {"a bias for each"}));
+  EXPECT_TRUE(fails([](Mlp mlp) { mlp.activation = "gelu"; }, {"'gelu'"}));
+  EXPECT_TRUE(
+      fails([](Mlp mlp) { mlp.weights[0] = mlp.weights[0].t(); }, {"a weight", "[out, in]"}));
+  EXPECT_TRUE(fails_with([&] { ops::normed_mlp(x, good, x); }, {"addend"}));
+  const Tensor nodes = at::ones({2, 3}, device());
+  EXPECT_TRUE(fails_with([&] { ops::edge_mlp(x, nodes, nodes, longs({0, 1}).view({2, 1}), good); },
+                         {"edge_mlp", "[E, in]"}));
+}
+
 TEST_P(FusedMessages, HaveThirdDerivativesOfFilters) {
   const Tensor list = at::randint(kMessageNodes, {2, 30}, at::kLong).to(device());
   const MessageOp op = message_ops(30, 2, 2).back();

@@ -95,6 +95,28 @@ Tensor gather_relu_sum(const Tensor& x, const Tensor& edge_attr, const Tensor& e
   return sum_by_target((at_sources(x, edge_index) + own).relu(), edge_index, targets);
 }
 
+Tensor attend(const Tensor& scores, const Tensor& values, const Tensor& edge_index,
+              int64_t targets) {
+  const Tensor powers = scores.exp();
+  const Tensor alpha = powers / at_targets(sum_by_target(powers, edge_index, targets), edge_index);
+  return sum_by_target(alpha.unsqueeze(2) * at_sources(values, edge_index), edge_index, targets);
+}
+
+Tensor tabulated_filter_conv(const Tensor& x, const Tensor& positions, const Tensor& table,
+                             const Tensor& edge_index, int64_t targets) {
+  const Tensor is_inside = (positions >= 0) & (positions < table.size(0) - 5);
+  const Tensor first = positions.detach().floor().to(at::kLong) * is_inside;
+  Tensor filters = at::zeros({}, x.options());
+  for (int tap = 0; tap < 6; ++tap) {
+    Tensor weight = is_inside.to(x.dtype());
+    for (int other = 0; other < 6; ++other) {
+      weight = other == tap ? weight : weight * (positions + 2 - first - other) / (tap - other);
+    }
+    filters = filters + weight.unsqueeze(1) * table.index_select(0, first + tap);
+  }
+  return sum_by_target(filters * at_sources(x, edge_index), edge_index, targets);
+}
+
 Tensor filter_conv(const Tensor& x, const Tensor& basis, const Tensor& weight,
                    const Tensor& direction, const Tensor& edge_index, int64_t targets) {
   const Tensor sent = at_sources(x, edge_index);

@@ -33,6 +33,11 @@ Tensor additive_scores(const Tensor& x_src, const Tensor& x_dst, const Tensor& a
                        const Tensor& edge_index, const Tensor& edge_attr, const Tensor& weight);
 Tensor gather_relu_sum(const Tensor& x, const Tensor& edge_attr, const Tensor& edge_index,
                        const Tensor& weight, int64_t targets);
+// The sum of each edge's `values`, weighted by the softmax of `scores` [E, H] over its target.
+Tensor attend(const Tensor& scores, const Tensor& values, const Tensor& edge_index,
+              int64_t targets);
+Tensor tabulated_filter_conv(const Tensor& x, const Tensor& positions, const Tensor& table,
+                             const Tensor& edge_index, int64_t targets);
 // Equivariant if `direction` is defined.
 Tensor filter_conv(const Tensor& x, const Tensor& basis, const Tensor& weight,
                    const Tensor& direction, const Tensor& edge_index, int64_t targets);

@@ -63,6 +63,29 @@ TEST_P(Potentials, GiveTheSlopesOfTheirEnergy) {
   });
 }
 
+// The first layer's weights are ten times their usual size, which makes the filters sharper.
+TEST_P(Potentials, TabulateSchNetsFiltersToFloat32Accuracy) {
+  const models::Atoms atoms{.z = at::randint(1, 9, {60}, at::device(device()).dtype(at::kLong)),
+                            .pos = 8 * at::rand({60, 3}, device())};
+  const ops::NeighborList with_skin = ops::neighbor_list(atoms.pos, 5.5);
+  const auto outcome = [&](bool tabulates, at::ScalarType dtype) {
+    at::manual_seed(1);
+    models::SchNet model(models::SchNetConfig{
+        .hidden_channels = 24, .num_interactions = 2, .cutoff = 5, .tabulates = tabulates});
+    const Tensor weight = model->named_parameters()["interactions.0.mlp.0.weight"];
+    weight.detach().mul_(10);
+    model->to(device(), dtype);
+    const models::Prediction result = model->forward(atoms, {.neighbors = with_skin});
+    return Tensors{result.energy, result.forces,
+                   torch::autograd::grad({result.forces.square().sum()}, {weight})[0]};
+  };
+  const Tensors exact = outcome(false, at::kDouble);
+  const Tensors tabulated = outcome(true, at::kFloat);
+  for (size_t i = 0; i < exact.size(); ++i) {
+    EXPECT_TRUE(close(tabulated[i], exact[i], 0, 2e-5 * exact[i].abs().max().item<double>())) << i;
+  }
+}
+
 TEST_P(Potentials, IgnoreASkinACapacityAndTheCellsHandedness) {
   const models::Atoms atoms = crystal();
   models::Atoms mirrored = atoms;

@@ -196,6 +196,39 @@ Sample scores_sample(int64_t edges, int64_t channels, int64_t depth) {
       });
 }
 
+Sample dot_attention_sample(int64_t edges, int64_t channels, int64_t /*depth*/) {
+  return sample_of(
+      {small({6, 2, channels}), small({5, 2, channels}), small({6, 2, channels}),
+       some_edges(edges)},
+      [](In in) { return ops::gather_dot_attention(in[0], in[1], in[2], in[3]); },
+      [](In in) {
+        return plain::attend(
+            (plain::at_sources(in[0], in[3]) * plain::at_targets(in[1], in[3])).sum(2), in[2],
+            in[3], 5);
+      });
+}
+
+Sample additive_attention_sample(int64_t edges, int64_t channels, int64_t /*depth*/) {
+  return sample_of(
+      {small({6, 2, channels}), small({5, 2, channels}), small({2, channels}), some_edges(edges)},
+      [](In in) { return ops::gather_additive_attention(in[0], in[1], in[2], in[3]); },
+      [](In in) {
+        return plain::attend(plain::additive_scores(in[0], in[1], in[2], in[3], {}, {}), in[0],
+                             in[3], 5);
+      });
+}
+
+// Some positions are outside the table, and none is near the end of an interval.
+Sample tabulated_sample(int64_t edges, int64_t channels, int64_t depth) {
+  const Tensor positions =
+      at::randint(-1, depth + 2, {edges}, at::kDouble) + 0.2 + 0.6 * at::rand({edges}, at::kDouble);
+  return sample_of(
+      {small({6, channels}), positions, small({6 + depth, channels}), some_edges(edges)},
+      [](In in) { return ops::tabulated_filter_conv(in[0], in[1], in[2], in[3], 5); },
+      [](In in) { return plain::tabulated_filter_conv(in[0], in[1], in[2], in[3], 5); },
+      {{"num_targets", 5}});
+}
+
 Sample relu_sample(int64_t edges, int64_t channels, int64_t depth) {
   Tensors inputs{small({6, channels}), small({edges, depth > 0 ? depth : channels}),
                  some_edges(edges)};
@@ -284,6 +317,9 @@ std::vector<OpRow> geometry_rows() {
           },
           2, "[N, F]"),
       message_row("additive_scores", wide_floats, scores_sample, 5, "[H C, D]"),
+      message_row("gather_dot_attention", every_float, dot_attention_sample, 2, "[M, H, C]"),
+      message_row("gather_additive_attention", every_float, additive_attention_sample, 2, "[H, C]"),
+      message_row("tabulated_filter_conv", every_float, tabulated_sample, 2, "[R, F]"),
       message_row("gather_relu_sum", every_float, relu_sample, 3, "[F, D]"),
       message_row("filter_conv", every_float, filter_sample, 1, "[E, K]"),
       message_row("equivariant_filter_conv", every_float, equivariant_sample, 3, "[E, 3]")};

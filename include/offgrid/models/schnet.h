@@ -25,6 +25,8 @@ struct SchNetConfig {
   double std = 1;
   /// [100] or [100, 1], or undefined: an energy for each element, which is added last and trained.
   at::Tensor atomref = {};  // NOLINT(readability-redundant-member-init)
+  /// Whether filters are interpolated in a table, as nn::expand_lengths describes.
+  std::optional<bool> tabulates = std::nullopt;
 };
 
 /// The energy is [B, 1].

@@ -41,6 +41,22 @@ class DenseNetImpl : public torch::nn::Cloneable<DenseNetImpl> {
 };
 TORCH_MODULE(DenseNet);
 
+/// What SchNet's filter networks read. All layers of a model share it.
+struct FilterInputs {
+  at::Tensor basis;     ///< [E, num_gaussians]
+  at::Tensor envelope;  ///< [E]
+  /// [E], or undefined. If it is given, the two above are for the rows of a table, and each edge's
+  /// filter is interpolated as in ops::tabulated_filter_conv.
+  at::Tensor positions = {};  // NOLINT(readability-redundant-member-init)
+};
+
+/// The Gaussian basis and cosine envelope of `lengths` [E], for two or more `centres` that run
+/// evenly from 0 to the cutoff. With `tabulates`, a filter network runs only on 16 lengths for each
+/// centre. By default that is done where products may be rough anyway: on CUDA with TF32, autocast
+/// or 16-bit centres. docs/geometry.md gives the error.
+FilterInputs expand_lengths(const at::Tensor& lengths, const at::Tensor& centres, double cutoff,
+                            std::optional<bool> tabulates = std::nullopt);
+
 struct SchNetLayerOptions {
   int64_t channels = 128;
   int64_t num_filters = 128;
@@ -53,9 +69,8 @@ class CFConvImpl : public torch::nn::Cloneable<CFConvImpl> {
  public:
   explicit CFConvImpl(SchNetLayerOptions options_ = {});
 
-  /// `x` is [N, channels], `basis` [E, num_gaussians] and `envelope` [E].
-  at::Tensor forward(const at::Tensor& x, const ops::Edges& edges, const at::Tensor& basis,
-                     const at::Tensor& envelope);
+  /// `x` is [N, channels].
+  at::Tensor forward(const at::Tensor& x, const ops::Edges& edges, const FilterInputs& filters);
   void reset() override;
 
   SchNetLayerOptions options;
@@ -70,8 +85,7 @@ class SchNetInteractionImpl : public torch::nn::Cloneable<SchNetInteractionImpl>
  public:
   explicit SchNetInteractionImpl(SchNetLayerOptions options_ = {});
 
-  at::Tensor forward(const at::Tensor& x, const ops::Edges& edges, const at::Tensor& basis,
-                     const at::Tensor& envelope);
+  at::Tensor forward(const at::Tensor& x, const ops::Edges& edges, const FilterInputs& filters);
   void reset() override;
   std::shared_ptr<Module> clone(
       const std::optional<at::Device>& device = std::nullopt) const override;

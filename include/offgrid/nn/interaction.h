@@ -57,8 +57,9 @@ class MeshEdgeMLPImpl : public torch::nn::Cloneable<MeshEdgeMLPImpl> {
  public:
   MeshEdgeMLPImpl(MeshEdgeDims input_dims_, int64_t output_dim_, MeshBlockOptions options_ = {});
 
+  /// With `adds_input`, `edge_attr` is added to the result.
   at::Tensor forward(const at::Tensor& edge_attr, const at::Tensor& x_src, const at::Tensor& x_dst,
-                     const ops::Edges& edges);
+                     const ops::Edges& edges, bool adds_input = false);
   void reset() override;
 
   MeshEdgeDims input_dims;

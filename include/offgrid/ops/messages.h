@@ -5,6 +5,8 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
+#include <vector>
 
 #include <ATen/core/Tensor.h>
 
@@ -32,6 +34,18 @@ at::Tensor additive_scores(const at::Tensor& x_src, const at::Tensor& x_dst, con
                            const std::optional<at::Tensor>& weight = std::nullopt,
                            double negative_slope = 0.2);
 
+/// y[i, h] = the sum of alpha values[j, h], where alpha is the softmax of edge_dot(keys, queries)
+/// over the edges into i. `keys` and `values` are [M, H, C], and `queries` and y [N, H, C]. On
+/// CUDA, with up to 256 channels and below float64, nothing is stored for an edge until a second
+/// derivative is taken.
+at::Tensor gather_dot_attention(const at::Tensor& keys, const at::Tensor& queries,
+                                const at::Tensor& values, const Edges& edges);
+
+/// The same with the scores of additive_scores, and `x_src` as the values.
+at::Tensor gather_additive_attention(const at::Tensor& x_src, const at::Tensor& x_dst,
+                                     const at::Tensor& att, const Edges& edges,
+                                     double negative_slope = 0.2);
+
 /// GINE's sum: y[i] = the sum of relu(x[j] + weight edge_attr[e]). `x` is [M, F], `edge_attr`
 /// [E, D] and `weight` [F, D]. Without a weight, `edge_attr` is [E, F] and is added as it is. It
 /// keeps one bit for each edge and channel; a second derivative is not fused.
@@ -52,5 +66,37 @@ at::Tensor equivariant_filter_conv(const at::Tensor& x, const at::Tensor& basis,
                                    const at::Tensor& weight, const at::Tensor& direction,
                                    const Edges& edges,
                                    std::optional<int64_t> num_targets = std::nullopt);
+
+/// The rows that an interpolation in a table reads on either side of its two nearest.
+constexpr int64_t kTableMargin = 2;
+
+/// The convolution with filters that are interpolated in `table` [R, F], by the polynomial through
+/// six rows. `positions` [E] count rows from row kTableMargin, and the filter is 0 unless
+/// 0 <= position < R - 1 - 2 kTableMargin. Differentiable to any order. On CUDA below float64, the
+/// filters are never stored. The rest is as in filter_conv.
+at::Tensor tabulated_filter_conv(const at::Tensor& x, const at::Tensor& positions,
+                                 const at::Tensor& table, const Edges& edges,
+                                 std::optional<int64_t> num_targets = std::nullopt);
+
+/// Linear layers with an activation between them, and then LayerNorm.
+struct NormedMlp {
+  std::vector<at::Tensor> weights;  ///< [out, in] each
+  std::vector<at::Tensor> biases;   ///< [out] each
+  std::string activation = "silu";  ///< or "relu"
+  at::Tensor norm_weight;
+  at::Tensor norm_bias;
+  double eps = 1e-5;
+  bool adds_input = false;  ///< to the result
+};
+
+/// The MLP on each row of `x`. `addend` has a row for each, and joins the first layer's result.
+/// It follows autocast as libtorch's layers do. On CUDA in 16 bits, with all widths 64 or all 128,
+/// one kernel does all of it and only the inputs are kept; a second derivative is not fused.
+at::Tensor normed_mlp(const at::Tensor& x, const NormedMlp& mlp,
+                      const std::optional<at::Tensor>& addend = std::nullopt);
+
+/// The same on `edge_attr`, where x_src[j] + x_dst[i] joins the first layer's result.
+at::Tensor edge_mlp(const at::Tensor& edge_attr, const at::Tensor& x_src, const at::Tensor& x_dst,
+                    const Edges& edges, const NormedMlp& mlp);
 
 }  // namespace offgrid::ops

@@ -11,7 +11,7 @@
 #include "core/saved.h"
 #include "graph/arguments.h"
 #include "graph/by_name.h"
-#include "graph/filter/kernels.h"
+#include "graph/filter/cuda_kernels.h"
 #include "graph/pack_launches.h"
 
 namespace offgrid::graph {
@@ -29,40 +29,85 @@ std::string_view filter_op(bool is_equivariant) {
   return is_equivariant ? "equivariant_filter_conv" : "filter_conv";
 }
 
+// Each of these returns the derivative by `unknown`, which has these sizes.
 template <class Coupling, class A>
-Tensor run_filter_kernel(const FilterOperands& in, const Adjacency& graph, int64_t unknown,
-                         bool only_directed, core::SizesRef sizes) {
+Tensor run_on_packs(const FilterForm<Coupling, A>& form, const FilterOperands& in,
+                    const Adjacency& graph, int64_t unknown, core::SizesRef sizes) {
   const std::string_view op = filter_op(Coupling::kFilters > 1);
   const Tensor& rows = in[unknown == kSourceRows ? kTargetRows : kSourceRows];
-  const int64_t channels = rows.size(2);
-  const int64_t width = Coupling::kFilters * channels;
-  const FilterForm<Coupling, A> form{channels,
-                                     input_as<A>(in[kSourceRows]),
-                                     input_as<A>(in[kTargetRows]),
-                                     projection_of<A>(in[kBasis], in[kFilterWeight], width),
-                                     input_as<A>(in[kDirection]),
-                                     only_directed};
   if (unknown == kBasis) {
     return feature_gradient(op, graph, in[kFilterWeight], form);
   }
   if (unknown == kFilterWeight) {
-    return weight_gradient(op, graph, in[kBasis], width, form);
+    return weight_gradient(op, graph, in[kBasis], form.filters.width, form);
   }
   Tensor out = core::allocate(sizes, rows.scalar_type(), rows.device());
   const int64_t cost = Coupling::kFilters * (1 + form.filters.depth);
   if (unknown == kTargetRows) {
-    launch_row_sums(op, graph, channels, cost,
+    launch_row_sums(op, graph, form.channels, cost,
                     FilterSum<Coupling, A, false>{form, core::output_as<A>(out)});
   } else if (unknown == kSourceRows) {
-    launch_row_sums(op, graph.reversed(), channels, cost,
+    launch_row_sums(op, graph.reversed(), form.channels, cost,
                     FilterSum<Coupling, A, true>{form, core::output_as<A>(out)});
   } else if constexpr (std::is_same_v<Coupling, EquivariantCoupling>) {
     core::Launch(op, rows.device())(kernel::ForEachPack<DirectionGradient<A>>{
         kernel::ceil_div<int64_t>(out.size(0), kDirectionEdges),
         {graph.ends(), out.size(0), form, core::output_as<A>(out)},
-        channels * cost});
+        form.channels * cost});
   }
   return out;
+}
+
+template <class Coupling>
+Tensor run_on_warps(const FilterForm<Coupling, float>& form, at::Device device,
+                    const Adjacency& graph, int64_t unknown, core::SizesRef sizes) {
+  // NOLINTNEXTLINE(misc-const-correctness): it misses the calls in a template.
+  core::Launch launch(filter_op(Coupling::kFilters > 1), device);
+  const int64_t edges = core::fixed(graph.edges());
+  if (unknown == kFilterWeight) {
+    // They depend on the problem alone, so that results repeat.
+    constexpr int64_t kMostChunks = 512;
+    constexpr int64_t kStep = 16;
+    const int64_t chunk =
+        std::max<int64_t>(kernel::ceil_div(edges, kMostChunks * kStep), 1) * kStep;
+    const Tensor parts =
+        core::allocate({kernel::ceil_div(edges, chunk), sizes[0], sizes[1]}, at::kFloat, device);
+    launch.on_cuda(WeightDerivativeParams<Coupling>{form, graph.ends(), edges, chunk,
+                                                    core::output_as<float>(parts)});
+    return parts.sum(0);
+  }
+  Tensor out = core::allocate(sizes, at::kFloat, device);
+  if (unknown == kSourceRows || unknown == kTargetRows) {
+    launch.on_cuda(FilterSumParams<Coupling>{
+        form, (unknown == kSourceRows ? graph.reversed() : graph).rows_by_target(),
+        unknown == kSourceRows, core::output_as<float>(out)});
+  } else {
+    launch.on_cuda(EdgeDerivativeParams<Coupling>{form, graph.ends(), edges, unknown == kDirection,
+                                                  core::output_as<float>(out)});
+  }
+  return out;
+}
+
+template <class Coupling, class A>
+Tensor run_filter_kernel(const FilterOperands& in, const Adjacency& graph, int64_t unknown,
+                         bool only_directed, core::SizesRef sizes) {
+  const Tensor& rows = in[unknown == kSourceRows ? kTargetRows : kSourceRows];
+  const int64_t channels = rows.size(2);
+  const FilterForm<Coupling, A> form{
+      channels,
+      input_as<A>(in[kSourceRows]),
+      input_as<A>(in[kTargetRows]),
+      {input_as<A>(in[kBasis]), input_as<A>(in[kFilterWeight]),
+       unknown == kBasis ? in[kFilterWeight].size(0) : in[kBasis].size(1),
+       Coupling::kFilters * channels},
+      input_as<A>(in[kDirection]),
+      only_directed};
+  if constexpr (std::is_same_v<A, float>) {
+    if (rows.is_cuda()) {
+      return run_on_warps(form, rows.device(), graph, unknown, sizes);
+    }
+  }
+  return run_on_packs(form, in, graph, unknown, sizes);
 }
 
 // The derivative by the operand `unknown`, which is absent. Channels are whole packs, and `weight`

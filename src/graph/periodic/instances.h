@@ -9,11 +9,7 @@ namespace offgrid::kernel {
 template void run(const ForEach<spatial::BinAtom>&, const DeviceContext&);
 template void run(const ForEach<spatial::MakeLattice>&, const DeviceContext&);
 template void run(const ForEach<spatial::SortAtom>&, const DeviceContext&);
-template void run(const ForEach<graph::CountPairs>&, const DeviceContext&);
-template void run(const ForEach<graph::FillPairs>&, const DeviceContext&);
 template void run(const ForEach<graph::OffsetPairs>&, const DeviceContext&);
-template void run(const ForEach<graph::ReversePairs>&, const DeviceContext&);
-template void run(const ForEachPack<graph::RankPairs>&, const DeviceContext&);
 template void run(const ForEach<graph::CellVolume<double>>&, const DeviceContext&);
 template void run(const ForEach<graph::CellVolume<float>>&, const DeviceContext&);
 template void run(const ForEach<graph::EdgeLength<double>>&, const DeviceContext&);

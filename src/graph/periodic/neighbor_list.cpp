@@ -101,10 +101,9 @@ void check_list_size(const SymInt& edges) {
 
 ListTables fill_list(const spatial::CellList& cells, int64_t atoms, at::Device device,
                      const core::OptionalSize& capacity, bool allows_overflow) {
-  constexpr int64_t kSearchCost = 512;
   const Tensor degrees = core::allocate({atoms}, at::kLong, device);
-  core::Launch(kNeighborList, device)(
-      ForEach<CountPairs>{atoms, {cells, core::output_as<int64_t>(degrees)}, kSearchCost});
+  core::Launch(kNeighborList,
+               device)(CountPairsParams{cells, atoms, core::output_as<int64_t>(degrees)});
   const Tensor ends = degrees.cumsum(0);
   int64_t edges = core::fixed(capacity.value_or(0));
   if (!capacity.has_value() && atoms > 0) {
@@ -113,22 +112,14 @@ ListTables fill_list(const spatial::CellList& cells, int64_t atoms, at::Device d
   core::Launch launch(kNeighborList, device);  // after the wait, so that it throws for bad atoms
   check_list_size(edges);
   ListTables list = ListTables::allocate(atoms, edges, device);
-  const Tensor keys = core::allocate({edges}, at::kLong, device);
   auto* const indptr = core::output_as<int64_t>(list.indptr);
-  auto* const targets = core::output_as<int>(list.targets);
-  auto* const sources = core::output_as<int>(list.sources);
   launch(ForEach<OffsetPairs>{atoms + 1,
                               {atoms, edges, allows_overflow, ends.const_data_ptr<int64_t>(),
                                indptr, core::output_as<int64_t>(list.count)}});
-  launch(ForEach<FillPairs>{
-      atoms, {cells, indptr, core::output_as<int64_t>(keys), targets}, kSearchCost});
-  launch(kernel::ForEachPack<RankPairs>{
-      edges,
-      {cells, atoms, edges, indptr, keys.const_data_ptr<int64_t>(), targets, sources,
-       core::output_as<int64_t>(list.edge_index), core::output_as<int>(list.shifts)},
-      16});
-  launch(ForEach<ReversePairs>{
-      edges, {atoms, indptr, targets, sources, core::output_as<int>(list.order)}, 8});
+  launch(FillListParams{cells, atoms, edges, indptr, core::output_as<int>(list.targets),
+                        core::output_as<int>(list.sources), core::output_as<int>(list.order),
+                        core::output_as<int64_t>(list.edge_index),
+                        core::output_as<int>(list.shifts)});
   return list;
 }
 

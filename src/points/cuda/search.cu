@@ -1,8 +1,9 @@
-// Ball query and k nearest neighbours. A warp owns a centre, and keeps its best 32 points so far in
-// order, one in each lane. For more slots it searches again, beyond the last point that it wrote.
+// Ball query and k nearest neighbours. A warp owns a centre, and keeps its best points so far in a
+// list of warp_lists.cuh. For more slots it searches again, beyond the last point that it wrote.
 #include <cstdint>
 
 #include "points/cuda/few_nearest.cuh"
+#include "points/cuda/warp_lists.cuh"
 #include "spatial/cuda/traversal.cuh"
 
 namespace offgrid::points {
@@ -10,74 +11,12 @@ namespace cuda {
 namespace {
 
 using kernel::ceil_div;
-using kernel::min;
-using kernel::cuda::lane_id;
 using kernel::cuda::launch;
 using kernel::cuda::thread_in_grid;
 
 constexpr int kThreads = 128;
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kBallsPerScan = 4;
-
-// With kByDistance false, every rank is 0 and rows alone decide.
-template <class T, bool kByDistance>
-class WarpTopK {
- public:
-  // Takes the first `length` points after `floor`.
-  __device__ WarpTopK(Ranked<T> floor, int length)
-      : floor_(floor), last_(nothing()), own_(nothing()), length_(length) {}
-
-  // Each lane brings one point. The best goes in first, which shuts most of the others out.
-  __device__ __forceinline__ void offer(Ranked<T> point, bool is_valid) {
-    is_valid = is_valid && precedes(floor_, point) && precedes(point, last_);
-    if constexpr (kByDistance) {
-      while (ballot(is_valid) != 0) {
-        const Ranked<T> best = (is_valid ? point : nothing()).nearest_in_warp();
-        const Ranked<T> above = from_lane(lane_id() - 1);
-        if (precedes(best, own_)) {
-          own_ = lane_id() > 0 && precedes(best, above) ? above : best;
-        }
-        last_ = from_lane(length_ - 1);
-        is_valid = is_valid && point.row != best.row && precedes(point, last_);
-      }
-    } else {
-      insert_rows(is_valid ? point.row : kHighest<int>);
-    }
-  }
-
-  [[nodiscard]] __device__ Ranked<T> own() const { return own_; }
-  [[nodiscard]] __device__ Ranked<T> last() const { return last_; }
-  [[nodiscard]] __device__ int found() const {
-    return min(length_, __popc(ballot(own_.row != kHighest<int>)));
-  }
-
- private:
-  // Plain integers need no vote and no comparison to find their place.
-  __device__ __forceinline__ void insert_rows(int row) {
-    for (int best = warp_min(row); best < last_.row; best = warp_min(row)) {
-      const int above = __shfl_up_sync(kWholeWarp, own_.row, 1);
-      own_.row = min(own_.row, lane_id() > 0 ? kernel::max(best, above) : best);
-      last_.row = __shfl_sync(kWholeWarp, own_.row, length_ - 1);
-      row = row == best ? kHighest<int> : row;
-    }
-  }
-
-  // It follows every point at a finite distance, and no other.
-  static __device__ Ranked<T> nothing() {
-    return {kByDistance ? infinite_rank<T>() - 1 : 0, kHighest<int>};
-  }
-  static __device__ __forceinline__ bool precedes(const Ranked<T>& a, const Ranked<T>& b) {
-    return kByDistance ? a.is_nearer_than(b) : a.row < b.row;
-  }
-  [[nodiscard]] __device__ __forceinline__ Ranked<T> from_lane(int lane) const {
-    return {__shfl_sync(kWholeWarp, own_.rank, lane), __shfl_sync(kWholeWarp, own_.row, lane)};
-  }
-
-  Ranked<T> floor_;
-  Ranked<T> last_;
-  Ranked<T> own_;
-  int length_;
-};
 
 // Takes the nearest box first, so that the reach shrinks early.
 template <class T>
@@ -110,12 +49,12 @@ struct NearestSearch {
 };
 
 // Takes the boxes that meet the shell in order of their first rows, until the rest come too late.
-template <class T>
+template <class T, class List>
 struct BallSearch {
   using Integer = int;
   static constexpr bool kIsByDistance = false;
 
-  WarpTopK<T, false> list;
+  List list;
   Shell<T> shell;
 
   [[nodiscard]] __device__ __forceinline__ int rank(const Aabb<T>& box,
@@ -185,7 +124,7 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-template <class T, bool kHasTrunks>
+template <class T, bool kHasTrunks, bool kHasManySlots>
 __global__ void __launch_bounds__(kThreads)
     find_balls(const BallParams params, const Shell<T> shell, const Bvh<T> bvh) {
   const Search& search = params.search;
@@ -221,18 +160,30 @@ __global__ void __launch_bounds__(kThreads)
   Ranked<T> floor{0, query.cloud.begin + scanned - 1};
   for (bool has_more = query.at.is_finite() && scanned < query.cloud.size();
        has_more && hits < search.slots;) {
-    BallSearch<T> ball{{floor, min(kWarpSize, search.slots - hits)}, shell};
-    walk<kHasTrunks>(bvh, query.cloud, query.at, ball);
-    const auto& list = ball.list;
-    const int found = list.found();
-    const int point = list.own().row - query.cloud.begin;
-    if (lane < found) {
-      slots[hits + lane] = point;
+    const auto take = [&](int found, int capacity, int first_row, int last_row) {
+      first_hit = hits == 0 ? first_row - query.cloud.begin : first_hit;
+      hits += found;
+      has_more = found == capacity;
+      floor.row = last_row;
+    };
+    if constexpr (kHasManySlots) {
+      __shared__ WarpRowList::Waiting waiting[kWarps];
+      BallSearch<T, WarpRowList> ball{{floor.row, min(WarpRowList::kCapacity, search.slots - hits),
+                                       waiting[kernel::cuda::warp_id()]},
+                                      shell};
+      walk<kHasTrunks>(bvh, query.cloud, query.at, ball);
+      const int found = ball.list.write(slots + hits, query.cloud.begin);
+      take(found, WarpRowList::kCapacity, ball.list.first(), ball.list.last().row);
+    } else {
+      BallSearch<T, WarpTopK<T, false>> ball{{floor, min(kWarpSize, search.slots - hits)}, shell};
+      walk<kHasTrunks>(bvh, query.cloud, query.at, ball);
+      const auto& list = ball.list;
+      const int found = list.found();
+      if (lane < found) {
+        slots[hits + lane] = list.own().row - query.cloud.begin;
+      }
+      take(found, kWarpSize, __shfl_sync(kWholeWarp, list.own().row, 0), list.last().row);
     }
-    first_hit = hits == 0 ? __shfl_sync(kWholeWarp, point, 0) : first_hit;
-    hits += found;
-    has_more = found == kWarpSize;
-    floor = list.last();
   }
   finish_ball(params, query.id, hits, first_hit, lane, kWarpSize);
 }
@@ -334,9 +285,12 @@ void run(const BallParams& params, const kernel::CudaContext& context) {
     using T = decltype(coordinate);
     if (tree_pays(search)) {
       const Bvh<T> bvh = with_trunks(tree_for<T>(search, context), search.points, context);
-      launch(bvh.trunks != nullptr ? find_balls<T, true> : find_balls<T, false>,
-             ceil_div(search.centres.rows, kWarps), kThreads, context, params, Shell<T>(params),
-             bvh);
+      const auto for_few =
+          bvh.trunks != nullptr ? find_balls<T, true, false> : find_balls<T, false, false>;
+      const auto for_many =
+          bvh.trunks != nullptr ? find_balls<T, true, true> : find_balls<T, false, true>;
+      launch(search.slots > kWarpSize ? for_many : for_few, ceil_div(search.centres.rows, kWarps),
+             kThreads, context, params, Shell<T>(params), bvh);
     } else {
       launch(scan_balls<T>, ceil_div(search.centres.rows, kWarps * kBallsPerScan), kThreads,
              context, params, Shell<T>(params));

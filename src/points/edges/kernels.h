@@ -96,6 +96,16 @@ struct ScanSet {
   }
 };
 
+// The nearest on CUDA, where warps do better than threads. It needs no workspace.
+template <class T>
+struct ScanNearestParams {
+  ScanSet<T> scan;
+  int64_t centres;
+};
+
+template <class T>
+void run(const ScanNearestParams<T>& params, const kernel::CudaContext& context);
+
 // A search's results for some of the centres.
 struct SlotRows {
   int64_t slots;
@@ -104,6 +114,7 @@ struct SlotRows {
   const int64_t* centres;  // [rows], or null if row i is centre i
   const int64_t* bases;    // [all centres]: what `index` counts from, or null for 0
   bool drops_loops;
+  bool is_by_index;  // else by distance
 
   [[nodiscard]] OFFGRID_KERNEL_FN int64_t centre(int64_t row) const {
     return centres != nullptr ? centres[row] : row;
@@ -123,6 +134,9 @@ struct CountSlotEdges {
   OFFGRID_KERNEL_FN void operator()(int64_t row, const kernel::FaultSink& /*faults*/) const {
     const int count = rows.count[row];
     int loop = rows.drops_loops ? 0 : count;
+    for (int size = count - loop; rows.is_by_index && size > 1; size -= size / 2) {
+      loop += rows.neighbour(row, loop + size / 2) <= rows.centre(row) ? size / 2 : 0;
+    }
     while (loop < count && rows.neighbour(row, loop) != rows.centre(row)) {
       ++loop;
     }
@@ -131,26 +145,26 @@ struct CountSlotEdges {
   }
 };
 
-// An item is a slot.
+// An item is one of 2^lane_bits lanes, which share out a row's slots.
 struct WriteSlotEdges {
   SlotRows rows;
+  int lane_bits;
   const int* loop_slots;
   const int64_t* ends;  // [all centres]: the running sum of the degrees
   int64_t* centres;
   int64_t* neighbours;
 
   OFFGRID_KERNEL_FN void operator()(int64_t item, const kernel::FaultSink& /*faults*/) const {
-    const int64_t row = item / rows.slots;
-    const int64_t slot = item % rows.slots;
-    if (slot >= rows.count[row] || slot == loop_slots[row]) {
-      return;
-    }
+    const int64_t row = item >> lane_bits;
     const int64_t centre = rows.centre(row);
-    const int64_t edge =
-        (centre > 0 ? ends[centre - 1] : 0) + slot - (slot > loop_slots[row] ? 1 : 0);
-    if (edge < ends[centre]) {
-      centres[edge] = centre;
-      neighbours[edge] = rows.neighbour(row, slot);
+    const int64_t first = centre > 0 ? ends[centre - 1] : 0;
+    const int loop = loop_slots[row];
+    const int count = rows.count[row];
+    const auto degree =
+        kernel::min<int64_t>(loop < count ? count - 1 : count, ends[centre] - first);
+    for (int64_t i = item - (row << lane_bits); i < degree; i += 1 << lane_bits) {
+      centres[first + i] = centre;
+      neighbours[first + i] = rows.neighbour(row, i < loop ? i : i + 1);
     }
   }
 };

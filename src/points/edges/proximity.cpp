@@ -58,18 +58,29 @@ FilledSlots scan_sets(const ProximityQuery& query, const Tensor& x, const Tensor
                            .view({-1, kStep, dimensions})
                            .transpose(1, 2)
                            .contiguous();
-  const Tensor kept =
-      core::allocate({y.size(0), slots, int64_t{sizeof(Candidate<T>)}}, at::kByte, x.device());
+  const bool uses_warps = x.is_cuda() && !query.radius.has_value();
+  const Tensor kept = core::allocate(
+      {uses_warps ? 0 : y.size(0), slots, int64_t{sizeof(Candidate<T>)}}, at::kByte, x.device());
   FilledSlots found{.index = core::allocate({y.size(0), slots}, at::kInt, x.device()),
                     .count = core::allocate({y.size(0)}, at::kInt, x.device())};
   const auto radius = static_cast<T>(query.radius.value_or(kernel::kInfinity<double>));
-  core::Launch(query.op, x.device())(kernel::ForEachPack<ScanSet<T>>{
-      y.size(0),
-      {dimensions, static_cast<int>(slots), !query.radius.has_value(), radius * radius,
-       tiles.const_data_ptr<T>(), y.const_data_ptr<T>(), spans.const_data_ptr<int64_t>(), rows,
-       core::output_as<Candidate<T>>(kept), core::output_as<int>(found.index),
-       core::output_as<int>(found.count)},
-      dimensions * kStep});
+  const ScanSet<T> scan{dimensions,
+                        static_cast<int>(slots),
+                        !query.radius.has_value(),
+                        radius * radius,
+                        tiles.const_data_ptr<T>(),
+                        y.const_data_ptr<T>(),
+                        spans.const_data_ptr<int64_t>(),
+                        rows,
+                        core::output_as<Candidate<T>>(kept),
+                        core::output_as<int>(found.index),
+                        core::output_as<int>(found.count)};
+  if (uses_warps) {
+    core::Launch(query.op, x.device()).on_cuda(ScanNearestParams<T>{scan, y.size(0)});
+  } else {
+    core::Launch(query.op,
+                 x.device())(kernel::ForEachPack<ScanSet<T>>{y.size(0), scan, dimensions * kStep});
+  }
   return found;
 }
 
@@ -148,7 +159,8 @@ class ProximitySearch {
             found.count.const_data_ptr<int>(),
             static_cast<const int64_t*>(core::input_data(found.centres)),
             counts_from_set ? static_cast<const int64_t*>(core::input_data(starts_)) : nullptr,
-            query_.drops_loops};
+            query_.drops_loops,
+            query_.radius.has_value()};
   }
 
   [[nodiscard]] FilledSlots search(const Tensor& centres, int64_t slots) const {
@@ -176,8 +188,9 @@ class ProximitySearch {
       return {.index = balls.idx, .count = balls.count};
     }
     const auto [distances, index] = ops::stack_knn(slots, x_.points, x_sizes_, y.points, y_sizes);
+    const Tensor beyond = distances.new_full({distances.size(0), 1}, kernel::kInfinity<double>);
     return {.index = index,
-            .count = distances.lt(kernel::kInfinity<double>).sum(1, /*keepdim=*/false, at::kInt)};
+            .count = at::searchsorted(distances, beyond, /*out_int32=*/true).squeeze(1)};
   }
 
   // A later round writes again what an earlier one found of its centres.
@@ -185,12 +198,14 @@ class ProximitySearch {
     const auto total = ends[-1].item<int64_t>();
     Tensor edges = core::allocate({2, total}, at::kLong, ends.device());
     auto* const first = core::output_as<int64_t>(edges);
+    const int lane_bits = ends.is_cuda() ? 4 : 0;
     for (const FilledSlots& found : rounds) {
       launch(kernel::ForEach<WriteSlotEdges>{
-          found.index.numel(),
-          {rows_of(found), found.loop_slots.const_data_ptr<int>(), ends.const_data_ptr<int64_t>(),
-           first + (query_.centres_first ? 0 : total),
-           first + (query_.centres_first ? total : 0)}});
+          found.count.numel() << lane_bits,
+          {rows_of(found), lane_bits, found.loop_slots.const_data_ptr<int>(),
+           ends.const_data_ptr<int64_t>(), first + (query_.centres_first ? 0 : total),
+           first + (query_.centres_first ? total : 0)},
+          found.index.size(1)});
     }
     return edges;
   }

@@ -1,0 +1,51 @@
+// Attention over each node's edges in one pass, on CUDA. It keeps a log-sum-exp for each node and
+// head, from which the backward pass makes the weights again.
+#pragma once
+
+#include <cstdint>
+
+#include "core/kernel/context.h"
+#include "core/kernel/dtype.h"
+#include "graph/row_sums.h"
+
+namespace offgrid::graph {
+
+constexpr int kMaxHeadChannels = 256;
+
+// Rows are dense [nodes, heads, channels], in whole packs.
+struct EdgeAttentionParams {
+  kernel::DType dtype;  // not float64
+  EdgeRows by_target;
+  int heads;
+  int channels;
+  const void* keys;
+  const void* queries;
+  const void* values;  // null for additive scores, whose keys are their values
+  const float* att;    // null for dot products
+  float negative_slope;
+  void* y;
+  float* log_sums;
+};
+
+struct EdgeAttentionGradientParams {
+  EdgeAttentionParams forward;
+  EdgeRows by_source;
+  const void* dy;
+  void* of_queries;
+  void* of_sources;  // [sources, 1 or 2, heads, channels]: of the keys, and of any values
+  float* of_att;     // [att_parts(forward), heads, channels], which the host adds up
+};
+
+// Few enough to be cheap to add up, and many enough to fill the device.
+inline int64_t att_parts(const EdgeAttentionParams& params) {
+  constexpr int64_t kEnoughChannels = 1 << 22;
+  const int64_t units = row_tiles(params.by_target) + params.by_target.nodes;
+  return kernel::ceil_div(
+      units,
+      kernel::clamp<int64_t>(units * params.heads * params.channels / kEnoughChannels, 1, 8));
+}
+
+void run(const EdgeAttentionParams& params, const kernel::CudaContext& context);
+void run(const EdgeAttentionGradientParams& params, const kernel::CudaContext& context);
+
+}  // namespace offgrid::graph

@@ -1,0 +1,380 @@
+// Attention over edges with an online softmax, and its gradients by target and by source.
+//
+// A team of lanes owns one head of a unit of row_units.cuh, with eight channels in each lane. The
+// teams of a unit's heads are neighbours, so together they read whole rows. A warp goes on until
+// all its teams are done, which keeps its shuffles whole.
+#include <cfloat>
+
+#include "graph/attention/kernels.h"
+#include "graph/cuda/row_units.cuh"
+
+namespace offgrid::graph {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kBatch = 4;  // edges whose rows are on their way at once
+
+using W = Unrolled<kPackLanes>;
+using Pack = W::Pack<float>;
+
+struct Statistics {
+  float log_sum;
+  float delta;  // dy . y
+};
+
+template <class T>
+class HeadTeam {
+ public:
+  __device__ HeadTeam(const EdgeAttentionParams& p, int bits)
+      : number((thread_in_grid() >> bits) / p.heads),
+        head(static_cast<int>((thread_in_grid() >> bits) - number * p.heads)),
+        channel((thread_in_block() & ((1 << bits) - 1)) * kPackLanes),
+        column(int64_t{head} * p.channels + channel),
+        has_channels(channel < p.channels),
+        width_(int64_t{p.heads} * p.channels),
+        size_(1 << bits) {}
+
+  // Zeros for node -1.
+  template <class Value = T>
+  [[nodiscard]] __device__ __forceinline__ W::Raw<Value> fetch(const void* rows,
+                                                               int64_t node) const {
+    return node >= 0 && has_channels
+               ? W::fetch(static_cast<const Value*>(rows) + (node * width_ + column))
+               : W::Raw<Value>{};
+  }
+  template <class Value = T>
+  [[nodiscard]] __device__ __forceinline__ Pack load(const void* rows, int64_t node) const {
+    return W::widen<float, Value>(fetch<Value>(rows, node));
+  }
+
+  // Sums each of the values over the team.
+  template <class... Floats>
+  __device__ __forceinline__ void sum(Floats&... values) const {
+#pragma unroll
+    for (int bit = 1; bit < kWarpSize; bit *= 2) {
+      if (bit >= size_) {
+        break;
+      }
+      ((values += __shfl_xor_sync(kWholeWarp, values, bit)), ...);
+    }
+  }
+
+  int64_t number;
+  int head;
+  int channel;
+  int64_t column;
+  bool has_channels;
+
+ private:
+  int64_t width_;
+  int size_;
+};
+
+__device__ __forceinline__ float dot(const Pack& a, const Pack& b) {
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < kPackLanes; ++i) {
+    sum += a.lane[i] * b.lane[i];
+  }
+  return sum;
+}
+
+// The slope of the leaky ReLU at z.
+__device__ __forceinline__ Pack slopes(const Pack& z, float negative_slope) {
+  return W::each(z, [=](float lane) { return lane > 0 ? 1.0F : negative_slope; });
+}
+
+// Calls use(fetch(neighbour), exists) in all lanes. A team that has run out fetches node -1.
+template <class Fetch, class Use>
+__device__ __forceinline__ void for_each_edge(const EdgeRows& rows, const RowUnit& unit,
+                                              const Fetch& fetch, const Use& use) {
+  const auto count = static_cast<int>(kernel::max<int64_t>(unit.end - unit.begin, 0));
+  const auto neighbours_from = [&](int first) {
+    return Lanes<int, kBatch>::generate([&](int i) {
+      return first + i < count ? static_cast<int>(rows.neighbour(unit.begin + first + i)) : -1;
+    });
+  };
+  Lanes<int, kBatch> neighbours = neighbours_from(0);
+  const int longest = __reduce_max_sync(kWholeWarp, count);
+  for (int first = 0; first < longest; first += kBatch) {
+    decltype(fetch(0)) fetched[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      fetched[i] = fetch(neighbours.lane[i]);
+    }
+    neighbours = neighbours_from(first + kBatch);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + i < longest) {
+        use(fetched[i], first + i < count);
+      }
+    }
+  }
+}
+
+template <class T>
+struct SourceRows {
+  W::Raw<T> key;
+  W::Raw<T> value;
+};
+
+template <class T, bool kIsAdditive>
+__device__ __forceinline__ SourceRows<T> fetch_source(const EdgeAttentionParams& p,
+                                                      const HeadTeam<T>& team, int64_t node) {
+  const W::Raw<T> key = team.fetch(p.keys, node);
+  return {key, kIsAdditive ? key : team.fetch(p.values, node)};
+}
+
+template <class T, bool kIsAdditive>
+__global__ void __launch_bounds__(kThreads)
+    attend_edges(const __grid_constant__ EdgeAttentionParams p, int bits,
+                 const __grid_constant__ RowResults<T> results, float* part_log_sums) {
+  const HeadTeam<T> team(p, bits);
+  const RowUnit unit = row_unit(p.by_target, team.number);
+  const Pack query = team.load(p.queries, unit.begin < unit.end ? unit.node : -1);
+  const Pack att = team.template load<float>(p.att, kIsAdditive ? 0 : -1);
+  float top = -FLT_MAX;
+  float total = 0;
+  Pack sum{};
+  for_each_edge(
+      p.by_target, unit, [&](int node) { return fetch_source<T, kIsAdditive>(p, team, node); },
+      [&](const SourceRows<T>& source, bool exists) {
+        const Pack key = W::widen<float, T>(source.key);
+        float score = kIsAdditive ? dot(att, (key + query) * slopes(key + query, p.negative_slope))
+                                  : dot(key, query);
+        team.sum(score);
+        if (exists) {
+          const float higher = fmaxf(top, score);
+          const float kept = __expf(top - higher);
+          const float weight = __expf(score - higher);
+          sum = sum * W::splat(kept) + W::widen<float, T>(source.value) * W::splat(weight);
+          total = total * kept + weight;
+          top = higher;
+        }
+      });
+  if (team.has_channels) {
+    results.store(unit, team.column, sum * W::splat(total != 0 ? 1 / total : 0.0F));
+  }
+  if (unit.has_result() && team.channel == 0) {
+    (unit.part >= 0 ? part_log_sums + unit.part * p.heads
+                    : p.log_sums + unit.node * p.heads)[team.head] = top + logf(total);
+  }
+}
+
+// A warp owns a tile, and a lane a pack of channels at a time.
+template <class T>
+__global__ void __launch_bounds__(kHubThreads)
+    join_attended_parts(const __grid_constant__ EdgeAttentionParams p,
+                        const __grid_constant__ RowResults<T> results, const float* part_log_sums) {
+  const Hub hub(p.by_target, thread_in_grid() / kWarpSize);
+  for (int64_t column = int64_t{kPackLanes} * lane_id(); hub.parts > 0 && column < results.width;
+       column += int64_t{kPackLanes} * kWarpSize) {
+    const int64_t head = column / p.channels;
+    float top = -FLT_MAX;
+    float total = 0;
+    Pack sum{};
+#pragma unroll 4
+    for (int64_t i = 0; i < hub.parts; ++i) {
+      const float log_sum = part_log_sums[hub.part(i) * p.heads + head];
+      const float higher = fmaxf(top, log_sum);
+      const float kept = expf(top - higher);
+      const float weight = expf(log_sum - higher);
+      sum =
+          sum * W::splat(kept) +
+          W::load<float>(results.parts + (hub.part(i) * results.width + column)) * W::splat(weight);
+      total = total * kept + weight;
+      top = higher;
+    }
+    W::store(results.out + (hub.node * results.width + column),
+             sum * W::splat(total != 0 ? 1 / total : 0.0F));
+    if (column == head * p.channels) {
+      p.log_sums[hub.node * p.heads + head] = top + logf(total);
+    }
+  }
+}
+
+// What both backward passes compute for an edge.
+template <bool kIsAdditive>
+struct EdgeGradient {
+  template <class T>
+  __device__ __forceinline__ EdgeGradient(const EdgeAttentionParams& p, const HeadTeam<T>& team,
+                                          const Pack& att, const Pack& key, const Pack& value,
+                                          const Pack& query, const Pack& dy, Statistics statistics)
+      : slope(slopes(key + query, p.negative_slope)), activated((key + query) * slope) {
+    float score = kIsAdditive ? dot(att, activated) : dot(key, query);
+    float of_weight = dot(dy, value);
+    team.sum(score, of_weight);
+    weight = __expf(score - statistics.log_sum);
+    of_score = weight * (of_weight - statistics.delta);
+  }
+
+  Pack slope;
+  Pack activated;
+  float weight;
+  float of_score;
+};
+
+// A team takes every `stride`th unit, and adds up their shares of the gradient of `att`.
+template <class T, bool kIsAdditive>
+__global__ void __launch_bounds__(kThreads)
+    attention_gradient_by_target(const __grid_constant__ EdgeAttentionGradientParams params,
+                                 int bits, int64_t stride,
+                                 const __grid_constant__ RowResults<T> results,
+                                 Statistics* all_statistics) {
+  const EdgeAttentionParams& p = params.forward;
+  const HeadTeam<T> team(p, bits);
+  const Pack att = team.template load<float>(p.att, kIsAdditive ? 0 : -1);
+  const int64_t units = row_tiles(p.by_target) + p.by_target.nodes;
+  Pack of_att{};
+  for (int64_t first = 0; first < units; first += stride) {
+    const RowUnit unit = row_unit(p.by_target, team.number < stride ? first + team.number : units);
+    const int64_t node = unit.begin < unit.end ? unit.node : -1;
+    const Pack query = team.load(p.queries, node);
+    const Pack dy = team.load(params.dy, node);
+    Statistics statistics{p.log_sums[unit.node * p.heads + team.head],
+                          dot(dy, team.load(p.y, node))};
+    team.sum(statistics.delta);
+    if (unit.is_first && team.channel == 0) {
+      all_statistics[unit.node * p.heads + team.head] = statistics;
+    }
+    Pack sum{};
+    for_each_edge(
+        p.by_target, unit, [&](int other) { return fetch_source<T, kIsAdditive>(p, team, other); },
+        [&](const SourceRows<T>& source, bool exists) {
+          const Pack key = W::widen<float, T>(source.key);
+          const EdgeGradient<kIsAdditive> edge(p, team, att, key, W::widen<float, T>(source.value),
+                                               query, dy, statistics);
+          if (exists) {
+            sum = sum + W::splat(edge.of_score) * (kIsAdditive ? edge.slope : key);
+            of_att = of_att + W::splat(edge.of_score) * edge.activated;
+          }
+        });
+    if (team.has_channels) {
+      results.store(unit, team.column, kIsAdditive ? sum * att : sum);
+    }
+  }
+  if (kIsAdditive && team.has_channels && team.number < stride) {
+    W::store(params.of_att + (team.number * results.width + team.column), of_att);
+  }
+}
+
+template <class T>
+struct TargetRows {
+  W::Raw<T> query;
+  W::Raw<T> dy;
+  Statistics statistics;
+};
+
+template <class T, bool kIsAdditive>
+__global__ void __launch_bounds__(kThreads)
+    attention_gradient_by_source(const __grid_constant__ EdgeAttentionGradientParams params,
+                                 int bits, const __grid_constant__ RowResults<T> results,
+                                 const Statistics* statistics) {
+  const EdgeAttentionParams& p = params.forward;
+  const HeadTeam<T> team(p, bits);
+  const Pack att = team.template load<float>(p.att, kIsAdditive ? 0 : -1);
+  const RowUnit unit = row_unit(params.by_source, team.number);
+  const SourceRows<T> own =
+      fetch_source<T, kIsAdditive>(p, team, unit.begin < unit.end ? unit.node : -1);
+  const Pack key = W::widen<float, T>(own.key);
+  const Pack value = W::widen<float, T>(own.value);
+  Pack of_key{};
+  Pack of_value{};
+  for_each_edge(
+      params.by_source, unit,
+      [&](int64_t node) {
+        const auto* pair =
+            reinterpret_cast<const float2*>(statistics) + (node * p.heads + team.head);
+        return TargetRows<T>{team.fetch(p.queries, node), team.fetch(params.dy, node),
+                             node >= 0 ? bit_cast<Statistics>(__ldg(pair)) : Statistics{}};
+      },
+      [&](const TargetRows<T>& target, bool exists) {
+        const Pack query = W::widen<float, T>(target.query);
+        const Pack dy = W::widen<float, T>(target.dy);
+        const EdgeGradient<kIsAdditive> edge(p, team, att, key, value, query, dy,
+                                             target.statistics);
+        if (exists) {
+          of_key = of_key + W::splat(edge.of_score) * (kIsAdditive ? edge.slope : query);
+          of_value = of_value + W::splat(edge.weight) * dy;
+        }
+      });
+  if (team.has_channels && kIsAdditive) {
+    results.store(unit, team.column, of_key * att + of_value);
+  } else if (team.has_channels) {
+    results.store(unit, team.column, of_key);
+    results.store(unit, results.width / 2 + team.column, of_value);
+  }
+}
+
+struct Teams {
+  explicit Teams(const EdgeAttentionParams& p) : heads(p.heads), width(heads * p.channels) {
+    while (kPackLanes << bits < p.channels) {
+      ++bits;
+    }
+  }
+
+  [[nodiscard]] int64_t blocks(int64_t units) const {
+    return ceil_div<int64_t>(units * heads << bits, kThreads);
+  }
+
+  int bits = 0;
+  int64_t heads;
+  int64_t width;
+};
+
+// Calls visitor(T{}, std::bool_constant<kIsAdditive>{}).
+template <class Visitor>
+void visit_scores(const EdgeAttentionParams& p, const Visitor& visitor) {
+  kernel::visit_floating(p.dtype, [&](auto element) {
+    if constexpr (!std::is_same_v<decltype(element), double>) {
+      if (p.att != nullptr) {
+        visitor(element, std::true_type{});
+      } else {
+        visitor(element, std::false_type{});
+      }
+    }
+  });
+}
+
+}  // namespace
+
+void run(const EdgeAttentionParams& params, const kernel::CudaContext& context) {
+  const Teams teams(params);
+  const int64_t tiles = row_tiles(params.by_target);
+  visit_scores(params, [&](auto element, auto is_additive) {
+    using T = decltype(element);
+    const RowResults<T> results(params.by_target, teams.width, static_cast<T*>(params.y), context);
+    // NOLINTNEXTLINE(misc-const-correctness): a kernel writes it.
+    auto* part_log_sums = context.scratch->take<float>(2 * tiles * params.heads);
+    launch(attend_edges<T, decltype(is_additive)::value>,
+           teams.blocks(tiles + params.by_target.nodes), kThreads, context, params, teams.bits,
+           results, part_log_sums);
+    launch(join_attended_parts<T>, ceil_div<int64_t>(tiles, kHubWarps), kHubThreads, context,
+           params, results, part_log_sums);
+  });
+}
+
+void run(const EdgeAttentionGradientParams& params, const kernel::CudaContext& context) {
+  const EdgeAttentionParams& p = params.forward;
+  const Teams teams(p);
+  visit_scores(p, [&](auto element, auto is_additive) {
+    using T = decltype(element);
+    constexpr bool kIsAdditive = decltype(is_additive)::value;
+    // NOLINTNEXTLINE(misc-const-correctness): a kernel writes it.
+    auto* statistics = context.scratch->take<Statistics>(p.by_target.nodes * p.heads);
+    const int64_t stride = kIsAdditive ? att_parts(p) : row_tiles(p.by_target) + p.by_target.nodes;
+    const RowResults<T> of_queries(p.by_target, teams.width, static_cast<T*>(params.of_queries),
+                                   context);
+    launch(attention_gradient_by_target<T, kIsAdditive>, teams.blocks(stride), kThreads, context,
+           params, teams.bits, stride, of_queries, statistics);
+    of_queries.add_parts(p.by_target, context);
+    const RowResults<T> of_sources(params.by_source, (kIsAdditive ? 1 : 2) * teams.width,
+                                   static_cast<T*>(params.of_sources), context);
+    launch(attention_gradient_by_source<T, kIsAdditive>,
+           teams.blocks(row_tiles(params.by_source) + params.by_source.nodes), kThreads, context,
+           params, teams.bits, of_sources, statistics);
+    of_sources.add_parts(params.by_source, context);
+  });
+}
+
+}  // namespace offgrid::graph

@@ -1,0 +1,124 @@
+// Counts and fills the rows of a neighbour list.
+//
+// A team of eight lanes owns a centre, and shares out its candidates. Centres go in the order of
+// the cell list, so that nearby teams read the same candidates, and later the same rows. A row is
+// gathered in shared memory, where the whole warp sorts it and writes it out. A longer one is
+// sorted where its centres will go.
+#include "core/kernel/cuda/warp.cuh"
+#include "graph/periodic/list_kernels.h"
+#include "spatial/cuda/warp_sort.cuh"
+
+namespace offgrid::graph {
+namespace {
+
+using namespace kernel::cuda;
+
+constexpr int kThreads = 128;
+constexpr int kTeam = 8;
+constexpr int kTeams = kThreads / kTeam;
+constexpr int kStagedKeys = 128;
+
+__global__ void __launch_bounds__(kThreads)
+    count_pairs(const __grid_constant__ CountPairsParams p) {
+  const int64_t place = thread_in_grid() / kTeam;
+  const int member = thread_in_block() % kTeam;
+  int64_t count = 0;
+  if (place < p.atoms) {
+    p.cells.for_each_neighbour<kTeam>(
+        static_cast<int>(place),
+        [&](int, uint32_t hits, const int (&)[3]) { count += __popc(hits); }, member);
+  }
+  count = warp_sum<1, kTeam>(count);
+  if (place < p.atoms && member == 0) {
+    p.degrees[p.cells.sorted[place].row] = count;
+  }
+}
+
+struct ListRow {
+  int centre;
+  int begin;
+  int size;
+
+  __device__ ListRow(const FillListParams& p, int64_t place)
+      : centre(place < p.atoms ? p.cells.sorted[place].row : 0),
+        begin(static_cast<int>(p.indptr[centre])),
+        size(place < p.atoms ? static_cast<int>(p.indptr[centre + 1]) - begin : 0) {}
+};
+
+__device__ __forceinline__ void write_sorted(const FillListParams& p, int centre, int begin,
+                                             int size, int64_t* keys) {
+  spatial::cuda::warp_sort(keys, size);
+  for (int64_t i = lane_id(); i < size; i += kWarpSize) {
+    p.targets[begin + i] = centre;
+    p.write(begin + i, centre, keys[i]);
+  }
+}
+
+__global__ void __launch_bounds__(kThreads) fill_pairs(const __grid_constant__ FillListParams p) {
+  __shared__ int64_t staged[kTeams][kStagedKeys];
+  __shared__ int filled[kTeams];
+  const int team = thread_in_block() / kTeam;
+  const int64_t place = thread_in_grid() / kTeam;
+  const ListRow row(p, place);
+  int64_t* const spilled = p.edge_index + p.capacity;
+  int64_t* const keys = row.size <= kStagedKeys ? staged[team] : spilled + row.begin;
+  if (thread_in_block() % kTeam == 0) {
+    filled[team] = 0;
+  }
+  __syncwarp();
+  if (row.size > 0) {
+    p.cells.for_each_neighbour<kTeam>(
+        static_cast<int>(place),
+        [&](int first, uint32_t hits, const int (&image)[3]) {
+          // The keys are distinct, so the sort undoes the order in which lanes come here.
+          for (int slot = hits != 0 ? atomicAdd(&filled[team], __popc(hits)) : 0;
+               hits != 0 && slot < row.size; hits &= hits - 1, ++slot) {
+            keys[slot] = PairKey::of(p.cells.sorted[first + lowest_bit(hits) * kTeam].row, image);
+          }
+        },
+        thread_in_block() % kTeam);
+  }
+#pragma unroll 1
+  for (int lane = 0; lane < kWarpSize; lane += kTeam) {
+    const int centre = __shfl_sync(kWholeWarp, row.centre, lane);
+    const int begin = __shfl_sync(kWholeWarp, row.begin, lane);
+    const int size = __shfl_sync(kWholeWarp, row.size, lane);
+    if (size <= kStagedKeys) {
+      write_sorted(p, centre, begin, size, staged[(warp_id() * kWarpSize + lane) / kTeam]);
+    } else {
+      write_sorted(p, centre, begin, size, spilled + begin);
+    }
+  }
+}
+
+// A warp owns a centre. All threads then share out the spare edges.
+__global__ void __launch_bounds__(kThreads)
+    reverse_pairs(const __grid_constant__ FillListParams p, kernel::FaultSink faults) {
+  const ReversePairs reverse = p.reversal();
+  const ListRow row(p, thread_in_grid() / kWarpSize);
+  for (int64_t i = lane_id(); i < row.size; i += kWarpSize) {
+    reverse(row.begin + i, faults);
+  }
+  for (int64_t edge = p.indptr[p.atoms] + thread_in_grid(); edge < p.capacity;
+       edge += int64_t{gridDim.x} * kThreads) {
+    p.write_spare(edge);
+    reverse(edge, faults);
+  }
+}
+
+}  // namespace
+
+void run(const CountPairsParams& params, const kernel::CudaContext& context) {
+  launch(count_pairs, kernel::ceil_div<int64_t>(params.atoms, kTeams), kThreads, context, params);
+}
+
+void run(const FillListParams& params, const kernel::CudaContext& context) {
+  constexpr int64_t kMostSpareEdges = 16;  // for a thread
+  launch(fill_pairs, kernel::ceil_div<int64_t>(params.atoms, kTeams), kThreads, context, params);
+  const int64_t threads =
+      kernel::max(params.atoms * kWarpSize, kernel::ceil_div(params.capacity, kMostSpareEdges));
+  launch(reverse_pairs, kernel::ceil_div<int64_t>(threads, kThreads), kThreads, context, params,
+         context.faults);
+}
+
+}  // namespace offgrid::graph

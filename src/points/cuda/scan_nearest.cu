@@ -1,0 +1,145 @@
+// The nearest neighbours in any dimension, by measuring all pairs of a set.
+//
+// A warp owns eight centres, whose coordinates it keeps in shared memory, and each lane measures
+// four points against all eight. Each centre has a list of warp_lists.cuh. For more than 32
+// neighbours it scans again, beyond the last that it wrote.
+#include "points/cuda/warp_lists.cuh"
+#include "points/edges/kernels.h"
+
+namespace offgrid::points {
+namespace cuda {
+namespace {
+
+using kernel::cuda::Lanes;
+
+constexpr int kWarps = 4;
+constexpr int kCentres = 8;
+constexpr int kPoints = 4;
+constexpr int kStagedDimensions = 64;
+
+template <class T>
+using Centres = Lanes<T, kCentres>;
+
+// The squared distances of the points from `first` on. Those past the last tile repeat it.
+template <class T>
+__device__ __forceinline__ void measure(const ScanNearestParams<T>& p, int64_t first_centre,
+                                        int64_t first, Centres<T>* staged, bool is_staged,
+                                        Centres<T> (&sums)[kPoints]) {
+  static_assert(ScanSet<T>::kStep == kWarpSize);
+  const ScanSet<T>& scan = p.scan;
+  const int64_t last_tile = (scan.rows - 1) / kWarpSize;
+  for (int64_t from = 0; from < scan.dimensions; from += kStagedDimensions) {
+    const auto count = static_cast<int>(min<int64_t>(scan.dimensions - from, kStagedDimensions));
+    __syncwarp();
+    for (int d = lane_id(); d < count && !is_staged; d += kWarpSize) {
+      staged[d] = Centres<T>::generate([&](int c) {
+        return scan.centres[min(first_centre + c, p.centres - 1) * scan.dimensions + from + d];
+      });
+    }
+    __syncwarp();
+    const T* columns[kPoints];
+#pragma unroll
+    for (int i = 0; i < kPoints; ++i) {
+      columns[i] = scan.points +
+                   ((min(first / kWarpSize + i, last_tile) * scan.dimensions + from) * kWarpSize +
+                    lane_id());
+    }
+#pragma unroll 4
+    for (int d = 0; d < count; ++d) {
+      const Centres<T> centres = staged[d];
+#pragma unroll
+      for (int i = 0; i < kPoints; ++i) {
+        const Centres<T> gaps =
+            kernel::cuda::Unrolled<kCentres>::splat(__ldg(columns[i] + d * kWarpSize)) - centres;
+        sums[i] = sums[i] + gaps * gaps;
+      }
+    }
+  }
+}
+
+// What a warp keeps for each centre between its turns.
+template <class T>
+struct Progress {
+  Ranked<T> best[kWarpSize];
+  Ranked<T> floor;
+  int begin;
+  int end;
+};
+
+template <class T>
+__global__ void __launch_bounds__(kWarps* kWarpSize)
+    scan_nearest(const __grid_constant__ ScanNearestParams<T> p) {
+  __shared__ Centres<T> all_staged[kWarps][kStagedDimensions];
+  __shared__ Progress<T> all_progress[kWarps][kCentres];
+  const ScanSet<T>& scan = p.scan;
+  const int64_t first_centre = kernel::cuda::thread_in_grid() / kWarpSize * kCentres;
+  if (first_centre >= p.centres) {
+    return;
+  }
+  Progress<T>(&progress)[kCentres] = all_progress[kernel::cuda::warp_id()];
+  const int64_t own = min(first_centre + lane_id() % kCentres, p.centres - 1);
+  const auto begin = static_cast<int>(kernel::clamp<int64_t>(scan.spans[2 * own], 0, scan.rows));
+  const auto end =
+      static_cast<int>(kernel::clamp<int64_t>(scan.spans[2 * own + 1], begin, scan.rows));
+  if (lane_id() < kCentres) {
+    progress[lane_id()].floor = {-1, 0};
+    progress[lane_id()].begin = begin;
+    progress[lane_id()].end = end;
+  }
+  const int lowest = warp_min(begin) / kWarpSize * kWarpSize;
+  const int highest = warp_max(end);
+  for (int slot = 0; slot < scan.slots; slot += kWarpSize) {
+    const int length = min(kWarpSize, scan.slots - slot);
+    for (Progress<T>& centre : progress) {
+      centre.best[lane_id()] = WarpTopK<T, true>::nothing();
+    }
+    for (int first = lowest; first < highest; first += kPoints * kWarpSize) {
+      Centres<T> sums[kPoints]{};
+      measure(p, first_centre, first, all_staged[kernel::cuda::warp_id()],
+              scan.dimensions <= kStagedDimensions && first > lowest, sums);
+      // The centres take turns in the first lanes of the sums, which keeps the code short.
+#pragma unroll 1
+      for (Progress<T>& centre : progress) {
+        WarpTopK<T, true> list(centre.floor, length, centre.best[lane_id()]);
+#pragma unroll
+        for (int i = 0; i < kPoints; ++i) {
+          const int row = first + i * kWarpSize + lane_id();
+          list.offer({rank_of(sums[i].lane[0]), row}, row >= centre.begin && row < centre.end);
+          sums[i] = Centres<T>::generate([&](int c) { return sums[i].lane[(c + 1) % kCentres]; });
+        }
+        centre.best[lane_id()] = list.own();
+      }
+    }
+    __syncwarp();
+    for (int c = 0; c < kCentres && first_centre + c < p.centres; ++c) {
+      const WarpTopK<T, true> list(progress[c].floor, length, progress[c].best[lane_id()]);
+      const int found = list.found();
+      if (lane_id() < length) {
+        scan.index[(first_centre + c) * scan.slots + slot + lane_id()] =
+            lane_id() < found ? list.own().row : 0;
+      }
+      __syncwarp();
+      if (lane_id() == 0) {
+        int& count = scan.count[first_centre + c];
+        count = (slot > 0 ? count : 0) + found;
+        progress[c].floor = list.last();
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace cuda
+
+template <class T>
+void run(const ScanNearestParams<T>& params, const kernel::CudaContext& context) {
+  using namespace cuda;
+  kernel::cuda::launch(scan_nearest<T>,
+                       kernel::ceil_div<int64_t>(params.centres, kWarps * kCentres),
+                       kWarps * kWarpSize, context, params);
+}
+
+template void run(const ScanNearestParams<float>&, const kernel::CudaContext&);
+template void run(const ScanNearestParams<double>&, const kernel::CudaContext&);
+
+}  // namespace offgrid::points
