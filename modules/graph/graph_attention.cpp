@@ -66,10 +66,10 @@ Attended attend(GATv2ConvImpl& layer, const detail::LayerInputs::Given& given,
   const detail::LayerInputs in(kGatV2, given, channels_of(options),
                                options.add_self_loops() ? &options.fill_value() : nullptr);
   const std::vector<int64_t> heads{options.heads(), options.out_channels()};
-  const Tensor sources = layer.lin_l(given.x).unflatten(1, heads);
+  const Tensor sources = detail::project(given.x, layer.lin_l).unflatten(1, heads);
   const Tensor targets = options.share_weights() && !given.x_dst.defined()
                              ? sources
-                             : layer.lin_r(in.targets).unflatten(1, heads);
+                             : detail::project(in.targets, layer.lin_r).unflatten(1, heads);
   const Tensor att = layer.att.squeeze(0);
   Tensor alpha;
   Tensor y;
@@ -125,11 +125,11 @@ Attended attend(TransformerConvImpl& layer, const detail::LayerInputs::Given& gi
   // Scaling the weights spares a pass over the queries or the scores.
   const double scale = 1 / std::sqrt(static_cast<double>(options.out_channels()));
   const Tensor& query_bias = layer.lin_query->bias;
-  const Tensor queries = at::linear(in.targets, layer.lin_query->weight * scale,
-                                    query_bias.defined() ? query_bias * scale : query_bias)
+  const Tensor queries = detail::project(in.targets, layer.lin_query->weight * scale,
+                                         query_bias.defined() ? query_bias * scale : query_bias)
                              .unflatten(1, heads);
-  const Tensor keys = layer.lin_key(given.x).unflatten(1, heads);
-  const Tensor values = layer.lin_value(given.x).unflatten(1, heads);
+  const Tensor keys = detail::project(given.x, layer.lin_key).unflatten(1, heads);
+  const Tensor values = detail::project(given.x, layer.lin_value).unflatten(1, heads);
   Tensor alpha;
   Tensor y;
   if (skips_weights(layer, in, returns_weights)) {
@@ -145,7 +145,7 @@ Attended attend(TransformerConvImpl& layer, const detail::LayerInputs::Given& gi
   }
   y = options.concat() ? y.flatten(1) : y.mean(1);
   if (options.root_weight()) {
-    const Tensor root = layer.lin_skip(in.targets);
+    const Tensor root = detail::project(in.targets, layer.lin_skip);
     y = layer.lin_beta.is_empty()
             ? y + root
             : at::addcmul(y, layer.lin_beta(at::cat({y, root, y - root}, 1)).sigmoid(), root - y);

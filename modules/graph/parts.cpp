@@ -61,7 +61,7 @@ Tensor join_heads(const Tensor& heads, bool concat, torch::nn::Linear res, const
   if (!res.is_empty()) {
     y = y + res(x_dst);
   }
-  return bias.defined() ? y + bias.to(y.scalar_type()) : y;
+  return bias.defined() ? add_bias(y, bias) : y;
 }
 
 Tensor edge_features(std::string_view layer, const Tensor& edge_attr, const ops::Edges& edges,

@@ -52,6 +52,14 @@ struct LayerInputs {
   ops::GraphPlan plan;
 };
 
+at::Tensor add_bias(const at::Tensor& y, const at::Tensor& bias);
+
+// at::linear, for a result that nothing changes in place.
+at::Tensor project(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias);
+inline at::Tensor project(const at::Tensor& x, const torch::nn::Linear& layer) {
+  return project(x, layer->weight, layer->bias);
+}
+
 // [N, H, C] joined or averaged, plus res(x_dst) and the bias where they exist.
 at::Tensor join_heads(const at::Tensor& heads, bool concat, torch::nn::Linear res,
                       const at::Tensor& x_dst, const at::Tensor& bias);

@@ -38,3 +38,9 @@ offgrid_family(graph
     cuda/pairs.cu
     cuda/periodic.cu
     cuda/rectified.cu)
+
+# wgmma exists only in sm_90a, which libtorch's "9.0" does not ask for, and which Hopper prefers.
+if(offgrid_builds_hopper)
+  set_source_files_properties(cuda/mlp.cu PROPERTIES
+    COMPILE_OPTIONS "-gencode=arch=compute_90a,code=sm_90a")
+endif()

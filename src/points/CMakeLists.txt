@@ -34,5 +34,6 @@ offgrid_family(points
     cuda/search.cu
     mlp/cuda/activate.cu
     mlp/cuda/backward.cu
+    mlp/cuda/first_rows.cu
     mlp/cuda/forward.cu
     mlp/cuda/pass.cu)

@@ -113,6 +113,24 @@ TEST_P(NeighborLists, MatchAllPairsInRandomCells) {
   }
 }
 
+// On CUDA, the size of a team depends on the number of atoms.
+TEST_P(NeighborLists, AgreeWithTheCpuOnManyAtoms) {
+  if (!device().is_cuda()) {
+    GTEST_SKIP() << "it would compare the CPU with itself";
+  }
+  for (const auto& [atoms, cutoff] : {std::pair(12'000, 0.135), {90'000, 0.04}}) {
+    const Tensor pos = at::rand({atoms, 3}, at::kDouble);
+    const Tensor cell = at::eye(3, at::kDouble).unsqueeze(0);
+    const ops::NeighborList expected = ops::neighbor_list(pos, cutoff, cell);
+    const ops::NeighborList actual = ops::neighbor_list(pos.cuda(), cutoff, cell.cuda());
+    EXPECT_TRUE(same(actual.edge_index, expected.edge_index));
+    EXPECT_TRUE(same(actual.shifts, expected.shifts));
+    const Tensor numbers = at::arange(expected.shifts.size(0), at::kLong);
+    EXPECT_TRUE(same(ops::scatter_sum(numbers.cuda(), actual.plan.by_source(), 0),
+                     ops::scatter_sum(numbers, expected.plan.by_source(), 0)));
+  }
+}
+
 TEST_P(NeighborLists, SortRowsOfAnyLength) {
   expect_right(at::rand({3, 3}), 3.2, at::eye(3).unsqueeze(0), {}, {}, 4);
   expect_right(at::rand({230, 3}), 1, {}, {}, {}, 0);

@@ -107,10 +107,10 @@ struct FusedEdgeAttention : core::Function<FusedEdgeAttention> {
 
 Tensor attend_over_edges(EdgeAttention call, const variable_list& in) {
   const int64_t channels = core::fixed_size(in[0], 2);
-  if (!suits_fused_kernels(in) || channels > kMaxHeadChannels) {
+  call.graph = graph_for(call.op(), call.graph, in[0]);
+  if (!suits_fused_kernels(in) || channels > kMaxHeadChannels || in[0].size(1) > kMaxHeads) {
     return call.composed(in);
   }
-  call.graph = graph_for(call.op(), call.graph, in[0]);
   const auto ready = [&](size_t i) { return aligned_rows(padded_channels(in[i])); };
   return first_channels(FusedEdgeAttention::apply(ready(0), ready(1), ready(2), call), channels);
 }

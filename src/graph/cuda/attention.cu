@@ -31,19 +31,17 @@ class HeadTeam {
         channel((thread_in_block() & ((1 << bits) - 1)) * kPackLanes),
         column(int64_t{head} * p.channels + channel),
         has_channels(channel < p.channels),
-        width_(int64_t{p.heads} * p.channels),
+        width_(p.heads * p.channels),
         size_(1 << bits) {}
 
   // Zeros for node -1.
   template <class Value = T>
-  [[nodiscard]] __device__ __forceinline__ W::Raw<Value> fetch(const void* rows,
-                                                               int64_t node) const {
-    return node >= 0 && has_channels
-               ? W::fetch(static_cast<const Value*>(rows) + (node * width_ + column))
-               : W::Raw<Value>{};
+  [[nodiscard]] __device__ __forceinline__ W::Raw<Value> fetch(const void* rows, int node) const {
+    const Value* first = static_cast<const Value*>(rows) + column;
+    return node >= 0 && has_channels ? W::fetch(first + int64_t{node} * width_) : W::Raw<Value>{};
   }
   template <class Value = T>
-  [[nodiscard]] __device__ __forceinline__ Pack load(const void* rows, int64_t node) const {
+  [[nodiscard]] __device__ __forceinline__ Pack load(const void* rows, int node) const {
     return W::widen<float, Value>(fetch<Value>(rows, node));
   }
 
@@ -66,7 +64,7 @@ class HeadTeam {
   bool has_channels;
 
  private:
-  int64_t width_;
+  int width_;
   int size_;
 };
 
@@ -79,35 +77,53 @@ __device__ __forceinline__ float dot(const Pack& a, const Pack& b) {
   return sum;
 }
 
-// The slope of the leaky ReLU at z.
-__device__ __forceinline__ Pack slopes(const Pack& z, float negative_slope) {
-  return W::each(z, [=](float lane) { return lane > 0 ? 1.0F : negative_slope; });
+// A lane's share of the score. The leaky ReLU is a multiple of z plus one of |z|, and the query's
+// share of the first is left out, since a softmax ignores what all its scores have.
+template <bool kIsAdditive>
+__device__ __forceinline__ float score_of(const Pack& key, const Pack& query, const Pack& att,
+                                          float negative_slope) {
+  if constexpr (kIsAdditive) {
+    const Pack sizes = W::each(key + query, [](float z) { return fabsf(z); });
+    return (1 + negative_slope) / 2 * dot(att, key) + (1 - negative_slope) / 2 * dot(att, sizes);
+  } else {
+    return dot(key, query);
+  }
 }
 
-// Calls use(fetch(neighbour), exists) in all lanes. A team that has run out fetches node -1.
+// The unit's node, or -1 if it has no edges.
+__device__ __forceinline__ int node_with_edges(const RowUnit& unit) {
+  return unit.begin < unit.end ? static_cast<int>(unit.node) : -1;
+}
+
+// Calls use(fetch(neighbour), exists) in all lanes. A team that has run out fetches node -1. Each
+// place in the ring is fetched again as soon as it has been used.
 template <class Fetch, class Use>
 __device__ __forceinline__ void for_each_edge(const EdgeRows& rows, const RowUnit& unit,
                                               const Fetch& fetch, const Use& use) {
   const auto count = static_cast<int>(kernel::max<int64_t>(unit.end - unit.begin, 0));
-  const auto neighbours_from = [&](int first) {
-    return Lanes<int, kBatch>::generate([&](int i) {
-      return first + i < count ? static_cast<int>(rows.neighbour(unit.begin + first + i)) : -1;
-    });
+  const uint32_t* neighbours = rows.neighbours + unit.begin;
+  const auto last = static_cast<uint32_t>(rows.others - 1);
+  const auto listed = [&](int i) { return i < count ? __ldg(neighbours + i) : 0; };
+  const auto fetch_listed = [&](uint32_t neighbour, int i) {
+    return fetch(i < count ? static_cast<int>(kernel::min(neighbour, last)) : -1);
   };
-  Lanes<int, kBatch> neighbours = neighbours_from(0);
+  uint32_t next[kBatch];
+  decltype(fetch(0)) ring[kBatch];
+#pragma unroll
+  for (int i = 0; i < kBatch; ++i) {
+    ring[i] = fetch_listed(listed(i), i);
+    next[i] = listed(kBatch + i);
+  }
   const int longest = __reduce_max_sync(kWholeWarp, count);
   for (int first = 0; first < longest; first += kBatch) {
-    decltype(fetch(0)) fetched[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      fetched[i] = fetch(neighbours.lane[i]);
-    }
-    neighbours = neighbours_from(first + kBatch);
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      if (first + i < longest) {
-        use(fetched[i], first + i < count);
+      if (first + i >= longest) {
+        break;
       }
+      use(ring[i], first + i < count);
+      ring[i] = fetch_listed(next[i], first + kBatch + i);
+      next[i] = listed(first + 2 * kBatch + i);
     }
   }
 }
@@ -120,7 +136,7 @@ struct SourceRows {
 
 template <class T, bool kIsAdditive>
 __device__ __forceinline__ SourceRows<T> fetch_source(const EdgeAttentionParams& p,
-                                                      const HeadTeam<T>& team, int64_t node) {
+                                                      const HeadTeam<T>& team, int node) {
   const W::Raw<T> key = team.fetch(p.keys, node);
   return {key, kIsAdditive ? key : team.fetch(p.values, node)};
 }
@@ -131,7 +147,7 @@ __global__ void __launch_bounds__(kThreads)
                  const __grid_constant__ RowResults<T> results, float* part_log_sums) {
   const HeadTeam<T> team(p, bits);
   const RowUnit unit = row_unit(p.by_target, team.number);
-  const Pack query = team.load(p.queries, unit.begin < unit.end ? unit.node : -1);
+  const Pack query = team.load(p.queries, node_with_edges(unit));
   const Pack att = team.template load<float>(p.att, kIsAdditive ? 0 : -1);
   float top = -FLT_MAX;
   float total = 0;
@@ -140,8 +156,7 @@ __global__ void __launch_bounds__(kThreads)
       p.by_target, unit, [&](int node) { return fetch_source<T, kIsAdditive>(p, team, node); },
       [&](const SourceRows<T>& source, bool exists) {
         const Pack key = W::widen<float, T>(source.key);
-        float score = kIsAdditive ? dot(att, (key + query) * slopes(key + query, p.negative_slope))
-                                  : dot(key, query);
+        float score = score_of<kIsAdditive>(key, query, att, p.negative_slope);
         team.sum(score);
         if (exists) {
           const float higher = fmaxf(top, score);
@@ -199,24 +214,25 @@ struct EdgeGradient {
   template <class T>
   __device__ __forceinline__ EdgeGradient(const EdgeAttentionParams& p, const HeadTeam<T>& team,
                                           const Pack& att, const Pack& key, const Pack& value,
-                                          const Pack& query, const Pack& dy, Statistics statistics)
-      : slope(slopes(key + query, p.negative_slope)), activated((key + query) * slope) {
-    float score = kIsAdditive ? dot(att, activated) : dot(key, query);
+                                          const Pack& query, const Pack& dy,
+                                          Statistics statistics) {
+    float score = score_of<kIsAdditive>(key, query, att, p.negative_slope);
     float of_weight = dot(dy, value);
     team.sum(score, of_weight);
     weight = __expf(score - statistics.log_sum);
     of_score = weight * (of_weight - statistics.delta);
+    const float leaked = of_score * p.negative_slope;
+    passed = W::each(key + query, [&](float z) { return z > 0 ? of_score : leaked; });
   }
 
-  Pack slope;
-  Pack activated;
   float weight;
   float of_score;
+  Pack passed;  // the score's gradient times the slope of the leaky ReLU
 };
 
 // A team takes every `stride`th unit, and adds up their shares of the gradient of `att`.
 template <class T, bool kIsAdditive>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 5 : 3)
     attention_gradient_by_target(const __grid_constant__ EdgeAttentionGradientParams params,
                                  int bits, int64_t stride,
                                  const __grid_constant__ RowResults<T> results,
@@ -228,7 +244,7 @@ __global__ void __launch_bounds__(kThreads)
   Pack of_att{};
   for (int64_t first = 0; first < units; first += stride) {
     const RowUnit unit = row_unit(p.by_target, team.number < stride ? first + team.number : units);
-    const int64_t node = unit.begin < unit.end ? unit.node : -1;
+    const int node = node_with_edges(unit);
     const Pack query = team.load(p.queries, node);
     const Pack dy = team.load(params.dy, node);
     Statistics statistics{p.log_sums[unit.node * p.heads + team.head],
@@ -245,8 +261,8 @@ __global__ void __launch_bounds__(kThreads)
           const EdgeGradient<kIsAdditive> edge(p, team, att, key, W::widen<float, T>(source.value),
                                                query, dy, statistics);
           if (exists) {
-            sum = sum + W::splat(edge.of_score) * (kIsAdditive ? edge.slope : key);
-            of_att = of_att + W::splat(edge.of_score) * edge.activated;
+            sum = sum + (kIsAdditive ? edge.passed : W::splat(edge.of_score) * key);
+            of_att = of_att + edge.passed * (key + query);
           }
         });
     if (team.has_channels) {
@@ -266,7 +282,7 @@ struct TargetRows {
 };
 
 template <class T, bool kIsAdditive>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 4 : 3)
     attention_gradient_by_source(const __grid_constant__ EdgeAttentionGradientParams params,
                                  int bits, const __grid_constant__ RowResults<T> results,
                                  const Statistics* statistics) {
@@ -274,17 +290,16 @@ __global__ void __launch_bounds__(kThreads)
   const HeadTeam<T> team(p, bits);
   const Pack att = team.template load<float>(p.att, kIsAdditive ? 0 : -1);
   const RowUnit unit = row_unit(params.by_source, team.number);
-  const SourceRows<T> own =
-      fetch_source<T, kIsAdditive>(p, team, unit.begin < unit.end ? unit.node : -1);
+  const SourceRows<T> own = fetch_source<T, kIsAdditive>(p, team, node_with_edges(unit));
   const Pack key = W::widen<float, T>(own.key);
   const Pack value = W::widen<float, T>(own.value);
   Pack of_key{};
   Pack of_value{};
   for_each_edge(
       params.by_source, unit,
-      [&](int64_t node) {
+      [&](int node) {
         const auto* pair =
-            reinterpret_cast<const float2*>(statistics) + (node * p.heads + team.head);
+            reinterpret_cast<const float2*>(statistics) + (int64_t{node} * p.heads + team.head);
         return TargetRows<T>{team.fetch(p.queries, node), team.fetch(params.dy, node),
                              node >= 0 ? bit_cast<Statistics>(__ldg(pair)) : Statistics{}};
       },
@@ -294,7 +309,7 @@ __global__ void __launch_bounds__(kThreads)
         const EdgeGradient<kIsAdditive> edge(p, team, att, key, value, query, dy,
                                              target.statistics);
         if (exists) {
-          of_key = of_key + W::splat(edge.of_score) * (kIsAdditive ? edge.slope : query);
+          of_key = of_key + (kIsAdditive ? edge.passed : W::splat(edge.of_score) * query);
           of_value = of_value + W::splat(edge.weight) * dy;
         }
       });

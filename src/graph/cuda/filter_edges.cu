@@ -39,7 +39,7 @@ class EdgePair {
   // Calls body(channel, exists) with the lane's first channel in each of the warp's steps.
   template <class Body>
   __device__ __forceinline__ void for_steps(const Body& body) const {
-#pragma unroll 2
+#pragma unroll 1
     for (int64_t step = int64_t{warp_id()} * kMmaK; step < form_.channels && first < used;
          step += int64_t{kWarps} * kMmaK) {
       const int64_t channel = step + thread_in_group() * kVec4;
@@ -53,16 +53,16 @@ class EdgePair {
            form_.template target<Vec4>(targets_[half], term.target, channel);
   }
 
+  // Without a branch, so that all loads of a step are on their way at once. Rows past the depth
+  // repeat the last, and their sums are dropped.
   __device__ __forceinline__ void load_weights(Mma::FragB (&b)[kTiles], int64_t from, int filter,
                                                int64_t channel, bool exists) const {
 #pragma unroll
     for (int n = 0; n < kTiles; ++n) {
-      const int64_t k = from + n * kMmaN + group_id();
-      b[n] = Mma::split(
-          exists && k < form_.filters.depth
-              ? Vec4::load<float>(form_.filters.weight +
-                                  (k * form_.filters.width + filter * form_.channels + channel))
-              : Float4{});
+      const int64_t k = kernel::min(from + n * kMmaN + group_id(), form_.filters.depth - 1);
+      const Float4 weights = Vec4::load<float>(
+          form_.filters.weight + (k * form_.filters.width + filter * form_.channels + channel));
+      b[n] = Mma::split(weights * Vec4::splat(exists ? 1.0F : 0.0F));
     }
   }
 
@@ -103,7 +103,7 @@ __device__ __forceinline__ void write_sums(const EdgeDerivativeParams<Coupling>&
 }
 
 template <class Coupling>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 4)
     basis_derivative(const __grid_constant__ EdgeDerivativeParams<Coupling> p) {
   __shared__ float sums[kWarps][kMmaM][kDepth];
   const EdgePair<Coupling> pair(p);
@@ -120,12 +120,10 @@ __global__ void __launch_bounds__(kThreads)
       }
 #pragma unroll
       for (int filter = 0; filter < Coupling::kFilters; ++filter) {
-        if (p.form.uses(filter)) {
-          Mma::FragB b[kTiles];
-          pair.load_weights(b, from, filter, channel, exists);
-          const Mma::FragA a[]{fragment_of(of_filters[filter][0], of_filters[filter][1])};
-          warp_gemm<Mma>(a, b, [&](int /*m*/, int n) -> auto& { return acc[n]; });
-        }
+        Mma::FragB b[kTiles];
+        pair.load_weights(b, from, filter, channel, exists && p.form.uses(filter));
+        const Mma::FragA a[]{fragment_of(of_filters[filter][0], of_filters[filter][1])};
+        warp_gemm<Mma>(a, b, [&](int /*m*/, int n) -> auto& { return acc[n]; });
       }
     });
 #pragma unroll
@@ -138,7 +136,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 // For each axis, this is the derivative by the basis without the direction, times the basis.
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 4)
     direction_derivative(const __grid_constant__ EdgeDerivativeParams<EquivariantCoupling> p) {
   __shared__ float sums[kWarps][kMmaM][3];
   const EdgePair<EquivariantCoupling> pair(p);

@@ -1,50 +1,60 @@
 // The gather, the layers, LayerNorm and the residual of an interaction network, on tensor cores.
 //
 // A block stays on its multiprocessor with all the weights in shared memory. A warp owns 16 rows at
-// a time, which pass from layer to layer in its registers, so warps never wait for each other.
+// a time, which pass from layer to layer in its registers. Hopper multiplies those of four
+// warps at once with wgmma.
 #include "graph/cuda/mlp_tile.cuh"
 
 namespace offgrid::graph {
 namespace {
 
-constexpr int kForwardWarps = 16;
-constexpr int kBackwardWarps = 12;
+constexpr int kWarps = 12;
+constexpr int kGroupWarps = kMlpGroupRows / kMlpWarpRows;
 
-// A lane's two rows. One past the end repeats the last.
-template <class T, int kWidth>
+// A lane's two rows. One past the end repeats the last. Stored is the type of x, y and their
+// gradients.
+template <class T, class Stored, int kWidth>
 class LaneRows {
  public:
-  __device__ LaneRows(const FusedMlpParams& p, int64_t first, int64_t end) : p_(p) {
+  __device__ LaneRows(const FusedMlpParams& p, int64_t first, int64_t end)
+      : vectors_(keep_in_register(p.vectors)) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       exists[half] = first + group_id() + 8 * half < end;
       rows[half] = kernel::min(first + group_id() + 8 * half, end - 1);
+      has_ends[half] = p.targets == nullptr || rows[half] < *p.ends.used;
+      sources[half] =
+          static_cast<int>(p.targets != nullptr ? p.ends.source(rows[half]) : rows[half]);
+      targets[half] = static_cast<int>(p.targets != nullptr ? p.ends.target(rows[half]) : 0);
     }
   }
 
-  // These are for x, y and their gradients.
   [[nodiscard]] __device__ __forceinline__ Float8 load(const void* data, int chunk,
                                                        int half) const {
-    const int64_t at = vector_at<kWidth>(rows[half], chunk);
-    return p_.is_wide ? Vec8::load<float>(static_cast<const float*>(data) + at)
-                      : Vec8::load<float>(static_cast<const T*>(data) + at);
+    return Vec8::load<float>(static_cast<const Stored*>(data) +
+                             vector_at<kWidth>(rows[half], chunk));
+  }
+  [[nodiscard]] __device__ __forceinline__ Vec8::Raw<T> load_operand(const void* data, int chunk,
+                                                                     int half) const {
+    if constexpr (std::is_same_v<Stored, T>) {
+      return Vec8::fetch(static_cast<const T*>(data) + vector_at<kWidth>(rows[half], chunk));
+    } else {
+      return rounded_vector<T>(load(data, chunk, half));
+    }
   }
   __device__ __forceinline__ void store(void* data, int chunk, int half,
                                         const Float8& values) const {
-    const int64_t at = vector_at<kWidth>(rows[half], chunk);
-    if (exists[half] && p_.is_wide) {
-      Vec8::store(static_cast<float*>(data) + at, values);
-    } else if (exists[half]) {
-      Vec8::put(static_cast<T*>(data) + at, rounded_vector<T>(values));
+    if (exists[half]) {
+      Vec8::store(static_cast<Stored*>(data) + vector_at<kWidth>(rows[half], chunk), values);
     }
   }
   __device__ __forceinline__ void prefetch(const void* data, int64_t first, int64_t end) const {
     constexpr int kLine = 128;
-    const int row_bytes = kWidth * (p_.is_wide ? 4 : 2);
+    constexpr int kRowBytes = kWidth * sizeof(Stored);
     for (int byte = lane_id() * kLine;
-         byte < kMlpWarpRows * row_bytes && first + kMlpWarpRows <= end;
+         byte < kMlpWarpRows * kRowBytes && first + kMlpWarpRows <= end;
          byte += kWarpSize * kLine) {
-      kernel::prefetch(static_cast<const char*>(data) + (first * row_bytes + byte));
+      kernel::prefetch(static_cast<const char*>(data) + (first * kRowBytes + byte));
     }
   }
 
@@ -60,60 +70,62 @@ class LaneRows {
     return Vec8::widen<float, T>({{exists[half] ? __ldcg(vector) : uint4{}}});
   }
 
+  // The compiler would otherwise hold parameters in registers from one tile to the next.
   [[nodiscard]] __device__ __forceinline__ Float8 parameter(int vector, int chunk) const {
-    return Vec8::load<float>(p_.vectors + vector_at<kWidth>(vector, chunk));
+    return Vec8::load<float>(vectors_ + vector_at<kWidth>(vector, chunk));
   }
 
   int64_t rows[2];
   bool exists[2];
+  bool has_ends[2];  // unless the edge is spare
+  int sources[2];
+  int targets[2];
 
  private:
-  const FusedMlpParams& p_;
+  const float* vectors_;
 };
+
+// The warpgroups of a block lie far apart, so that few rows still spread over all blocks.
+__device__ __forceinline__ int64_t warp_in_grid() {
+  // In a form that the compiler knows to be uniform.
+  const int warp = __shfl_sync(kWholeWarp, warp_id(), 0);
+  return (int64_t{warp / kGroupWarps} * gridDim.x + blockIdx.x) * kGroupWarps + warp % kGroupWarps;
+}
 
 __device__ __forceinline__ float sigmoid(float z) { return __fdividef(1, 1 + __expf(-z)); }
 
-template <class T, int kWidth>
+template <class T, class Stored, int kWidth>
 __device__ __forceinline__ void load_first_layer(const FusedMlpParams& p,
-                                                 const LaneRows<T, kWidth>& lane,
+                                                 const LaneRows<T, Stored, kWidth>& lane,
                                                  MlpTile<T, kWidth>& tile) {
-  int64_t sources[]{lane.rows[0], lane.rows[1]};
-  int64_t targets[]{-1, -1};
-#pragma unroll
-  for (int half = 0; half < 2 && p.targets != nullptr; ++half) {
-    const bool is_used = lane.rows[half] < *p.ends.used;
-    sources[half] = is_used ? p.ends.source(lane.rows[half]) : -1;
-    targets[half] = is_used ? p.ends.target(lane.rows[half]) : -1;
-  }
-  const auto gathered = [](const void* data, int64_t row, int chunk) {
-    return Vec8::widen<float, T>(
-        data != nullptr && row >= 0
-            ? Vec8::fetch(static_cast<const T*>(data) + vector_at<kWidth>(row, chunk))
-            : Vec8::Raw<T>{});
-  };
-  if (p.is_wide) {
-    for_vectors<kWidth>([&](int chunk, int half) {
-      tile.set_operand(chunk, half, rounded_vector<T>(lane.load(p.x, chunk, half)));
-    });
-  } else {
-    for_vectors<kWidth>([&](int chunk, int half) {
-      tile.set_operand(
-          chunk, half,
-          Vec8::fetch(static_cast<const T*>(p.x) + vector_at<kWidth>(lane.rows[half], chunk)));
-    });
-  }
   for_vectors<kWidth>([&](int chunk, int half) {
-    tile.set(chunk, half,
-             gathered(p.sources, sources[half], chunk) + gathered(p.targets, targets[half], chunk) +
-                 lane.parameter(0, chunk));
+    tile.set_operand(chunk, half, lane.load_operand(p.x, chunk, half));
   });
+  for_vectors<kWidth>(
+      [&](int chunk, int half) { tile.set(chunk, half, lane.parameter(0, chunk)); });
+  const auto add_rows = [&](const void* data, const int (&rows)[2]) {
+    for_vectors<kWidth>([&](int chunk, int half) {
+      const Float8 sum = tile.get(chunk, half);
+      const Float8 term =
+          Vec8::load<float>(static_cast<const T*>(data) + vector_at<kWidth>(rows[half], chunk));
+      tile.set(chunk, half, Float8::generate([&](int e) {
+                 return lane.has_ends[half] ? sum.lane[e] + term.lane[e] : sum.lane[e];
+               }));
+    });
+  };
+  if (p.targets != nullptr) {
+    add_rows(p.sources, lane.sources);
+    add_rows(p.targets, lane.targets);
+  } else if (p.sources != nullptr) {
+    add_rows(p.sources, lane.sources);
+  }
 }
 
 // Leaves the normalised rows in the tile, and returns their factors. It calls
 // on_hidden(layer, chunk, half, z, activated) for each layer but the last.
-template <class T, int kWidth, class OnHidden>
+template <class T, class Stored, int kWidth, class OnHidden>
 __device__ __forceinline__ Lanes<float, 2> run_layers(const FusedMlpParams& p,
-                                                      const LaneRows<T, kWidth>& lane,
+                                                      const LaneRows<T, Stored, kWidth>& lane,
                                                       MlpTile<T, kWidth>& tile,
                                                       const OnHidden& on_hidden) {
   load_first_layer(p, lane, tile);
@@ -140,14 +152,14 @@ __device__ __forceinline__ Lanes<float, 2> run_layers(const FusedMlpParams& p,
   }
 }
 
-template <class T, int kWidth>
-__global__ void __launch_bounds__(kForwardWarps* kWarpSize, 1)
+template <class T, class Stored, int kWidth>
+__global__ void __launch_bounds__(kWarps* kWarpSize, 1)
     fused_mlp(const __grid_constant__ FusedMlpParams p) {
   stage_weights<kWidth>(p);
-  const int64_t stride = int64_t{gridDim.x} * kForwardWarps * kMlpWarpRows;
-  for (int64_t first = (int64_t{warp_id()} * gridDim.x + blockIdx.x) * kMlpWarpRows; first < p.rows;
-       first += stride) {
-    const LaneRows<T, kWidth> lane(p, first, p.rows);
+  const int64_t stride = int64_t{gridDim.x} * kWarps * kMlpWarpRows;
+  for (int64_t first = warp_in_grid() * kMlpWarpRows;
+       first / kMlpGroupRows * kMlpGroupRows < p.rows; first += stride) {
+    const LaneRows<T, Stored, kWidth> lane(p, first, p.rows);
     lane.prefetch(p.x, first + stride, p.rows);
     MlpTile<T, kWidth> tile;
     run_layers(p, lane, tile, [](int, int, int, const Float8&, Vec8::Raw<T>) {});
@@ -184,9 +196,9 @@ __device__ __forceinline__ void add_columns(float* sums, int chunk, Float8 value
 
 // From the normalised rows to the gradient of the last layer's result. `sums` are the warp's for
 // the norm's weight and bias.
-template <class T, int kWidth>
+template <class T, class Stored, int kWidth>
 __device__ __forceinline__ void differentiate_norm(const FusedMlpGradientParams& params,
-                                                   const LaneRows<T, kWidth>& lane,
+                                                   const LaneRows<T, Stored, kWidth>& lane,
                                                    MlpTile<T, kWidth>& tile,
                                                    Lanes<float, 2> factors, float* sums) {
   const int norm = params.forward.layers;
@@ -218,9 +230,10 @@ __device__ __forceinline__ void differentiate_norm(const FusedMlpGradientParams&
     means[half] = warp_sum<1, 4>(means[half]) / kWidth;
     products[half] = warp_sum<1, 4>(products[half]) / kWidth;
   }
+  // Reading it again takes fewer registers than keeping it.
+  const void* dy = keep_in_register(params.dy);
   for_vectors<kWidth>([&](int chunk, int half) {
-    const Float8 scaled =
-        lane.load(keep_in_register(params.dy), chunk, half) * lane.parameter(norm, chunk);
+    const Float8 scaled = lane.load(dy, chunk, half) * lane.parameter(norm, chunk);
     tile.set(
         chunk, half,
         (scaled - Vec8::splat(means[half]) - tile.get(chunk, half) * Vec8::splat(products[half])) *
@@ -228,8 +241,8 @@ __device__ __forceinline__ void differentiate_norm(const FusedMlpGradientParams&
   });
 }
 
-template <class T, int kWidth>
-__global__ void __launch_bounds__(kBackwardWarps* kWarpSize, 1)
+template <class T, class Stored, int kWidth>
+__global__ void __launch_bounds__(kWarps* kWarpSize, 1)
     fused_mlp_gradient(const __grid_constant__ FusedMlpGradientParams params) {
   const FusedMlpParams& p = params.forward;
   stage_weights<kWidth>(p);
@@ -240,12 +253,13 @@ __global__ void __launch_bounds__(kBackwardWarps* kWarpSize, 1)
   const auto of_layer = [&](int layer) {
     return layer == 0 ? static_cast<T*>(params.of_first) : plane(params.of_later, layer - 1);
   };
-  const int64_t warp = int64_t{warp_id()} * gridDim.x + blockIdx.x;
+  const int64_t warp = warp_in_grid();
   float* const sums = params.of_vectors + warp * (p.layers + 2) * kWidth;
-  const int64_t stride = int64_t{gridDim.x} * kBackwardWarps * kMlpWarpRows;
+  const int64_t stride = int64_t{gridDim.x} * kWarps * kMlpWarpRows;
   const int64_t end = params.first + params.count;
-  for (int64_t first = params.first + warp * kMlpWarpRows; first < end; first += stride) {
-    const LaneRows<T, kWidth> lane(p, first, end);
+  for (int64_t first = params.first + warp * kMlpWarpRows;
+       first / kMlpGroupRows * kMlpGroupRows < end; first += stride) {
+    const LaneRows<T, Stored, kWidth> lane(p, first, end);
     lane.prefetch(params.dy, first, end);
     lane.prefetch(p.x, first + stride, end);
     MlpTile<T, kWidth> tile;
@@ -271,9 +285,9 @@ __global__ void __launch_bounds__(kBackwardWarps* kWarpSize, 1)
         tile.set_operand(chunk, half, gradient);
         tile.set(chunk, half, {});
       });
-      if (layer == 0 && p.adds_input) {
+      if (const void* dy = keep_in_register(params.dy); layer == 0 && p.adds_input) {
         for_vectors<kWidth>(
-            [&](int chunk, int half) { tile.set(chunk, half, lane.load(params.dy, chunk, half)); });
+            [&](int chunk, int half) { tile.set(chunk, half, lane.load(dy, chunk, half)); });
       }
       tile.template multiply<true>(layer);
       if (layer == 0) {
@@ -303,46 +317,52 @@ __global__ void __launch_bounds__(kBackwardWarps* kWarpSize, 1)
   }
 }
 
-// Calls visitor(T{}, std::integral_constant<int, width>{}).
+// Calls visitor(T{}, Stored{}, std::integral_constant<int, width>{}).
 template <class Visitor>
 void visit_tile(const FusedMlpParams& p, const Visitor& visitor) {
-  const auto with_width = [&](auto element) {
+  const auto with_width = [&](auto element, auto stored) {
     if (p.width == 64) {
-      visitor(element, std::integral_constant<int, 64>{});
+      visitor(element, stored, std::integral_constant<int, 64>{});
     } else {
-      visitor(element, std::integral_constant<int, 128>{});
+      visitor(element, stored, std::integral_constant<int, 128>{});
+    }
+  };
+  const auto with_stored = [&](auto element) {
+    if (p.is_wide) {
+      with_width(element, float{});
+    } else {
+      with_width(element, element);
     }
   };
   if (p.dtype == kernel::DType::kHalf) {
-    with_width(kernel::Half{});
+    with_stored(kernel::Half{});
   } else {
-    with_width(kernel::BFloat16{});
+    with_stored(kernel::BFloat16{});
   }
 }
 
 template <class Params>
-void launch_resident(void (*entry)(Params), int warps, int64_t rows, const FusedMlpParams& p,
+void launch_resident(void (*entry)(Params), int64_t rows, const FusedMlpParams& p,
                      const Params& params, const kernel::CudaContext& context) {
-  constexpr int kLeastWarps = 4;  // that are worth staging the weights for
   const auto blocks =
-      kernel::min<int64_t>(kernel::ceil_div<int64_t>(rows, kLeastWarps * kMlpWarpRows),
-                           kernel::min(device_limits().sm_count, kMaxMlpWarps / kBackwardWarps));
-  launch(entry, blocks, BlockShape{warps * kWarpSize, int64_t{2} * p.layers * p.width * p.width},
+      kernel::min<int64_t>(kernel::ceil_div<int64_t>(rows, kMlpGroupRows),
+                           kernel::min(device_limits().sm_count, kMaxMlpWarps / kWarps));
+  launch(entry, blocks, BlockShape{kWarps * kWarpSize, int64_t{2} * p.layers * p.width * p.width},
          context, params);
 }
 
 }  // namespace
 
 void run(const FusedMlpParams& params, const kernel::CudaContext& context) {
-  visit_tile(params, [&](auto element, auto width) {
-    launch_resident(fused_mlp<decltype(element), decltype(width)::value>, kForwardWarps,
+  visit_tile(params, [&](auto element, auto stored, auto width) {
+    launch_resident(fused_mlp<decltype(element), decltype(stored), decltype(width)::value>,
                     params.rows, params, params, context);
   });
 }
 
 void run(const FusedMlpGradientParams& params, const kernel::CudaContext& context) {
-  visit_tile(params.forward, [&](auto element, auto width) {
-    launch_resident(fused_mlp_gradient<decltype(element), decltype(width)::value>, kBackwardWarps,
+  visit_tile(params.forward, [&](auto element, auto stored, auto width) {
+    launch_resident(fused_mlp_gradient<decltype(element), decltype(stored), decltype(width)::value>,
                     params.count, params.forward, params, context);
   });
 }

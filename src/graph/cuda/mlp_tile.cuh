@@ -9,6 +9,7 @@
 
 #include "core/kernel/cuda/fragments.cuh"
 #include "core/kernel/cuda/warp.cuh"
+#include "core/kernel/cuda/wgmma.cuh"
 #include "graph/mlp/kernels.h"
 
 namespace offgrid::graph {
@@ -26,19 +27,41 @@ __device__ __forceinline__ int channel_at(int column) {
          column % 2;
 }
 
-// By the whole block. The 16-byte pieces of a row are swizzled by its number.
+__device__ __forceinline__ char* staged_weights() {
+  extern __shared__ __align__(
+      kSwizzleBytes) char swizzled_weights[];  // NOLINT(readability-redundant-declaration)
+  return swizzled_weights;
+}
+
+// Where a 16-byte piece of a weight's row lies. A weight is panels of 64 columns, swizzled as wgmma
+// wants them.
+template <int kWidth>
+__device__ __forceinline__ int piece_at(int layer, int row, int piece) {
+  return ((layer * (kWidth / 64) + piece / 8) * kWidth + row) * kBoxRowBytes +
+         (piece ^ row) % 8 * 16;
+}
+
+// By the whole block. A thread moves one lane's vector of a row, which is a word of four pieces.
 template <int kWidth>
 __device__ __forceinline__ void stage_weights(const FusedMlpParams& p) {
-  constexpr int kRowWords = kWidth / 2;
+  constexpr int kRowVectors = kWidth / 8;
 #pragma unroll 8
-  for (int i = thread_in_block(); i < p.layers * kWidth * kRowWords;
+  for (int i = thread_in_block(); i < p.layers * kWidth * kRowVectors;
        i += static_cast<int>(blockDim.x)) {
-    const int row = i / kRowWords;
-    const int word = i % kRowWords;
-    dynamic_shared<uint32_t>()[row * kRowWords + (word ^ row % 8 * 4)] =
-        __ldg(static_cast<const uint32_t*>(p.weights) +
-              (channel_at(row) * kRowWords + channel_at(2 * word) / 2));
+    const int row = i / kRowVectors;
+    const int vector = i % kRowVectors;
+    const auto words = bit_cast<Lanes<uint32_t, 4>>(
+        __ldg(static_cast<const uint4*>(p.weights) + (channel_at(row) * kRowVectors + vector)));
+#pragma unroll
+    for (int n = 0; n < kChunkTiles; ++n) {
+      char* piece =
+          staged_weights() + piece_at<kWidth>(row / kWidth, row % kWidth, vector / 4 * 4 + n);
+      reinterpret_cast<uint32_t*>(piece)[vector % 4] = words.lane[n];
+    }
   }
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  fence_proxy_async();
+#endif
   __syncthreads();
 }
 
@@ -77,34 +100,51 @@ class MlpTile {
     }
   }
   __device__ __forceinline__ void set_operand(int chunk, int half, Vec8::Raw<T> values) {
-    operand_[chunk][half] = bit_cast<Lanes<uint32_t, 4>>(values);
+    const auto words = bit_cast<Lanes<uint32_t, 4>>(values);
+#pragma unroll
+    for (int n = 0; n < kChunkTiles; ++n) {
+      operand_[2 * chunk + n / 2].lane[n % 2 * 2 + half] = words.lane[n];
+    }
   }
 
-  // Adds the operand times the layer's transposed weight or, with kBackward, times the weight.
+  // Adds the operand times the layer's transposed weight or, with kBackward, times the weight. The
+  // four warps of a warpgroup must all call it.
   template <bool kBackward>
   __device__ __forceinline__ void multiply(int layer) {
-    constexpr int kRowBytes = 2 * kWidth;
-    const int matrix = lane_id() / 8;
-    const int own_row = lane_id() % 8 + (kBackward ? matrix % 2 : matrix / 2) * 8;
-    const int own_piece = (kBackward ? matrix / 2 : matrix % 2) ^ lane_id() % 8;
-    const uint32_t base =
-        shared_address(dynamic_shared<char>()) + (layer * kWidth + own_row) * kRowBytes;
+    const uint32_t base = shared_address(staged_weights()) + piece_at<kWidth>(layer, 0, 0);
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    const auto weight = MatrixDescriptor::at(base, kBackward ? kWidth * kBoxRowBytes : 16);
+    fence_operands(acc_);
+    fence_operands(operand_);
+    wgmma_fence();
 #pragma unroll
-    for (int step = 0; step < kWidth / kMmaK; ++step) {
-      const auto& words = operand_[step / 2];
-      const int i = step % 2 * 2;
-      const Lanes<uint32_t, 4> a{
-          {words[0].lane[i], words[1].lane[i], words[0].lane[i + 1], words[1].lane[i + 1]}};
-#pragma unroll
-      for (int pair = 0; pair < kWidth / kMmaK; ++pair) {
-        const int row = (kBackward ? step : pair) * kMmaK;
-        const int piece = 2 * (kBackward ? pair : step);
-        const auto b = ldmatrix<kBackward>(base + row * kRowBytes +
-                                           (piece / 8 * 8 + (piece % 8 ^ own_piece)) * 16);
-        mma_half<T>(acc_[2 * pair], a, {{b.lane[0], b.lane[1]}});
-        mma_half<T>(acc_[2 * pair + 1], a, {{b.lane[2], b.lane[3]}});
-      }
+    for (int step = 0; step < kSteps; ++step) {
+      wgmma<T, kWidth, kBackward>(acc_, operand_[step],
+                                  weight.plus(kBackward ? piece_at<kWidth>(0, step * kMmaK, 0)
+                                                        : piece_at<kWidth>(0, 0, 2 * step)),
+                                  true);
     }
+    wgmma_commit();
+    wgmma_wait<0>();
+    fence_operands(acc_);
+    fence_operands(operand_);
+#else
+    const int matrix = lane_id() / 8;
+    const uint32_t own =
+        piece_at<kWidth>(0, lane_id() % 8 + (kBackward ? matrix % 2 : matrix / 2) * 8,
+                         kBackward ? matrix / 2 : matrix % 2);
+#pragma unroll
+    for (int i = 0; i < kSteps * kSteps; ++i) {
+      const int step = i / kSteps;
+      const int pair = i % kSteps;
+      const int piece = 2 * (kBackward ? pair : step);
+      const auto b = ldmatrix<kBackward>(
+          base + piece_at<kWidth>(0, (kBackward ? step : pair) * kMmaK, piece / 8 * 8) +
+          (own ^ piece % 8 * 16));
+      mma_half<T>(acc_[2 * pair], operand_[step], {{b.lane[0], b.lane[1]}});
+      mma_half<T>(acc_[2 * pair + 1], operand_[step], {{b.lane[2], b.lane[3]}});
+    }
+#endif
   }
 
   // Leaves each row with a mean of 0 and a variance of 1, and returns the factors.
@@ -131,8 +171,10 @@ class MlpTile {
   }
 
  private:
+  static constexpr int kSteps = kWidth / kMmaK;
+
   Float4 acc_[kWidth / kMmaN];
-  Lanes<uint32_t, 4> operand_[kWidth / kChunk][2];
+  Lanes<uint32_t, 4> operand_[kSteps];
 };
 
 }  // namespace offgrid::graph

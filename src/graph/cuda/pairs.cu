@@ -1,9 +1,10 @@
 // Counts and fills the rows of a neighbour list.
 //
-// A team of eight lanes owns a centre, and shares out its candidates. Centres go in the order of
+// A team of lanes owns a centre, and shares out its candidates. Centres go in the order of
 // the cell list, so that nearby teams read the same candidates, and later the same rows. A row is
 // gathered in shared memory, where the whole warp sorts it and writes it out. A longer one is
 // sorted where its centres will go.
+#include "core/kernel/cuda/lanes.cuh"
 #include "core/kernel/cuda/warp.cuh"
 #include "graph/periodic/list_kernels.h"
 #include "spatial/cuda/warp_sort.cuh"
@@ -14,10 +15,9 @@ namespace {
 using namespace kernel::cuda;
 
 constexpr int kThreads = 128;
-constexpr int kTeam = 8;
-constexpr int kTeams = kThreads / kTeam;
 constexpr int kStagedKeys = 128;
 
+template <int kTeam>
 __global__ void __launch_bounds__(kThreads)
     count_pairs(const __grid_constant__ CountPairsParams p) {
   const int64_t place = thread_in_grid() / kTeam;
@@ -45,16 +45,51 @@ struct ListRow {
         size(place < p.atoms ? static_cast<int>(p.indptr[centre + 1]) - begin : 0) {}
 };
 
-__device__ __forceinline__ void write_sorted(const FillListParams& p, int centre, int begin,
-                                             int size, int64_t* keys) {
-  spatial::cuda::warp_sort(keys, size);
+// Sorts staged keys by their neighbours' low bits, as words in registers. Returns whether that was
+// enough, as it is unless a neighbour has several images.
+__device__ __forceinline__ bool sort_by_neighbour(int64_t* keys, int size) {
+  constexpr int kRegisters = kStagedKeys / kWarpSize;
+  uint32_t words[kRegisters]{};
+  __syncwarp();
+#pragma unroll
+  for (int i = 0; i < kRegisters; ++i) {
+    if (i * kWarpSize < size) {
+      const int slot = i * kWarpSize + lane_id();
+      const auto neighbour = static_cast<uint32_t>(PairKey::neighbour(keys[slot]));
+      words[i] = spatial::cuda::sorted_lanes(slot < size ? neighbour * kStagedKeys + slot : ~0U);
+#pragma unroll
+      for (int before = 0; before < i; ++before) {
+        words[i] = spatial::cuda::keep_lowest(words[before], words[i]);
+      }
+    }
+  }
+  const auto sorted =
+      Lanes<int64_t, kRegisters>::generate([&](int i) { return keys[words[i] % kStagedKeys]; });
+  __syncwarp();
+#pragma unroll
+  for (int i = 0; i < kRegisters; ++i) {
+    keys[i * kWarpSize + lane_id()] = sorted.lane[i];
+  }
+  __syncwarp();
+  bool falls = false;
+  for (int slot = lane_id() + 1; slot < size; slot += kWarpSize) {
+    falls = falls || keys[slot] < keys[slot - 1];
+  }
+  return ballot(falls) == 0;
+}
+
+__device__ __forceinline__ void write_row(const FillListParams& p, int centre, int begin, int size,
+                                          const int64_t* keys) {
+#pragma unroll 2
   for (int64_t i = lane_id(); i < size; i += kWarpSize) {
     p.targets[begin + i] = centre;
     p.write(begin + i, centre, keys[i]);
   }
 }
 
+template <int kTeam>
 __global__ void __launch_bounds__(kThreads) fill_pairs(const __grid_constant__ FillListParams p) {
+  constexpr int kTeams = kThreads / kTeam;
   __shared__ int64_t staged[kTeams][kStagedKeys];
   __shared__ int filled[kTeams];
   const int team = thread_in_block() / kTeam;
@@ -83,10 +118,13 @@ __global__ void __launch_bounds__(kThreads) fill_pairs(const __grid_constant__ F
     const int centre = __shfl_sync(kWholeWarp, row.centre, lane);
     const int begin = __shfl_sync(kWholeWarp, row.begin, lane);
     const int size = __shfl_sync(kWholeWarp, row.size, lane);
-    if (size <= kStagedKeys) {
-      write_sorted(p, centre, begin, size, staged[(warp_id() * kWarpSize + lane) / kTeam]);
+    int64_t* const own = staged[(warp_id() * kWarpSize + lane) / kTeam];
+    if (size <= kStagedKeys && sort_by_neighbour(own, size)) {
+      write_row(p, centre, begin, size, own);
     } else {
-      write_sorted(p, centre, begin, size, spilled + begin);
+      int64_t* const unsorted = size <= kStagedKeys ? own : spilled + begin;
+      spatial::cuda::warp_sort(unsorted, size);
+      write_row(p, centre, begin, size, unsorted);
     }
   }
 }
@@ -106,15 +144,27 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+// Small teams repeat less of the walk through the bins, and large ones fill the device sooner.
+int team_for(int64_t atoms, int smallest) {
+  const int64_t threads = int64_t{512} * device_limits().sm_count;
+  const int small = atoms >= threads ? smallest : 8;
+  return atoms * 8 >= threads ? small : kWarpSize;
+}
+
 }  // namespace
 
 void run(const CountPairsParams& params, const kernel::CudaContext& context) {
-  launch(count_pairs, kernel::ceil_div<int64_t>(params.atoms, kTeams), kThreads, context, params);
+  const int team = team_for(params.atoms, 1);
+  const auto in_teams = team == 8 ? count_pairs<8> : count_pairs<kWarpSize>;
+  launch(team == 1 ? count_pairs<1> : in_teams,
+         kernel::ceil_div<int64_t>(params.atoms * team, kThreads), kThreads, context, params);
 }
 
 void run(const FillListParams& params, const kernel::CudaContext& context) {
   constexpr int64_t kMostSpareEdges = 16;  // for a thread
-  launch(fill_pairs, kernel::ceil_div<int64_t>(params.atoms, kTeams), kThreads, context, params);
+  const int team = team_for(params.atoms, 8);
+  launch(team == 8 ? fill_pairs<8> : fill_pairs<kWarpSize>,
+         kernel::ceil_div<int64_t>(params.atoms * team, kThreads), kThreads, context, params);
   const int64_t threads =
       kernel::max(params.atoms * kWarpSize, kernel::ceil_div(params.capacity, kMostSpareEdges));
   launch(reverse_pairs, kernel::ceil_div<int64_t>(threads, kThreads), kThreads, context, params,

@@ -66,7 +66,7 @@ Tensor run_on_warps(const FilterForm<Coupling, float>& form, at::Device device,
   const int64_t edges = core::fixed(graph.edges());
   if (unknown == kFilterWeight) {
     // They depend on the problem alone, so that results repeat.
-    constexpr int64_t kMostChunks = 512;
+    constexpr int64_t kMostChunks = 768;
     constexpr int64_t kStep = 16;
     const int64_t chunk =
         std::max<int64_t>(kernel::ceil_div(edges, kMostChunks * kStep), 1) * kStep;

@@ -2,6 +2,7 @@
 #include "graph/fused.h"
 
 #include <algorithm>
+#include <limits>
 
 #include <ATen/ATen.h>
 
@@ -64,7 +65,9 @@ variable_list fused_mlp_gradients(const MlpCall& call, const variable_list& in, 
   const Tensor dx = core::allocate(dy.sym_sizes(), dy.scalar_type(), dy.device());
   const Tensor of_first = core::allocate(dy.sym_sizes(), dtype, dy.device());
   const Tensor of_vectors = in[kVectors].new_zeros(
-      {std::min<int64_t>(kernel::ceil_div<int64_t>(params.rows, kMlpWarpRows), kMaxMlpWarps),
+      {std::min<int64_t>(
+           kernel::ceil_div<int64_t>(params.rows, kMlpGroupRows) * (kMlpGroupRows / kMlpWarpRows),
+           kMaxMlpWarps),
        params.layers + 2, width});
   const Tensor of_weights = in[kVectors].new_zeros({params.layers, width, width});
   const auto add_product = [&](int64_t layer, const Tensor& of_result, const Tensor& input) {
@@ -139,7 +142,8 @@ bool can_fuse(const MlpCall& call) {
     return false;
   }
   const int64_t width = call.x.size(1);
-  return fits_fused_mlp(width, std::ssize(weights)) &&
+  return call.x.size(0) <= std::numeric_limits<int>::max() &&
+         fits_fused_mlp(width, std::ssize(weights)) &&
          std::ranges::all_of(weights,
                              [&](const Tensor& weight) { return weight.size(0) == width; });
 }

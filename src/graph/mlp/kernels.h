@@ -34,20 +34,22 @@ struct FusedMlpParams {
 };
 
 constexpr int kMlpWarpRows = 16;
+constexpr int kMlpGroupRows = 64;  // of a warpgroup
 constexpr int kMaxMlpWarps = 2048;
 
 // For the rows from `first` on. It runs the layers again, and leaves the factors of the weights'
 // gradients for the host to multiply.
 struct FusedMlpGradientParams {
   FusedMlpParams forward;
-  int64_t first;
+  int64_t first;  // a multiple of kMlpGroupRows
   int64_t count;
   const void* dy;
   void* dx;
-  void* of_first;     // the gradient of the first layer's result, for all rows
-  void* of_later;     // [layers - 1, count, width]: those of the others
-  void* hidden;       // [layers - 1, count, width]: their inputs
-  float* of_vectors;  // [kMaxMlpWarps or the warps that have rows, layers + 2, width]; added to
+  void* of_first;  // the gradient of the first layer's result, for all rows
+  void* of_later;  // [layers - 1, count, width]: those of the others
+  void* hidden;    // [layers - 1, count, width]: their inputs
+  float*
+      of_vectors;  // [kMaxMlpWarps or the warps of groups with rows, layers + 2, width]; added to
 };
 
 // y = LayerNorm(x) + residual, in whole packs of channels and below float64.

@@ -19,6 +19,9 @@ struct PairKey {
     }
     return key;
   }
+  static OFFGRID_KERNEL_FN int neighbour(int64_t key) {
+    return static_cast<int>(static_cast<uint64_t>(key) / kBase / kBase / kBase);
+  }
   // Returns the neighbour.
   static OFFGRID_KERNEL_FN int split(int64_t key, int (&image)[3]) {
     auto rest = static_cast<uint64_t>(key);

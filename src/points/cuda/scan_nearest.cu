@@ -11,6 +11,7 @@ namespace cuda {
 namespace {
 
 using kernel::cuda::Lanes;
+using kernel::cuda::Unrolled;
 
 constexpr int kWarps = 4;
 constexpr int kCentres = 8;
@@ -27,6 +28,7 @@ __device__ __forceinline__ void measure(const ScanNearestParams<T>& p, int64_t f
                                         Centres<T> (&sums)[kPoints]) {
   static_assert(ScanSet<T>::kStep == kWarpSize);
   const ScanSet<T>& scan = p.scan;
+  const int64_t own = first + int64_t{kPoints} * lane_id();
   const int64_t last_tile = (scan.rows - 1) / kWarpSize;
   for (int64_t from = 0; from < scan.dimensions; from += kStagedDimensions) {
     const auto count = static_cast<int>(min<int64_t>(scan.dimensions - from, kStagedDimensions));
@@ -37,20 +39,16 @@ __device__ __forceinline__ void measure(const ScanNearestParams<T>& p, int64_t f
       });
     }
     __syncwarp();
-    const T* columns[kPoints];
-#pragma unroll
-    for (int i = 0; i < kPoints; ++i) {
-      columns[i] = scan.points +
-                   ((min(first / kWarpSize + i, last_tile) * scan.dimensions + from) * kWarpSize +
-                    lane_id());
-    }
-#pragma unroll 4
+    const T* column =
+        scan.points +
+        ((min(own / kWarpSize, last_tile) * scan.dimensions + from) * kWarpSize + own % kWarpSize);
+#pragma unroll 8
     for (int d = 0; d < count; ++d) {
       const Centres<T> centres = staged[d];
+      const auto points = Unrolled<kPoints>::load<T>(column + d * kWarpSize);
 #pragma unroll
       for (int i = 0; i < kPoints; ++i) {
-        const Centres<T> gaps =
-            kernel::cuda::Unrolled<kCentres>::splat(__ldg(columns[i] + d * kWarpSize)) - centres;
+        const Centres<T> gaps = Unrolled<kCentres>::splat(points.lane[i]) - centres;
         sums[i] = sums[i] + gaps * gaps;
       }
     }
@@ -103,7 +101,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
         WarpTopK<T, true> list(centre.floor, length, centre.best[lane_id()]);
 #pragma unroll
         for (int i = 0; i < kPoints; ++i) {
-          const int row = first + i * kWarpSize + lane_id();
+          const int row = first + kPoints * lane_id() + i;
           list.offer({rank_of(sums[i].lane[0]), row}, row >= centre.begin && row < centre.end);
           sums[i] = Centres<T>::generate([&](int c) { return sums[i].lane[(c + 1) % kCentres]; });
         }

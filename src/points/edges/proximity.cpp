@@ -57,7 +57,7 @@ FilledSlots scan_sets(const ProximityQuery& query, const Tensor& x, const Tensor
   const Tensor tiles = at::constant_pad_nd(x, {0, 0, 0, (kStep - rows % kStep) % kStep})
                            .view({-1, kStep, dimensions})
                            .transpose(1, 2)
-                           .contiguous();
+                           .clone(at::MemoryFormat::Contiguous);
   const bool uses_warps = x.is_cuda() && !query.radius.has_value();
   const Tensor kept = core::allocate(
       {uses_warps ? 0 : y.size(0), slots, int64_t{sizeof(Candidate<T>)}}, at::kByte, x.device());

@@ -69,6 +69,20 @@ class Columns {
     }
   }
 
+  // Calls body(z, gradient) with each group's winners. Here too a thread owns whole groups.
+  template <class Body>
+  __device__ __forceinline__ void for_winners(const Body& body) const {
+    for (int64_t group = first_; exists_ && group * params_.slots < params_.rows; group += step_) {
+      const auto winners = W::template load<int>(params_.winners + offset(group));
+      body(Pack::generate([&](int c) {
+             const T* z =
+                 static_cast<const T*>(params_.z) + offset(group * params_.slots + winners.lane[c]);
+             return Unrolled<1>::only(Unrolled<1>::load<float>(z + c));
+           }),
+           load(params_.gradient, group));
+    }
+  }
+
   // The first best output of each group, where NaN is best. Here a thread owns whole groups.
   __device__ __forceinline__ void pool(const Norms<float> (&norms)[kLanes], float leak) const {
     const int slots = params_.slots;
@@ -142,8 +156,7 @@ __global__ void __launch_bounds__(kThreads)
     norms[c] = columns.of_lane(params.norms, c);
   }
   Moments sums[kLanes]{};
-  columns.template for_runs<kBackward>([&](int64_t /*first*/, int rows, const auto* z,
-                                           const auto* gradients) {
+  const auto add_run = [&](int64_t /*first*/, int rows, const auto* z, const auto* gradients) {
 #pragma unroll
     for (int c = 0; c < kLanes; ++c) {
       const float pivot = kBackward ? norms[c].mean : z[0].lane[c];
@@ -159,7 +172,19 @@ __global__ void __launch_bounds__(kThreads)
       }
       sums[c] += kBackward ? Moments{first, second} : moments_around(pivot, rows, {first, second});
     }
-  });
+  };
+  if (kBackward && params.slots > 0) {
+    // The other slots have no gradient.
+    columns.for_winners([&](const auto& z, const auto& gradient) {
+#pragma unroll
+      for (int c = 0; c < kLanes; ++c) {
+        const float passed = norms[c].passed(z.lane[c], gradient.lane[c], leak);
+        sums[c] += Moments{passed, passed * (z.lane[c] - norms[c].mean)};
+      }
+    });
+  } else {
+    columns.template for_runs<kBackward>(add_run);
+  }
 #pragma unroll
   for (int c = 0; c < kLanes; ++c) {
     of_thread[c][threadIdx.x] = sums[c];
