@@ -8,8 +8,9 @@ endfunction()
 offgrid_modules(attention
   attention/decoder.cpp attention/layers.cpp attention/neighborhood.cpp attention/sphere.cpp)
 offgrid_modules(graph
-  graph/atomistic.cpp graph/bias.cpp graph/edge_conv.cpp graph/gat_conv.cpp graph/gcn_conv.cpp
-  graph/gin_conv.cpp graph/graph_attention.cpp graph/interaction.cpp graph/parts.cpp graph/sage_conv.cpp)
+  graph/atomistic.cpp graph/edge_conv.cpp graph/gat_conv.cpp graph/gcn_conv.cpp
+  graph/gin_conv.cpp graph/graph_attention.cpp graph/interaction.cpp graph/linear.cpp
+  graph/parts.cpp graph/sage_conv.cpp)
 offgrid_modules(points common/module_tree.cpp
   points/grouping.cpp points/layers.cpp points/pointnet2.cpp points/pointnext.cpp)
 offgrid_modules(scatter scatter/pooling.cpp)

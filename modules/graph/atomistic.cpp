@@ -90,7 +90,9 @@ void DenseNetImpl::reset() {
   second = register_module("1", dense_layer(hidden, second->options.out_features()));
 }
 
-Tensor DenseNetImpl::forward(const Tensor& x) { return second(at::silu(first(x))); }
+Tensor DenseNetImpl::forward(const Tensor& x) {
+  return detail::apply_linear(at::silu(detail::apply_linear(x, first)), second);
+}
 
 CFConvImpl::CFConvImpl(SchNetLayerOptions options_) : options(options_) { CFConvImpl::reset(); }
 

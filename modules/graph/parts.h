@@ -52,6 +52,8 @@ struct LayerInputs {
   ops::GraphPlan plan;
 };
 
+at::Tensor apply_linear(const at::Tensor& x, const torch::nn::Linear& layer);
+
 at::Tensor add_bias(const at::Tensor& y, const at::Tensor& bias);
 
 // at::linear, for a result that nothing changes in place.

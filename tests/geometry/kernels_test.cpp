@@ -236,8 +236,9 @@ TEST_F(MessageKernels, RunAnEdgeMlpInOneKernel) {
       SCOPED_TRACE(c10::str(shape.layers, " layers of ", shape.width, " with ", shape.activation));
       // Rounding tips some ReLUs, which moves a gradient by the root of their share.
       const bool tips = shape.activation == std::string_view("relu");
+      const double roundings = std::sqrt(static_cast<double>(shape.layers));
       expect_accurate(shape.on_edges(), shape.inputs(graph), graph,
-                      {at::kHalf, tips ? 4e-2 : 2e-3, "fused_mlp"});
+                      {at::kHalf, tips ? 4e-2 : 1.1e-3 * roundings, "fused_mlp"});
       expect_accurate(shape.on_edges(), shape.inputs(graph), graph,
                       {at::kBFloat16, tips ? 0.12 : 2e-2, "fused_mlp", /*twice=*/!tips});
     }

@@ -86,6 +86,27 @@ TEST_P(Potentials, TabulateSchNetsFiltersToFloat32Accuracy) {
   }
 }
 
+// On CUDA, so few rows have a linear layer of their own in float32.
+TEST_P(Potentials, TrainPaiNNOnOneSmallMoleculeInFloat32) {
+  const models::Atoms atoms{.z = longs({6, 6, 8, 1, 1, 1, 1, 1, 1}),
+                            .pos = 3 * at::rand({9, 3}, device())};
+  const auto outcome = [&](at::ScalarType dtype) {
+    at::manual_seed(1);
+    models::PaiNN model(models::PaiNNConfig{.n_atom_basis = 16, .n_interactions = 2});
+    model->to(device(), dtype);
+    const models::Prediction result = model->forward(atoms);
+    Tensors all = torch::autograd::grad({result.forces.square().sum() + result.energy.sum()},
+                                        model->parameters());
+    all.push_back(result.forces);
+    return all;
+  };
+  const Tensors exact = outcome(at::kDouble);
+  const Tensors rounded = outcome(at::kFloat);
+  for (size_t i = 0; i < exact.size(); ++i) {
+    EXPECT_TRUE(close(rounded[i], exact[i], 0, 1e-4 * exact[i].abs().max().item<double>())) << i;
+  }
+}
+
 TEST_P(Potentials, IgnoreASkinACapacityAndTheCellsHandedness) {
   const models::Atoms atoms = crystal();
   models::Atoms mirrored = atoms;

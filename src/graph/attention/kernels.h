@@ -11,7 +11,7 @@
 namespace offgrid::graph {
 
 constexpr int kMaxHeadChannels = 256;
-constexpr int kMaxHeads = 1 << 20;  // so that the width of a row is an int
+constexpr int kMaxHeads = 1 << 20;  // so that the bytes of a row are an int
 
 // Rows are dense [nodes, heads, channels], in whole packs.
 struct EdgeAttentionParams {

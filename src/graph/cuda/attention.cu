@@ -5,6 +5,7 @@
 // all its teams are done, which keeps its shuffles whole.
 #include <cfloat>
 
+#include "core/kernel/cuda/ptx.cuh"
 #include "graph/attention/kernels.h"
 #include "graph/cuda/row_units.cuh"
 
@@ -22,6 +23,29 @@ struct Statistics {
   float delta;  // dy . y
 };
 
+// A lane's elements in the rows of neighbours. It takes one instruction to find them.
+template <class Raw>
+class Gathered {
+ public:
+  __device__ Gathered(const void* first, int row_bytes)
+      : first_(keep_in_register(static_cast<const char*>(first))),
+        row_bytes_(keep_in_register(row_bytes)) {}
+
+  [[nodiscard]] __device__ __forceinline__ Raw operator[](uint32_t node) const {
+    Raw raw;
+#pragma unroll
+    for (int i = 0; i < Raw::kCount; ++i) {
+      raw.word[i] = __ldg(
+          reinterpret_cast<const typename Raw::Word*>(first_ + uint64_t{node} * row_bytes_) + i);
+    }
+    return raw;
+  }
+
+ private:
+  const char* first_;
+  uint32_t row_bytes_;
+};
+
 template <class T>
 class HeadTeam {
  public:
@@ -32,17 +56,20 @@ class HeadTeam {
         column(int64_t{head} * p.channels + channel),
         has_channels(channel < p.channels),
         width_(p.heads * p.channels),
-        size_(1 << bits) {}
+        size_(static_cast<int>(keep_in_register(1 << bits))) {}
 
-  // Zeros for node -1.
-  template <class Value = T>
-  [[nodiscard]] __device__ __forceinline__ W::Raw<Value> fetch(const void* rows, int node) const {
-    const Value* first = static_cast<const Value*>(rows) + column;
-    return node >= 0 && has_channels ? W::fetch(first + int64_t{node} * width_) : W::Raw<Value>{};
-  }
+  // Zeros for node -1, and in a lane without channels.
   template <class Value = T>
   [[nodiscard]] __device__ __forceinline__ Pack load(const void* rows, int node) const {
-    return W::widen<float, Value>(fetch<Value>(rows, node));
+    return node >= 0 && has_channels
+               ? W::load<float>(static_cast<const Value*>(rows) + (int64_t{node} * width_ + column))
+               : Pack{};
+  }
+
+  // A lane without channels gets its head's first, and only ever multiplies them by its zeros.
+  [[nodiscard]] __device__ __forceinline__ Gathered<W::Raw<T>> gathered(const void* rows) const {
+    return {static_cast<const T*>(rows) + (has_channels ? column : column - channel),
+            width_ * static_cast<int>(sizeof(T))};
   }
 
   // Sums each of the values over the team.
@@ -95,7 +122,7 @@ __device__ __forceinline__ int node_with_edges(const RowUnit& unit) {
   return unit.begin < unit.end ? static_cast<int>(unit.node) : -1;
 }
 
-// Calls use(fetch(neighbour), exists) in all lanes. A team that has run out fetches node -1. Each
+// Calls use(fetch(neighbour), exists) in all lanes. A team that has run out fetches node 0. Each
 // place in the ring is fetched again as soon as it has been used.
 template <class Fetch, class Use>
 __device__ __forceinline__ void for_each_edge(const EdgeRows& rows, const RowUnit& unit,
@@ -104,14 +131,11 @@ __device__ __forceinline__ void for_each_edge(const EdgeRows& rows, const RowUni
   const uint32_t* neighbours = rows.neighbours + unit.begin;
   const auto last = static_cast<uint32_t>(rows.others - 1);
   const auto listed = [&](int i) { return i < count ? __ldg(neighbours + i) : 0; };
-  const auto fetch_listed = [&](uint32_t neighbour, int i) {
-    return fetch(i < count ? static_cast<int>(kernel::min(neighbour, last)) : -1);
-  };
   uint32_t next[kBatch];
   decltype(fetch(0)) ring[kBatch];
 #pragma unroll
   for (int i = 0; i < kBatch; ++i) {
-    ring[i] = fetch_listed(listed(i), i);
+    ring[i] = fetch(kernel::min(listed(i), last));
     next[i] = listed(kBatch + i);
   }
   const int longest = __reduce_max_sync(kWholeWarp, count);
@@ -122,7 +146,7 @@ __device__ __forceinline__ void for_each_edge(const EdgeRows& rows, const RowUni
         break;
       }
       use(ring[i], first + i < count);
-      ring[i] = fetch_listed(next[i], first + kBatch + i);
+      ring[i] = fetch(kernel::min(next[i], last));
       next[i] = listed(first + 2 * kBatch + i);
     }
   }
@@ -135,10 +159,17 @@ struct SourceRows {
 };
 
 template <class T, bool kIsAdditive>
-__device__ __forceinline__ SourceRows<T> fetch_source(const EdgeAttentionParams& p,
-                                                      const HeadTeam<T>& team, int node) {
-  const W::Raw<T> key = team.fetch(p.keys, node);
-  return {key, kIsAdditive ? key : team.fetch(p.values, node)};
+__device__ __forceinline__ auto source_fetcher(const EdgeAttentionParams& p,
+                                               const HeadTeam<T>& team) {
+  return [keys = team.gathered(p.keys),
+          values = team.gathered(kIsAdditive ? p.keys : p.values)](uint32_t node) {
+    const W::Raw<T> key = keys[node];
+    return SourceRows<T>{key, kIsAdditive ? key : values[node]};
+  };
+}
+
+__device__ __forceinline__ float quick_exp(float x) {
+  return exp2_approx(x * static_cast<float>(M_LOG2E));
 }
 
 template <class T, bool kIsAdditive>
@@ -152,21 +183,21 @@ __global__ void __launch_bounds__(kThreads)
   float top = -FLT_MAX;
   float total = 0;
   Pack sum{};
-  for_each_edge(
-      p.by_target, unit, [&](int node) { return fetch_source<T, kIsAdditive>(p, team, node); },
-      [&](const SourceRows<T>& source, bool exists) {
-        const Pack key = W::widen<float, T>(source.key);
-        float score = score_of<kIsAdditive>(key, query, att, p.negative_slope);
-        team.sum(score);
-        if (exists) {
-          const float higher = fmaxf(top, score);
-          const float kept = __expf(top - higher);
-          const float weight = __expf(score - higher);
-          sum = sum * W::splat(kept) + W::widen<float, T>(source.value) * W::splat(weight);
-          total = total * kept + weight;
-          top = higher;
-        }
-      });
+  for_each_edge(p.by_target, unit, source_fetcher<T, kIsAdditive>(p, team),
+                [&](const SourceRows<T>& source, bool exists) {
+                  const Pack key = W::widen<float, T>(source.key);
+                  float score = score_of<kIsAdditive>(key, query, att, p.negative_slope);
+                  team.sum(score);
+                  if (exists) {
+                    const float higher = fmaxf(top, score);
+                    const float kept = quick_exp(top - higher);
+                    const float weight = quick_exp(score - higher);
+                    sum =
+                        sum * W::splat(kept) + W::widen<float, T>(source.value) * W::splat(weight);
+                    total = total * kept + weight;
+                    top = higher;
+                  }
+                });
   if (team.has_channels) {
     results.store(unit, team.column, sum * W::splat(total != 0 ? 1 / total : 0.0F));
   }
@@ -219,7 +250,7 @@ struct EdgeGradient {
     float score = score_of<kIsAdditive>(key, query, att, p.negative_slope);
     float of_weight = dot(dy, value);
     team.sum(score, of_weight);
-    weight = __expf(score - statistics.log_sum);
+    weight = quick_exp(score - statistics.log_sum);
     of_score = weight * (of_weight - statistics.delta);
     const float leaked = of_score * p.negative_slope;
     passed = W::each(key + query, [&](float z) { return z > 0 ? of_score : leaked; });
@@ -232,7 +263,7 @@ struct EdgeGradient {
 
 // A team takes every `stride`th unit, and adds up their shares of the gradient of `att`.
 template <class T, bool kIsAdditive>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 5 : 3)
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 4 : 3)
     attention_gradient_by_target(const __grid_constant__ EdgeAttentionGradientParams params,
                                  int bits, int64_t stride,
                                  const __grid_constant__ RowResults<T> results,
@@ -254,17 +285,16 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 5 : 3)
       all_statistics[unit.node * p.heads + team.head] = statistics;
     }
     Pack sum{};
-    for_each_edge(
-        p.by_target, unit, [&](int other) { return fetch_source<T, kIsAdditive>(p, team, other); },
-        [&](const SourceRows<T>& source, bool exists) {
-          const Pack key = W::widen<float, T>(source.key);
-          const EdgeGradient<kIsAdditive> edge(p, team, att, key, W::widen<float, T>(source.value),
-                                               query, dy, statistics);
-          if (exists) {
-            sum = sum + (kIsAdditive ? edge.passed : W::splat(edge.of_score) * key);
-            of_att = of_att + edge.passed * (key + query);
-          }
-        });
+    for_each_edge(p.by_target, unit, source_fetcher<T, kIsAdditive>(p, team),
+                  [&](const SourceRows<T>& source, bool exists) {
+                    const Pack key = W::widen<float, T>(source.key);
+                    const EdgeGradient<kIsAdditive> edge(
+                        p, team, att, key, W::widen<float, T>(source.value), query, dy, statistics);
+                    if (exists) {
+                      sum = sum + (kIsAdditive ? edge.passed : W::splat(edge.of_score) * key);
+                      of_att = of_att + edge.passed * (key + query);
+                    }
+                  });
     if (team.has_channels) {
       results.store(unit, team.column, kIsAdditive ? sum * att : sum);
     }
@@ -290,18 +320,18 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 4 : 3)
   const HeadTeam<T> team(p, bits);
   const Pack att = team.template load<float>(p.att, kIsAdditive ? 0 : -1);
   const RowUnit unit = row_unit(params.by_source, team.number);
-  const SourceRows<T> own = fetch_source<T, kIsAdditive>(p, team, node_with_edges(unit));
-  const Pack key = W::widen<float, T>(own.key);
-  const Pack value = W::widen<float, T>(own.value);
+  const Pack key = team.load(p.keys, node_with_edges(unit));
+  const Pack value = kIsAdditive ? key : team.load(p.values, node_with_edges(unit));
+  const auto queries = team.gathered(p.queries);
+  const auto gradients = team.gathered(params.dy);
+  const Gathered<Words<sizeof(Statistics)>> pairs(statistics + team.head,
+                                                  p.heads * static_cast<int>(sizeof(Statistics)));
   Pack of_key{};
   Pack of_value{};
   for_each_edge(
       params.by_source, unit,
-      [&](int node) {
-        const auto* pair =
-            reinterpret_cast<const float2*>(statistics) + (int64_t{node} * p.heads + team.head);
-        return TargetRows<T>{team.fetch(p.queries, node), team.fetch(params.dy, node),
-                             node >= 0 ? bit_cast<Statistics>(__ldg(pair)) : Statistics{}};
+      [&](uint32_t node) {
+        return TargetRows<T>{queries[node], gradients[node], bit_cast<Statistics>(pairs[node])};
       },
       [&](const TargetRows<T>& target, bool exists) {
         const Pack query = W::widen<float, T>(target.query);

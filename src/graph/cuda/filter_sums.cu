@@ -165,7 +165,7 @@ __device__ __forceinline__ uint3 narrow_ends(int64_t edge, int64_t source, int64
 
 // A warp owns 32 channels of a unit of row_units.cuh.
 template <class Terms, bool kBySource>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, 3)
     sum_filtered(const __grid_constant__ typename Terms::Form form,
                  const __grid_constant__ EdgeRows rows,
                  const __grid_constant__ RowResults<float> results) {

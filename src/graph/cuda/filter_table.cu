@@ -14,9 +14,10 @@ using kernel::kVec4;
 
 constexpr int kTeam = 8;
 constexpr int kSlice = kTeam * kVec4;
-constexpr int kSliceThreads = 512;
+constexpr int kSlab = kWarpSize * kVec4;
+constexpr int kSliceThreads = 768;  // which leaves registers for a batch of rows
 constexpr int kThreads = 128;
-constexpr int kBatch = 4;  // edges whose rows are on their way at once
+constexpr int kBatch = kTeam / 2;  // edges whose rows are on their way at once
 
 // NaN counts as inside, so that it reaches the result.
 __device__ __forceinline__ bool is_outside(float position, int intervals) {
@@ -92,63 +93,82 @@ class TableSlice {
   const TableForm& form_;
 };
 
+// The edge of a unit that a lane brings for its team. Without one, the neighbour and the position
+// are -1.
+struct LaneEdge {
+  __device__ __forceinline__ LaneEdge(const TableForm& form, const EdgeRows& rows,
+                                      const RowUnit& unit, int i) {
+    if (unit.begin + i < unit.end) {
+      edge = static_cast<uint32_t>(rows.edge(unit.begin + i));
+      neighbour = static_cast<int>(rows.neighbour(unit.begin + i));
+      position = __ldg(form.positions + edge);
+      scale = form.scale != nullptr ? __ldg(form.scale + edge) : 1;
+    }
+  }
+
+  uint32_t edge = 0;
+  int neighbour = -1;
+  float position = -1;
+  float scale = 0;
+};
+
 // With kByScale, `of_slices` [slices, edges] gets each slice's share of the derivative by the
 // scale.
 template <bool kIsStaged, bool kByScale>
-__global__ void __launch_bounds__(kSliceThreads, 2)
+__global__ void __launch_bounds__(kSliceThreads, 1)
     interpolate_filters(const __grid_constant__ TableForm form,
                         const __grid_constant__ EdgeRows rows,
                         const __grid_constant__ RowResults<float> results, float* of_slices) {
-  constexpr int kTeams = kSliceThreads / kTeam;
+  constexpr int kWarpTeams = kWarpSize / kTeam;
   const TableSlice<kIsStaged> slice(form);
   const int64_t units = row_tiles(rows) + rows.nodes;
-  const int64_t stride = int64_t{gridDim.x} / slice.count * kTeams;
-  for (int64_t base = int64_t{blockIdx.x} / slice.count * kTeams; base < units; base += stride) {
-    const RowUnit unit = row_unit(rows, base + thread_in_block() / kTeam);
+  // The warps of a block lie far apart, so that the last round is spread over all blocks.
+  const int64_t blocks = int64_t{gridDim.x} / slice.count;
+  for (int64_t base = (warp_id() * blocks + blockIdx.x / slice.count) * kWarpTeams; base < units;
+       base += blocks * (kSliceThreads / kTeam)) {
+    const RowUnit unit = row_unit(rows, base + lane_id() / kTeam);
     const auto count = static_cast<int>(kernel::max<int64_t>(unit.end - unit.begin, 0));
     const int longest = __reduce_max_sync(kWholeWarp, count);
     const Float4 g = kByScale && count > 0 && slice.exists
                          ? Vec4::load<float>(form.g + (unit.node * form.channels + slice.channel))
                          : Float4{};
     Float4 sum{};
+    LaneEdge next(form, rows, unit, slice.member);
+    // Rows are loaded a turn of the loop ahead, which the compiler cannot undo.
+    Float4 x[kBatch];
+    const auto load_row = [&](int neighbour, int i, int batch) {
+      const int other = kernel::max(__shfl_sync(kWholeWarp, neighbour, batch + i, kTeam), 0);
+      x[i] = Vec4::load<float>(form.x + (other * form.channels + slice.channel));
+    };
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      load_row(next.neighbour, i, 0);
+    }
     for (int first = 0; first < longest; first += kTeam) {
-      // Each lane brings one edge. The neighbour is -1 if that sends nothing.
-      const bool has_edge = first + slice.member < count;
-      const int64_t place = unit.begin + first + slice.member;
-      const int64_t edge = has_edge ? rows.edge(place) : 0;
-      const float position = has_edge ? __ldg(form.positions + edge) : -1;
-      const float scale = has_edge && form.scale != nullptr ? __ldg(form.scale + edge) : 1;
-      int neighbour = has_edge ? static_cast<int>(rows.neighbour(place)) : -1;
-      neighbour = is_outside(position, form.intervals) ? -1 : neighbour;
+      const LaneEdge own = next;
+      next = LaneEdge(form, rows, unit, first + kTeam + slice.member);
       float own_dot = 0;
 #pragma unroll 1
       for (int batch = 0; batch < kTeam && first + batch < longest; batch += kBatch) {
-        Float4 x[kBatch];
-        bool sends[kBatch];
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
-          const int other = __shfl_sync(kWholeWarp, neighbour, batch + i, kTeam);
-          sends[i] = other >= 0;
-          x[i] = sends[i] ? Vec4::load<float>(form.x + (other * form.channels + slice.channel))
-                          : Float4{};
-        }
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          const Float4 message =
-              slice.filter(__shfl_sync(kWholeWarp, position, batch + i, kTeam)) * x[i];
+          const float position = __shfl_sync(kWholeWarp, own.position, batch + i, kTeam);
+          const bool sends = !is_outside(position, form.intervals);
+          const Float4 message = slice.filter(position) * x[i];
+          load_row(batch == 0 ? own.neighbour : next.neighbour, i, kBatch - batch);
           if constexpr (kByScale) {
             const Float4 terms = message * g;
             const float dot = warp_sum<1, kTeam>((terms.lane[0] + terms.lane[1]) +
                                                  (terms.lane[2] + terms.lane[3]));
-            own_dot = slice.member == batch + i && sends[i] ? dot : own_dot;
+            own_dot = slice.member == batch + i && sends ? dot : own_dot;
           } else {
-            const float factor = __shfl_sync(kWholeWarp, scale, batch + i, kTeam);
-            sum = sends[i] ? sum + message * Vec4::splat(factor) : sum;
+            const float factor = __shfl_sync(kWholeWarp, own.scale, batch + i, kTeam);
+            sum = sends ? sum + message * Vec4::splat(factor) : sum;
           }
         }
       }
-      if (kByScale && has_edge) {
-        of_slices[slice.number * rows.edges + edge] = own_dot;
+      if (kByScale && own.neighbour >= 0) {
+        of_slices[slice.number * rows.edges + own.edge] = own_dot;
       }
     }
     if (!kByScale && slice.exists) {
@@ -179,9 +199,10 @@ void launch_slices(const TableForm& form, const EdgeRows& rows, const RowResults
   if (bytes <= device_limits().shared_bytes && rows.edges * kTaps > wanted * form.intervals) {
     const BlockShape shape{kSliceThreads, bytes};
     const int resident = resident_blocks(interpolate_filters<true, kByScale>, shape, context);
-    const int64_t rounds = ceil_div<int64_t>(wanted, kernel::max<int64_t>(resident / slices, 1));
-    launch(interpolate_filters<true, kByScale>, ceil_div(wanted, rounds) * slices, shape, context,
-           form, rows, results, of_slices);
+    // An SM that is short of a whole block's work still does better than an idle one.
+    const int64_t blocks = kernel::min(kernel::max<int64_t>(resident / slices, 1), 2 * wanted);
+    launch(interpolate_filters<true, kByScale>, blocks * slices, shape, context, form, rows,
+           results, of_slices);
   } else {
     launch(interpolate_filters<false, kByScale>, wanted * slices, kSliceThreads, context, form,
            rows, results, of_slices);
@@ -197,22 +218,25 @@ __global__ void find_intervals(const __grid_constant__ FindIntervalsParams p) {
   }
 }
 
-// A warp owns 128 channels of a unit of the edges by interval, with a sum for each tap.
+// A block owns 128 channels of a unit of the edges by interval, with a sum for each tap. Its warps
+// take turns at the edges.
 __global__ void __launch_bounds__(kThreads)
     sum_intervals(const __grid_constant__ TableGradientParams p,
                   const __grid_constant__ RowResults<float> results) {
   constexpr int kRows = 2 * kBatch;
   const TableForm& form = p.form;
-  const int64_t warp = thread_in_grid() / kWarpSize;
-  const auto slabs = ceil_div<int64_t>(form.channels, kWarpSize * kVec4);
-  const int64_t own = (warp % slabs * kWarpSize + lane_id()) * kVec4;
+  constexpr int kWarps = kThreads / kWarpSize;
+  constexpr int kTurn = 2 * kRows;
+  __shared__ Float4 of_warps[kWarps][kTaps][kWarpSize];
+  const auto slabs = static_cast<uint32_t>(ceil_div<int64_t>(form.channels, kSlab));
+  const int64_t own = int64_t{blockIdx.x % slabs} * kSlab + int64_t{lane_id()} * kVec4;
   const int64_t channel = own < form.channels ? own : 0;
-  const RowUnit unit = row_unit(p.by_interval, warp / slabs);
+  const RowUnit unit = row_unit(p.by_interval, blockIdx.x / slabs);
   Float4 sums[kTaps]{};
-  for (int64_t first = unit.begin; first < unit.end && unit.node < form.intervals;
-       first += kWarpSize) {
+  for (int64_t first = unit.begin + int64_t{warp_id()} * kTurn;
+       first < unit.end && unit.node < form.intervals; first += int64_t{kWarps} * kTurn) {
     // Each lane brings one edge. Those past the last repeat it, with a scale of 0.
-    const auto count = static_cast<int>(kernel::min<int64_t>(unit.end - first, kWarpSize));
+    const auto count = static_cast<int>(kernel::min<int64_t>(unit.end - first, kTurn));
     const int64_t edge = p.by_interval.edge(first + kernel::min(lane_id(), count - 1));
     const auto source = static_cast<int>(p.ends.source(edge));
     const auto target = static_cast<int>(p.ends.target(edge));
@@ -241,9 +265,16 @@ __global__ void __launch_bounds__(kThreads)
   }
 #pragma unroll
   for (int tap = 0; tap < kTaps; ++tap) {
-    if (own < form.channels) {
-      results.store(unit, tap * form.channels + channel, sums[tap]);
+    of_warps[warp_id()][tap][lane_id()] = sums[tap];
+  }
+  __syncthreads();
+  for (int tap = warp_id(); tap < kTaps && own < form.channels; tap += kWarps) {
+    Float4 sum{};
+#pragma unroll
+    for (const auto& of_warp : of_warps) {
+      sum = sum + of_warp[tap][lane_id()];
     }
+    results.store(unit, tap * form.channels + channel, sum);
   }
 }
 
@@ -289,10 +320,8 @@ void run(const TableGradientParams& params, const kernel::CudaContext& context) 
   const int64_t channels = params.form.channels;
   const RowResults<float> results(
       rows, kTaps * channels, context.scratch->take<float>(rows.nodes * kTaps * channels), context);
-  const int64_t warps =
-      (row_tiles(rows) + rows.nodes) * ceil_div<int64_t>(channels, kWarpSize * kVec4);
-  launch(sum_intervals, ceil_div<int64_t>(warps, kThreads / kWarpSize), kThreads, context, params,
-         results);
+  launch(sum_intervals, (row_tiles(rows) + rows.nodes) * ceil_div<int64_t>(channels, kSlab),
+         kThreads, context, params, results);
   results.add_parts(rows, context);
   launch(add_taps, ceil_div<int64_t>((params.form.intervals + kTaps - 1) * channels, kThreads),
          kThreads, context, results.out, params.form.intervals, channels, params.out);

@@ -8,7 +8,7 @@
 namespace offgrid::graph {
 namespace {
 
-constexpr int kWarps = 12;
+constexpr int kWarps = 8;  // more would spill registers
 constexpr int kGroupWarps = kMlpGroupRows / kMlpWarpRows;
 
 // A lane's two rows. One past the end repeats the last. Stored is the type of x, y and their
@@ -58,16 +58,28 @@ class LaneRows {
     }
   }
 
+  // A quad starts its rows' ends on their way, a line in each lane.
+  __device__ __forceinline__ void prefetch_ends(const FusedMlpParams& p) const {
+    const int line = thread_in_group() % (kWidth / 64) * 64;
+#pragma unroll
+    for (int half = 0; half < 2 && p.targets != nullptr; ++half) {
+      const bool of_source = thread_in_group() < 2;
+      kernel::prefetch(static_cast<const T*>(of_source ? p.sources : p.targets) +
+                       (int64_t{of_source ? sources[half] : targets[half]} * kWidth + line));
+    }
+  }
+
   // These are for rows in T that the lane may read back.
   __device__ __forceinline__ void keep(T* data, int chunk, int half, Vec8::Raw<T> values) const {
     if (exists[half]) {
       __stcg(reinterpret_cast<uint4*>(data + vector_at<kWidth>(rows[half], chunk)), values.word[0]);
     }
   }
-  [[nodiscard]] __device__ __forceinline__ Float8 kept(const T* data, int chunk, int half) const {
+  [[nodiscard]] __device__ __forceinline__ Vec8::Raw<T> kept(const T* data, int chunk,
+                                                             int half) const {
     const auto* vector =
         reinterpret_cast<const uint4*>(data + vector_at<kWidth>(rows[half], chunk));
-    return Vec8::widen<float, T>({{exists[half] ? __ldcg(vector) : uint4{}}});
+    return {{exists[half] ? __ldcg(vector) : uint4{}}};
   }
 
   // The compiler would otherwise hold parameters in registers from one tile to the next.
@@ -272,6 +284,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 1)
                        lane.keep(of_layer(layer), chunk, half, rounded_vector<T>(z));
                      }
                    });
+    LaneRows<T, Stored, kWidth>(p, first + stride, end).prefetch_ends(p);
     differentiate_norm(params, lane, tile, factors, sums + p.layers * kWidth);
 #pragma unroll 1
     for (int layer = p.layers - 1;; --layer) {
@@ -285,17 +298,18 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 1)
         tile.set_operand(chunk, half, gradient);
         tile.set(chunk, half, {});
       });
-      if (const void* dy = keep_in_register(params.dy); layer == 0 && p.adds_input) {
-        for_vectors<kWidth>(
-            [&](int chunk, int half) { tile.set(chunk, half, lane.load(dy, chunk, half)); });
-      }
-      tile.template multiply<true>(layer);
       if (layer == 0) {
         break;
       }
-      const auto pass_activation = [&](const T* kept, const auto& function) {
+      // These arrive while the tensor cores work.
+      const T* const plane_kept = p.is_silu ? of_layer(layer - 1) : plane(params.hidden, layer - 1);
+      Vec8::Raw<T> kept[kWidth / kChunk][2];
+      for_vectors<kWidth>(
+          [&](int chunk, int half) { kept[chunk][half] = lane.kept(plane_kept, chunk, half); });
+      tile.template multiply<true>(layer);
+      const auto pass_activation = [&](const auto& function) {
         for_vectors<kWidth>([&](int chunk, int half) {
-          const Float8 values = lane.kept(kept, chunk, half);
+          const Float8 values = Vec8::widen<float, T>(kept[chunk][half]);
           const Float8 gradient = tile.get(chunk, half);
           tile.set(chunk, half, Float8::generate([&](int e) {
                      return function(values.lane[e], gradient.lane[e]);
@@ -303,15 +317,19 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 1)
         });
       };
       if (p.is_silu) {
-        pass_activation(of_layer(layer - 1), [](float z, float gradient) {
+        pass_activation([](float z, float gradient) {
           return gradient * sigmoid(z) * (1 + z * (1 - sigmoid(z)));
         });
       } else {
-        pass_activation(plane(params.hidden, layer - 1), [](float activated, float gradient) {
-          return activated <= 0 ? 0 : gradient;
-        });
+        pass_activation(
+            [](float activated, float gradient) { return activated <= 0 ? 0 : gradient; });
       }
     }
+    if (const void* dy = keep_in_register(params.dy); p.adds_input) {
+      for_vectors<kWidth>(
+          [&](int chunk, int half) { tile.set(chunk, half, lane.load(dy, chunk, half)); });
+    }
+    tile.template multiply<true>(0);
     for_vectors<kWidth>(
         [&](int chunk, int half) { lane.store(params.dx, chunk, half, tile.get(chunk, half)); });
   }

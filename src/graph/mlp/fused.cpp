@@ -58,7 +58,7 @@ Tensor unfused_mlp(MlpCall call, const variable_list& in) {
 // go in chunks, which bounds the memory for the factors of the weights' gradients.
 variable_list fused_mlp_gradients(const MlpCall& call, const variable_list& in, const Tensor& dy,
                                   bool for_weights) {
-  constexpr int64_t kChunkRows = 126'720;  // whole rounds of the warps on 132 multiprocessors
+  constexpr int64_t kChunkRows = 135'168;  // whole rounds of the warps on 132 multiprocessors
   const FusedMlpParams params = describe_mlp(call, in);
   const at::ScalarType dtype = in[kWeights].scalar_type();
   const int64_t width = params.width;

@@ -55,6 +55,27 @@ __device__ __forceinline__ void measure(const ScanNearestParams<T>& p, int64_t f
   }
 }
 
+// The lanes' best points shut out most of their others.
+template <class T>
+__device__ __forceinline__ void offer_best_first(WarpTopK<T, true>& list,
+                                                 Ranked<T> (&points)[kPoints]) {
+#pragma unroll 1
+  for (int round = 0; round < kPoints; ++round) {
+#pragma unroll
+    for (int i = kPoints - 1; i > 0; --i) {
+      const Ranked<T> before = points[i - 1];
+      const bool swaps = points[i].is_nearer_than(before);
+      points[i - 1] = swaps ? points[i] : before;
+      points[i] = swaps ? before : points[i];
+    }
+    if (ballot(points[0].is_nearer_than(list.last())) == 0) {
+      return;
+    }
+    list.offer(points[0], true);
+    points[0] = list.nothing();
+  }
+}
+
 // What a warp keeps for each centre between its turns.
 template <class T>
 struct Progress {
@@ -99,12 +120,17 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
 #pragma unroll 1
       for (Progress<T>& centre : progress) {
         WarpTopK<T, true> list(centre.floor, length, centre.best[lane_id()]);
+        Ranked<T> points[kPoints];
 #pragma unroll
         for (int i = 0; i < kPoints; ++i) {
           const int row = first + kPoints * lane_id() + i;
-          list.offer({rank_of(sums[i].lane[0]), row}, row >= centre.begin && row < centre.end);
+          const Ranked<T> point{rank_of(sums[i].lane[0]), row};
+          points[i] = row >= centre.begin && row < centre.end && centre.floor.is_nearer_than(point)
+                          ? point
+                          : list.nothing();
           sums[i] = Centres<T>::generate([&](int c) { return sums[i].lane[(c + 1) % kCentres]; });
         }
+        offer_best_first(list, points);
         centre.best[lane_id()] = list.own();
       }
     }

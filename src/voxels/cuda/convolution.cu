@@ -117,8 +117,7 @@ class GroupSteps {
 };
 
 template <class Mma, int kColumns>
-__global__ void __launch_bounds__(kWarps* kWarpSize,
-                                  sizeof(typename Mma::Element) * kColumns == 2 * kChunk ? 5 : 0)
+__global__ void __launch_bounds__(kWarps* kWarpSize)
     sparse_conv_sm80(const __grid_constant__ ConvParams p, const typename Mma::Element* weights,
                      int slices) {
   using T = typename Mma::Element;

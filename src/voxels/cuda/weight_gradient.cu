@@ -93,15 +93,14 @@ __device__ __forceinline__ int list_pairs(const TableView& table, int j, int64_t
                                           Shared& shared) {
   int targets[kRounds];
   int sources[kRounds];
-  // Lane i looks at the mask of the warp's group in round i. Most groups lack most offsets.
-  const int64_t group = (first + lane_id() % kRounds * kThreads) / kGroupSlots + warp_id();
-  const uint32_t rounds = ballot((table.mask(group, j / kMaskBits) >> j % kMaskBits & 1U) != 0);
 #pragma unroll
   for (int i = 0; i < kRounds; ++i) {
-    const int64_t own = first + i * kThreads + thread_in_block();
-    const int64_t slot = own < end && (rounds >> i & 1U) != 0 ? own : table.slots;
-    sources[i] = table.source(j, slot);
+    const int64_t slot = first + i * kThreads + thread_in_block();
+    sources[i] = table.source(slot < end ? j : -1, slot);
     targets[i] = table.target(slot);
+    if (slot + kBatchSlots < end) {
+      table.prefetch_source(j, slot + kBatchSlots);
+    }
   }
 #pragma unroll
   for (int i = 0; i < kRounds; ++i) {
