@@ -5,6 +5,7 @@
 #include <array>
 #include <cmath>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include <ATen/ops/empty.h>
@@ -81,11 +82,9 @@ Header parse_header(const std::string& file, std::string text) {
   return header;
 }
 
-}  // namespace
-
-at::Tensor read_npy(const std::filesystem::path& path) {
+// Leaves the stream at the data.
+Header read_header(std::istream& stream, const std::filesystem::path& path) {
   const std::string file = path.string();
-  std::ifstream stream = open_for_reading(path, kMaxArrayGiB);
   std::string start(kMagic.size() + 2, ' ');
   read_exactly(stream, path, start.data(), start.size());
   TORCH_CHECK(start.starts_with(kMagic), file,
@@ -110,14 +109,20 @@ at::Tensor read_npy(const std::filesystem::path& path) {
       overflows || bytes > available ? ": is truncated" : ": has more than one array's data",
       ": its header gives ", header.dtype, " of shape ", at::IntArrayRef(header.shape), ", but ",
       available, " bytes follow");
+  return header;
+}
 
+// `fill` stores the bytes of an array with this header.
+at::Tensor array_of(Header header, const std::function<void(char* data, int64_t bytes)>& fill) {
   if (header.is_fortran) {
     std::ranges::reverse(header.shape);
   }
   const at::Tensor tensor = at::empty(header.shape, at::TensorOptions(header.dtype));
   auto* data = static_cast<char*>(tensor.mutable_data_ptr());
-  read_exactly(stream, path, data, bytes);
-  for (uint64_t i = 0; header.is_big_endian && i < bytes; i += element_bytes) {
+  const int64_t element_bytes = tensor.element_size();
+  const int64_t bytes = tensor.numel() * element_bytes;
+  fill(data, bytes);
+  for (int64_t i = 0; header.is_big_endian && i < bytes; i += element_bytes) {
     std::reverse(data + i, data + i + element_bytes);
   }
   std::vector<int64_t> axes(tensor.dim());
@@ -125,6 +130,39 @@ at::Tensor read_npy(const std::filesystem::path& path) {
     axes[axis] = header.is_fortran ? tensor.dim() - 1 - axis : axis;
   }
   return tensor.permute(axes).contiguous();
+}
+
+}  // namespace
+
+at::Tensor read_npy(const std::filesystem::path& path) {
+  std::ifstream stream = open_for_reading(path, kMaxArrayGiB);
+  return array_of(read_header(stream, path),
+                  [&](char* data, int64_t bytes) { read_exactly(stream, path, data, bytes); });
+}
+
+std::vector<int64_t> read_npy_shape(const std::filesystem::path& path) {
+  std::ifstream stream = open_for_reading(path, kMaxArrayGiB);
+  return read_header(stream, path).shape;
+}
+
+at::Tensor read_npy_rows(const std::filesystem::path& path, int64_t first, int64_t count) {
+  std::ifstream stream = open_for_reading(path, kMaxArrayGiB);
+  Header header = read_header(stream, path);
+  TORCH_CHECK(!header.shape.empty() && first >= 0 && count >= 0 && count <= header.shape[0] - first,
+              path.string(), ": has shape ", at::IntArrayRef(header.shape), ", and so not ", count,
+              " rows from row ", first);
+  const int64_t rows = std::exchange(header.shape[0], count);
+  const std::streamoff start = stream.tellg();
+  return array_of(header, [&](char* data, int64_t bytes) {
+    // In Fortran order, each entry of the other axes has a run of the rows to itself.
+    const int64_t run = header.is_fortran && count < rows
+                            ? count * static_cast<int64_t>(at::elementSize(header.dtype))
+                            : bytes;
+    for (int64_t done = 0; done < bytes; done += run) {
+      stream.seekg(start + (done / run * rows + first) * (run / count));
+      read_exactly(stream, path, data + done, run);
+    }
+  });
 }
 
 void write_npy(const std::filesystem::path& path, const at::Tensor& tensor) {

@@ -38,6 +38,18 @@ TEST_F(Npy, ReadsBigEndianFortranArrays) {
                              "\0\1\0\2\0\3\0\4\0\5\1\0"s);
   EXPECT_TRUE(holds(tensor, {1, 3, 5, 2, 4, 256}));
   EXPECT_TRUE(tensor.is_contiguous());
+  EXPECT_TRUE(holds(io::read_npy_rows(folder.path() / "a.npy", 1, 1), {2, 4, 256}));
+}
+
+TEST_F(Npy, ReadsSomeRows) {
+  const std::filesystem::path path = folder.path() / "a.npy";
+  const Tensor values = at::arange(30).view({5, 3, 2});
+  io::write_npy(path, values);
+  EXPECT_EQ(at::IntArrayRef(io::read_npy_shape(path)), values.sizes());
+  for (const auto& [first, count] : {std::pair(0, 5), {1, 3}, {4, 1}, {5, 0}}) {
+    EXPECT_TRUE(io::read_npy_rows(path, first, count).equal(values.narrow(0, first, count)));
+  }
+  EXPECT_TRUE(fails_with([&] { io::read_npy_rows(path, 4, 2); }, {"a.npy", "2 rows from row 4"}));
 }
 
 TEST_F(Npy, ExplainsBadFiles) {
