@@ -16,7 +16,7 @@ option(OFFGRID_EXAMPLES "Build the trainers and the benchmark" ${PROJECT_IS_TOP_
 option(OFFGRID_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(OFFGRID_PYTHON_TESTS "Test export from Python; libtorch must be a wheel" OFF)
 option(OFFGRID_INSTALL "Provide install rules and a CPack archive" ${PROJECT_IS_TOP_LEVEL})
-option(OFFGRID_NETCDF "Read NetCDF files, if netcdf-c is installed" ON)
+option(OFFGRID_NETCDF "Read and write NetCDF files, if netcdf-c is installed" ON)
 option(OFFGRID_LZF "Read compressed PCD files, if liblzf is installed" ON)
 option(OFFGRID_UNITY "Compile the host code of each folder together" ON)
 option(OFFGRID_CCACHE "Compile through ccache, if it is installed" ${PROJECT_IS_TOP_LEVEL})

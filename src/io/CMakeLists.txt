@@ -35,7 +35,9 @@ target_link_libraries(offgrid_io_clouds_host PRIVATE $<TARGET_NAME_IF_EXISTS:off
 
 if(TARGET offgrid_netcdf)
   offgrid_family(io_netcdf
-    HOST netcdf/file.cpp netcdf/netcdf.cpp netcdf/roles.cpp netcdf/time.cpp netcdf/values.cpp)
+    HOST
+      netcdf/calendar.cpp netcdf/file.cpp netcdf/layout.cpp netcdf/roles.cpp netcdf/series.cpp
+      netcdf/time.cpp netcdf/values.cpp netcdf/write.cpp)
   target_link_libraries(offgrid_io_netcdf_host PRIVATE offgrid_netcdf)
   # Nothing builds this. It tells the linter how the other choice compiles.
   add_library(offgrid_io_netcdf_absent OBJECT EXCLUDE_FROM_ALL netcdf/absent.cpp)

@@ -68,6 +68,16 @@ std::vector<std::string> names_ending_in(const std::filesystem::path& folder,
 
 void replace_file(const std::filesystem::path& path,
                   const std::function<void(std::ostream&)>& write) {
+  replace_path(path, [&](const std::filesystem::path& temporary) {
+    std::ofstream stream(temporary, std::ios::binary);
+    write(stream);
+    stream.close();
+    TORCH_CHECK(stream.good(), path.string(), ": cannot be written: ", system_reason());
+  });
+}
+
+void replace_path(const std::filesystem::path& path,
+                  const std::function<void(const std::filesystem::path&)>& write) {
   std::filesystem::path temporary = path;
   temporary += ".partial-" + std::to_string(std::random_device()());
   const auto clean_up = c10::make_scope_exit([&] {
@@ -75,12 +85,10 @@ void replace_file(const std::filesystem::path& path,
     std::filesystem::remove(temporary, already_renamed);
   });
 
-  std::ofstream stream(temporary, std::ios::binary);
-  TORCH_CHECK(stream.is_open(), path.string(), ": cannot be written: ", system_reason());
-  write(stream);
-  stream.close();
-  TORCH_CHECK(stream.good() && reaches_disk(temporary), path.string(),
+  TORCH_CHECK(std::ofstream(temporary).is_open(), path.string(),
               ": cannot be written: ", system_reason());
+  write(temporary);
+  TORCH_CHECK(reaches_disk(temporary), path.string(), ": cannot be written: ", system_reason());
   // The tensors have now been copied to the host, so the kernels that made them have finished.
   raise_device_fault();
   std::error_code error;

@@ -31,5 +31,8 @@ std::vector<std::string> names_ending_in(const std::filesystem::path& folder,
 // Calls `write` on a temporary file beside `path`, and renames that once it is on the disk.
 void replace_file(const std::filesystem::path& path,
                   const std::function<void(std::ostream&)>& write);
+// The same for a library that opens the file itself. It exists by then, and is empty.
+void replace_path(const std::filesystem::path& path,
+                  const std::function<void(const std::filesystem::path&)>& write);
 
 }  // namespace offgrid::io

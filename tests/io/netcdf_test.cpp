@@ -5,6 +5,7 @@
 
 #include "offgrid/io/npy.h"
 
+#include "support/process.h"
 #include "support/testing.h"
 
 namespace offgrid::test {
@@ -360,6 +361,121 @@ TEST_F(Netcdf, RefusesATruncatedFile) {
     std::filesystem::resize_file(path, std::filesystem::file_size(path) - 4);
     EXPECT_TRUE(refuses(path, format == "nc4" ? "NetCDF" : "is truncated")) << format;
   }
+}
+
+TEST_F(Netcdf, DatesItsEpoch) {
+  // The hours are those of the Python package cftime.
+  for (const auto& [date, calendar, hours] :
+       {std::tuple("1900-01-01 00:00:00.0", "gregorian", -613'608.0),
+        {"1970-1-2T06:30:00Z", "standard", 30.5},
+        {"1970-01-01 00:00:00 -06:00", "standard", 6},
+        {"1-1-1 00:00:0.0", "standard", -17'259'936},
+        {"0001-01-01", "proleptic_gregorian", -17'259'888},
+        {"1900-01-01", "julian", -613'632},
+        {"2000-03-01", "noleap", 264'216},
+        {"2000-03-01", "360_day", 260'640}}) {
+    EXPECT_EQ(
+        io::read_netcdf(at_times(c10::str("days since ", date), "0", "int", calendar)).epoch_hours,
+        hours)
+        << date;
+  }
+  EXPECT_FALSE(io::read_netcdf(at_times("days since the start", "0")).epoch_hours.has_value());
+}
+
+TEST_F(Netcdf, TakesTheTimeOfOneStepFromAScalar) {
+  const std::string scalars = R"(int time, valid_time; time:units = "days since 2000-01-01";
+                                 valid_time:units = "days since 2000-01-01";)";
+  EXPECT_TRUE(holds(io::read_netcdf(along({}, scalars, "time = 1; valid_time = 2;")).times, {48}));
+  EXPECT_TRUE(holds(io::read_netcdf(along({}, scalars, "time = 1;")).times, {24}));
+  EXPECT_FALSE(io::read_netcdf(along({}, scalars, "")).times.defined());
+}
+
+TEST_F(Netcdf, ReadsSomeStepsOfAFileInAnyOrder) {
+  const io::NetcdfSeries series({at_times("days since 2000-01-01", "3, 0, 4, 1, 2")});
+  EXPECT_TRUE(holds(series.read(1, 3), {3, 4, 0}));
+  EXPECT_TRUE(fails_with([&] { std::ignore = series.read(4, 2); }, {"2 steps from step 4"}));
+  std::ignore = at_times("days since 2000-01-01", "0, 1");
+  EXPECT_TRUE(fails_with([&] { std::ignore = series.read(0, 1); }, {"fields.nc", "has changed"}));
+}
+
+// Each value is its hour since 2000-01-01, plus 1000 in the variable v.
+io::GlobalFields hourly(const std::string& name, const std::vector<double>& hours, int day = 1) {
+  const Tensor times = at::tensor(hours, at::kDouble);
+  return {.values = (times + (name == "v" ? 1000 : 0)).view({-1, 1, 1, 1}).expand({-1, 1, 2, 1}),
+          .names = {name},
+          .units = {"m/s"},
+          .latitudes = at::tensor({45.0, -45.0}),
+          .longitudes = at::tensor({0.0}),
+          .times = times - 24 * (day - 1),
+          .time_units = c10::str("hours since 2000-01-0", day)};
+}
+
+TEST_F(Netcdf, JoinsFilesByTimeAndByChannel) {
+  const auto joined = [&](const std::vector<io::GlobalFields>& files,
+                          const std::vector<std::string>& variables = {}) {
+    std::vector<std::filesystem::path> paths;
+    for (const io::GlobalFields& fields : files) {
+      io::write_netcdf(paths.emplace_back(folder.path() / c10::str(paths.size(), ".nc")), fields);
+    }
+    return io::NetcdfSeries(paths, variables);
+  };
+  const io::GlobalFields early = hourly("u", {0, 12});
+  io::GlobalFields late = hourly("u", {6, 30}, 2);
+  const io::GlobalFields other = hourly("v", {0, 6, 12, 30}, 3);
+  const io::NetcdfSeries series = joined({late, other, early});
+  EXPECT_TRUE(holds(series.header().steps, {0, 1, 2, 5}));
+  EXPECT_TRUE(holds(series.header().times, {-24, -18, -12, 6}));
+  EXPECT_TRUE(holds(series.read(1, 3).select(2, 0), {6, 1006, 12, 1012, 30, 1030}));
+  EXPECT_TRUE(holds(joined({early, other}, {"v"}).read(3, 1), {1030, 1030}));
+
+  // A file without time holds for all of them.
+  const std::filesystem::path constant = make(
+      "dimensions: lat = 2; lon = 1; variables: float lat(lat), lon(lon), land(lat, lon); "
+      "data: lat = 45, -45; lon = 0; land = 1, 0;");
+  EXPECT_TRUE(holds(io::NetcdfSeries({constant, folder.path() / "0.nc"}).read(0, 2),
+                    {1, 0, 0, 0, 1, 0, 12, 12}));
+  EXPECT_TRUE(fails_with([&] { std::ignore = io::NetcdfSeries({constant, constant}); },
+                         {"no time coordinate"}));
+
+  const auto refused = [&](const io::GlobalFields& second, const std::string& cause) {
+    return fails_with([&] { joined({early, second}); }, {"1.nc", cause});
+  };
+  EXPECT_TRUE(refused(other, "at 6 hours since 2000-01-01, but no file has 'u' then"));
+  EXPECT_TRUE(refused(hourly("u", {12}, 2), "has 'u' at 12 hours since 2000-01-01, and so has"));
+  EXPECT_TRUE(fails_with([&] { joined({early, late}, {"w"}); }, {"has the field 'w'"}));
+  late.calendar = "noleap";
+  EXPECT_TRUE(refused(late, "has the calendar 'noleap'"));
+  late.longitudes += 1;
+  EXPECT_TRUE(refused(late, "has other longitudes"));
+  late.units = {"kt"};
+  EXPECT_TRUE(refused(late, "in the units 'kt'"));
+}
+
+TEST_F(Netcdf, ReadsWhatItWrites) {
+  io::GlobalFields fields = io::read_netcdf(
+      along({{"level", 2}, {"time", 2}, {"band", 2}},
+            R"(float level(level); level:units = "hPa"; string band(band); int time(time);
+               time:units = "days since 2000-01-01"; time:calendar = "360_day"; v:units = "K";
+               v:long_name = "a <b>";)",
+            R"(level = 850, 0.995; band = "x,y", "a"; time = 1, 2;)"));
+  fields.values[1][2] = kNan;
+  const std::filesystem::path path = folder.path() / "copy.nc";
+  io::write_netcdf(path, fields, {.reference_time = 0});
+  const io::GlobalFields copy = io::read_netcdf(path);
+  EXPECT_TRUE(close(copy.values, fields.values, 0, 0));
+  EXPECT_TRUE(holds(copy.times, {24, 48}));
+  EXPECT_EQ(std::tie(copy.names, copy.units, copy.time_units, copy.calendar),
+            std::tie(fields.names, fields.units, fields.time_units, fields.calendar));
+  EXPECT_EQ(copy.origins[0].attributes.at("long_name"), "a <b>");
+  EXPECT_EQ(copy.origins[0].levels[1].attributes.at("units"), "hPa");
+
+  const std::string whole = read_all(path);
+  const auto flat = [](int64_t /*step*/) { return at::ones({4}); };
+  EXPECT_TRUE(
+      fails_with([&] { io::write_netcdf(path, fields, {.values_at = flat}); }, {"[4, 1, 1]"}));
+  EXPECT_TRUE(
+      fails_with([&] { io::write_netcdf(path, hourly("a/b", {0})); }, {"copy.nc", "'a/b'"}));
+  EXPECT_EQ(read_all(path), whole);
 }
 
 TEST_F(Netcdf, ReadsEra5) {

@@ -20,16 +20,16 @@ namespace {
 
 using Name = std::array<char, NC_MAX_NAME + 1>;
 
-std::mutex& library_mutex() {
-  static std::mutex mutex;
-  return mutex;
-}
-
 double in_words(double bytes) { return 4 * std::ceil(bytes / 4); }
 
 double text_bytes(std::string_view text) { return in_words(static_cast<double>(text.size())); }
 
 }  // namespace
+
+std::mutex& netcdf_mutex() {
+  static std::mutex mutex;
+  return mutex;
+}
 
 bool NetcdfFile::Variable::is_numeric() const { return type != NC_CHAR && type < NC_STRING; }
 
@@ -38,13 +38,13 @@ bool NetcdfFile::Variable::is_list_of_strings() const {
          (type == NC_CHAR && dimensions.size() == 2);
 }
 
-NetcdfFile::Handle::Handle() { library_mutex().lock(); }
+NetcdfFile::Handle::Handle() { netcdf_mutex().lock(); }
 
 NetcdfFile::Handle::~Handle() {
   if (id >= 0) {
     nc_close(id);
   }
-  library_mutex().unlock();
+  netcdf_mutex().unlock();
 }
 
 NetcdfFile::NetcdfFile(const std::filesystem::path& path) : name_(path.string()) {

@@ -3,10 +3,14 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <mutex>
 #include <string>
 #include <vector>
 
 namespace offgrid::io {
+
+// netcdf-c is not thread-safe. A NetcdfFile holds this for as long as it lives.
+std::mutex& netcdf_mutex();
 
 class NetcdfFile {
  public:
@@ -63,7 +67,7 @@ class NetcdfFile {
   [[nodiscard]] std::vector<std::string> read_strings(const Variable& variable) const;
 
  private:
-  // Closes the file, and lets the next one open: netcdf-c is not thread-safe.
+  // Closes the file, and lets the next one open.
   struct Handle {
     Handle();
     ~Handle();

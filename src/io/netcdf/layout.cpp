@@ -1,5 +1,4 @@
-// Chooses a file's fields, and lays out their axes in our order.
-#include "offgrid/io/netcdf.h"
+#include "io/netcdf/layout.h"
 
 #include <algorithm>
 #include <array>
@@ -16,8 +15,7 @@
 #include <unistd.h>
 
 #include "io/netcdf/roles.h"
-#include "io/netcdf/time.h"
-#include "io/netcdf/values.h"
+#include "io/text.h"
 
 namespace offgrid::io {
 namespace {
@@ -50,7 +48,7 @@ std::vector<int64_t> offsets_along(const Order& order, size_t length, int64_t st
 }
 
 std::vector<Variable> choose_fields(const NetcdfFile& file, const AxisRoles& roles,
-                                    const std::vector<std::string>& names) {
+                                    const std::vector<std::string>& names, bool may_lack) {
   std::vector<Variable> fields = file.variables();
   std::erase_if(fields, [&](const Variable& variable) { return !roles.is_field(variable); });
   TORCH_CHECK(!fields.empty(), file.name(),
@@ -62,9 +60,11 @@ std::vector<Variable> choose_fields(const NetcdfFile& file, const AxisRoles& rol
   std::vector<Variable> chosen;
   for (const std::string& name : names) {
     const auto found = std::ranges::find(fields, name, &Variable::name);
-    TORCH_CHECK(found != fields.end(), file.name(), ": has no field '", name, "'; its fields are ",
-                known);
-    chosen.push_back(*found);
+    TORCH_CHECK(found != fields.end() || may_lack, file.name(), ": has no field '", name,
+                "'; its fields are ", known);
+    if (found != fields.end()) {
+      chosen.push_back(*found);
+    }
   }
   return names.empty() ? fields : chosen;
 }
@@ -169,12 +169,25 @@ LevelAxis read_levels(const NetcdfFile& file, const Variable* coordinate, size_t
   return levels;
 }
 
+// Those that still hold for a forecast of the variable.
+TextAttributes description_of(const NetcdfFile& file, const Variable& variable, bool is_axis) {
+  TextAttributes attributes{{"long_name", ""}, {"standard_name", ""}};
+  if (is_axis) {
+    attributes.insert({{"units", ""}, {"positive", ""}, {"axis", ""}});
+  }
+  for (auto& [name, text] : attributes) {
+    text = file.text(variable, name.c_str());
+  }
+  std::erase_if(attributes, [](const auto& attribute) { return attribute.second.empty(); });
+  return attributes;
+}
+
 // Appends the field's channels to `result`, and fills in its level axes in `placement`.
 void add_channels(const NetcdfFile& file, const AxisRoles& roles, const Variable& field,
                   std::vector<size_t> axes, int64_t plane, Placement& placement,
                   GlobalFields& result) {
   struct Channel {
-    std::string levels;
+    ChannelOrigin origin;
     int64_t stored = 0;
   };
   const std::vector<size_t> shape = file.shape(field);
@@ -186,7 +199,9 @@ void add_channels(const NetcdfFile& file, const AxisRoles& roles, const Variable
   // By name, so that the order of several level axes in the file does not matter.
   std::ranges::stable_sort(
       axes, {}, [&](size_t axis) { return file.dimension(field.dimensions[axis]).name; });
-  std::vector<Channel> channels(1);
+  std::vector<Channel> channels{
+      {.origin = {.variable = field.name,
+                  .attributes = description_of(file, field, /*is_axis=*/false)}}};
   for (const size_t axis : axes) {
     const Variable* coordinate = roles.coordinate(field.dimensions[axis]);
     if (coordinate == nullptr && shape[axis] == 1) {
@@ -195,63 +210,74 @@ void add_channels(const NetcdfFile& file, const AxisRoles& roles, const Variable
     const LevelAxis levels = read_levels(file, coordinate, shape[axis]);
     count /= static_cast<int64_t>(shape[axis]);
     placement[axis] = offsets_along(levels.order, shape[axis], count * plane);
+    ChannelOrigin::Level level{.axis = file.dimension(field.dimensions[axis]).name};
+    if (coordinate != nullptr) {
+      level.is_number = coordinate->is_numeric();
+      level.attributes = description_of(file, *coordinate, /*is_axis=*/true);
+    }
     for (const Channel& outer : std::exchange(channels, {})) {
       for (size_t i = 0; i < shape[axis]; ++i) {
-        channels.push_back(
-            {.levels = outer.levels + (outer.levels.empty() ? "[" : ",") + levels.labels[i],
-             .stored =
-                 outer.stored + static_cast<int64_t>(levels.order[i]) * stored_strides[axis]});
+        Channel& channel = channels.emplace_back(outer);
+        level.label = levels.labels[i];
+        channel.origin.levels.push_back(level);
+        channel.stored += static_cast<int64_t>(levels.order[i]) * stored_strides[axis];
       }
     }
   }
   for (const Channel& channel : channels) {
-    result.names.push_back(field.name + channel.levels + (channel.levels.empty() ? "" : "]"));
+    result.names.push_back(channel.origin.name());
+    result.origins.push_back(channel.origin);
     result.stored_levels.push_back(channel.stored);
   }
   result.units.resize(result.names.size(), file.text(field, "units"));
 }
 
-// Sets the result's times and steps.
-Order read_steps(const NetcdfFile& file, const AxisRoles& roles, std::optional<int> dimension,
-                 GlobalFields& result) {
-  if (const Variable* coordinate = dimension.has_value() ? roles.coordinate(*dimension) : nullptr) {
-    const Times times = read_times(file, *coordinate);
-    result.times = at::tensor(times.values, at::kDouble);
-    result.time_units = times.units;
-    result.steps = at::tensor(times.steps, at::kLong);
-    return times.stored;
+// What is left of a time axis when one step is picked from it. A forecast has the time of its start
+// too, which is not the one that its fields hold for.
+const Variable* scalar_time(const NetcdfFile& file) {
+  const Variable* found = nullptr;
+  for (const Variable& variable : file.variables()) {
+    if (variable.dimensions.empty() && variable.is_numeric() &&
+        lower_case(file.text(variable, "units")).find(" since ") != std::string::npos &&
+        has_value(file, variable)) {
+      const std::string standard_name = file.text(variable, "standard_name");
+      if (variable.name == "valid_time" || standard_name == "time") {
+        return &variable;
+      }
+      found = variable.name == "time" && standard_name.empty() ? &variable : found;
+    }
   }
-  result.steps =
-      at::arange(dimension.has_value() ? file.dimension(*dimension).length : 1, at::kLong);
-  return as_stored(result.steps.numel());
-}
-
-// Linux grants more memory than it has, and ends the process when that is written to.
-void check_fits_memory(const NetcdfFile& file, double values) {
-  const double needed = values * sizeof(float);
-  const double memory =
-      static_cast<double>(sysconf(_SC_PHYS_PAGES)) * static_cast<double>(sysconf(_SC_PAGESIZE));
-  TORCH_CHECK(needed <= memory, file.name(), ": its fields would take ", std::ceil(needed / 0x1p30),
-              " GiB, and this machine has ", std::floor(memory / 0x1p30),
-              "; choose fewer variables, or split the file");
+  return found;
 }
 
 }  // namespace
 
-bool has_netcdf() { return true; }
+void check_fits_memory(const std::string& file, double values) {
+  const double needed = values * sizeof(float);
+  const double memory =
+      static_cast<double>(sysconf(_SC_PHYS_PAGES)) * static_cast<double>(sysconf(_SC_PAGESIZE));
+  TORCH_CHECK(needed <= memory, file, ": its fields would take ", std::ceil(needed / 0x1p30),
+              " GiB, and this machine has ", std::floor(memory / 0x1p30),
+              "; choose fewer variables, or read fewer steps at a time");
+}
 
-GlobalFields read_netcdf(const std::filesystem::path& path,
-                         const std::vector<std::string>& variables) {
+FieldLayout::FieldLayout(const std::filesystem::path& path,
+                         const std::vector<std::string>& variables, bool may_lack)
+    : name(path.string()) {
   const NetcdfFile file(path);
+  written_ = std::filesystem::last_write_time(path);
   const AxisRoles roles(file);
-  const std::vector<Variable> fields = choose_fields(file, roles, variables);
+  const std::vector<Variable> fields = choose_fields(file, roles, variables, may_lack);
+  if (fields.empty()) {
+    return;
+  }
   check_written(file, fields);
 
   std::vector<FieldAxes> axes;
   std::optional<int> time;
   std::optional<std::pair<int, int>> grid;
-  double values_in_time = 0;
-  double constant_values = 0;
+  int64_t steps = 1;
+  double step_values = 0;
   for (const Variable& field : fields) {
     const FieldAxes& own = axes.emplace_back(axes_of(file, roles, field));
     const std::pair own_grid(field.dimensions[own.latitude], field.dimensions[own.longitude]);
@@ -264,51 +290,77 @@ GlobalFields read_netcdf(const std::filesystem::path& path,
           time.value_or(own_time) == own_time, file.name(), ": '", field.name,
           "' has another time axis than the fields before it; choose variables that share one");
       time = own_time;
+      steps = file.dimension(own_time).length;
     }
-    (own.time.has_value() ? values_in_time : constant_values) += file.value_count(field);
+    step_values += file.value_count(field) / static_cast<double>(own.time.has_value() ? steps : 1);
   }
-  const int64_t steps = time.has_value() ? file.dimension(*time).length : 1;
-  check_fits_memory(file, values_in_time + constant_values * static_cast<double>(steps));
+  // The lists of times take about as much as 16 values a step.
+  check_fits_memory(name, step_values + 16 * static_cast<double>(steps));
 
   const auto first_coordinate = [&](size_t axis) {
     return *roles.coordinate(fields[0].dimensions[axis]);
   };
   const GridAxis rows = read_latitudes(file, first_coordinate(axes[0].latitude));
   const GridAxis columns = read_longitudes(file, first_coordinate(axes[0].longitude));
-  const int64_t nlat = std::ssize(rows.order);
   const int64_t nlon = std::ssize(columns.order);
-  GlobalFields result{.latitudes = at::tensor(rows.degrees, at::kDouble),
-                      .longitudes = at::tensor(columns.degrees, at::kDouble)};
-  const Order step_order = read_steps(file, roles, time, result);
-
-  std::vector<Placement> placements;
-  std::vector<int64_t> first_channels{0};
-  for (size_t i = 0; i < fields.size(); ++i) {
-    // Axes of length 1 stay at offset 0.
-    Placement& placement =
-        placements.emplace_back(fields[i].dimensions.size(), std::vector<int64_t>{0});
-    add_channels(file, roles, fields[i], axes[i].levels, nlat * nlon, placement, result);
-    first_channels.push_back(std::ssize(result.names));
+  header.latitudes = at::tensor(rows.degrees, at::kDouble);
+  header.longitudes = at::tensor(columns.degrees, at::kDouble);
+  if (const Variable* coordinate = time.has_value() ? roles.coordinate(*time) : scalar_time(file)) {
+    times = read_times(file, *coordinate);
+    set_times(header, times);
+  } else {
+    times.stored = as_stored(steps);
+    header.steps = at::arange(steps, at::kLong);
   }
-  result.values = at::empty({steps, std::ssize(result.names), nlat, nlon}, at::kFloat);
+
   for (size_t i = 0; i < fields.size(); ++i) {
-    const auto lay_out = [&](size_t axis, const Order& order, int64_t stride) {
-      placements[i][axis] = offsets_along(order, file.shape(fields[i])[axis], stride);
-    };
-    lay_out(axes[i].latitude, rows.order, nlon);
-    lay_out(axes[i].longitude, columns.order, 1);
-    const std::optional<size_t> time_axis = axes[i].time;
-    if (time_axis.has_value()) {
-      lay_out(*time_axis, step_order, std::ssize(result.names) * nlat * nlon);
+    const std::vector<size_t> shape = file.shape(fields[i]);
+    // Axes of length 1 stay at offset 0.
+    Placement placement(shape.size(), std::vector<int64_t>{0});
+    const int64_t first_channel = std::ssize(header.names);
+    add_channels(file, roles, fields[i], axes[i].levels, std::ssize(rows.order) * nlon, placement,
+                 header);
+    placement[axes[i].latitude] = offsets_along(rows.order, shape[axes[i].latitude], nlon);
+    placement[axes[i].longitude] = offsets_along(columns.order, shape[axes[i].longitude], 1);
+    fields_.push_back({.variable = fields[i],
+                       .shape = shape,
+                       .time_axis = axes[i].time,
+                       .placement = std::move(placement),
+                       .first_channel = first_channel,
+                       .channels = std::ssize(header.names) - first_channel});
+  }
+}
+
+at::Tensor FieldLayout::read(int64_t first, int64_t count) const {
+  const int64_t nlat = header.latitudes.numel();
+  const int64_t nlon = header.longitudes.numel();
+  const int64_t step_values = std::ssize(header.names) * nlat * nlon;
+  check_fits_memory(name, static_cast<double>(step_values) * static_cast<double>(count));
+  const NetcdfFile file(name);
+  const auto is_unchanged = [&](const Field& field) {
+    const auto now = std::ranges::find(file.variables(), field.variable.name, &Variable::name);
+    return now != file.variables().end() && now->id == field.variable.id &&
+           now->type == field.variable.type && now->dimensions == field.variable.dimensions &&
+           file.shape(*now) == field.shape;
+  };
+  TORCH_CHECK(std::filesystem::last_write_time(name) == written_ &&
+                  std::ranges::all_of(fields_, is_unchanged),
+              name, ": has changed since it was first opened");
+
+  at::Tensor values = at::empty({count, std::ssize(header.names), nlat, nlon}, at::kFloat);
+  const Order steps(times.stored.begin() + first, times.stored.begin() + first + count);
+  for (const Field& field : fields_) {
+    Placement placement = field.placement;
+    if (field.time_axis.has_value()) {
+      placement[*field.time_axis] = offsets_along(steps, times.stored.size(), step_values);
     }
-    const at::Tensor channels = result.values.slice(1, first_channels[i], first_channels[i + 1]);
-    read_field(file, fields[i], std::exchange(placements[i], {}),
-               channels.mutable_data_ptr<float>());
-    if (!time_axis.has_value()) {
+    const at::Tensor channels = values.narrow(1, field.first_channel, field.channels);
+    read_field(file, field.variable, placement, channels.mutable_data_ptr<float>());
+    if (!field.time_axis.has_value()) {
       channels.slice(0, 1).copy_(channels[0]);
     }
   }
-  return result;
+  return values;
 }
 
 }  // namespace offgrid::io

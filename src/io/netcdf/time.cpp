@@ -1,15 +1,16 @@
 #include "io/netcdf/time.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <limits>
 #include <map>
 #include <numeric>
 
+#include <ATen/ops/tensor.h>
 #include <c10/util/Exception.h>
 #include <netcdf.h>
 
+#include "io/netcdf/calendar.h"
 #include "io/netcdf/values.h"
 #include "io/text.h"
 
@@ -22,19 +23,8 @@ using Counts = std::vector<int64_t>;
 constexpr int kMaxTicks = 3600;  // in the shortest interval
 constexpr const char* kDateUnits = "hours since 1970-01-01";
 
-double days_in_year(const std::string& calendar) {
-  if (calendar == "360_day") {
-    return 360;
-  }
-  if (calendar == "noleap" || calendar == "365_day") {
-    return 365;
-  }
-  return calendar == "all_leap" || calendar == "366_day" ? 366 : 365.2425;
-}
-
 // In kDateUnits, from YYYYMM, YYYYDDD, or YYYYMMDD with any of hh, mm and ss after it.
 std::optional<double> hours_of_date(std::string digits, double year_days) {
-  namespace chrono = std::chrono;
   const bool has_day_of_year = digits.size() == 7;
   if (digits.size() < 6 || digits.size() > 14 || (digits.size() % 2 == 1 && !has_day_of_year)) {
     return std::nullopt;
@@ -48,19 +38,8 @@ std::optional<double> hours_of_date(std::string digits, double year_days) {
       part(8) > 24 || part(10) > 59 || part(12) > 59 || day_of_year < 1 || day_of_year > 366) {
     return std::nullopt;
   }
-  const auto days_to = [](int y, int month) {
-    return static_cast<double>(
-        chrono::sys_days(chrono::year(y) / month / 1).time_since_epoch().count());
-  };
-  double days = days_to(year, part(4));
-  // In a model's calendar, all years are alike.
-  if (year_days == std::floor(year_days)) {
-    const int like = year_days == 366 ? 1972 : 1970;
-    days = (year - 1970) * year_days +
-           (year_days == 360 ? 30 * (part(4) - 1) : days_to(like, part(4)) - days_to(like, 1));
-  }
-  return 24 * (days + part(6) - 1 + day_of_year - 1) + part(8) + part(10) / 60.0 +
-         part(12) / 3600.0;
+  return 24 * (days_to_month(year, part(4), year_days) + part(6) - 1 + day_of_year - 1) + part(8) +
+         part(10) / 60.0 + part(12) / 3600.0;
 }
 
 // Numbers such as 19790101, where a fraction is one of a day. None unless all are dates.
@@ -236,8 +215,8 @@ std::optional<double> seconds_in(std::string_view unit) {
 
 Times read_times(const NetcdfFile& file, const NetcdfFile::Variable& coordinate) {
   const std::string where = file.name() + ": the time coordinate '" + coordinate.name + "'";
-  const double year_days = days_in_year(lower_case(file.text(coordinate, "calendar")));
-  const Reading reading = read_in_hours(file, coordinate, year_days);
+  const std::string calendar = lower_case(file.text(coordinate, "calendar"));
+  const Reading reading = read_in_hours(file, coordinate, days_in_year(calendar));
   // Sorting would put the January that follows a December before it.
   TORCH_CHECK(
       reading.unit_days > 0 || lower_case(reading.units).find(" since ") != std::string::npos ||
@@ -245,7 +224,11 @@ Times read_times(const NetcdfFile& file, const NetcdfFile::Variable& coordinate)
           std::ranges::is_sorted(reading.values, std::greater()),
       where, " rises and falls, and has no units such as 'days since 1979-01-01' to order it by");
 
-  Times times{.units = reading.units, .stored = std::vector<size_t>(reading.values.size())};
+  Times times{.units = reading.units,
+              .calendar = calendar,
+              .unit_days = reading.unit_days,
+              .rounding = reading.rounding,
+              .stored = std::vector<size_t>(reading.values.size())};
   std::iota(times.stored.begin(), times.stored.end(), 0);
   std::ranges::stable_sort(times.stored, {}, [&](size_t i) { return reading.values[i]; });
   for (const size_t i : times.stored) {
@@ -258,8 +241,17 @@ Times read_times(const NetcdfFile& file, const NetcdfFile::Variable& coordinate)
                 " has the same time at index ", times.stored[i - 1], " and at index ",
                 times.stored[i], "; keep one of them");
   }
-  times.steps = steps_of(times.values, reading.rounding, reading.unit_days, year_days);
   return times;
+}
+
+void set_times(GlobalFields& fields, const Times& times) {
+  fields.times = at::tensor(times.values, at::kDouble);
+  fields.time_units = times.units;
+  fields.steps = at::tensor(
+      steps_of(times.values, times.rounding, times.unit_days, days_in_year(times.calendar)),
+      at::kLong);
+  fields.calendar = times.calendar;
+  fields.epoch_hours = epoch_of(times.units, times.calendar);
 }
 
 }  // namespace offgrid::io

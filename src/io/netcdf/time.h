@@ -7,6 +7,8 @@
 #include <string_view>
 #include <vector>
 
+#include "offgrid/io/netcdf.h"
+
 #include "io/netcdf/file.h"
 
 namespace offgrid::io {
@@ -17,11 +19,16 @@ std::optional<double> seconds_in(std::string_view unit);
 struct Times {
   std::vector<double> values;  // strictly rising
   std::string units;
-  std::vector<int64_t> steps;  // as in GlobalFields
+  std::string calendar;
+  double unit_days = 0;        // if known
+  double rounding = 0;         // what the stored type can add to an interval
   std::vector<size_t> stored;  // each one's index in the file
 };
 
 // Throws if a time is missing or repeated, or if their order cannot be known.
 Times read_times(const NetcdfFile& file, const NetcdfFile::Variable& coordinate);
+
+// Sets all that `fields` says about time.
+void set_times(GlobalFields& fields, const Times& times);
 
 }  // namespace offgrid::io

@@ -171,21 +171,33 @@ void for_each_part(const Slab& whole, const Sizes& shape, const Visit& visit) {
 // Slabs follow the chunks, so that each is decompressed once. A chunk that is larger than a slab
 // stays in the library's cache until all of it is read.
 template <class Visit>
-void for_each_slab(const NetcdfFile& file, const Variable& variable, const Visit& visit) {
-  const Sizes shape = file.shape(variable);
+void for_each_slab(const NetcdfFile& file, const Variable& variable, const Slab& whole,
+                   const Visit& visit) {
+  const Sizes& shape = whole.count;
   const Sizes chunk = file.chunk_shape(variable);
   const Sizes ones(shape.size(), 1);
   if (!chunk.empty()) {
     file.set_chunk_cache(variable,
                          product(chunk) * static_cast<size_t>(file.type_bytes(variable.type)));
   }
-  for_each_part({.start = Sizes(shape.size()), .count = shape},
-                slab_shape(chunk.empty() ? ones : chunk, shape), [&](const Slab& chunks) {
-                  for_each_part(chunks, slab_shape(ones, chunks.count), visit);
-                });
+  for_each_part(whole, slab_shape(chunk.empty() ? ones : chunk, shape), [&](const Slab& chunks) {
+    for_each_part(chunks, slab_shape(ones, chunks.count), visit);
+  });
   if (!chunk.empty()) {
     file.set_chunk_cache(variable, 0);
   }
+}
+
+// The least slab that holds all that is not dropped.
+Slab kept_part(const Placement& placement) {
+  const auto is_kept = [](int64_t offset) { return offset != kDropped; };
+  Slab slab;
+  for (const std::vector<int64_t>& offsets : placement) {
+    const auto first = std::ranges::find_if(offsets, is_kept);
+    slab.start.push_back(first - offsets.begin());
+    slab.count.push_back(std::find_if(offsets.rbegin(), offsets.rend(), is_kept).base() - first);
+  }
+  return slab;
 }
 
 template <class Stored, class Result>
@@ -221,7 +233,7 @@ void read_values(const NetcdfFile& file, const Variable& variable, bool has_vali
     }
     file.read_fill_value(variable, &fill);
     std::vector<Stored> stored;
-    for_each_slab(file, variable, [&](const Slab& slab) {
+    for_each_slab(file, variable, kept_part(placement), [&](const Slab& slab) {
       // In a file written with filling off, the library skips what was never written.
       stored.assign(product(slab.count), fill);
       file.read(variable, slab, stored.data());
@@ -269,7 +281,7 @@ void read_field(const NetcdfFile& file, const Variable& variable, const Placemen
 
 std::vector<double> read_coordinate(const NetcdfFile& file, const Variable& variable) {
   check_written(file, {variable});
-  std::vector<double> values(file.shape(variable).front());
+  std::vector<double> values(variable.dimensions.empty() ? 1 : file.shape(variable).front());
   Placement in_order{std::vector<int64_t>(values.size())};
   std::iota(in_order[0].begin(), in_order[0].end(), 0);
   // A coordinate has no missing values, so a range that excludes some is left from an earlier file.
@@ -277,6 +289,12 @@ std::vector<double> read_coordinate(const NetcdfFile& file, const Variable& vari
   TORCH_CHECK(std::ranges::none_of(values, [](double value) { return std::isnan(value); }),
               file.name(), ": the coordinate '", variable.name, "' has missing values");
   return values;
+}
+
+bool has_value(const NetcdfFile& file, const Variable& scalar) {
+  double value = 0;
+  read_values(file, scalar, /*has_valid_range=*/false, {{0}}, &value);
+  return !std::isnan(value);
 }
 
 std::vector<std::string> read_labels(const NetcdfFile& file, const Variable& variable) {

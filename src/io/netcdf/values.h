@@ -23,7 +23,11 @@ void check_written(const NetcdfFile& file, const std::vector<NetcdfFile::Variabl
 void read_field(const NetcdfFile& file, const NetcdfFile::Variable& variable,
                 const Placement& placement, float* result);
 
-// Both are for a variable with one entry for each index of a dimension. A missing number throws.
+// Whether a numeric scalar is not missing.
+bool has_value(const NetcdfFile& file, const NetcdfFile::Variable& scalar);
+
+// Both are for a variable with one entry for each index of a dimension, and the first also
+// for a scalar. A missing number throws.
 std::vector<double> read_coordinate(const NetcdfFile& file, const NetcdfFile::Variable& variable);
 std::vector<std::string> read_labels(const NetcdfFile& file, const NetcdfFile::Variable& variable);
 
