@@ -43,14 +43,20 @@ bool is_metrics(const fs::path& file) {
          (!std::getline(std::ifstream(file), header) || header == History::kCsvHeader);
 }
 
-// A model names its picture. In offgrid 0.1, the kind of model did.
-fs::path picture_of(Metadata model) {
+// A model names its pictures. In offgrid 0.1, the kind of model did.
+std::vector<fs::path> pictures_of(Metadata model) {
   const Metadata of_kind{{"character_encoder", "blocks.svg"},
                          {"pointnet2_segmenter", "scene.ply"},
                          {"spherical_unet", "forecast.png"}};
   const auto usual = of_kind.find(model["model"]);
-  return !model.contains("run") && usual != of_kind.end() ? fs::path(usual->second)
-                                                          : fs::path(model["picture"]).filename();
+  if (!model.contains("run") && usual != of_kind.end()) {
+    return {usual->second};
+  }
+  std::vector<fs::path> names;
+  while (model.contains(RunFolder::picture_key(names.size()))) {
+    names.push_back(fs::path(model[RunFolder::picture_key(names.size())]).filename());
+  }
+  return names;
 }
 
 // What a kill left of a write that never ended. The file that it was to replace is whole.
@@ -104,6 +110,10 @@ bool RunFolder::is_model(const fs::path& file) {
          metadata.contains("config");
 }
 
+std::string RunFolder::picture_key(size_t number) {
+  return number == 0 ? "picture" : c10::str("picture_", number + 1);
+}
+
 bool RunFolder::holds_run() const {
   return is_metrics(*this / kMetrics) || is_model(*this / kModel) ||
          is_checkpoint(*this / kCheckpoint);
@@ -137,9 +147,10 @@ std::vector<fs::path> RunFolder::files_of_run() const {
       files.push_back(file);
     }
   };
-  if (const fs::path picture = path_ / picture_of(metadata_of(*this / kModel));
-      fs::is_regular_file(picture)) {
-    files.push_back(picture);
+  for (const fs::path& picture : pictures_of(metadata_of(*this / kModel))) {
+    if (fs::is_regular_file(path_ / picture)) {
+      files.push_back(path_ / picture);
+    }
   }
   add(*this / kCurve, has_run);
   add(*this / kMetrics, has_run);

@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <string>
 #include <vector>
 
 namespace offgrid::examples {
@@ -27,6 +28,9 @@ class RunFolder {
 
   // Whether a trainer wrote this file as its model.
   static bool is_model(const std::filesystem::path& file);
+
+  // The key in a model's metadata that names its first, second or later picture.
+  static std::string picture_key(size_t number);
 
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
   [[nodiscard]] std::filesystem::path operator/(const char* name) const { return path_ / name; }

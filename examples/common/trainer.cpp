@@ -131,25 +131,35 @@ void Trainer::fit(const Task& task) {
 }
 
 void Trainer::save(const torch::nn::Module& model, const std::optional<Picture>& picture) const {
+  save_with_pictures(model, picture.has_value() ? std::vector{*picture} : std::vector<Picture>());
+}
+
+void Trainer::save_with_pictures(const torch::nn::Module& model,
+                                 const std::vector<Picture>& pictures) const {
   synchronize();
-  std::map<std::string, std::string> metadata = config_.record().metadata();
-  const auto save_model = [&] {
-    train::save_weights(model, folder_ / RunFolder::kModel, metadata);
-  };
-  if (owns_folder_ && picture.has_value()) {
-    write_new_file(folder_.path() / picture->name, [&](const fs::path& path) {
-      metadata["picture"] = path.filename();  // so that it moves aside with the model
-      save_model();
-      picture->draw(path);
-    });
-  } else if (owns_folder_) {
-    save_model();
-  } else if (is_leader() && picture.has_value() && only_tests_) {
+  if (owns_folder_) {
+    // The model names its pictures, so that they move aside with it. It is saved before them.
+    std::map<std::string, std::string> metadata = config_.record().metadata();
+    const std::function<void(size_t)> save_from = [&](size_t i) {
+      if (i == pictures.size()) {
+        train::save_weights(model, folder_ / RunFolder::kModel, metadata);
+        return;
+      }
+      write_new_file(folder_.path() / pictures[i].name, [&](const fs::path& path) {
+        metadata[RunFolder::picture_key(i)] = path.filename();
+        save_from(i + 1);
+        pictures[i].draw(path);
+      });
+    };
+    save_from(0);
+  } else if (is_leader() && !pictures.empty() && only_tests_) {
     if (folder_.holds_run()) {
-      std::cerr << folder_.path().string() << " holds a run; for this test's " << picture->name
-                << ", choose another --out\n";
-    } else {
-      const fs::path path = write_new_file(folder_.path() / picture->name, picture->draw);
+      std::cerr << folder_.path().string() << " holds a run; for this test's "
+                << pictures.front().name << ", choose another --out\n";
+      return;
+    }
+    for (const Picture& picture : pictures) {
+      const fs::path path = write_new_file(folder_.path() / picture.name, picture.draw);
       std::cerr << (fs::exists(path) ? "wrote " + path.string() + "\n" : "");
     }
   }

@@ -75,6 +75,8 @@ class Trainer {
   // Writes model.safetensors, with the configuration, and the picture. A test writes the picture
   // alone, and only into a folder that holds no run.
   void save(const torch::nn::Module& model, const std::optional<Picture>& picture = {}) const;
+  void save_with_pictures(const torch::nn::Module& model,
+                          const std::vector<Picture>& pictures) const;
 
   // Prints these and the figures of the run, as one line.
   void report(nlohmann::ordered_json metrics) const;
