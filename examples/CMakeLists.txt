@@ -84,12 +84,19 @@ offgrid_example(train_points
   train_points/training.cpp)
 
 # This is the demo, so it holds the families that it uses and does not wait for the others.
-offgrid_objects_of(objects core segment sphere io_tensors io_netcdf training)
+offgrid_objects_of(objects core segment sphere io_tensors io_netcdf training weather_models)
 offgrid_example(train_sphere
+  train_sphere/chains.cpp
+  train_sphere/chart.cpp
   train_sphere/forecaster.cpp
   train_sphere/main.cpp
   train_sphere/map.cpp
+  train_sphere/networks.cpp
+  train_sphere/predict.cpp
   train_sphere/problem.cpp
+  train_sphere/scores.cpp
+  train_sphere/survey.cpp
+  train_sphere/training.cpp
   train_sphere/weather.cpp
   ${objects}
   LINKS $<TARGET_NAME_IF_EXISTS:offgrid_netcdf> ${OpenMP_CXX_FLAGS})

@@ -21,6 +21,7 @@ offgrid_example(offgrid_tests
   dropin/torch_cluster_test.cpp
   dropin/torch_scatter_test.cpp
   examples/docs_test.cpp
+  examples/forecast_test.cpp
   examples/loop_test.cpp
   examples/released_test.cpp
   examples/run_folder_test.cpp

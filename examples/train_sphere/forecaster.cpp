@@ -2,36 +2,18 @@
 
 #include <algorithm>
 #include <numbers>
-#include <string>
 
 #include <ATen/ATen.h>
+
+#include "offgrid/nn/ensemble.h"
 
 namespace offgrid::examples {
 namespace {
 
 using at::Tensor;
 
-constexpr int kLevels = 3;
-
-// Longitudes can only be thinned by a whole factor.
-ops::SphereGrid coarser(const ops::SphereGrid& grid) {
-  return {std::max<int64_t>((grid.nlat() + 1) / 2, 3),
-          grid.nlon() / (grid.nlon() % 2 == 0 ? 2 : 1)};
-}
-
-// `reach` is in rows of the coarser grid.
-nn::DiscreteContinuousConvS2Options link(int64_t inputs, int64_t outputs,
-                                         const ops::SphereGrid& from, const ops::SphereGrid& to,
-                                         double reach) {
-  const auto gaps = static_cast<double>(std::min(from.nlat(), to.nlat()) - 1);
-  return nn::DiscreteContinuousConvS2Options(inputs, outputs, {from.nlat(), from.nlon()},
-                                             {to.nlat(), to.nlon()}, {3, 3})
-      .basis_type("morlet")
-      .basis_norm_mode("mean")
-      .grid_in(from.latitudes())
-      .grid_out(to.latitudes())
-      .theta_cutoff(reach * std::numbers::pi / gaps);
-}
+// The parameters that bypass the network must move far, and against the weight decay.
+constexpr double kPace = 10;
 
 // [channels, nlat, nlon] -> [channels], by area over the cells that are not NaN.
 Tensor mean_of(const Tensor& maps, const ops::SphereGrid& grid) {
@@ -46,58 +28,106 @@ Tensor spread_of(const Tensor& departures, const ops::SphereGrid& grid) {
   return spread.masked_fill(spread == 0, 1).view({-1, 1, 1}).to(at::kFloat);
 }
 
+// [channels, L], for noise of variance 1. The first channel is nearly white, and each of the
+// others is smoother. nn::DiffusionNoiseS2 waits for the GPU, so a step with it could not be
+// captured.
+Tensor noise_amplitudes(int64_t channels, int64_t degrees) {
+  const Tensor l = at::arange(degrees, at::kDouble);
+  const Tensor smoothing = 0.5 * at::pow(8, at::arange(channels, at::kDouble)).unsqueeze(1);
+  const Tensor power = (-smoothing * (l / degrees).square()).exp();
+  const Tensor total = ((2 * l + 1) * power).sum(1, /*keepdim=*/true);
+  return (2 * std::numbers::pi * power / total).sqrt();
+}
+
 }  // namespace
 
-Forecaster::Forecaster(const ops::SphereGrid& grid, const Tensor& history, int64_t width) {
-  const int64_t channels = history.size(1);
-  const Tensor climate = history.nanmean(0, /*keepdim=*/false, at::kDouble);
-  const Tensor level = mean_of(climate, grid).view({-1, 1, 1});
-  const Tensor relief = climate - level;
+Forecaster::Forecaster(const Design& design, const ops::SphereGrid& grid, const Tensor& longitudes,
+                       const Climate& usual, at::Device device) {
+  const int64_t channels = usual.mean.size(0);
+  const Tensor level = mean_of(usual.mean, grid).view({-1, 1, 1});
+  const Tensor relief = usual.mean - level;
   const Tensor colatitude = grid.colatitudes().view({1, -1, 1}).expand({1, -1, grid.nlon()});
-  climate_ = register_buffer("climate", at::where(climate.isnan(), level, climate).to(at::kFloat));
-  scale = register_buffer(
-      "scale", spread_of((history - climate_).to(at::kDouble).square().nanmean(0).sqrt(), grid));
+  climate =
+      register_buffer("climate", at::where(usual.mean.isnan(), level, usual.mean).to(at::kFloat));
+  scale = register_buffer("scale", spread_of(usual.variance.sqrt(), grid));
   landscape_ = register_buffer("landscape", at::cat({relief.nan_to_num() / spread_of(relief, grid),
                                                      colatitude.cos(), (2 * colatitude).cos()})
                                                 .to(at::kFloat));
-
-  ops::SphereGrid outer = grid;
-  for (int depth = 0; depth < kLevels; ++depth) {
-    const bool is_top = depth == 0;
-    const ops::SphereGrid own = is_top ? grid : coarser(outer);
-    const int64_t features = width << depth;
-    const double reach = is_top ? 2.5 : 1.5;
-    const auto add = [&](const char* role, const auto& layer) {
-      return register_module(role + std::to_string(depth), layer);
-    };
-    levels_.push_back(
-        {.enter = add("enter", nn::DiscreteContinuousConvS2(
-                                   link(is_top ? channels + landscape_.size(0) : features / 2,
-                                        features, outer, own, reach))),
-         .refine =
-             add("refine", nn::DiscreteContinuousConvS2(link(features, features, own, own, 2.5))),
-         .leave =
-             add("leave", nn::DiscreteContinuousConvTransposeS2(link(
-                              features, is_top ? channels : features / 2, own, outer, reach)))});
-    outer = own;
+  if (design.has_zenith) {
+    latitudes_ = (90 - grid.colatitudes().rad2deg()).to(device);
+    longitudes_ = longitudes.to(device);
   }
-  // Training starts from persistence.
-  levels_.front().leave->weight.detach().zero_();
+  if (design.noise_channels > 0) {
+    // Down to the grid's own scale, where much of the error lies.
+    const int64_t degrees = std::min(grid.nlat(), grid.nlon() / 2 + 1);
+    noise_plan_.emplace(grid, ops::HarmonicOptions{degrees, degrees});
+    noise_amplitudes_ = noise_amplitudes(design.noise_channels, degrees).to(device, at::kFloat);
+    stirring_ =
+        register_parameter("stirring", at::full({channels, design.noise_channels}, 0.1 / kPace));
+    variability_ =
+        register_buffer("variability", (usual.variance.sqrt() / scale).nan_to_num().to(at::kFloat));
+  }
+  network_ = add_network(*this, design, grid, channels,
+                         landscape_.size(0) + (design.has_zenith ? 1 : 0) + design.noise_channels);
+  if (design.has_damping) {
+    damping_ = register_parameter("damping", at::zeros({channels, 1, 1}));
+  }
+  to(device);
 }
 
-Tensor Forecaster::forward(const Tensor& fields) {
-  const Tensor now = at::where(fields.isnan(), climate_, fields);
-  Tensor x = at::cat({(now - climate_) / scale, landscape_.expand({now.size(0), -1, -1, -1})}, 1);
-  std::vector<Tensor> entered;
-  entered.reserve(levels_.size());
-  for (Level& level : levels_) {
-    entered.push_back(level.enter(entered.empty() ? x : at::gelu(entered.back())));
+Tensor Forecaster::forward(const Tensor& now, const Tensor& seconds) {
+  const Tensor departure = (now - climate) / scale;
+  std::vector<Tensor> inputs{departure, landscape_.expand({now.size(0), -1, -1, -1})};
+  if (latitudes_.defined()) {
+    inputs.push_back(
+        nn::cos_zenith_angle(seconds, latitudes_, longitudes_).unsqueeze(1).to(at::kFloat));
   }
-  for (int depth = kLevels - 1; depth >= 0; --depth) {
-    const Tensor features = depth == kLevels - 1 ? entered[depth] : entered[depth] + x;
-    x = levels_[depth].leave(features + levels_[depth].refine(at::gelu(features)));
+  if (noise_amplitudes_.defined()) {
+    inputs.push_back(noise(now.size(0), noise_amplitudes_));
   }
-  return now + scale * x;
+  Tensor change = network_(at::cat(inputs, 1));
+  if (damping_.defined()) {
+    change = change - kPace * damping_ * departure;
+  }
+  if (stirring_.defined()) {
+    const Tensor amplitudes = kPace * (stirring_.unsqueeze(2) * noise_amplitudes_).sum(1);
+    change = change + variability_ * noise(now.size(0), amplitudes);
+  }
+  return now + scale * change;
+}
+
+Tensor Forecaster::noise(int64_t count, const Tensor& amplitudes) const {
+  const int64_t degrees = amplitudes.size(1);
+  const Tensor draws =
+      at::randn({count, amplitudes.size(0), degrees, degrees, 2}, amplitudes.options());
+  return ops::inverse_sht(at::view_as_complex(draws * amplitudes.view({-1, degrees, 1, 1})),
+                          noise_plan_.value());
+}
+
+Rollout::Rollout(Forecaster& model, const Tensor& start, const Tensor& seconds, double step_hours,
+                 int64_t at_once)
+    : model_(&model),
+      members_(start.size(1)),
+      state_(start.flatten(0, 1)),
+      is_missing_(state_.isnan()),
+      seconds_(seconds.defined() ? seconds.unsqueeze(1).expand({-1, members_}).flatten() : seconds),
+      step_hours_(step_hours),
+      at_once_(at_once) {}
+
+Tensor Rollout::next() {
+  const Tensor now = at::where(is_missing_, model_->climate, state_);
+  std::vector<Tensor> parts;
+  for (int64_t first = 0; first < now.size(0); first += at_once_) {
+    const auto part = [&](const Tensor& all) {
+      return all.defined() ? all.slice(0, first, first + at_once_) : all;
+    };
+    parts.push_back(model_->forward(part(now), part(seconds_)));
+  }
+  state_ = parts.size() == 1 ? parts.front() : at::cat(parts);
+  if (seconds_.defined()) {
+    seconds_ = seconds_ + 3600 * step_hours_;
+  }
+  return state_.unflatten(0, {-1, members_});
 }
 
 }  // namespace offgrid::examples

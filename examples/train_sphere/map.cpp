@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <iomanip>
-#include <vector>
+#include <iostream>
 
 #include <ATen/ATen.h>
 
@@ -26,33 +26,36 @@ Tensor coloured(const Tensor& values) {
 
 }  // namespace
 
-bool draw_forecast(const std::filesystem::path& path, const Tensor& truth, const Tensor& forecast,
-                   const ops::SphereGrid& grid, const std::string& channel) {
+void draw_maps(const std::filesystem::path& path, const std::vector<Map>& maps,
+               const ops::SphereGrid& grid) {
   constexpr float kGrey = 150;
-  const Tensor is_known = truth.isfinite().to(at::kFloat);
+  const Tensor first = maps.front().field.cpu();
+  const Tensor is_known = first.isfinite().to(at::kFloat);
   const auto middle =
-      (ops::quadrature_s2(truth.nan_to_num(), grid) / ops::quadrature_s2(is_known, grid))
+      (ops::quadrature_s2(first.nan_to_num(), grid) / ops::quadrature_s2(is_known, grid))
           .nan_to_num()
           .item<double>();
   const double range =
-      std::max((truth - middle).nan_to_num().abs().max().item<double>() * 0.8, 1e-30);
+      std::max((first - middle).nan_to_num().abs().max().item<double>() * 0.8, 1e-30);
   const ops::ResamplePlan to_pixels(grid, {kMapHeight, kWidth});
   std::vector<Tensor> strips;
-  const auto add = [&](const std::string& title, const Tensor& field, double white) {
-    strips.push_back(
-        caption(c10::str(title, ": ", std::setprecision(std::abs(white) < range ? 3 : 6),
-                         white - range, " (blue) to ", white + range, " (red)"),
-                kWidth));
+  for (const auto& [title, field, is_difference] : maps) {
+    const double white = is_difference ? 0 : middle;
+    const bool is_size = is_difference && !(field < 0).any().item<bool>();
+    strips.push_back(caption(
+        c10::str(title, ": ", std::setprecision(std::abs(white) < range && range < 1000 ? 3 : 6),
+                 is_size ? 0 : white - range, is_size ? " (white) to " : " (blue) to ",
+                 white + range, " (red)"),
+        kWidth));
     const Tensor values = ops::resample_s2(((field.cpu() - white) / range).nan_to_num(), to_pixels);
-    const Tensor is_missing = ops::resample_s2(1 - is_known.cpu(), to_pixels) > 0.5;
+    const Tensor is_missing = ops::resample_s2(1 - is_known, to_pixels) > 0.5;
     // Longitude 0 is in the middle, as on most world maps.
     strips.push_back(
         coloured(values).masked_fill(is_missing.unsqueeze(2), kGrey).roll(kWidth / 2, 1));
-  };
-  add("truth, " + channel, truth, middle);
-  add("forecast", forecast, middle);
-  add("error", forecast - truth, 0);
-  return write_png(path, at::cat(strips));
+  }
+  if (!write_png(path, at::cat(strips))) {
+    std::cerr << path.filename().string() << " needs a build with stb (Debian: libstb-dev)\n";
+  }
 }
 
 }  // namespace offgrid::examples

@@ -15,7 +15,7 @@ class TrainSphere : public TrainerTest {
 OFFGRID_ON_EACH_DEVICE(TrainSphere);
 
 TEST_P(TrainSphere, BeatsPersistenceOnAGeneratedFlow) {
-  ASSERT_EQ(run("--epochs 3 --width 8 --out result"), 0) << text_of("run.err");
+  ASSERT_EQ(run("--epochs 3 --width 8 --steps 1 --out result"), 0) << text_of("run.err");
   EXPECT_LT(result().at("test_rmse").at(0),
             0.7 * result().at("persistence_rmse").at(0).get<double>());
   const io::TensorFile weights = io::read_safetensors(folder.path() / "result/model.safetensors");
@@ -164,8 +164,7 @@ TEST_P(TrainSphere, ExplainsBadInput) {
   expect_failure("--data short.npy", "20 time steps, too few for --lead 4");
   expect_failure("--data flat.npy", "but has shape [5, 8]");
   expect_failure("--data gap.npy",
-                 "1 values that are infinite in float32; the first is at [time, channel, latitude, "
-                 "longitude] = [7, 1, 2, 3]");
+                 "infinite in float32, at [time, channel, latitude, longitude] = [7, 1, 2, 3]");
   expect_failure("--data short.npy --grid cubed", "unknown grid 'cubed'");
   expect_failure("--lead 0", "--lead");
 }
