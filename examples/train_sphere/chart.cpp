@@ -65,6 +65,7 @@ std::vector<double> ticks_over(double low, double high, double least_step) {
 // From the plot's upper left corner.
 void draw_panel(std::ostream& svg, const Chart& chart, int64_t panel) {
   std::vector<Tensor> rows;
+  rows.reserve(chart.curves.size());
   for (const Chart::Curve& curve : chart.curves) {
     rows.push_back(curve.values[panel].to(at::kCPU, at::kDouble));
   }

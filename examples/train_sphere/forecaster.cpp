@@ -97,11 +97,12 @@ Tensor Forecaster::forward(const Tensor& now, const Tensor& seconds) {
 }
 
 Tensor Forecaster::noise(int64_t count, const Tensor& amplitudes) const {
+  TORCH_INTERNAL_ASSERT(noise_plan_.has_value());
   const int64_t degrees = amplitudes.size(1);
   const Tensor draws =
       at::randn({count, amplitudes.size(0), degrees, degrees, 2}, amplitudes.options());
   return ops::inverse_sht(at::view_as_complex(draws * amplitudes.view({-1, degrees, 1, 1})),
-                          noise_plan_.value());
+                          *noise_plan_);
 }
 
 Rollout::Rollout(Forecaster& model, const Tensor& start, const Tensor& seconds, double step_hours,

@@ -185,7 +185,8 @@ void predict(const cxxopts::ParseResult& arguments) {
   TORCH_CHECK(options.weights.has_value(), "--predict needs --weights");
   const c10::DeviceGuard on_device(options.device);
   const at::NoGradGuard no_gradient;
-  Configuration config(arguments, SavedRun::read_weights(*options.weights));
+  const SavedRun weights = SavedRun::read_weights(*options.weights);
+  Configuration config(arguments, weights);
   const std::string kind = choose_network(config);
   const std::optional<c10::ScalarType> amp =
       amp_dtype(text_option(arguments, "amp").value_or("off"));
@@ -196,7 +197,7 @@ void predict(const cxxopts::ParseResult& arguments) {
       read_design(config, arguments, kind, weather, outlook.members > start.fields.size(0));
   const Tensor unknown = at::zeros_like(start.fields[0], at::kDouble);
   Forecaster model(design, start.grid, weather.longitudes, {unknown, unknown}, options.device);
-  config.saved().value().load_into(model);
+  weights.load_into(model);
   model.eval();
   const Tensor seconds =
       design.has_zenith ? weather.seconds().slice(0, start.step, start.step + 1).to(options.device)

@@ -177,9 +177,9 @@ void check_magnitudes(const Configuration& config, const Weather& weather, const
     const Tensor shrinkage = scale[channel] / own.abs().nanmean();
     const std::string& unit = weather.units[channel];
     const bool differs = !unit.empty() && !units[channel].empty() && unit != units[channel];
-    TORCH_CHECK(!(departure.item<double>() > (differs ? kLimitInOtherUnits : kLimit)) &&
-                    !(differs && shrinkage.item<double>() > 10 * kLimitInOtherUnits),
-                weather.name, ": '", weather.names[channel], "' averages ",
+    const bool is_far = departure.item<double>() > (differs ? kLimitInOtherUnits : kLimit) ||
+                        (differs && shrinkage.item<double>() > 10 * kLimitInOtherUnits);
+    TORCH_CHECK(!is_far, weather.name, ": '", weather.names[channel], "' averages ",
                 own.nanmean().item<double>(), differs ? " " + unit : "", ", but ", config.file(),
                 " was trained on values near ", climate[channel].mean().item<double>(),
                 differs ? " " + units[channel] : "",

@@ -11,7 +11,7 @@ import xarray as xr
 def test_round_trip_through_xarray(build, tmp_path):
     def train_sphere(options):
         command = [build / "bin" / "train_sphere", "--device", "cpu", *options.split()]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
         if "built without NetCDF" in done.stderr:
             pytest.skip("built without NetCDF")
         assert done.returncode == 0, done.stderr

@@ -195,7 +195,8 @@ Slab kept_part(const Placement& placement) {
   for (const std::vector<int64_t>& offsets : placement) {
     const auto first = std::ranges::find_if(offsets, is_kept);
     slab.start.push_back(first - offsets.begin());
-    slab.count.push_back(std::find_if(offsets.rbegin(), offsets.rend(), is_kept).base() - first);
+    slab.count.push_back(std::ranges::find_if(offsets.rbegin(), offsets.rend(), is_kept).base() -
+                         first);
   }
   return slab;
 }
