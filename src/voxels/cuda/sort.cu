@@ -28,37 +28,10 @@ __global__ void count_up(int* numbers, int count) {
   }
 }
 
-__global__ void join_positions(SortKeysParams params, int position_bits, uint64_t* joined) {
-  if (const int64_t i = thread_in_grid(); i < params.count) {
-    joined[i] = params.keys[i] << position_bits | i;
-  }
-}
-
-__global__ void split_positions(SortKeysParams params, int position_bits) {
-  if (const int64_t i = thread_in_grid(); i < params.count) {
-    const uint64_t joined = params.sorted[i];
-    params.sorted[i] = joined >> position_bits;
-    params.order[i] = static_cast<int>(joined & ((uint64_t{1} << position_bits) - 1));
-  }
-}
-
 }  // namespace
 
 void run(const SortKeysParams& params, const kernel::CudaContext& context) {
   constexpr int kThreads = 256;
-  // Where a key has room for its position, each pass moves one word and not a pair.
-  const int position_bits = 32 - __builtin_clz(static_cast<unsigned>(params.count) | 1U);
-  if (const int bits = position_bits + kernel::max(params.bits, 1); bits <= 64) {
-    const auto blocks = kernel::ceil_div<int64_t>(params.count, kThreads);
-    auto* joined = context.scratch->take<uint64_t>(params.count);
-    launch(join_positions, blocks, kThreads, context, params, position_bits, joined);
-    with_workspace(context, [&](void* workspace, size_t& bytes) {
-      return cub::DeviceRadixSort::SortKeys(workspace, bytes, joined, params.sorted, params.count,
-                                            position_bits, bits, context.stream);
-    });
-    launch(split_positions, blocks, kThreads, context, params, position_bits);
-    return;
-  }
   int* positions = context.scratch->take<int>(params.count);
   launch(count_up, kernel::ceil_div<int64_t>(params.count, kThreads), kThreads, context, positions,
          params.count);
