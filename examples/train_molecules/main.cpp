@@ -12,6 +12,22 @@ namespace {
 constexpr double kUsualCutoff = 5;
 constexpr double kArgonCutoff = 8;
 
+struct Recipe {
+  int64_t hidden;
+  int64_t epochs;
+  double learning_rate;
+  double weight_decay;
+};
+
+// A wide network learns few structures by heart, and does worse on others.
+Recipe usual_recipe(const ForceData& data, bool is_generated) {
+  constexpr int64_t kManyStructures = 500;
+  if (is_generated || data.train.size() >= kManyStructures) {
+    return {128, is_generated ? 10 : 300, 0.001, 0.01};
+  }
+  return {32, 150, 0.003, 0.1};
+}
+
 cxxopts::Options declare_options() {
   cxxopts::Options options("train_molecules",
                            "Learns the energies and forces of atoms, or moves them with --md.");
@@ -21,11 +37,14 @@ cxxopts::Options declare_options() {
       {{"data", "A folder with train*.xyz and test*.xyz (default: generated clusters of argon)",
         text(), "DIR"},
        {"model", "painn or schnet (default: painn)", text(), "NAME"},
-       {"epochs", "Passes over the data (default: 300; for generated data 10)", text(), "N"},
+       {"epochs", "Passes over the data (default: 300; under 500 structures 150; generated 10)",
+        text(), "N"},
        {"batch-size", "Structures in a step (default: 10, or fewer to stay near 250 atoms)", text(),
         "N"},
-       {"lr", "Adam's highest learning rate", number_value("0.001"), "X"},
-       {"hidden", "Channels (default: 128)", text(), "N"},
+       {"lr", "AdamW's highest learning rate (default: 0.001; under 500 structures 0.003)", text(),
+        "X"},
+       {"weight-decay", "AdamW's (default: 0.01; under 500 structures 0.1)", text(), "X"},
+       {"hidden", "Channels (default: 128; under 500 structures 32)", text(), "N"},
        {"layers", "Interactions (default: 3)", text(), "N"},
        {"basis", "Radial functions (default: 20, or 50 with schnet)", text(), "N"},
        {"cutoff", "In the data's unit of length (default: 5; for generated data 8)", text(), "X"},
@@ -57,13 +76,14 @@ void refuse(const cxxopts::ParseResult& arguments, std::initializer_list<const c
 }
 
 int move_atoms(const cxxopts::ParseResult& arguments) {
-  refuse(arguments, {"data", "epochs", "batch-size", "lr", "resume", "amp"}, " is not for --md");
+  refuse(arguments, {"data", "epochs", "batch-size", "lr", "weight-decay", "resume", "amp"},
+         " is not for --md");
   const RunOptions options(arguments);
   TORCH_CHECK(options.weights.has_value(), "--md needs --weights FILE; see --help");
   const c10::DeviceGuard on_device(options.device);
   const SavedRun saved = SavedRun::read_weights(*options.weights);
   Configuration config(arguments, saved);
-  const Network network(config, kUsualCutoff, options.device);
+  const Network network(config, {kUsualCutoff}, options.device);
   saved.load_into(network.module());
   network.module().eval();
   run_dynamics(network, {.structure = arguments["md"].as<std::string>(),
@@ -113,17 +133,21 @@ int run(const cxxopts::ParseResult& arguments) {
   Trainer trainer(arguments);
   Configuration& config = trainer.config();
   const std::optional<std::string> folder = text_option(arguments, "data");
-  Network network(config, folder.has_value() ? kUsualCutoff : kArgonCutoff, trainer.device());
+  const double cutoff =
+      Network::cutoff_for(config, folder.has_value() ? kUsualCutoff : kArgonCutoff);
   const ForceData data =
-      folder.has_value() ? read_data(config, *folder, network.cutoff()) : generate_data(trainer);
+      folder.has_value() ? read_data(config, *folder, cutoff) : generate_data(trainer);
+  const Recipe usual = usual_recipe(data, !folder.has_value());
+  Network network(config, {cutoff, usual.hidden}, trainer.device());
   constexpr int64_t kUsualAtoms = 250;
   const int64_t usual_batch =
       std::clamp<int64_t>(kUsualAtoms * data.train.size() / data.train.z.numel(), 1, 10);
   learn_forces(
       trainer, network, data,
-      {.epochs = config.integer(Part::kSchedule, "epochs", 0, folder.has_value() ? 300 : 10),
+      {.epochs = config.integer(Part::kSchedule, "epochs", 0, usual.epochs),
        .batch_size = config.integer(Part::kBatching, "batch-size", 1, usual_batch),
-       .learning_rate = config.positive(Part::kSchedule, "lr", 0.001)});
+       .learning_rate = config.positive(Part::kSchedule, "lr", usual.learning_rate),
+       .weight_decay = config.positive(Part::kSchedule, "weight-decay", usual.weight_decay)});
   return EXIT_SUCCESS;
 }
 

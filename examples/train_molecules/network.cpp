@@ -19,12 +19,13 @@ const train::NamedTensors* foreign_weights(const Configuration& config) {
   return saved.has_value() && saved->record.model.empty() ? &saved->weights : nullptr;
 }
 
-models::PaiNN make_painn(Configuration& config, double usual_cutoff) {
+models::PaiNN make_painn(Configuration& config, const Network::Usual& sizes) {
   using models::RadialBasis;
   const train::NamedTensors* weights = foreign_weights(config);
-  const models::PaiNNConfig usual = weights != nullptr
-                                        ? models::PaiNNConfig::of(*weights)
-                                        : models::PaiNNConfig{.cutoff = usual_cutoff};
+  const models::PaiNNConfig usual =
+      weights != nullptr
+          ? models::PaiNNConfig::of(*weights)
+          : models::PaiNNConfig{.n_atom_basis = sizes.hidden, .cutoff = sizes.cutoff};
   const bool is_bessel = config.inherit("bessel", usual.radial_basis == RadialBasis::kBessel);
   return models::PaiNN(models::PaiNNConfig{
       .n_atom_basis = config.integer(Part::kModel, "hidden", 2, usual.n_atom_basis),
@@ -36,14 +37,14 @@ models::PaiNN make_painn(Configuration& config, double usual_cutoff) {
       .shared_filters = config.inherit("shared_filters", usual.shared_filters)});
 }
 
-models::SchNet make_schnet(Configuration& config, double usual_cutoff) {
-  const int64_t hidden = config.integer(Part::kModel, "hidden", 2, 128);
+models::SchNet make_schnet(Configuration& config, const Network::Usual& usual) {
+  const int64_t hidden = config.integer(Part::kModel, "hidden", 2, usual.hidden);
   return models::SchNet(
       models::SchNetConfig{.hidden_channels = hidden,
                            .num_filters = hidden,
                            .num_interactions = config.integer(Part::kModel, "layers", 1, 3),
                            .num_gaussians = config.integer(Part::kModel, "basis", 2, 50),
-                           .cutoff = config.positive(Part::kModel, "cutoff", usual_cutoff),
+                           .cutoff = config.positive(Part::kModel, "cutoff", usual.cutoff),
                            .atomref = at::zeros({100})});
 }
 
@@ -54,7 +55,14 @@ std::vector<int64_t> elements_in(const Tensor& z) {
 
 }  // namespace
 
-Network::Network(Configuration& config, double usual_cutoff, at::Device device)
+double Network::cutoff_for(Configuration& config, double usual_cutoff) {
+  const train::NamedTensors* weights = foreign_weights(config);
+  const bool is_painn = weights != nullptr && weights->contains("representation.cutoff_fn.cutoff");
+  return config.positive(Part::kModel, "cutoff",
+                         is_painn ? models::PaiNNConfig::of(*weights).cutoff : usual_cutoff);
+}
+
+Network::Network(Configuration& config, const Usual& usual, at::Device device)
     : name_(config.choose_model("model", {{"painn", "painn"}, {"schnet", "schnet"}}, "painn")),
       energy_scale_(config.positive(Part::kData, "energy-scale", 1)),
       elements_(config.inherit("elements", std::vector<int64_t>())) {
@@ -63,9 +71,9 @@ Network::Network(Configuration& config, double usual_cutoff, at::Device device)
     potential_ = model.ptr().get();
   };
   if (name_ == "painn") {
-    adopt(make_painn(config, usual_cutoff));
+    adopt(make_painn(config, usual));
   } else {
-    adopt(make_schnet(config, usual_cutoff));
+    adopt(make_schnet(config, usual));
   }
   module_->to(device);
 }

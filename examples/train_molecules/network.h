@@ -15,7 +15,16 @@ namespace offgrid::examples {
 
 class Network {
  public:
-  Network(Configuration& config, double usual_cutoff, at::Device device);
+  // These hold unless the options or the weights say otherwise.
+  struct Usual {
+    double cutoff;
+    int64_t hidden = 128;
+  };
+
+  Network(Configuration& config, const Usual& usual, at::Device device);
+
+  // The one that a network will have.
+  static double cutoff_for(Configuration& config, double usual_cutoff);
 
   // In the data's units, with an energy of float64 [B].
   [[nodiscard]] models::Prediction predict(const models::Atoms& atoms,

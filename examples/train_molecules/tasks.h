@@ -22,6 +22,7 @@ struct ForceSettings {
   int64_t epochs;
   int64_t batch_size;
   double learning_rate;
+  double weight_decay;
 };
 
 void learn_forces(Trainer& trainer, Network& network, const ForceData& data,

@@ -79,7 +79,8 @@ void learn_forces(Trainer& trainer, Network& network, const ForceData& data,
     fit_elements(network, data.train, batches, settings.batch_size);
   }
   const bool pads = batches.pads_well(settings.batch_size + 1);
-  train::FusedAdam optimizer(train::unique_parameters(network.module()));
+  train::FusedAdamW optimizer(train::unique_parameters(network.module()),
+                              torch::optim::AdamWOptions().weight_decay(settings.weight_decay));
   trainer.fit({.model = &network.module(),
                .optimizer = &optimizer,
                .samples = data.train.size(),
