@@ -202,8 +202,11 @@ __global__ void __launch_bounds__(kThreads)
     results.store(unit, team.column, sum * W::splat(total != 0 ? 1 / total : 0.0F));
   }
   if (unit.has_result() && team.channel == 0) {
-    (unit.part >= 0 ? part_log_sums + unit.part * p.heads
-                    : p.log_sums + unit.node * p.heads)[team.head] = top + logf(total);
+    if (unit.part >= 0) {
+      part_log_sums[unit.part * p.heads + team.head] = top + logf(total);
+    } else {
+      p.log_sums[unit.node * p.heads + team.head] = top + logf(total);
+    }
   }
 }
 

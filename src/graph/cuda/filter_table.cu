@@ -112,13 +112,48 @@ struct LaneEdge {
   float scale = 0;
 };
 
-// With kByScale, `of_slices` [slices, edges] gets each slice's share of the derivative by the
+// Calls body(filter * x, whether it counts, the lanes' edges, the member that has this one) for
+// each edge of a team's unit. The warp goes on until all its teams are done.
+template <class Slice, class Body>
+__device__ __forceinline__ void for_each_message(const TableForm& form, const EdgeRows& rows,
+                                                 const RowUnit& unit, const Slice& slice,
+                                                 const Body& body) {
+  const int longest = __reduce_max_sync(
+      kWholeWarp, static_cast<int>(kernel::max<int64_t>(unit.end - unit.begin, 0)));
+  LaneEdge next(form, rows, unit, slice.member);
+  // Rows are loaded a turn of the loop ahead, which the compiler cannot undo.
+  Float4 x[kBatch];
+  const auto load_row = [&](int neighbour, int i, int batch) {
+    const int other = kernel::max(__shfl_sync(kWholeWarp, neighbour, batch + i, kTeam), 0);
+    x[i] = Vec4::load<float>(form.x + (other * form.channels + slice.channel));
+  };
+#pragma unroll
+  for (int i = 0; i < kBatch; ++i) {
+    load_row(next.neighbour, i, 0);
+  }
+  for (int first = 0; first < longest; first += kTeam) {
+    const LaneEdge own = next;
+    next = LaneEdge(form, rows, unit, first + kTeam + slice.member);
+#pragma unroll 1
+    for (int batch = 0; batch < kTeam && first + batch < longest; batch += kBatch) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const float position = __shfl_sync(kWholeWarp, own.position, batch + i, kTeam);
+        const Float4 message = slice.filter(position) * x[i];
+        load_row(batch == 0 ? own.neighbour : next.neighbour, i, kBatch - batch);
+        body(message, !is_outside(position, form.intervals), own, batch + i);
+      }
+    }
+  }
+}
+
+// With kByScale, the results are [slices, edges]: each slice's share of the derivative by the
 // scale.
 template <bool kIsStaged, bool kByScale>
 __global__ void __launch_bounds__(kSliceThreads, 1)
     interpolate_filters(const __grid_constant__ TableForm form,
                         const __grid_constant__ EdgeRows rows,
-                        const __grid_constant__ RowResults<float> results, float* of_slices) {
+                        const __grid_constant__ RowResults<float> results) {
   constexpr int kWarpTeams = kWarpSize / kTeam;
   const TableSlice<kIsStaged> slice(form);
   const int64_t units = row_tiles(rows) + rows.nodes;
@@ -127,52 +162,29 @@ __global__ void __launch_bounds__(kSliceThreads, 1)
   for (int64_t base = (warp_id() * blocks + blockIdx.x / slice.count) * kWarpTeams; base < units;
        base += blocks * (kSliceThreads / kTeam)) {
     const RowUnit unit = row_unit(rows, base + lane_id() / kTeam);
-    const auto count = static_cast<int>(kernel::max<int64_t>(unit.end - unit.begin, 0));
-    const int longest = __reduce_max_sync(kWholeWarp, count);
-    const Float4 g = kByScale && count > 0 && slice.exists
-                         ? Vec4::load<float>(form.g + (unit.node * form.channels + slice.channel))
-                         : Float4{};
-    Float4 sum{};
-    LaneEdge next(form, rows, unit, slice.member);
-    // Rows are loaded a turn of the loop ahead, which the compiler cannot undo.
-    Float4 x[kBatch];
-    const auto load_row = [&](int neighbour, int i, int batch) {
-      const int other = kernel::max(__shfl_sync(kWholeWarp, neighbour, batch + i, kTeam), 0);
-      x[i] = Vec4::load<float>(form.x + (other * form.channels + slice.channel));
-    };
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      load_row(next.neighbour, i, 0);
-    }
-    for (int first = 0; first < longest; first += kTeam) {
-      const LaneEdge own = next;
-      next = LaneEdge(form, rows, unit, first + kTeam + slice.member);
-      float own_dot = 0;
-#pragma unroll 1
-      for (int batch = 0; batch < kTeam && first + batch < longest; batch += kBatch) {
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          const float position = __shfl_sync(kWholeWarp, own.position, batch + i, kTeam);
-          const bool sends = !is_outside(position, form.intervals);
-          const Float4 message = slice.filter(position) * x[i];
-          load_row(batch == 0 ? own.neighbour : next.neighbour, i, kBatch - batch);
-          if constexpr (kByScale) {
-            const Float4 terms = message * g;
-            const float dot = warp_sum<1, kTeam>((terms.lane[0] + terms.lane[1]) +
-                                                 (terms.lane[2] + terms.lane[3]));
-            own_dot = slice.member == batch + i && sends ? dot : own_dot;
-          } else {
-            const float factor = __shfl_sync(kWholeWarp, own.scale, batch + i, kTeam);
-            sum = sends ? sum + message * Vec4::splat(factor) : sum;
-          }
-        }
+    if constexpr (kByScale) {
+      const Float4 g = slice.exists
+                           ? Vec4::load<float>(form.g + (unit.node * form.channels + slice.channel))
+                           : Float4{};
+      for_each_message(form, rows, unit, slice,
+                       [&](const Float4& message, bool counts, const LaneEdge& own, int member) {
+                         const Float4 terms = message * g;
+                         const float dot = warp_sum<1, kTeam>((terms.lane[0] + terms.lane[1]) +
+                                                              (terms.lane[2] + terms.lane[3]));
+                         store_if(slice.member == member && own.neighbour >= 0,
+                                  results.out + (slice.number * rows.edges + own.edge),
+                                  counts ? dot : 0.0F);
+                       });
+    } else {
+      Float4 sum{};
+      for_each_message(form, rows, unit, slice,
+                       [&](const Float4& message, bool counts, const LaneEdge& own, int member) {
+                         const float scale = __shfl_sync(kWholeWarp, own.scale, member, kTeam);
+                         sum = counts ? sum + message * Vec4::splat(scale) : sum;
+                       });
+      if (slice.exists) {
+        results.store(unit, slice.channel, sum);
       }
-      if (kByScale && own.neighbour >= 0) {
-        of_slices[slice.number * rows.edges + own.edge] = own_dot;
-      }
-    }
-    if (!kByScale && slice.exists) {
-      results.store(unit, slice.channel, sum);
     }
   }
 }
@@ -191,9 +203,9 @@ __global__ void add_slices(const __grid_constant__ EdgeRows rows, const float* o
 
 template <bool kByScale>
 void launch_slices(const TableForm& form, const EdgeRows& rows, const RowResults<float>& results,
-                   float* of_slices, const kernel::CudaContext& context) {
+                   const kernel::CudaContext& context) {
   const auto slices = ceil_div<int64_t>(form.channels, kSlice);
-  const int64_t bytes = int64_t{form.intervals + kTaps - 1} * kSlice * sizeof(float);
+  const int64_t bytes = int64_t{form.intervals + kTaps - 1} * kSlice * int64_t{sizeof(float)};
   const auto wanted = ceil_div<int64_t>(row_tiles(rows) + rows.nodes, kSliceThreads / kTeam);
   // Staging pays if a block reads the table's rows more than about once.
   if (bytes <= device_limits().shared_bytes && rows.edges * kTaps > wanted * form.intervals) {
@@ -202,10 +214,10 @@ void launch_slices(const TableForm& form, const EdgeRows& rows, const RowResults
     // An SM that is short of a whole block's work still does better than an idle one.
     const int64_t blocks = kernel::min(kernel::max<int64_t>(resident / slices, 1), 2 * wanted);
     launch(interpolate_filters<true, kByScale>, blocks * slices, shape, context, form, rows,
-           results, of_slices);
+           results);
   } else {
     launch(interpolate_filters<false, kByScale>, wanted * slices, kSliceThreads, context, form,
-           rows, results, of_slices);
+           rows, results);
   }
 }
 
@@ -298,7 +310,7 @@ __global__ void add_taps(const float* of_intervals, int intervals, int64_t chann
 
 void run(const TableSumParams& params, const kernel::CudaContext& context) {
   const RowResults<float> results(params.rows, params.form.channels, params.out, context);
-  launch_slices<false>(params.form, params.rows, results, nullptr, context);
+  launch_slices<false>(params.form, params.rows, results, context);
   results.add_parts(params.rows, context);
 }
 
@@ -306,7 +318,7 @@ void run(const TableScaleParams& params, const kernel::CudaContext& context) {
   const EdgeRows& rows = params.by_target;
   const auto slices = static_cast<int>(ceil_div<int64_t>(params.form.channels, kSlice));
   auto* of_slices = context.scratch->take<float>(slices * rows.edges);
-  launch_slices<true>(params.form, rows, {rows, 0, nullptr, context}, of_slices, context);
+  launch_slices<true>(params.form, rows, {rows, 0, of_slices, context}, context);
   launch(add_slices, ceil_div<int64_t>(rows.edges, kThreads), kThreads, context, rows, of_slices,
          slices, params.out);
 }

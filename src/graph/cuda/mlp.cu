@@ -72,7 +72,7 @@ class LaneRows {
   // These are for rows in T that the lane may read back.
   __device__ __forceinline__ void keep(T* data, int chunk, int half, Vec8::Raw<T> values) const {
     if (exists[half]) {
-      __stcg(reinterpret_cast<uint4*>(data + vector_at<kWidth>(rows[half], chunk)), values.word[0]);
+      *reinterpret_cast<uint4*>(data + vector_at<kWidth>(rows[half], chunk)) = values.word[0];
     }
   }
   [[nodiscard]] __device__ __forceinline__ Vec8::Raw<T> kept(const T* data, int chunk,
