@@ -10,6 +10,7 @@
 #include <torch/nn/modules/embedding.h>
 
 #include "offgrid/nn/module_tree.h"
+#include "offgrid/ops/messages.h"
 #include "offgrid/ops/scatter.h"
 #include "offgrid/ops/segment.h"
 
@@ -104,11 +105,11 @@ class PaiNNImpl::Representation : public torch::nn::Cloneable<Representation> {
   Tensor forward(const Geometry& geometry) {
     const Tensor lengths = geometry.lengths.unsqueeze(1);
     const Buffers& constants = *radial_basis_;
-    const Tensor expanded = config_.radial_basis == RadialBasis::kGaussian
-                                ? nn::gaussian_basis(geometry.lengths, constants[0], constants[1])
-                                : (lengths * constants[0]).sin() / lengths;
     const Tensor basis =
-        at::constant_pad_nd(expanded, {0, 1}, 1) * nn::cosine_envelope(lengths, config_.cutoff);
+        config_.radial_basis == RadialBasis::kGaussian
+            ? ops::radial_basis(geometry.lengths, constants[0], constants[1], config_.cutoff)
+            : at::constant_pad_nd((lengths * constants[0]).sin() / lengths, {0, 1}, 1) *
+                  nn::cosine_envelope(lengths, config_.cutoff);
     const Tensor direction = geometry.vectors / lengths;
     const std::vector<Tensor> weights =
         at::cat({filter_net_->weight, filter_net_->bias.unsqueeze(1)}, 1)

@@ -4,6 +4,7 @@ offgrid_family(graph
     attention/ops.cpp
     edge_ops.cpp
     filter/filter_conv.cpp
+    filter/radial_basis.cpp
     filter/tabulated.cpp
     graph_data.cpp
     launches.cpp

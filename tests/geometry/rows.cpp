@@ -229,6 +229,21 @@ Sample tabulated_sample(int64_t edges, int64_t channels, int64_t depth) {
       {{"num_targets", 5}});
 }
 
+// Some lengths are past the cutoff.
+Sample radial_sample(int64_t edges, int64_t /*channels*/, int64_t depth) {
+  return sample_of(
+      {3 * at::rand({edges}, at::kDouble), 2 * at::rand({depth}, at::kDouble),
+       0.5 + at::rand({depth}, at::kDouble)},
+      [](In in) { return ops::radial_basis(in[0], in[1], in[2], 2); },
+      [](In in) {
+        const Tensor lengths = in[0].unsqueeze(1);
+        const Tensor gaussians = (-((lengths - in[1]) / in[2]).square() / 2).exp();
+        return at::constant_pad_nd(gaussians, {0, 1}, 1) * (lengths < 2) *
+               (1 + (lengths * (M_PI / 2)).cos()) / 2;
+      },
+      {{"cutoff", 2.0}});
+}
+
 Sample relu_sample(int64_t edges, int64_t channels, int64_t depth) {
   Tensors inputs{small({6, channels}), small({edges, depth > 0 ? depth : channels}),
                  some_edges(edges)};
@@ -320,6 +335,7 @@ std::vector<OpRow> geometry_rows() {
       message_row("gather_dot_attention", every_float, dot_attention_sample, 2, "[M, H, C]"),
       message_row("gather_additive_attention", every_float, additive_attention_sample, 2, "[H, C]"),
       message_row("tabulated_filter_conv", every_float, tabulated_sample, 2, "[R, F]"),
+      message_row("radial_basis", wide_floats, radial_sample, 2, "[K]"),
       message_row("gather_relu_sum", every_float, relu_sample, 3, "[F, D]"),
       message_row("filter_conv", every_float, filter_sample, 1, "[E, K]"),
       message_row("equivariant_filter_conv", every_float, equivariant_sample, 3, "[E, 3]")};

@@ -90,6 +90,7 @@ def geometry_samples():
     cell = torch.eye(3).repeat(2, 1, 1)
     yield "neighbor_list", (x, 0.6, cell, None, sets)
     yield "neighbor_list.plan", (x, 0.6, 90, cell, None, sets)
+    yield "radial_basis", (values(11), values(4), values(4), 2.0)
     yield "cell_volumes", (values(2, 3, 3),)
     edge_index = torch.randint(9, (2, 11))
     shifts = torch.randint(-1, 2, (11, 3))

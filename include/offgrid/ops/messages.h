@@ -67,6 +67,13 @@ at::Tensor equivariant_filter_conv(const at::Tensor& x, const at::Tensor& basis,
                                    const Edges& edges,
                                    std::optional<int64_t> num_targets = std::nullopt);
 
+/// A basis [E, K + 1] for those two, from `lengths` [E] and `centres` and `widths` [K]. With
+/// f = (1 + cos(pi length / cutoff)) / 2 below the cutoff and 0 from there on, column k is
+/// f exp(-((length - centre) / width)^2 / 2), and the last is f, for a bias. It is float32 unless
+/// `lengths` is float64. Differentiable to any order.
+at::Tensor radial_basis(const at::Tensor& lengths, const at::Tensor& centres,
+                        const at::Tensor& widths, double cutoff);
+
 /// The rows that an interpolation in a table reads on either side of its two nearest.
 constexpr int64_t kTableMargin = 2;
 

@@ -173,9 +173,11 @@ __device__ __forceinline__ float quick_exp(float x) {
 }
 
 template <class T, bool kIsAdditive>
-__global__ void __launch_bounds__(kThreads)
-    attend_edges(const __grid_constant__ EdgeAttentionParams p, int bits,
-                 const __grid_constant__ RowResults<T> results, float* part_log_sums) {
+__global__ void __launch_bounds__(kThreads) attend_edges(
+    const __grid_constant__ EdgeAttentionParams p, int bits,
+    const __grid_constant__ RowResults<T> results,  // NOLINTNEXTLINE(readability-non-const-parameter):
+                                                    // it misses the write in a template.
+    float* part_log_sums) {
   const HeadTeam<T> team(p, bits);
   const RowUnit unit = row_unit(p.by_target, team.number);
   const Pack query = team.load(p.queries, node_with_edges(unit));

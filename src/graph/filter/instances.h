@@ -2,6 +2,7 @@
 #pragma once
 
 #include "graph/filter/kernels.h"
+#include "graph/filter/radial_basis.h"
 
 namespace offgrid::kernel {
 
@@ -25,5 +26,7 @@ OFFGRID_FOR_COUPLING(graph::EquivariantCoupling, double)
 
 template void run(const ForEachPack<graph::DirectionGradient<float>>&, const DeviceContext&);
 template void run(const ForEachPack<graph::DirectionGradient<double>>&, const DeviceContext&);
+template void run(const ForEach<graph::RadialBasis<float>>&, const DeviceContext&);
+template void run(const ForEach<graph::RadialBasis<double>>&, const DeviceContext&);
 
 }  // namespace offgrid::kernel
