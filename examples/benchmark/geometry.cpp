@@ -235,7 +235,7 @@ Contest cfconv_contest(const Setting& setting) {
           .ours =
               [=](const Inputs& in) {
                 return layer->forward(in[0], list.plan,
-                                      nn::expand_lengths(in[1], centres, kAtomCutoff));
+                                      nn::expand_lengths(in[1], centres.size(0), kAtomCutoff));
               },
           .rivals = {{"stored filters", plain}}};
 }

@@ -73,6 +73,9 @@ void learn_forces(Trainer& trainer, Network& network, const ForceData& data,
   }
   network.check_elements(data.test.z, "the test set");
   const StructureBatches batches(data.train, network.cutoff(), trainer.device());
+  TORCH_CHECK(batches.largest_size(1).edges > 0,
+              "no two atoms of the training set are within the cutoff of ", network.cutoff(),
+              "; --cutoff is in the data's unit of length");
   if (!config.saved().has_value()) {
     // So that the first forces are small beside the true ones, whatever their unit.
     network.scale_last_layer(0.1 * data.train.forces.square().mean().sqrt().item<double>());

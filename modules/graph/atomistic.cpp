@@ -1,6 +1,7 @@
 #include "offgrid/nn/atomistic.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numbers>
 #include <vector>
 
@@ -23,9 +24,9 @@ Tensor raised_cosine(const Tensor& lengths, double cutoff) {
   return ((lengths * (std::numbers::pi / cutoff)).cos() + 1) / 2;
 }
 
-bool has_rough_products(const Tensor& lengths, const Tensor& centres) {
-  return lengths.is_cuda() && centres.scalar_type() != at::kDouble &&
-         (centres.element_size() == 2 || at::autocast::is_autocast_enabled(at::kCUDA) ||
+bool has_rough_products(const Tensor& lengths) {
+  return lengths.is_cuda() && lengths.scalar_type() != at::kDouble &&
+         (at::autocast::is_autocast_enabled(at::kCUDA) ||
           at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
               at::Float32Precision::TF32);
 }
@@ -44,27 +45,32 @@ Tensor gaussian_basis(const Tensor& lengths, const Tensor& centres, const Tensor
 }
 
 // The table is in float64, since forces come from the differences between its rows.
-FilterInputs expand_lengths(const Tensor& lengths, const Tensor& centres, double cutoff,
+FilterInputs expand_lengths(const Tensor& lengths, int64_t num_gaussians, double cutoff,
                             std::optional<bool> tabulates) {
+  TORCH_CHECK(lengths.dim() == 1 && lengths.is_floating_point(),
+              "expand_lengths: lengths must be floating point, [E], but are ",
+              lengths.scalar_type(), " ", lengths.sizes());
   TORCH_CHECK(
-      lengths.dim() == 1 && centres.dim() == 1 && centres.size(0) > 1 && cutoff > 0,
-      "expand_lengths: it needs lengths [E], two or more centres [K] and a positive cutoff, "
-      "but has ",
-      lengths.sizes(), ", ", centres.sizes(), " and ", cutoff);
-  if (!tabulates.value_or(has_rough_products(lengths, centres))) {
-    return {gaussian_basis(lengths, centres, centres[1] - centres[0]),
-            cosine_envelope(lengths, cutoff)};
+      num_gaussians > 1 && cutoff > 0 && std::isfinite(cutoff),
+      "expand_lengths: it needs two or more Gaussians and a positive, finite cutoff, but has ",
+      num_gaussians, " and ", cutoff);
+  const auto basis_of = [&](const Tensor& at_lengths) {
+    const Tensor centres = at::linspace(0, cutoff, num_gaussians, at_lengths.options());
+    return gaussian_basis(at_lengths, centres, centres[1]);
+  };
+  const Tensor wide = lengths.to(at::promote_types(lengths.scalar_type(), at::kFloat));
+  if (!tabulates.value_or(has_rough_products(lengths))) {
+    return {basis_of(wide), cosine_envelope(wide, cutoff)};
   }
-  constexpr int64_t kIntervalsPerCentre = 16;
+  constexpr int64_t kIntervalsPerGaussian = 16;
   constexpr int64_t kLeastIntervals = 256;
-  const int64_t intervals = std::max(kIntervalsPerCentre * (centres.size(0) - 1), kLeastIntervals);
+  const int64_t intervals = std::max(kIntervalsPerGaussian * (num_gaussians - 1), kLeastIntervals);
   const double step = cutoff / static_cast<double>(intervals);
-  const Tensor exact = centres.to(at::kDouble);
-  const Tensor knots = at::linspace(-step * ops::kTableMargin, cutoff + step * ops::kTableMargin,
-                                    intervals + 1 + 2 * ops::kTableMargin, exact.options());
+  const Tensor knots =
+      at::linspace(-step * ops::kTableMargin, cutoff + step * ops::kTableMargin,
+                   intervals + 1 + 2 * ops::kTableMargin, lengths.options().dtype(at::kDouble));
   // The envelope goes on past the cutoff, since the interpolation would feel a bend there.
-  return {gaussian_basis(knots, exact, exact[1] - exact[0]), raised_cosine(knots, cutoff),
-          lengths.to(at::promote_types(lengths.scalar_type(), at::kFloat)) / step};
+  return {basis_of(knots), raised_cosine(knots, cutoff), wide / step};
 }
 
 Tensor shifted_softplus(const Tensor& x) { return at::softplus(x) - std::numbers::ln2; }
@@ -109,11 +115,15 @@ Tensor CFConvImpl::forward(const Tensor& x, const ops::Edges& edges, const Filte
   constexpr std::string_view kLayer = "CFConv";
   const auto& [basis, envelope, positions] = filters;
   detail::check_nodes(kLayer, "x", x, options.channels);
-  TORCH_CHECK(basis.defined() && envelope.defined() && basis.dim() == 2 && envelope.dim() == 1 &&
-                  basis.size(1) == options.num_gaussians && envelope.size(0) == basis.size(0) &&
+  TORCH_CHECK(basis.defined() && envelope.defined(), kLayer, ": it needs a basis and an envelope");
+  TORCH_CHECK(basis.dim() == 2 && envelope.dim() == 1 && basis.size(1) == options.num_gaussians &&
+                  envelope.size(0) == basis.size(0) &&
                   (positions.defined() || basis.size(0) == edges.size()),
               kLayer, ": it needs a basis [E, ", options.num_gaussians,
-              "] and an envelope [E], for ", edges.size(), " edges");
+              "] and an envelope [E] for ", edges.size(), " edges, but has ", basis.sizes(),
+              " and ", envelope.sizes());
+  TORCH_CHECK(nn->size() == 3 && nn[1]->as<torch::nn::Functional>() != nullptr, kLayer,
+              ": nn must keep its three modules, since only their parameters are read");
   const ops::GraphPlan plan = edges.plan(kLayer, x.size(0), x.size(0));
   const auto& first = nn->at<torch::nn::LinearImpl>(0);
   const auto& last = nn->at<torch::nn::LinearImpl>(2);

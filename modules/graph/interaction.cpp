@@ -67,6 +67,20 @@ void check_rows(std::string_view layer, std::string_view name, const Tensor& x, 
 // The parameters of a model that ends in LayerNorm.
 ops::NormedMlp normed_layers(const Sequential& model, const MeshBlockOptions& options,
                              bool adds_input) {
+  const auto is_expected = [&](const torch::nn::Module& child, size_t from_end) {
+    if (from_end == 0 || from_end % 2 == 1) {
+      return from_end == 0 ? child.as<torch::nn::LayerNorm>() != nullptr
+                           : child.as<Linear>() != nullptr;
+    }
+    return options.activation() == "relu" ? child.as<torch::nn::ReLU>() != nullptr
+                                          : child.as<torch::nn::SiLU>() != nullptr;
+  };
+  for (size_t i = 0; i < model->size(); ++i) {
+    TORCH_CHECK(is_expected(*model->ptr(i), model->size() - 1 - i),
+                "an interaction network's MLP must be Linear layers with ", options.activation(),
+                " between them, and then LayerNorm, but module ", i, " of its ", model->size(),
+                " is ", model->ptr(i)->name());
+  }
   const auto& norm = model->at<torch::nn::LayerNormImpl>(model->size() - 1);
   ops::NormedMlp mlp{.activation = options.activation(),
                      .norm_weight = norm.weight,
@@ -124,9 +138,11 @@ void MeshGraphMLPImpl::reset() {
 
 Tensor MeshGraphMLPImpl::forward(const Tensor& x) {
   detail::check_nodes("MeshGraphMLP", "x", x, input_dim);
-  return has_norm && x.dim() == 2
-             ? ops::normed_mlp(x, normed_layers(model, options, /*adds_input=*/false))
-             : model->forward(x);
+  if (!has_norm) {
+    return model->forward(x);
+  }
+  return ops::normed_mlp(x.flatten(0, -2), normed_layers(model, options, /*adds_input=*/false))
+      .unflatten(0, x.sizes().slice(0, x.dim() - 1));
 }
 
 MeshEdgeMLPImpl::MeshEdgeMLPImpl(MeshEdgeDims input_dims_, int64_t output_dim_,

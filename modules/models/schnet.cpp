@@ -55,8 +55,11 @@ void SchNetImpl::reset() {
 const Tensor& SchNetImpl::stored_cutoff() const { return (*distance_expansion_)[0]; }
 
 Tensor SchNetImpl::energy_of(const Geometry& geometry) {
-  const nn::FilterInputs filters = nn::expand_lengths(geometry.lengths, (*distance_expansion_)[0],
-                                                      config.cutoff, config.tabulates);
+  const bool is_rough = geometry.lengths.is_cuda() && stored_cutoff().element_size() == 2;
+  // The centres are made anew, since the stored ones may have been rounded to 16 bits.
+  const nn::FilterInputs filters =
+      nn::expand_lengths(geometry.lengths, config.num_gaussians, config.cutoff,
+                         is_rough ? config.tabulates.value_or(true) : config.tabulates);
   const Tensor table =
       at::cat({embedding->weight.slice(0, 0, 1).detach(), embedding->weight.slice(0, 1)});
   Tensor h = ops::gather_groups(table, geometry.z, 0);

@@ -3,6 +3,8 @@
 
 #include <algorithm>
 
+#include <ATen/ops/arange.h>
+
 #include "core/launch.h"
 #include "graph/adjacency.h"
 #include "segment/primitives.h"
@@ -25,6 +27,12 @@ inline Adjacency graph_for(std::string_view op, const Adjacency& graph, const at
 // A row for each edge, from one of its ends. Those of spare edges are 0.
 inline at::Tensor at_edges(const at::Tensor& nodes, const Incidence& side) {
   return segment::gather(nodes, side.by_offsets());
+}
+
+// bool [E].
+inline at::Tensor is_spare(const Adjacency& graph) {
+  const at::Tensor& indptr = graph.by_target.edges.indptr;
+  return at::arange(graph.edges(), indptr.options()).ge(indptr.slice(0, -1));
 }
 
 }  // namespace offgrid::graph

@@ -142,6 +142,47 @@ TEST_P(FusedMessages, NeitherReadNorTeachSpareEdges) {
   }
 }
 
+TEST_P(FusedMessages, KeepNanOnSpareEdgesOutOfWeightsAndTables) {
+  const ops::NeighborList list =
+      ops::neighbor_list(at::rand({9, 3}, device()), 0.6, {}, {}, {}, {.capacity = 80});
+  const Tensor spare = at::arange(80, device()) >= list.count;
+  const Tensor x = at::randn({9, 8}, device());
+  nn::MeshEdgeBlock block(8, 8, nn::MeshBlockOptions().hidden_dim(8));
+  block->to(device());
+  const Tensor edges =
+      block(at::randn({80, 8}, device()).masked_fill(spare.unsqueeze(1), kNan), x, list.plan);
+  EXPECT_TRUE(edges.index({spare}).eq(0).all().item<bool>());
+  const Tensor table = at::randn({9, 8}, device()).requires_grad_();
+  const Tensor y = ops::tabulated_filter_conv(x, at::rand({80}, device()).masked_fill(spare, kNan),
+                                              table, list.plan);
+  Tensors weights = block->parameters();
+  weights.push_back(table);
+  for (const Tensor& slope : torch::autograd::grad({edges.square().sum() + y.sum()}, weights)) {
+    EXPECT_TRUE(slope.isfinite().all().item<bool>());
+  }
+}
+
+// Target 0 is a hub whose scores are all huge, target 1 has such scores too, and target 2 masks an
+// edge.
+TEST_P(FusedMessages, AttendWithHugeAndInfiniteScores) {
+  const Tensor sources =
+      at::cat({at::arange(700) % 3 * (at::arange(700) > 300), at::tensor({0L, 1L, 3L, 4L})});
+  const Tensor list =
+      at::stack({sources, at::cat({at::zeros({700}, at::kLong), at::tensor({1L, 1L, 2L, 2L})})});
+  const Tensor keys = at::zeros({5, 1, 24}, at::kDouble);
+  keys.select(2, 0).copy_(at::tensor({-1e9, -1e9, -1e9, -HUGE_VAL, 1.0}).unsqueeze(1));
+  const Tensor values = at::randn({5, 1, 24}, at::kDouble);
+  const auto outcome = [&](at::Device on, at::ScalarType dtype) {
+    return both_ways(
+        [&](const Tensors& in) {
+          return ops::gather_dot_attention(keys.to(on, dtype), at::ones_like(in[0]).slice(0, 0, 3),
+                                           in[0], list.to(on));
+        },
+        {values.to(on, dtype)});
+  };
+  expect_near(outcome(device(), at::kFloat), outcome(at::kCPU, at::kDouble), 1e-5);
+}
+
 TEST_P(FusedMessages, NameWhatIsWrongWithAnMlp) {
   const Tensor x = at::randn({5, 4}, device());
   const Tensor vector = at::ones({3}, device());
@@ -157,7 +198,7 @@ TEST_P(FusedMessages, NameWhatIsWrongWithAnMlp) {
   EXPECT_TRUE(fails([](Mlp mlp) { mlp.biases.clear(); }, {"a bias for each"}));
   EXPECT_TRUE(fails([](Mlp mlp) { mlp.activation = "gelu"; }, {"'gelu'"}));
   EXPECT_TRUE(
-      fails([](Mlp mlp) { mlp.weights[0] = mlp.weights[0].t(); }, {"a weight", "[out, in]"}));
+      fails([](Mlp mlp) { mlp.weights[0] = mlp.weights[0].t(); }, {"weight 0", "[out, in]"}));
   EXPECT_TRUE(fails_with([&] { ops::normed_mlp(x, good, x); }, {"addend"}));
   const Tensor nodes = at::ones({2, 3}, device());
   EXPECT_TRUE(fails_with([&] { ops::edge_mlp(x, nodes, nodes, longs({0, 1}).view({2, 1}), good); },
@@ -226,6 +267,20 @@ TEST_P(GeometryLayers, CloneAndRunUnderAutocast) {
     EXPECT_TRUE(close(y, expected, 0.05, 0.05));
     EXPECT_TRUE(gradient(y, x).isfinite().all().item<bool>());
   });
+}
+
+TEST_P(GeometryLayers, RefuseModulesThatTheyWouldIgnore) {
+  const Tensor x = at::ones({7, 4}, device());
+  nn::MeshGraphMLP mlp(4, 4, nn::MeshBlockOptions().hidden_dim(4));
+  mlp->to(device());
+  mlp->model->push_back(torch::nn::Tanh());
+  EXPECT_TRUE(fails_with([&] { mlp(x); }, {"Linear layers with silu"}));
+  nn::CFConv conv(nn::SchNetLayerOptions{4, 4, 3});
+  conv->to(device());
+  conv->nn->push_back(torch::nn::Tanh());
+  EXPECT_TRUE(
+      fails_with([&] { conv(x, edges(), nn::expand_lengths(at::ones({20}, device()), 3, 2)); },
+                 {"CFConv", "three modules"}));
 }
 
 TEST_P(GeometryLayers, FillTheLoopsOfABipartiteGraph) {

@@ -50,11 +50,11 @@ struct FilterInputs {
   at::Tensor positions = {};  // NOLINT(readability-redundant-member-init)
 };
 
-/// The Gaussian basis and cosine envelope of `lengths` [E], for two or more `centres` that run
-/// evenly from 0 to the cutoff. With `tabulates`, a filter network runs only on 16 lengths for each
-/// centre. By default that is done where products may be rough anyway: on CUDA with TF32, autocast
-/// or 16-bit centres. docs/geometry.md gives the error.
-FilterInputs expand_lengths(const at::Tensor& lengths, const at::Tensor& centres, double cutoff,
+/// The cosine envelope of `lengths` [E], which are not negative, and their basis of two or more
+/// Gaussians that run evenly from 0 to the cutoff. With `tabulates`, a filter network runs only on
+/// 16 lengths for each Gaussian. By default that is done where products may be rough anyway: on
+/// CUDA with TF32 or autocast. docs/geometry.md gives the error.
+FilterInputs expand_lengths(const at::Tensor& lengths, int64_t num_gaussians, double cutoff,
                             std::optional<bool> tabulates = std::nullopt);
 
 struct SchNetLayerOptions {

@@ -102,7 +102,8 @@ struct NormedMlp {
 at::Tensor normed_mlp(const at::Tensor& x, const NormedMlp& mlp,
                       const std::optional<at::Tensor>& addend = std::nullopt);
 
-/// The same on `edge_attr`, where x_src[j] + x_dst[i] joins the first layer's result.
+/// The same on `edge_attr`, where x_src[j] + x_dst[i] joins the first layer's result. The rows of
+/// spare edges are 0.
 at::Tensor edge_mlp(const at::Tensor& edge_attr, const at::Tensor& x_src, const at::Tensor& x_dst,
                     const Edges& edges, const NormedMlp& mlp);
 

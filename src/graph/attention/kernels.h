@@ -1,4 +1,4 @@
-// Attention over each node's edges in one pass, on CUDA. It keeps a log-sum-exp for each node and
+// Attention over each node's edges in one pass, on CUDA. It keeps a SoftmaxSum for each node and
 // head, from which the backward pass makes the weights again.
 #pragma once
 
@@ -13,6 +13,12 @@ namespace offgrid::graph {
 constexpr int kMaxHeadChannels = 256;
 constexpr int kMaxHeads = 1 << 20;  // so that the bytes of a row are an int
 
+// Apart, since the logarithm of the total would be lost in rounding beside a large score.
+struct alignas(8) SoftmaxSum {
+  float top;    // the highest score
+  float total;  // of exp(score - top)
+};
+
 // Rows are dense [nodes, heads, channels], in whole packs.
 struct EdgeAttentionParams {
   kernel::DType dtype;  // not float64
@@ -25,7 +31,7 @@ struct EdgeAttentionParams {
   const float* att;    // null for dot products
   float negative_slope;
   void* y;
-  float* log_sums;
+  SoftmaxSum* softmax_sums;
 };
 
 struct EdgeAttentionGradientParams {

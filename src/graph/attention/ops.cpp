@@ -49,7 +49,7 @@ struct EdgeAttention {
   }
 
   [[nodiscard]] EdgeAttentionParams describe(const variable_list& in, const Tensor& y,
-                                             const Tensor& log_sums) const {
+                                             const Tensor& softmax_sums) const {
     return {.dtype = core::kernel_dtype(y.scalar_type()),
             .by_target = graph.rows_by_target(),
             .heads = static_cast<int>(y.size(1)),
@@ -60,7 +60,7 @@ struct EdgeAttention {
             .att = negative_slope.has_value() ? input_as<float>(in[2]) : nullptr,
             .negative_slope = static_cast<float>(negative_slope.value_or(0)),
             .y = core::output_data(y),
-            .log_sums = core::output_as<float>(log_sums)};
+            .softmax_sums = core::output_as<SoftmaxSum>(softmax_sums)};
   }
 };
 
@@ -69,10 +69,11 @@ struct FusedEdgeAttention : core::Function<FusedEdgeAttention> {
                         const Tensor& third, const EdgeAttention& call) {
     core::Launch launch(call.op(), keys.device());
     Tensor y = core::allocate(queries.sym_sizes(), keys.scalar_type(), keys.device());
-    const Tensor log_sums = core::allocate({y.size(0), y.size(1)}, at::kFloat, keys.device());
-    launch.on_cuda(call.describe({keys, queries, third}, y, log_sums));
+    const Tensor softmax_sums =
+        core::allocate({y.size(0), y.size(1), 2}, at::kFloat, keys.device());
+    launch.on_cuda(call.describe({keys, queries, third}, y, softmax_sums));
     core::Saved<EdgeAttention>::put(context, call);
-    context->save_for_backward({keys, queries, third, y, log_sums});
+    context->save_for_backward({keys, queries, third, y, softmax_sums});
     return y;
   }
 
@@ -144,7 +145,7 @@ using at::Tensor;
 Tensor gather_dot_attention(const Tensor& keys, const Tensor& queries, const Tensor& values,
                             const Edges& edges) {
   constexpr std::string_view kOp = graph::kDotAttention;
-  const GraphPlan plan = graph::plan_between_heads(kOp, keys, queries, edges);
+  const GraphPlan plan = graph::plan_between_heads(kOp, keys, queries, edges, "keys", "queries");
   core::check_shape(kOp, "values", values, keys.sym_sizes(), "[M, H, C]");
   core::check_like(kOp, "values", values, keys.sym_sizes(), "keys", keys);
   return graph::attend_over_edges({plan.adjacency(), std::nullopt}, {keys, queries, values});

@@ -18,9 +18,10 @@ constexpr int kBatch = 4;  // edges whose rows are on their way at once
 using W = Unrolled<kPackLanes>;
 using Pack = W::Pack<float>;
 
-struct Statistics {
-  float log_sum;
-  float delta;  // dy . y
+struct alignas(16) Statistics {
+  float top;
+  float factor;  // one over the total
+  float delta;   // dy . y
 };
 
 // A lane's elements in the rows of neighbours. It takes one instruction to find them.
@@ -66,7 +67,7 @@ class HeadTeam {
                : Pack{};
   }
 
-  // A lane without channels gets its head's first, and only ever multiplies them by its zeros.
+  // A lane without channels gets its head's first, and its results are dropped.
   [[nodiscard]] __device__ __forceinline__ Gathered<W::Raw<T>> gathered(const void* rows) const {
     return {static_cast<const T*>(rows) + (has_channels ? column : column - channel),
             width_ * static_cast<int>(sizeof(T))};
@@ -99,19 +100,21 @@ __device__ __forceinline__ float dot(const Pack& a, const Pack& b) {
   float sum = 0;
 #pragma unroll
   for (int i = 0; i < kPackLanes; ++i) {
-    sum += a.lane[i] * b.lane[i];
+    sum = fmaf(a.lane[i], b.lane[i], sum);
   }
   return sum;
 }
 
 // A lane's share of the score. The leaky ReLU is a multiple of z plus one of |z|, and the query's
-// share of the first is left out, since a softmax ignores what all its scores have.
+// share of the first is left out, since a softmax ignores what all its scores have. Every pass
+// must round it alike.
 template <bool kIsAdditive>
 __device__ __forceinline__ float score_of(const Pack& key, const Pack& query, const Pack& att,
                                           float negative_slope) {
   if constexpr (kIsAdditive) {
     const Pack sizes = W::each(key + query, [](float z) { return fabsf(z); });
-    return (1 + negative_slope) / 2 * dot(att, key) + (1 - negative_slope) / 2 * dot(att, sizes);
+    return fmaf((1 + negative_slope) / 2, dot(att, key),
+                __fmul_rn((1 - negative_slope) / 2, dot(att, sizes)));
   } else {
     return dot(key, query);
   }
@@ -173,11 +176,9 @@ __device__ __forceinline__ float quick_exp(float x) {
 }
 
 template <class T, bool kIsAdditive>
-__global__ void __launch_bounds__(kThreads) attend_edges(
-    const __grid_constant__ EdgeAttentionParams p, int bits,
-    const __grid_constant__ RowResults<T> results,  // NOLINTNEXTLINE(readability-non-const-parameter):
-                                                    // it misses the write in a template.
-    float* part_log_sums) {
+__global__ void __launch_bounds__(kThreads)
+    attend_edges(const __grid_constant__ EdgeAttentionParams p, int bits,
+                 const __grid_constant__ RowResults<T> results, SoftmaxSum* part_sums) {
   const HeadTeam<T> team(p, bits);
   const RowUnit unit = row_unit(p.by_target, team.number);
   const Pack query = team.load(p.queries, node_with_edges(unit));
@@ -185,30 +186,31 @@ __global__ void __launch_bounds__(kThreads) attend_edges(
   float top = -FLT_MAX;
   float total = 0;
   Pack sum{};
-  for_each_edge(p.by_target, unit, source_fetcher<T, kIsAdditive>(p, team),
-                [&](const SourceRows<T>& source, bool exists) {
-                  const Pack key = W::widen<float, T>(source.key);
-                  float score = score_of<kIsAdditive>(key, query, att, p.negative_slope);
-                  team.sum(score);
-                  if (exists) {
-                    const float higher = fmaxf(top, score);
-                    const float kept = quick_exp(top - higher);
-                    const float weight = quick_exp(score - higher);
-                    sum =
-                        sum * W::splat(kept) + W::widen<float, T>(source.value) * W::splat(weight);
-                    total = total * kept + weight;
-                    top = higher;
-                  }
-                });
+  for_each_edge(
+      p.by_target, unit, source_fetcher<T, kIsAdditive>(p, team),
+      [&](const SourceRows<T>& source, bool exists) {
+        const Pack key = W::widen<float, T>(source.key);
+        float score =
+            team.has_channels ? score_of<kIsAdditive>(key, query, att, p.negative_slope) : 0;
+        team.sum(score);
+        if (exists) {
+          const float higher = fmaxf(top, score);
+          const float kept = quick_exp(top - higher);
+          const float weight = quick_exp(score - higher);
+          sum = sum * W::splat(kept) + W::widen<float, T>(source.value) * W::splat(weight);
+          total = total * kept + weight;
+          top = higher;
+        }
+      });
+  // The parts of a hub are divided only once they are joined.
   if (team.has_channels) {
-    results.store(unit, team.column, sum * W::splat(total != 0 ? 1 / total : 0.0F));
+    results.store(unit, team.column,
+                  sum * W::splat(unit.part < 0 && unit.begin < unit.end ? 1 / total : 1.0F));
   }
   if (unit.has_result() && team.channel == 0) {
-    if (unit.part >= 0) {
-      part_log_sums[unit.part * p.heads + team.head] = top + logf(total);
-    } else {
-      p.log_sums[unit.node * p.heads + team.head] = top + logf(total);
-    }
+    SoftmaxSum* const row =
+        unit.part >= 0 ? part_sums + unit.part * p.heads : p.softmax_sums + unit.node * p.heads;
+    row[team.head] = {top, total};
   }
 }
 
@@ -216,7 +218,8 @@ __global__ void __launch_bounds__(kThreads) attend_edges(
 template <class T>
 __global__ void __launch_bounds__(kHubThreads)
     join_attended_parts(const __grid_constant__ EdgeAttentionParams p,
-                        const __grid_constant__ RowResults<T> results, const float* part_log_sums) {
+                        const __grid_constant__ RowResults<T> results,
+                        const SoftmaxSum* part_sums) {
   const Hub hub(p.by_target, thread_in_grid() / kWarpSize);
   for (int64_t column = int64_t{kPackLanes} * lane_id(); hub.parts > 0 && column < results.width;
        column += int64_t{kPackLanes} * kWarpSize) {
@@ -226,20 +229,19 @@ __global__ void __launch_bounds__(kHubThreads)
     Pack sum{};
 #pragma unroll 4
     for (int64_t i = 0; i < hub.parts; ++i) {
-      const float log_sum = part_log_sums[hub.part(i) * p.heads + head];
-      const float higher = fmaxf(top, log_sum);
+      const SoftmaxSum part = part_sums[hub.part(i) * p.heads + head];
+      const float higher = fmaxf(top, part.top);
       const float kept = expf(top - higher);
-      const float weight = expf(log_sum - higher);
+      const float weight = expf(part.top - higher);
       sum =
           sum * W::splat(kept) +
           W::load<float>(results.parts + (hub.part(i) * results.width + column)) * W::splat(weight);
-      total = total * kept + weight;
+      total = total * kept + part.total * weight;
       top = higher;
     }
-    W::store(results.out + (hub.node * results.width + column),
-             sum * W::splat(total != 0 ? 1 / total : 0.0F));
+    W::store(results.out + (hub.node * results.width + column), sum * W::splat(1 / total));
     if (column == head * p.channels) {
-      p.log_sums[hub.node * p.heads + head] = top + logf(total);
+      p.softmax_sums[hub.node * p.heads + head] = {top, total};
     }
   }
 }
@@ -252,10 +254,10 @@ struct EdgeGradient {
                                           const Pack& att, const Pack& key, const Pack& value,
                                           const Pack& query, const Pack& dy,
                                           Statistics statistics) {
-    float score = score_of<kIsAdditive>(key, query, att, p.negative_slope);
+    float score = team.has_channels ? score_of<kIsAdditive>(key, query, att, p.negative_slope) : 0;
     float of_weight = dot(dy, value);
     team.sum(score, of_weight);
-    weight = quick_exp(score - statistics.log_sum);
+    weight = quick_exp(score - statistics.top) * statistics.factor;
     of_score = weight * (of_weight - statistics.delta);
     const float leaked = of_score * p.negative_slope;
     passed = W::each(key + query, [&](float z) { return z > 0 ? of_score : leaked; });
@@ -283,8 +285,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 4 : 3)
     const int node = node_with_edges(unit);
     const Pack query = team.load(p.queries, node);
     const Pack dy = team.load(params.dy, node);
-    Statistics statistics{p.log_sums[unit.node * p.heads + team.head],
-                          dot(dy, team.load(p.y, node))};
+    const SoftmaxSum softmax = p.softmax_sums[unit.node * p.heads + team.head];
+    Statistics statistics{softmax.top, 1 / softmax.total, dot(dy, team.load(p.y, node))};
     team.sum(statistics.delta);
     if (unit.is_first && team.channel == 0) {
       all_statistics[unit.node * p.heads + team.head] = statistics;
@@ -395,12 +397,12 @@ void run(const EdgeAttentionParams& params, const kernel::CudaContext& context) 
     using T = decltype(element);
     const RowResults<T> results(params.by_target, teams.width, static_cast<T*>(params.y), context);
     // NOLINTNEXTLINE(misc-const-correctness): a kernel writes it.
-    auto* part_log_sums = context.scratch->take<float>(2 * tiles * params.heads);
+    auto* part_sums = context.scratch->take<SoftmaxSum>(2 * tiles * params.heads);
     launch(attend_edges<T, decltype(is_additive)::value>,
            teams.blocks(tiles + params.by_target.nodes), kThreads, context, params, teams.bits,
-           results, part_log_sums);
+           results, part_sums);
     launch(join_attended_parts<T>, ceil_div<int64_t>(tiles, kHubWarps), kHubThreads, context,
-           params, results, part_log_sums);
+           params, results, part_sums);
   });
 }
 

@@ -51,7 +51,7 @@ std::array<double, kTaps> tap_polynomial(int tap, int order) {
 Tensor composed_table_conv(const Tensor& x, const Tensor& positions, const Tensor& table,
                            const Adjacency& graph) {
   const int64_t intervals = core::fixed_size(table, 0) - (kTaps - 1);
-  const Tensor is_outside = positions.lt(0) | positions.ge(intervals);
+  const Tensor is_outside = positions.lt(0) | positions.ge(intervals) | is_spare(graph);
   const Tensor inside = segment::zero_where(is_outside, positions);
   const Tensor first = inside.detach().to(at::kLong).clamp(0, intervals - 1);
   const Tensor fraction = (inside - first).unsqueeze(1);
@@ -69,7 +69,7 @@ Tensor composed_table_conv(const Tensor& x, const Tensor& positions, const Tenso
     filters = filters.defined() ? term + filters * fraction : term;
   }
   const Tensor messages =
-      segment::zero_where(is_outside.unsqueeze(1), filters * at_edges(x, graph.by_source));
+      filters * segment::zero_where(is_outside.unsqueeze(1), at_edges(x, graph.by_source));
   return segment::reduce(messages, graph.by_target.by_offsets()).values;
 }
 

@@ -3,6 +3,7 @@
 
 #include "core/checks.h"
 #include "core/precision.h"
+#include "graph/fused.h"
 #include "graph/mlp/call.h"
 
 namespace offgrid::graph {
@@ -34,9 +35,9 @@ SymInt check_mlp(const MlpCall& call) {
               ": eps must be finite and not negative, but is ", mlp.eps);
   SymInt width = call.x.sym_size(1);
   for (size_t i = 0; i < mlp.weights.size(); ++i) {
-    check_mlp_operand(call, "a weight", mlp.weights[i], {-1, width}, "[out, in]");
+    check_mlp_operand(call, c10::str("weight ", i), mlp.weights[i], {-1, width}, "[out, in]");
     width = mlp.weights[i].sym_size(0);
-    check_mlp_operand(call, "a bias", mlp.biases[i], {width}, "[out]");
+    check_mlp_operand(call, c10::str("bias ", i), mlp.biases[i], {width}, "[out]");
   }
   check_mlp_operand(call, "norm_weight", mlp.norm_weight, {width}, "[out]");
   check_mlp_operand(call, "norm_bias", mlp.norm_bias, {width}, "[out]");
@@ -77,7 +78,13 @@ Tensor edge_mlp(const Tensor& edge_attr, const Tensor& x_src, const Tensor& x_ds
   graph::check_mlp_operand(call, "x_dst", x_dst, {-1, width}, "[N, out]");
   call.graph = edges.plan(call.op, x_src.sym_size(0), x_dst.sym_size(0)).adjacency();
   core::check_shape(call.op, "edge_attr", edge_attr, {call.graph->edges(), -1}, "[E, in]");
-  return graph::run_mlp(call);
+  if (!call.graph->spare_length.has_value()) {
+    return graph::run_mlp(call);
+  }
+  // Their features are often NaN, which would reach the weights' gradients.
+  const Tensor is_spare = graph::is_spare(*call.graph).unsqueeze(1);
+  call.x = segment::zero_where(is_spare, edge_attr);
+  return segment::zero_where(is_spare, graph::run_mlp(call));
 }
 
 }  // namespace offgrid::ops
