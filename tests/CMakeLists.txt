@@ -89,6 +89,7 @@ offgrid_example(offgrid_tests
   voxels/reference_ops.cpp
   voxels/rows.cpp
   voxels/semantics_test.cpp
+  weather/kernels_test.cpp
   weather/reference_ops.cpp
   weather/rows.cpp
   weather/semantics_test.cpp)

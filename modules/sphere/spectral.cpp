@@ -7,6 +7,8 @@
 
 #include <ATen/ATen.h>
 
+#include "offgrid/ops/spectral_conv.h"
+
 namespace offgrid::nn {
 namespace {
 
@@ -20,6 +22,8 @@ struct MixingShape {
   int64_t degrees;
   bool by_order = false;
   bool is_separable = false;
+
+  [[nodiscard]] bool is_by_degree() const { return !by_order && !is_separable; }
 
   // In memory the degrees and orders come first, so that each one's matrix is dense.
   [[nodiscard]] Tensor new_weight(double gain) const {
@@ -47,32 +51,26 @@ struct MixingShape {
     return weight.detach();
   }
 
-  [[nodiscard]] Tensor coefficients_of(const Tensor& x, const ops::HarmonicPlan& plan) const {
+  void check(const Tensor& x, const ops::HarmonicPlan& plan) const {
     TORCH_CHECK(x.dim() == 4 && x.size(1) == in_channels && x.size(2) == plan.grid().nlat() &&
                     x.size(3) == plan.grid().nlon(),
                 layer, ": x must be [B, ", in_channels, ", ", plan.grid().nlat(), ", ",
                 plan.grid().nlon(), "], but has shape ", x.sizes());
-    return ops::sht(x, plan);
   }
 
   [[nodiscard]] Tensor mix(const Tensor& coefficients, const Tensor& parameter) const {
+    if (is_by_degree()) {
+      return ops::mix_degrees(coefficients, parameter);
+    }
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const Tensor c = coefficients.unflatten(1, {groups, in_channels / groups});
     const Tensor weight = parameter.to(c.scalar_type());
     if (is_separable) {
       return (c * (by_order ? weight : weight.unsqueeze(3))).flatten(1, 2);
     }
-    if (by_order) {
-      return c.permute({3, 4, 1, 0, 2})
-          .matmul(weight.permute({3, 4, 0, 1, 2}))
-          .permute({3, 2, 4, 0, 1})
-          .flatten(1, 2);
-    }
-    return c.permute({3, 1, 4, 0, 2})
-        .flatten(2, 3)
-        .matmul(weight.permute({3, 0, 1, 2}))
-        .unflatten(2, {degrees, c.size(0)})
-        .permute({3, 1, 4, 0, 2})
+    return c.permute({3, 4, 1, 0, 2})
+        .matmul(weight.permute({3, 4, 0, 1, 2}))
+        .permute({3, 2, 4, 0, 1})
         .flatten(1, 2);
   }
 };
@@ -119,14 +117,16 @@ void SpectralConvS2Impl::reset() {
 }
 
 Tensor SpectralConvS2Impl::forward(const Tensor& x) {
-  const MixingShape shape = mixing_of(options, plans_.first.degrees());
-  Tensor c = shape.coefficients_of(x, plans_.first);
-  if (spectral_bias.defined()) {
-    const Tensor integrals =
-        ops::quadrature_s2(x.to(c10::toRealValueType(c.scalar_type())), plans_.first.grid());
-    c = c + spectral_bias.to(c.scalar_type()) * integrals.unsqueeze(2).unsqueeze(3);
+  const auto& [from, to] = plans_;
+  mixing_of(options, from.degrees()).check(x, from);
+  if (!spectral_bias.defined()) {
+    return ops::spectral_conv(x, weight, from, to).to(x.scalar_type());
   }
-  return ops::inverse_sht(shape.mix(c, weight), plans_.second).to(x.scalar_type());
+  const Tensor c = ops::sht(x, from);
+  const Tensor integrals =
+      ops::quadrature_s2(x.to(c10::toRealValueType(c.scalar_type())), from.grid());
+  const Tensor biased = c + spectral_bias.to(c.scalar_type()) * integrals.unsqueeze(2).unsqueeze(3);
+  return ops::inverse_sht(ops::mix_degrees(biased, weight), to).to(x.scalar_type());
 }
 
 SpectralConvImpl::SpectralConvImpl(SpectralConvOptions options_) : options(std::move(options_)) {
@@ -149,13 +149,19 @@ void SpectralConvImpl::reset() {
 
 SpectralConvOutput SpectralConvImpl::forward(const Tensor& x) {
   const MixingShape shape = mixing_of(options);
-  const ops::HarmonicPlan& inverse = options.inverse_transform();
-  const Tensor c = shape.coefficients_of(x, options.forward_transform());
-  const Tensor y = ops::inverse_sht(shape.mix(c, weight), inverse);
-  return {(bias.defined() ? y + bias : y).to(x.scalar_type()),
-          options.forward_transform().grid() == inverse.grid()
-              ? x
-              : ops::inverse_sht(c, inverse).to(x.scalar_type())};
+  const ops::HarmonicPlan& from = options.forward_transform();
+  const ops::HarmonicPlan& to = options.inverse_transform();
+  shape.check(x, from);
+  const auto finished = [&](const Tensor& y) {
+    return (bias.defined() ? y + bias : y).to(x.scalar_type());
+  };
+  const bool keeps_grid = from.grid() == to.grid();
+  if (keeps_grid && shape.is_by_degree()) {
+    return {finished(ops::spectral_conv(x, weight, from, to)), x};
+  }
+  const Tensor c = ops::sht(x, from);
+  return {finished(ops::inverse_sht(shape.mix(c, weight), to)),
+          keeps_grid ? x : ops::inverse_sht(c, to).to(x.scalar_type())};
 }
 
 }  // namespace offgrid::nn

@@ -2,6 +2,7 @@ offgrid_family(sphere
   HOST
     attention/attention.cpp
     attention/neighborhoods.cpp
+    attention/tiles.cpp
     bases.cpp
     channel_gemm.cpp
     convolution.cpp
@@ -10,8 +11,11 @@ offgrid_family(sphere
     entries.cpp
     grid.cpp
     harmonics/legendre.cpp
+    harmonics/ring_fft.cpp
+    harmonics/spectral_conv.cpp
     harmonics/tables.cpp
     harmonics/transform.cpp
+    harmonics/triangles.cpp
     latitudes.cpp
     layouts.cpp
     passes.cpp
@@ -36,7 +40,21 @@ offgrid_family(sphere
     cuda/crps.cu
     cuda/entry_list.cu
     cuda/harmonics.cu
+    cuda/ragged_gemm/sm80.cu
+    cuda/ring_fft.cu
     cuda/separable.cu
+    cuda/tile_attention/bf16.cu
+    cuda/tile_attention/fp16.cu
+    cuda/tile_attention/fp32.cu
     cuda/toeplitz.cu
     cuda/transpose.cu
+    cuda/triangle.cu
     cuda/weight_gradient.cu)
+
+# wgmma exists only in sm_90a, which libtorch's "9.0" does not ask for.
+if(offgrid_builds_hopper)
+  target_sources(offgrid_sphere_kernels PRIVATE cuda/ragged_gemm/sm90.cu)
+  set_source_files_properties(cuda/ragged_gemm/sm90.cu PROPERTIES
+    COMPILE_OPTIONS "-gencode=arch=compute_90a,code=sm_90a")
+  set_source_files_properties(cuda/ragged_gemm/sm80.cu PROPERTIES COMPILE_DEFINITIONS OFFGRID_HOPPER=1)
+endif()

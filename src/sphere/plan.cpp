@@ -9,6 +9,7 @@
 #include "offgrid/ops/disco.h"
 
 #include "sphere/filters.h"
+#include "sphere/grid.h"
 
 namespace offgrid::ops {
 

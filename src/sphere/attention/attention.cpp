@@ -1,4 +1,6 @@
+#include <array>
 #include <bit>
+#include <climits>
 #include <cmath>
 #include <functional>
 #include <tuple>
@@ -9,7 +11,7 @@
 #include "core/once_differentiable.h"
 #include "core/precision.h"
 #include "core/saved.h"
-#include "sphere/attention/neighborhoods.h"
+#include "sphere/attention/tiles.h"
 #include "sphere/plan_cache.h"
 
 namespace offgrid::sphere {
@@ -106,6 +108,76 @@ void launch_attention(const Neighborhoods& plan, A scale, at::TensorList in,
   }
 }
 
+// False if the tensor cores have no kernel for these heads.
+bool launch_tiles(const Neighborhoods& plan, float scale, at::TensorList in,
+                  const variable_list& results) {
+  const at::Device device = in[kQuery].device();
+  // Dense and aligned, with whole vectors of channels.
+  const int64_t vector = 16 / in[kQuery].element_size();
+  const auto missing = [&](const Tensor& heads) {
+    return (vector - heads.size(4) % vector) % vector;
+  };
+  const auto as_vectors = [&](const Tensor& heads) {
+    return missing(heads) == 0 && heads.is_contiguous() && core::vector_aligned(heads)
+               ? heads
+               : at::constant_pad_nd(heads, {0, missing(heads)}).contiguous();
+  };
+  bool fits = false;
+  TileAttentionParams params{
+      .dtype = core::kernel_dtype(in[kQuery].scalar_type()),
+      .batch = in[kQuery].size(0),
+      .heads = in[kQuery].size(3),
+      .depths = {in[kKey].size(4) + missing(in[kKey]), in[kValue].size(4) + missing(in[kValue])},
+      .scale = scale};
+  core::Launch launch(kSphereAttention, device);
+  launch.on_cuda(TileAttentionQuestion{params, &fits});
+  if (!fits || std::max(plan.keys.points(), plan.queries.points()) > INT_MAX / 2 ||
+      params.heads > INT_MAX / 256) {
+    return false;
+  }
+  const bool is_forward = in.size() != kOperands;
+  variable_list padded(results.begin(), is_forward ? results.begin() + 1 : results.end());
+  for (Tensor& result : padded) {
+    std::vector<int64_t> sizes = result.sizes().vec();
+    sizes.back() += missing(result);
+    result = missing(result) == 0 ? result : result.new_empty(sizes);
+  }
+  const Tensor q = as_vectors(in[kQuery]);
+  const Tensor k = as_vectors(in[kKey]);
+  const Tensor v = as_vectors(in[kValue]);
+  const auto run_pass = [&](TilePass pass, std::array<Tensor, 2> own, std::array<Tensor, 2> other,
+                            at::TensorList out) {
+    params.pass = pass;
+    params.tiles = tiles_of(plan, pass == TilePass::kKeys, device);
+    for (size_t i = 0; i < 2; ++i) {
+      params.own[i] = core::input_data(own[i]);
+      params.other[i] = core::input_data(other[i]);
+      params.out[i] = i < out.size() ? core::output_data(out[i]) : nullptr;
+    }
+    launch.on_cuda(params);
+  };
+  if (is_forward) {
+    params.new_lse = core::output_as<float>(results[1]);
+    run_pass(TilePass::kForward, {q}, {k, v}, padded);
+  } else {
+    const Tensor g = as_vectors(in[kCotangent]);
+    const Tensor result = as_vectors(in[kResult]);
+    const Tensor lse = in[kLse].contiguous();
+    const Tensor statistics = lse.new_empty({lse.numel(), 2});
+    params.result = core::input_data(result);
+    params.lse = lse.const_data_ptr<float>();
+    params.statistics = core::output_as<float>(statistics);
+    run_pass(TilePass::kQueries, {q, g}, {k, v}, padded[0]);
+    run_pass(TilePass::kKeys, {k, v}, {q, g}, at::TensorList(padded).slice(1));
+  }
+  for (size_t i = 0; i < padded.size(); ++i) {
+    if (!padded[i].is_same(results[i])) {
+      results[i].copy_(padded[i].narrow(4, 0, results[i].size(4)));
+    }
+  }
+  return true;
+}
+
 variable_list attention_pass(const Neighborhoods& plan, std::optional<double> given_scale,
                              at::TensorList in) {
   core::check_shape(kSphereAttention, "query", in[kQuery],
@@ -115,9 +187,11 @@ variable_list attention_pass(const Neighborhoods& plan, std::optional<double> gi
   variable_list results = allocate_results(in);
   if (core::has_values(results[0])) {
     const double scale = given_scale.value_or(1 / std::sqrt(in[kQuery].size(4)));
-    in[kQuery].scalar_type() == at::kDouble
-        ? launch_attention(plan, scale, in, results)
-        : launch_attention(plan, static_cast<float>(scale), in, results);
+    if (in[kQuery].scalar_type() == at::kDouble) {
+      launch_attention(plan, scale, in, results);
+    } else if (!launch_tiles(plan, static_cast<float>(scale), in, results)) {
+      launch_attention(plan, static_cast<float>(scale), in, results);
+    }
   }
   return results;
 }

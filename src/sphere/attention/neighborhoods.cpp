@@ -57,17 +57,24 @@ Neighborhoods::Neighborhoods(const Grid& from, const Grid& to, std::optional<dou
   }
 }
 
+std::vector<std::vector<Arc>> Neighborhoods::arcs_by_row(bool by_key) const {
+  if (!by_key) {
+    return by_query_row;
+  }
+  std::vector<std::vector<Arc>> by_key_row(keys.rows);
+  for (int row = 0; row < queries.rows; ++row) {
+    for (const Arc& arc : by_query_row[row]) {
+      by_key_row[arc.row].push_back({row, arc.reach, arc.log_weight});
+    }
+  }
+  return by_key_row;
+}
+
 ArcLists Neighborhoods::lists(bool by_key, int64_t heads, at::Device device) const {
   const std::vector<at::Tensor>& made = tables.on(device, by_key ? 1 : 0, [&] {
-    std::vector<std::vector<Arc>> by_key_row(keys.rows);
-    for (int row = 0; by_key && row < queries.rows; ++row) {
-      for (const Arc& arc : by_query_row[row]) {
-        by_key_row[arc.row].push_back({row, arc.reach, arc.log_weight});
-      }
-    }
     std::vector<int64_t> starts{0};
     std::vector<Arc> arcs;
-    for (const std::vector<Arc>& row : by_key ? by_key_row : by_query_row) {
+    for (const std::vector<Arc>& row : arcs_by_row(by_key)) {
       arcs.insert(arcs.end(), row.begin(), row.end());
       starts.push_back(std::ssize(arcs));
     }

@@ -26,6 +26,9 @@ struct Harmonics {
   [[nodiscard]] const std::vector<at::Tensor>& table(LegendreKind function, at::Device device,
                                                      at::ScalarType dtype) const;
 
+  // The same as one float32 matrix [m, l >= m, row], whose rows are padded to whole cache lines.
+  [[nodiscard]] const at::Tensor& table_by_order(LegendreKind function, at::Device device) const;
+
   ops::SphereGrid grid;
   ops::HarmonicOptions options;
   int64_t degrees;
@@ -34,6 +37,7 @@ struct Harmonics {
   int64_t rows;  // of the tables
   Tables tables;
   Tables factors;
+  Tables twiddles;
 };
 
 // L. Throws for bad options.
@@ -43,9 +47,29 @@ int64_t count_degrees(std::string_view kind, int64_t nlat, int64_t nlon,
 struct LegendreStage {
   std::string_view op;
   LegendreKind function;
-  at::Tensor by_row;     // real [orders, nlat]: what the spectra are multiplied by
+  at::Tensor by_row;  // real [nlat] and [orders]: what the spectra are multiplied by
+  at::Tensor by_order;
   at::Tensor by_degree;  // and [L], the coefficients
+
+  // Of a mirrored row, where l + m is even.
+  [[nodiscard]] float mirror_sign() const { return function == LegendreKind::kSlope ? -1 : 1; }
 };
+
+struct TransformKind {
+  bool is_vector;
+  bool is_inverse;
+
+  [[nodiscard]] std::string_view name() const {
+    if (is_vector) {
+      return is_inverse ? "inverse_vector_sht" : "vector_sht";
+    }
+    return is_inverse ? "inverse_sht" : "sht";
+  }
+};
+
+// For the device and the dtype of `x`.
+LegendreStage stage_of(const Harmonics& plan, TransformKind kind, bool is_adjoint,
+                       const at::Tensor& x);
 
 // From complex spectra [planes, nlat, nlon / 2 + 1] into dense complex [planes, L, L], and back.
 void sum_over_rows(const Harmonics& plan, const LegendreStage& stage, const at::Tensor& spectra,

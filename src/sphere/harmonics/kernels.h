@@ -78,7 +78,8 @@ struct FoldRows {
   int64_t nlon;
   A sign;  // of a mirrored row in the first parity
   bool unfolds;
-  const A* factors;         // [orders, nlat]
+  const A* by_row;
+  const A* by_order;
   ComplexPair<A>* spectra;  // [planes, nlat, nlon / 2 + 1]
   ComplexPair<A>* halves;
 
@@ -115,8 +116,8 @@ struct FoldRows {
   OFFGRID_KERNEL_FN void fold(const OrderTile& tile, int64_t m) const {
     const int64_t mirror = nlat - 1 - tile.line;
     const bool has_mirror = tile.line < nlat - blocks.height;
-    const A north_factor = factors[m * nlat + tile.line];
-    const A south_factor = sign * factors[m * nlat + mirror];
+    const A north_factor = by_order[m] * by_row[tile.line];
+    const A south_factor = sign * by_order[m] * by_row[mirror];
     ComplexPair<A>* const even = halves + blocks.at(m, 0, tile.line);
     ComplexPair<A>* const odd = halves + blocks.at(m, 1, tile.line);
     for (int64_t plane = tile.first_plane; plane < tile.last_plane; ++plane) {
@@ -130,8 +131,8 @@ struct FoldRows {
   OFFGRID_KERNEL_FN void unfold(const OrderTile& tile, int64_t m) const {
     const int64_t mirror = nlat - 1 - tile.line;
     const bool has_mirror = tile.line < nlat - blocks.height;
-    const A north_factor = factors[m * nlat + tile.line];
-    const A south_factor = sign * factors[m * nlat + mirror];
+    const A north_factor = by_order[m] * by_row[tile.line];
+    const A south_factor = sign * by_order[m] * by_row[mirror];
     const ComplexPair<A>* const even = halves + blocks.at(m, 0, tile.line);
     const ComplexPair<A>* const odd = halves + blocks.at(m, 1, tile.line);
     for (int64_t plane = tile.first_plane; plane < tile.last_plane; ++plane) {

@@ -29,10 +29,15 @@ void run_stage(const Harmonics& plan, const LegendreStage& stage, bool analyses,
   const auto pairs = [](const Tensor& tensor) {
     return static_cast<ComplexPair<A>*>(const_cast<void*>(tensor.const_data_ptr()));
   };
-  const FoldRows<A> fold{by_row,           plan.grid.nlat(),
-                         plan.grid.nlon(), stage.function == LegendreKind::kSlope ? A{-1} : A{1},
-                         !analyses,        stage.by_row.const_data_ptr<A>(),
-                         pairs(spectra),   pairs(halves)};
+  const FoldRows<A> fold{by_row,
+                         plan.grid.nlat(),
+                         plan.grid.nlon(),
+                         static_cast<A>(stage.mirror_sign()),
+                         !analyses,
+                         stage.by_row.const_data_ptr<A>(),
+                         stage.by_order.const_data_ptr<A>(),
+                         pairs(spectra),
+                         pairs(halves)};
   const PackDegrees<A> pack{
       by_degree,           plan.degrees, analyses, stage.by_degree.const_data_ptr<A>(),
       pairs(coefficients), pairs(packed)};

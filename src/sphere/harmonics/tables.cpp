@@ -7,6 +7,7 @@
 #include <ATen/ATen.h>
 
 #include "core/kernel/cpu/parallel.h"
+#include "sphere/harmonics/cuda_kernels.h"
 #include "sphere/harmonics/harmonics.h"
 
 namespace offgrid::sphere {
@@ -84,6 +85,23 @@ void evaluate_order(LegendreKind function, int64_t order, int64_t degrees,
   }
 }
 
+// The same for the plan's rows and convention.
+template <class Write>
+void tabulate_order(const Harmonics& plan, LegendreKind function, int64_t order,
+                    const Write& write) {
+  // Products with smaller values would be subnormal in float32, which is slow on a CPU.
+  constexpr double kNegligible = 1e-22;
+  const double sign = plan.options.csphase && order % 2 == 1 ? -1 : 1;
+  evaluate_order(function, order, plan.degrees,
+                 c10::ArrayRef(plan.grid.grid().colatitudes).slice(0, plan.rows),
+                 [&](int64_t l, size_t i, double value) {
+                   write(l, static_cast<int64_t>(i),
+                         std::abs(value) > kNegligible ? sign * value : 0);
+                 });
+}
+
+int table_key(LegendreKind function, int form) { return 3 * static_cast<int>(function) + form; }
+
 bool is_symmetric(const std::vector<double>& colatitudes) {
   return std::ranges::equal(colatitudes, colatitudes | std::views::reverse, [](double a, double b) {
     return std::abs(a + b - std::numbers::pi) < 1e-14;
@@ -119,10 +137,7 @@ Harmonics::Harmonics(ops::SphereGrid grid_, ops::HarmonicOptions options_)
 
 const std::vector<Tensor>& Harmonics::table(LegendreKind function, at::Device device,
                                             at::ScalarType dtype) const {
-  // Products with smaller values would be subnormal in float32, which is slow on a CPU.
-  constexpr double kNegligible = 1e-22;
-  return tables.on(device, 2 * static_cast<int>(function) + (dtype == at::kDouble ? 1 : 0), [&] {
-    const c10::ArrayRef<double> colatitudes = c10::ArrayRef(grid.grid().colatitudes).slice(0, rows);
+  return tables.on(device, table_key(function, dtype == at::kDouble ? 1 : 0), [&] {
     std::vector<Tensor> blocks;
     for (int64_t first = 0; first < orders; first += kOrderBlock) {
       const int64_t count = std::min(kOrderBlock, orders - first);
@@ -130,10 +145,8 @@ const std::vector<Tensor>& Harmonics::table(LegendreKind function, at::Device de
       auto entries = block.accessor<double, 4>();
       kernel::cpu::parallel_for(count, 1, [&](int64_t begin, int64_t end) {
         for (int64_t m = first + begin; m < first + end; ++m) {
-          const double sign = options.csphase && m % 2 == 1 ? -1 : 1;
-          evaluate_order(function, m, degrees, colatitudes, [&](int64_t l, size_t i, double value) {
-            entries[(l - m) % 2][m - first][(l - m) / 2][static_cast<int64_t>(i)] =
-                std::abs(value) > kNegligible ? sign * value : 0;
+          tabulate_order(*this, function, m, [&](int64_t l, int64_t i, double value) {
+            entries[(l - m) % 2][m - first][(l - m) / 2][i] = value;
           });
         }
       });
@@ -141,6 +154,25 @@ const std::vector<Tensor>& Harmonics::table(LegendreKind function, at::Device de
     }
     return blocks;
   });
+}
+
+const Tensor& Harmonics::table_by_order(LegendreKind function, at::Device device) const {
+  constexpr int64_t kCacheLine = 32;
+  const auto make = [&] {
+    const Tensor table =
+        at::zeros({order_start(orders, degrees), kernel::ceil_div(rows, kCacheLine) * kCacheLine},
+                  at::kFloat);
+    auto entries = table.accessor<float, 2>();
+    kernel::cpu::parallel_for(orders, 1, [&](int64_t begin, int64_t end) {
+      for (int64_t m = begin; m < end; ++m) {
+        tabulate_order(*this, function, m, [&](int64_t l, int64_t i, double value) {
+          entries[order_start(m, degrees) + l - m][i] = static_cast<float>(value);
+        });
+      }
+    });
+    return std::vector{table};
+  };
+  return tables.on(device, table_key(function, 2), make).front();
 }
 
 }  // namespace offgrid::sphere

@@ -9,7 +9,8 @@
 
 #include "core/checks.h"
 #include "core/precision.h"
-#include "sphere/harmonics/harmonics.h"
+#include "sphere/harmonics/ring_fft.h"
+#include "sphere/harmonics/triangles.h"
 #include "sphere/linear_map.h"
 #include "sphere/plan_cache.h"
 
@@ -18,19 +19,7 @@ namespace {
 
 using at::Tensor;
 
-struct TransformKind {
-  bool is_vector;
-  bool is_inverse;
-
-  [[nodiscard]] std::string_view name() const {
-    if (is_vector) {
-      return is_inverse ? "inverse_vector_sht" : "vector_sht";
-    }
-    return is_inverse ? "inverse_sht" : "sht";
-  }
-};
-
-// A LegendreStage's by_row and by_degree.
+// A LegendreStage's factors.
 const std::vector<Tensor>& factors_of(const Harmonics& plan, TransformKind kind, bool is_adjoint,
                                       const Tensor& x) {
   const int key = (kind.is_vector ? 8 : 0) + (kind.is_inverse ? 4 : 0) + (is_adjoint ? 2 : 0) +
@@ -54,7 +43,7 @@ const std::vector<Tensor>& factors_of(const Harmonics& plan, TransformKind kind,
     const Tensor m = at::arange(plan.orders, at::kDouble);
     const Tensor twins = 1 + ((m > 0) & (2 * m < plan.grid.nlon())).to(at::kDouble);
     const Tensor by_order = is_adjoint ? twins.pow(kind.is_inverse ? 1 : -1) : at::ones_like(twins);
-    return std::vector{at::outer(by_order, by_row).to(x.scalar_type()),
+    return std::vector{by_row.to(x.scalar_type()), by_order.to(x.scalar_type()),
                        by_degree.to(x.scalar_type())};
   });
 }
@@ -71,18 +60,46 @@ Tensor over_sine_part(const Tensor& coefficients, double sign) {
 
 // These two write into `out`. The coefficients are complex.
 void analyse(const Harmonics& plan, LegendreStage stage, const Tensor& fields, Tensor out) {
-  const Tensor spectra = at::fft_rfft(fields);
-  sum_over_rows(plan, stage, spectra, out);
+  const Tensor spectra = takes_triangles(fields) ? Tensor() : at::fft_rfft(fields);
+  const auto sum_into = [&](const Tensor& coefficients) {
+    if (spectra.defined()) {
+      sum_over_rows(plan, stage, spectra, coefficients);
+    } else {
+      unpack_triangle(stage.op, analyse_to_triangle(plan, stage, fields), stage.by_degree,
+                      at::view_as_real(coefficients));
+    }
+  };
+  sum_into(out);
   if (stage.function == LegendreKind::kSlope) {
     stage.function = LegendreKind::kOverSine;
     const Tensor turned = at::empty_like(out);
-    sum_over_rows(plan, stage, spectra, turned);
+    sum_into(turned);
     at::add_out(out, slope_part(out), over_sine_part(turned, -1));
   }
 }
 
+void synthesise_by_triangles(const Harmonics& plan, LegendreStage stage, const Tensor& coefficients,
+                             const Tensor& out) {
+  const auto sum_into = [&](const Tensor& square, const Tensor& fields) {
+    synthesise_from_triangle(
+        plan, stage, pack_triangle(stage.op, at::view_as_real(square), stage.by_degree), fields);
+    return fields;
+  };
+  if (stage.function == LegendreKind::kValue) {
+    sum_into(coefficients, out);
+    return;
+  }
+  sum_into(slope_part(coefficients), out);
+  stage.function = LegendreKind::kOverSine;
+  out.add_(sum_into(over_sine_part(coefficients, 1), at::empty_like(out)));
+}
+
 void synthesise(const Harmonics& plan, LegendreStage stage, const Tensor& coefficients,
-                Tensor out) {
+                const Tensor& out) {
+  if (takes_triangles(out)) {
+    synthesise_by_triangles(plan, stage, coefficients, out);
+    return;
+  }
   const bool is_vector = stage.function == LegendreKind::kSlope;
   const Tensor spectra =
       sum_over_degrees(plan, stage, is_vector ? slope_part(coefficients) : coefficients);
@@ -90,10 +107,7 @@ void synthesise(const Harmonics& plan, LegendreStage stage, const Tensor& coeffi
     stage.function = LegendreKind::kOverSine;
     spectra.add_(sum_over_degrees(plan, stage, over_sine_part(coefficients, 1)));
   }
-  // cuFFT is free to use the imaginary parts that a real field cannot have.
-  const int64_t nlon = plan.grid.nlon();
-  at::imag(spectra).slice(2, 0, std::nullopt, nlon % 2 == 0 ? nlon / 2 : nlon).zero_();
-  at::fft_irfft_out(out, spectra, nlon, -1, "forward");
+  rings_of_spectra(spectra, out);
 }
 
 // `x` is float32 or float64, and coefficients have a last axis of 2.
@@ -113,19 +127,14 @@ Tensor transformed(const Harmonics& plan, TransformKind kind, bool is_adjoint, c
   const auto by_plane = [&](const Tensor& tensor) {
     return tensor.unsqueeze(0).flatten(0, std::ssize(leading));
   };
-  // A complex view needs dense pairs, on an even offset.
-  const Tensor in = by_plane(analyses || (x.is_contiguous() && x.storage_offset() % 2 == 0)
-                                 ? x
-                                 : x.clone(at::MemoryFormat::Contiguous));
+  const Tensor in = by_plane(analyses ? x : dense_pairs(x));
   const Tensor out = by_plane(result);
-  const std::vector<Tensor>& factors = factors_of(plan, kind, is_adjoint, x);
-  const LegendreStage stage{kind.name(),
-                            kind.is_vector ? LegendreKind::kSlope : LegendreKind::kValue,
-                            factors[0], factors[1]};
+  const LegendreStage stage = stage_of(plan, kind, is_adjoint, x);
   // Slabs bound the workspace, and on the CPU keep it in cache. Each reads the tables again, which
   // take about L / 8 planes of memory.
-  const int64_t slab_bytes = x.is_cuda() ? 256 << 20 : 2 << 20;
-  const int64_t fitting = slab_bytes / (field[0] * field[1] * x.element_size());
+  const int64_t slab_bytes = int64_t{x.is_cuda() ? 2048 : 2} << 20;
+  const int64_t fitting =
+      std::min(slab_bytes / (field[0] * field[1] * x.element_size()), kMostTrianglePlanes);
   const int64_t slab =
       kTilePlanes *
       kernel::ceil_div(std::max({fitting, plan.degrees / 8, int64_t{1}}), kTilePlanes);
@@ -251,6 +260,14 @@ TORCH_LIBRARY_FRAGMENT(offgrid, library) {
 }
 
 }  // namespace
+
+LegendreStage stage_of(const Harmonics& plan, TransformKind kind, bool is_adjoint,
+                       const Tensor& x) {
+  const std::vector<Tensor>& factors = factors_of(plan, kind, is_adjoint, x);
+  return {kind.name(), kind.is_vector ? LegendreKind::kSlope : LegendreKind::kValue, factors[0],
+          factors[1], factors[2]};
+}
+
 }  // namespace offgrid::sphere
 
 namespace offgrid::ops {

@@ -1,0 +1,180 @@
+// The warps of a ragged GEMM that multiply the ring's stages and write the results.
+//
+// Rows g and g + 8 of a warp's A operand make the real and the imaginary part of its channel g. If
+// b is complex, a term's two columns of A are (re, im) and (-im, re).
+#pragma once
+
+#include "core/kernel/cuda/wgmma_tf32.cuh"
+#include "sphere/cuda/ragged_gemm/stages.cuh"
+
+namespace offgrid::sphere::ragged {
+
+using kernel::cuda::group_id;
+using kernel::cuda::kMmaN;
+using kernel::cuda::thread_in_group;
+
+template <class Config>
+class Consumer {
+ public:
+  __device__ __forceinline__ explicit Consumer(int warp) : warp_(warp) {}
+
+  __device__ __forceinline__ void run(const char* stages, int count, RingState& ring) {
+    for (RingPlace place;; place.advance(count)) {
+      ring.full[place.slot].wait(place.parity);
+      const StageNote& note = ring.notes[place.slot];
+      // In a form that the compiler knows to be uniform.
+      const int lines = __shfl_sync(kernel::cuda::kWholeWarp, note.lines, 0);
+      const int channels = __shfl_sync(kernel::cuda::kWholeWarp, note.channels, 0);
+      if (lines == 0) {
+        return;
+      }
+      if (warp_ / 4 * kTileChannels / 2 < channels) {
+        multiply(stages + place.slot * Config::kStageBytes, lines);
+      }
+      const StageNote kept = note;
+      __syncwarp();
+      if (lane_id() == 0) {
+        ring.empty[place.slot].arrive();
+      }
+      if (kept.ends_tile != 0) {
+        store(kept);
+      }
+    }
+  }
+
+ private:
+  using Batch = typename Config::Batch;
+  using Split = kernel::cuda::MmaTf32<true>;
+  static constexpr int kTiles = kTileLines / kMmaN;
+
+  struct StageOfA {
+    Float4 high[kSteps];
+    Float4 low[kSteps];
+  };
+
+  [[nodiscard]] __device__ __forceinline__ int channel() const { return 8 * warp_ + group_id(); }
+
+  [[nodiscard]] __device__ __forceinline__ StageOfA load_a(const char* stage) const {
+    const char* const own = stage + Config::offset_of_a(thread_in_group(), channel());
+    const auto term = [&](int quad) {
+      return *reinterpret_cast<const float2*>(own + 4 * quad * Config::kTermPitch * sizeof(float2));
+    };
+    StageOfA a;
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      if constexpr (Batch::kIsComplex) {
+        const float2 z = term(step);
+        const Split::FragB parts = Split::split({{z.x, Batch::kConjugatesA ? -z.y : z.y}});
+        const auto block = [](const Float4& part) {
+          return Float4{{part.lane[0], part.lane[1], -part.lane[1], part.lane[0]}};
+        };
+        a.high[step] = block(parts.high);
+        a.low[step] = block(parts.low);
+      } else {
+        const float2 first = term(2 * step);
+        const float2 second = term(2 * step + 1);
+        const Split::FragB parts = Split::split({{first.x, first.y, second.x, second.y}});
+        a.high[step] = parts.high;
+        a.low[step] = parts.low;
+      }
+    }
+    return a;
+  }
+
+  // Tensor cores truncate their sums. So a stage starts from zero, with its small terms first.
+  __device__ __forceinline__ void multiply(const char* stage, int lines) {
+    StageOfA a = load_a(stage);
+    const uint32_t b = kernel::cuda::shared_address(stage);
+    if constexpr (!Config::kIsHopper) {
+#pragma unroll
+      for (int unit = 0; unit < kTileUnits; ++unit) {
+        if (unit * kLineUnit < lines) {
+          multiply_unit(a, b, unit);
+        }
+      }
+    } else if (lines > 2 * kLineUnit) {
+      multiply_on_wgmma<3 * kLineUnit>(a, b);
+    } else if (lines > kLineUnit) {
+      multiply_on_wgmma<2 * kLineUnit>(a, b);
+    } else {
+      multiply_on_wgmma<kLineUnit>(a, b);
+    }
+  }
+
+  template <int kLines>
+  __device__ __forceinline__ void multiply_on_wgmma(StageOfA& a, uint32_t b) {
+    using kernel::cuda::fence_operands;
+    const auto high = kernel::cuda::MatrixDescriptor::at(b);
+    Float4 sums[kLines / kMmaN];
+    fence_operands(a.high);
+    if constexpr (Config::kIsExact) {
+      fence_operands(a.low);
+    }
+    kernel::cuda::fence_proxy_async();
+    kernel::cuda::wgmma_fence();
+    constexpr int kFirst = Config::kIsExact ? 0 : 2 * kSteps;
+#pragma unroll
+    for (int i = kFirst; i < 3 * kSteps; ++i) {
+      const int step = i % kSteps;
+      kernel::cuda::wgmma_tf32<kLines>(
+          sums, i / kSteps == 0 ? a.low[step] : a.high[step],
+          high.plus((i / kSteps == 1 ? Config::kPartBytes : 0) + step * kBoxRowBytes / kSteps),
+          i > kFirst);
+    }
+    kernel::cuda::wgmma_commit();
+    kernel::cuda::wgmma_wait<0>();
+    fence_operands(sums);
+#pragma unroll
+    for (int n = 0; n < kLines / kMmaN; ++n) {
+      acc_[n] = acc_[n] + sums[n];
+    }
+  }
+
+  // One ldmatrix brings two steps of 8 lines.
+  __device__ __forceinline__ void multiply_unit(const StageOfA& a, uint32_t b, int unit) {
+    constexpr int kUnitTiles = kLineUnit / kMmaN;
+    Float4 sums[kUnitTiles]{};
+#pragma unroll
+    for (int product = Config::kIsExact ? 0 : 2; product < 3; ++product) {
+#pragma unroll
+      for (int i = 0; i < kUnitTiles * kSteps / 2; ++i) {
+        const int n = i % kUnitTiles;
+        const int step = i / kUnitTiles * 2;
+        const auto terms = kernel::cuda::bit_cast<Float4>(
+            kernel::cuda::ldmatrix<false>(b + offset_of_b(lane_id() % 8, 2 * step + lane_id() / 8) +
+                                          (unit * kUnitTiles + n) * kMmaN * kBoxRowBytes +
+                                          (product == 1 ? Config::kPartBytes : 0)));
+        const Float4* const left = product == 0 ? a.low : a.high;
+        kernel::cuda::mma_tf32(sums[n], left[step], terms.lane[0], terms.lane[1]);
+        kernel::cuda::mma_tf32(sums[n], left[step + 1], terms.lane[2], terms.lane[3]);
+      }
+    }
+#pragma unroll
+    for (int n = 0; n < kUnitTiles; ++n) {
+      acc_[unit * kUnitTiles + n] = acc_[unit * kUnitTiles + n] + sums[n];
+    }
+  }
+
+  __device__ __forceinline__ void store(const StageNote& note) {
+    const int own = 2 * thread_in_group();
+    const int lines = channel() < note.channels ? note.lines - own : 0;
+#pragma unroll
+    for (int e = 0; e < 2; ++e) {
+      Walk target = note.out_rows.walk(note.out + channel(), note.first_line + own + e, kMmaN);
+#pragma unroll
+      for (int n = 0; n < kTiles; ++n) {
+        kernel::cuda::store_if(n * kMmaN + e < lines, target.next(),
+                               float2{acc_[n].lane[e], acc_[n].lane[2 + e]});
+      }
+    }
+#pragma unroll
+    for (Float4& sums : acc_) {
+      sums = {};
+    }
+  }
+
+  int warp_;
+  Float4 acc_[kTiles]{};
+};
+
+}  // namespace offgrid::sphere::ragged

@@ -1,0 +1,7 @@
+#include "sphere/cuda/tile_attention/launch.cuh"
+
+namespace offgrid::sphere::tiled {
+
+template void launch_pass<kernel::BFloat16>(const TileAttentionParams&, const kernel::CudaContext&);
+
+}  // namespace offgrid::sphere::tiled
