@@ -1,12 +1,15 @@
-// The rows for spherical harmonics and attention on the sphere. The transforms' rival is libtorch's
-// FFT and an einsum with the whole table. On the CPU, grids and channels are a quarter as large.
+// The rows for weather models and their ops. The transforms' rival is libtorch's FFT and an einsum
+// with the whole table. On the CPU, grids and channels are a quarter as large.
 #include <numbers>
 
 #include <ATen/ATen.h>
 
-#include "offgrid/nn/spectral.h"
-#include "offgrid/ops/sphere_attention.h"
+#include "offgrid/models/fourcastnet3.h"
+#include "offgrid/nn/sphere_attention.h"
+#include "offgrid/ops/spectral_conv.h"
+#include "offgrid/train/autocast.h"
 
+#include "benchmark/measure.h"
 #include "benchmark/rows.h"
 
 namespace offgrid::bench {
@@ -41,10 +44,10 @@ class PlainHarmonics {
  public:
   PlainHarmonics(const SpectralWorkload& size, at::Device device) : nlon_(size.nlon) {
     const ops::SphereGrid grid = size.plan().grid();
-    const Tensor theta = grid.colatitudes();
-    const Tensor m = at::arange(size.degrees, at::kDouble).unsqueeze(1);
+    const Tensor theta = grid.colatitudes().to(device);
+    const Tensor m = at::arange(size.degrees, theta.options()).unsqueeze(1);
     // By degree, each [order, row], after two of zeros.
-    Inputs p(2, at::zeros({size.degrees, size.nlat}, at::kDouble));
+    Inputs p(2, at::zeros({size.degrees, size.nlat}, theta.options()));
     Tensor diagonal = at::full_like(theta, 0.5 / std::sqrt(std::numbers::pi));
     Tensor last_factor = at::ones_like(m);
     for (int64_t degree = 0; degree < size.degrees; ++degree) {
@@ -57,8 +60,8 @@ class PlainHarmonics {
     }
     // Subnormal numbers would slow this rival down.
     const Tensor table = at::stack(at::TensorList(p).slice(2), 1).hardshrink(1e-22);
-    inverse_ = table.to(device, at::kFloat);
-    forward_ = (table * grid.weights() * (2 * std::numbers::pi)).to(device, at::kFloat);
+    inverse_ = table.to(at::kFloat);
+    forward_ = (table * grid.weights().to(device) * (2 * std::numbers::pi)).to(at::kFloat);
   }
 
   [[nodiscard]] Tensor forward(const Tensor& x) const {
@@ -105,15 +108,14 @@ Contest synthesis(const SpectralWorkload& size, at::Device device) {
 }
 
 Contest spectral_layer(const SpectralWorkload& size, at::Device device) {
-  const ops::HarmonicPlan plan = size.plan();
-  const nn::SpectralConv layer(nn::SpectralConvOptions(plan, plan, size.channels, size.channels));
-  layer.ptr()->to(device);
+  // With the degrees first in memory, as the layers keep it.
+  const Tensor weight = at::randn({size.degrees, 1, size.channels, size.channels, 2}, device) /
+                        std::sqrt(2 * size.channels);
   return {
-      .inputs = {random_field(size, device), at::view_as_real(layer->weight.detach())},
+      .inputs = {random_field(size, device), weight.movedim(0, 3)},
       .ours =
-          [module = layer.ptr()](const Inputs& in) {
-            module->weight = at::view_as_complex(in[1]);
-            return module->forward(in[0]).y;
+          [plan = size.plan()](const Inputs& in) {
+            return ops::spectral_conv(in[0], at::view_as_complex(in[1]), plan, plan);
           },
       .rivals = {{"FFT and einsum", [plain = PlainHarmonics(size, device)](const Inputs& in) {
                     return plain.inverse(at::einsum(
@@ -121,19 +123,160 @@ Contest spectral_layer(const SpectralWorkload& size, at::Device device) {
                   }}}};
 }
 
-// libtorch has no form of this that fits in memory, so the op table alone checks it.
+// libtorch has no form of the whole that fits in memory, so a few rows of the result are checked:
+// at both poles, near one, and on the equator.
+class AttentionWorkload {
+ public:
+  explicit AttentionWorkload(const Setting& setting)
+      : size(SpectralWorkload{0, 360, 720, "equiangular", 1}.sized_for(setting)),
+        cutoff(3.5 * std::numbers::pi / static_cast<double>(size.nlat - 1)),
+        grid(size.nlat, size.nlon),
+        rows_{0, size.nlat / 40, size.nlat / 2, size.nlat - 1} {}
+
+  [[nodiscard]] Tensor checked_rows(const Tensor& result, int64_t axis) const {
+    return result.index_select(axis, at::tensor(rows_).to(result.device()));
+  }
+
+  // Those rows, for heads [1, nlat, nlon, H, D].
+  [[nodiscard]] Tensor plain_rows(const Tensor& q, const Tensor& k, const Tensor& v) const {
+    const Tensor theta = grid.colatitudes().to(q.device());
+    const Tensor lambda = at::arange(size.nlon, theta.options()) *
+                          (2 * std::numbers::pi / static_cast<double>(size.nlon));
+    Inputs means;
+    for (const int64_t row : rows_) {
+      const auto near = [&](const Tensor& by_row) {
+        return by_row.slice(0, std::max<int64_t>(row - 4, 0), row + 5);
+      };
+      const auto by_head = [](const Tensor& cells) { return cells.flatten(0, -3).transpose(0, 1); };
+      const Tensor others = near(theta).unsqueeze(1);
+      const Tensor cosines =
+          theta[row].cos() * others.cos() +
+          theta[row].sin() * others.sin() * (lambda.view({-1, 1, 1}) - lambda).cos();
+      const Tensor weights = (cosines >= std::cos(std::min(1.001 * cutoff, std::numbers::pi))) *
+                             near(grid.weights()).to(q.device()).unsqueeze(1);
+      const Tensor scores = by_head(q[0][row]).bmm(by_head(near(k[0])).mT()) / std::sqrt(q.size(4));
+      means.push_back((scores + weights.flatten(1).log().to(at::kFloat))
+                          .softmax(2)
+                          .bmm(by_head(near(v[0])))
+                          .transpose(0, 1));
+    }
+    return at::stack(means).unsqueeze(0);
+  }
+
+  SpectralWorkload size;
+  double cutoff;
+  ops::SphereGrid grid;
+
+ private:
+  std::vector<int64_t> rows_;
+};
+
+// `whole`, checked on the rows along `axis` that `reference` gives.
+Contest checked_in_part(Contest whole, const AttentionWorkload& workload, int64_t axis,
+                        const Computation& reference) {
+  Contest part = whole;
+  part.ours = [=, ours = whole.ours](const Inputs& in) {
+    return workload.checked_rows(ours(in), axis);
+  };
+  part.reference = reference;
+  whole.checked_instead = [part] { return part; };
+  return whole;
+}
+
 Contest sphere_attention(int64_t heads, at::ScalarType dtype, const Setting& setting) {
-  const SpectralWorkload size = SpectralWorkload{0, 360, 720, "equiangular", 1}.sized_for(setting);
-  const ops::SphereGrid grid(size.nlat, size.nlon);
-  const ops::NeighborhoodPlanS2 plan(grid, grid,
-                                     3.5 * std::numbers::pi / static_cast<double>(size.nlat - 1));
+  const AttentionWorkload workload(setting);
+  const ops::NeighborhoodPlanS2 plan(workload.grid, workload.grid, workload.cutoff);
   const auto field = [&] {
-    return at::randn({1, size.nlat, size.nlon, heads, setting.off(64)},
+    return at::randn({1, workload.size.nlat, workload.size.nlon, heads, setting.off(64)},
                      at::device(setting.device).dtype(dtype));
   };
-  return {.inputs = {field(), field(), field()}, .ours = [=](const Inputs& in) {
-            return ops::neighborhood_attention_s2(in[0], in[1], in[2], plan);
-          }};
+  const Computation ours = [=](const Inputs& in) {
+    return ops::neighborhood_attention_s2(in[0], in[1], in[2], plan);
+  };
+  return checked_in_part(
+      {.inputs = {field(), field(), field()}, .ours = ours}, workload, 1,
+      [=](const Inputs& in) { return workload.plain_rows(in[0], in[1], in[2]); });
+}
+
+// bfloat16 is slow on most CPUs.
+std::optional<at::ScalarType> autocast_dtype(at::Device device) {
+  return device.is_cuda() ? std::optional(at::kBFloat16) : std::nullopt;
+}
+
+Contest sphere_attention_layer(const Setting& setting) {
+  constexpr int64_t kHeads = 8;
+  const AttentionWorkload workload(setting);
+  const nn::GridShape shape{workload.size.nlat, workload.size.nlon};
+  const int64_t channels = kHeads * setting.off(setting.device.is_cpu() ? 16 : 64);
+  const nn::NeighborhoodAttentionS2 layer(nn::AttentionS2Options(channels, shape, shape)
+                                              .num_heads(kHeads)
+                                              .theta_cutoff(workload.cutoff));
+  layer.ptr()->to(setting.device);
+  const auto projected = [named = layer->named_parameters()](const std::string& name,
+                                                             const Tensor& cells) {
+    return at::linear(cells, named[name + "_weights"].flatten(1), named[name + "_bias"]);
+  };
+  const Computation plain = [=](const Inputs& in) {
+    const auto heads = [&](const char* name) {
+      return projected(name, in[0].movedim(1, 3)).unflatten(3, {kHeads, -1});
+    };
+    return projected("proj", workload.plain_rows(heads("q"), heads("k"), heads("v")).flatten(3))
+        .movedim(3, 1);
+  };
+  const std::optional<at::ScalarType> dtype = autocast_dtype(setting.device);
+  const Computation ours = [=](const Inputs& in) {
+    const train::AutocastGuard autocast(in[0].device().type(), dtype);
+    return layer.ptr()->forward(in[0]);
+  };
+  const Tensor x = at::randn({1, channels, shape[0], shape[1]},
+                             at::device(setting.device).dtype(dtype.value_or(at::kFloat)));
+  return checked_in_part({.inputs = {x}, .parameters = layer->parameters(), .ours = ours}, workload,
+                         2, plain);
+}
+
+models::FourCastNet3 published_fourcastnet3(const Setting& setting) {
+  const SpectralWorkload inner = SpectralWorkload{0, 360, 720, "", 1}.sized_for(setting);
+  models::FourCastNet3 model(
+      models::FourCastNet3Config{.inp_shape = {2 * inner.nlat + 1, 2 * inner.nlon},
+                                 .num_layers = setting.device.is_cpu() ? 2 : 10});
+  model->to(setting.device);
+  return model;
+}
+
+Tensor random_state(const models::FourCastNet3& model, at::Device device) {
+  const auto& config = model->config;
+  const int64_t channels = std::ssize(config.channel_names) + std::ssize(config.aux_channel_names);
+  return at::randn({1, channels, config.inp_shape[0], config.inp_shape[1]}, device);
+}
+
+Tensor forecast(const models::FourCastNet3& model, const Tensor& x) {
+  const train::AutocastGuard autocast(x.device().type(), autocast_dtype(x.device()));
+  return model.ptr()->forward(x);
+}
+
+// The tests compare the network with makani's. Here a smaller grid is checked against the same
+// network in float64, which runs on other kernels throughout.
+Contest fourcastnet3_in_part(Setting setting) {
+  setting.scale /= 64;
+  const models::FourCastNet3 model = published_fourcastnet3(setting);
+  const auto exact = std::dynamic_pointer_cast<models::FourCastNet3Impl>(model->clone());
+  exact->to(at::kDouble);
+  return {
+      .inputs = {random_state(model, setting.device)},
+      .ours = [=](const Inputs& in) { return forecast(model, in[0]); },
+      .reference =
+          [=](const Inputs& in) { return exact->forward(in[0].to(at::kDouble)).to(at::kFloat); },
+      .rounds_to_16_bits = setting.device.is_cuda()};
+}
+
+Contest fourcastnet3(const Setting& setting) {
+  allow_tf32(true);
+  const models::FourCastNet3 model = published_fourcastnet3(setting);
+  const Tensor x = random_state(model, setting.device);
+  const Tensor later = at::randn_like(x.slice(1, 0, std::ssize(model->config.channel_names)));
+  return {.parameters = model->parameters(),
+          .ours = [=](const Inputs&) { return at::mse_loss(forecast(model, x), later); },
+          .checked_instead = [=] { return fourcastnet3_in_part(setting); }};
 }
 
 }  // namespace
@@ -163,6 +306,9 @@ std::vector<Row> weather_rows() {
          dtype == at::kFloat ? "fp32" : "bf16",
          [=](const Setting& setting) { return sphere_attention(heads, dtype, setting); }});
   }
+  rows.push_back({"weather", "s2attn_layer_360x720_c512_h8", "attention_s2_layer", "bf16",
+                  sphere_attention_layer});
+  rows.push_back({"weather", "fcn3", "network", "bf16", fourcastnet3});
   return hiding_launches(std::move(rows));
 }
 

@@ -7,6 +7,8 @@
 #include "offgrid/nn/sphere_attention.h"
 #include "offgrid/ops/attention.h"
 
+#include "common/mix_channels.h"
+
 namespace offgrid::nn {
 namespace {
 
@@ -80,8 +82,9 @@ Tensor SphereAttentionLayer<kIsLocal>::heads_of(const char* name, const Tensor& 
               attention_name(kIsLocal), ": the ", name, " must be [B, ", options.in_channels(),
               ", ", shape[0], ", ", shape[1], "], but has shape ", field.sizes());
   const int64_t heads = options.num_heads();
+  // For one matrix, libtorch adds the bias within the product.
   Tensor projected =
-      at::linear(field.flatten(2).transpose(1, 2), by.weights.flatten(1), by.bias)
+      at::linear(field.flatten(2).transpose(1, 2).squeeze(0), by.weights.flatten(1), by.bias)
           .reshape({field.size(0), shape[0], shape[1], heads, by.weights.size(0) / heads});
   if (!by.norm_weights.defined()) {
     return projected;
@@ -103,9 +106,11 @@ Tensor SphereAttentionLayer<kIsLocal>::forward(const Tensor& query, const Tensor
           : attend_to_all_cells(q, k, v, grid_in_,
                                 {.scale = options.scale(),
                                  .dropout_p = this->is_training() ? options.drop_rate() : 0});
-  return at::linear(means.flatten(3), proj_.weights.flatten(1), proj_.bias)
-      .permute({0, 3, 1, 2})
-      .contiguous();
+  // The product also moves the channels to the front.
+  const Tensor cells = means.flatten(3).flatten(1, 2).transpose(1, 2);
+  const Tensor bias = proj_.bias.defined() ? proj_.bias.unsqueeze(1) : Tensor();
+  return mix_channels(proj_.weights.flatten(1), cells, bias)
+      .unflatten(2, {means.size(1), means.size(2)});
 }
 
 template class SphereAttentionLayer<false>;

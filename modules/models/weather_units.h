@@ -4,12 +4,15 @@
 #include <algorithm>
 #include <cmath>
 #include <string>
+#include <utility>
 
 #include <ATen/ATen.h>
 #include <torch/nn/cloneable.h>
 
 #include "offgrid/nn/module_tree.h"
 #include "offgrid/nn/spectral.h"
+
+#include "../common/mix_channels.h"
 
 namespace offgrid::models {
 
@@ -29,10 +32,26 @@ class PointwiseImpl : public torch::nn::Cloneable<PointwiseImpl> {
   }
 
   at::Tensor forward(const at::Tensor& x) {
-    const at::Tensor matrices = weight_.flatten(1).expand({x.size(0), -1, -1});
-    const at::Tensor y = has_bias_ ? at::baddbmm(bias_.unsqueeze(1), matrices, x.flatten(2))
-                                   : matrices.bmm(x.flatten(2));
-    return y.unflatten(2, {x.size(2), x.size(3)});
+    return forward_padded(x).narrow(1, 0, out_).contiguous();
+  }
+
+  // Channels of zeros may follow the result's, and those of `x`. cuBLAS needs multiples of 8 for
+  // its fast kernels. Where it is this call that pads x, it adds ones, which then carry the bias.
+  at::Tensor forward_padded(const at::Tensor& x) {
+    const bool pads = x.is_cuda() && std::min(in_, out_) >= 64;
+    const auto missing = [&](int64_t channels) { return pads ? (8 - channels % 8) % 8 : 0; };
+    at::Tensor cells = x.flatten(2);
+    at::Tensor matrix = weight_.flatten(1);
+    at::Tensor bias = has_bias_ ? bias_.unsqueeze(1) : at::Tensor();
+    if (const int64_t added = missing(x.size(1)); added > 0) {
+      cells = at::cat({cells, cells.new_ones({x.size(0), added, cells.size(2)})}, 1);
+      matrix = has_bias_ ? at::cat({matrix, std::exchange(bias, {})}, 1) : matrix;
+    }
+    if (cells.size(1) > matrix.size(1) || missing(out_) > 0) {
+      matrix = at::constant_pad_nd(matrix, {0, cells.size(1) - matrix.size(1), 0, missing(out_)});
+      bias = bias.defined() ? at::constant_pad_nd(bias, {0, 0, 0, missing(out_)}) : bias;
+    }
+    return nn::mix_channels(matrix, cells, bias).unflatten(2, {x.size(2), x.size(3)});
   }
 
  private:
@@ -67,8 +86,8 @@ inline void add_mlp(torch::nn::Module& root, const std::string& path, int64_t in
 
 inline at::Tensor run_mlp(const torch::nn::Module& root, const std::string& path,
                           const std::string& activation, const at::Tensor& x) {
-  return run_pointwise(root, path + ".fwd.3",
-                       activate(activation, run_pointwise(root, path + ".fwd.0", x)));
+  const at::Tensor hidden = nn::module_at<Pointwise>(root, path + ".fwd.0").forward_padded(x);
+  return run_pointwise(root, path + ".fwd.3", activate(activation, hidden));
 }
 
 // The transforms on a network's two grids.

@@ -3,7 +3,9 @@
 
 #include "offgrid/models/fourcastnet3.h"
 #include "offgrid/offgrid.h"
+#include "offgrid/ops/spectral_conv.h"
 #include "offgrid/train/autocast.h"
+#include "offgrid/train/checkpoint.h"
 #include "offgrid/train/fused_adam.h"
 #include "offgrid/train/loss_scaler.h"
 #include "offgrid/train/weights.h"
@@ -126,6 +128,61 @@ TEST_P(Weather, ComplexParametersTrainAsTwoRealOnes) {
   EXPECT_TRUE(holds(at::view_as_real(z.grad()), {3, 4}));
   scaler.step(optimizer);
   EXPECT_TRUE(close(at::view_as_real(z.detach())[0], floats({0.9, 0.9}), 1e-6, 0));
+}
+
+TEST_P(Weather, CheckpointsResumeComplexParametersBitForBit) {
+  const ScratchFolder folder;
+  const Tensor x = at::randn({2, 2, 9, 16}, device());
+  const auto new_layer = [] {
+    nn::SpectralConvS2 layer(nn::SpectralConvS2Options({9, 16}, {9, 16}, 2, 3).bias(true));
+    layer->to(device());
+    return layer;
+  };
+  const auto take_steps = [&](nn::SpectralConvS2& layer, train::FusedAdamW& optimizer) {
+    for (int step = 0; step < 3; ++step) {
+      optimizer.zero_grad();
+      layer(x).square().mean().backward();
+      optimizer.step();
+    }
+  };
+  nn::SpectralConvS2 whole = new_layer();
+  train::FusedAdamW first(whole->parameters(), torch::optim::AdamWOptions(0.05));
+  take_steps(whole, first);
+  train::save_checkpoint(folder.path() / "checkpoint", {whole.get(), &first}, {3});
+  take_steps(whole, first);
+
+  nn::SpectralConvS2 resumed = new_layer();
+  train::FusedAdamW second(resumed->parameters(), torch::optim::AdamWOptions(0.05));
+  train::load_checkpoint(folder.path() / "checkpoint", {resumed.get(), &second});
+  EXPECT_EQ(resumed->weight.strides(), whole->weight.strides());
+  EXPECT_FALSE(resumed->weight.equal(whole->weight));
+  take_steps(resumed, second);
+  EXPECT_TRUE(resumed->weight.equal(whole->weight));
+  EXPECT_TRUE(resumed->spectral_bias.equal(whole->spectral_bias));
+}
+
+TEST_P(Weather, TheMixOfDegreesIgnoresOrdersAboveThemAndChecksItsWeight) {
+  const auto complex = at::device(device()).dtype(at::kComplexFloat);
+  const Tensor c = at::randn({2, 3, 5, 5}, complex);
+  const Tensor weight = at::randn({1, 3, 4, 5}, complex);
+  const Tensor poisoned = c + at::full_like(c, kNan).triu(1);
+  EXPECT_TRUE(
+      close(at::view_as_real(ops::mix_degrees(poisoned.conj(), weight.conj())),
+            at::view_as_real(at::einsum("bilm,iol->bolm", {c.tril(), weight[0]}).conj_physical()),
+            1e-5, 1e-5));
+  EXPECT_EQ(ops::mix_degrees(c.slice(0, 0, 0), weight).sizes(), at::IntArrayRef({0, 4, 5, 5}));
+
+  const ops::HarmonicPlan plan({5, 10, "legendre-gauss"});
+  const Tensor x = at::randn({2, 3, 5, 10}, device());
+  const auto with = [&](const Tensor& given) {
+    return [=] { ops::spectral_conv(x, given, plan, plan); };
+  };
+  EXPECT_TRUE(fails_with(with(weight.slice(1, 1)), {"spectral_conv", "3 channels"}));
+  EXPECT_TRUE(fails_with(with(weight.slice(3, 1)), {"weight", "[1, 3, 4, 4]"}));
+  EXPECT_TRUE(fails_with(with(at::real(weight)), {"must be complex"}));
+  EXPECT_TRUE(fails_with([&] { ops::spectral_conv(x, weight, plan, ops::HarmonicPlan({5, 10})); },
+                         {"same L", "5 and 3"}));
+  EXPECT_TRUE(fails_with([&] { ops::mix_degrees(c.slice(3, 1), weight); }, {"[2, 3, 5, 4]"}));
 }
 
 TEST_P(Weather, AttentionAveragesTinyScoresAndGivesZeroWithoutNeighbours) {
