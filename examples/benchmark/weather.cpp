@@ -108,18 +108,20 @@ Contest synthesis(const SpectralWorkload& size, at::Device device) {
 }
 
 Contest spectral_layer(const SpectralWorkload& size, at::Device device) {
-  // With the degrees first in memory, as the layers keep it.
+  // With the degrees first in memory, as the layers keep it. So they are in the input too, since
+  // view_as_complex would copy the gradient of any other order.
   const Tensor weight = at::randn({size.degrees, 1, size.channels, size.channels, 2}, device) /
                         std::sqrt(2 * size.channels);
   return {
-      .inputs = {random_field(size, device), weight.movedim(0, 3)},
+      .inputs = {random_field(size, device), weight},
       .ours =
           [plan = size.plan()](const Inputs& in) {
-            return ops::spectral_conv(in[0], at::view_as_complex(in[1]), plan, plan);
+            return ops::spectral_conv(in[0], at::view_as_complex(in[1]).movedim(0, 3), plan, plan);
           },
       .rivals = {{"FFT and einsum", [plain = PlainHarmonics(size, device)](const Inputs& in) {
-                    return plain.inverse(at::einsum(
-                        "bilm,iol->bolm", {plain.forward(in[0]), at::view_as_complex(in[1])[0]}));
+                    return plain.inverse(
+                        at::einsum("bilm,lio->bolm",
+                                   {plain.forward(in[0]), at::view_as_complex(in[1]).squeeze(1)}));
                   }}}};
 }
 
