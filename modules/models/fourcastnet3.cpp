@@ -54,9 +54,8 @@ Tensor run_weather_block(const torch::nn::Module& block, bool is_global,
   const Tensor mixed =
       is_global ? nn::module_at<nn::SpectralConv>(block, "global_conv").forward(in).y
                 : nn::module_at<DiscreteContinuousConvS2>(block, "local_conv").forward(in);
-  const Tensor update = run_mlp(block, "mlp", activation, mixed);
   const Tensor& scale = nn::module_at(block, "layer_scale").as<LayerScale>()->weight;
-  return z + scale.transpose(0, 1).to(update.scalar_type()) * update;
+  return z + run_mlp(block, "mlp", activation, mixed, scale.flatten(1));
 }
 
 }  // namespace

@@ -31,18 +31,22 @@ class PointwiseImpl : public torch::nn::Cloneable<PointwiseImpl> {
     bias_ = has_bias_ ? register_parameter("bias", at::zeros({out_})) : at::Tensor();
   }
 
-  at::Tensor forward(const at::Tensor& x) {
-    return forward_padded(x).narrow(1, 0, out_).contiguous();
+  // `gains` [out, 1] scale the result's channels, which costs less in the weights.
+  at::Tensor forward(const at::Tensor& x, const at::Tensor& gains = {}) {
+    return forward_padded(x, gains).narrow(1, 0, out_).contiguous();
   }
 
   // Channels of zeros may follow the result's, and those of `x`. cuBLAS needs multiples of 8 for
   // its fast kernels. Where it is this call that pads x, it adds ones, which then carry the bias.
-  at::Tensor forward_padded(const at::Tensor& x) {
+  at::Tensor forward_padded(const at::Tensor& x, const at::Tensor& gains = {}) {
     const bool pads = x.is_cuda() && std::min(in_, out_) >= 64;
     const auto missing = [&](int64_t channels) { return pads ? (8 - channels % 8) % 8 : 0; };
     at::Tensor cells = x.flatten(2);
-    at::Tensor matrix = weight_.flatten(1);
-    at::Tensor bias = has_bias_ ? bias_.unsqueeze(1) : at::Tensor();
+    const auto scaled = [&](const at::Tensor& rows) {
+      return gains.defined() ? rows * gains : rows;
+    };
+    at::Tensor matrix = scaled(weight_.flatten(1));
+    at::Tensor bias = has_bias_ ? scaled(bias_.unsqueeze(1)) : at::Tensor();
     if (const int64_t added = missing(x.size(1)); added > 0) {
       cells = at::cat({cells, cells.new_ones({x.size(0), added, cells.size(2)})}, 1);
       matrix = has_bias_ ? at::cat({matrix, std::exchange(bias, {})}, 1) : matrix;
@@ -85,9 +89,11 @@ inline void add_mlp(torch::nn::Module& root, const std::string& path, int64_t in
 }
 
 inline at::Tensor run_mlp(const torch::nn::Module& root, const std::string& path,
-                          const std::string& activation, const at::Tensor& x) {
+                          const std::string& activation, const at::Tensor& x,
+                          const at::Tensor& gains = {}) {
   const at::Tensor hidden = nn::module_at<Pointwise>(root, path + ".fwd.0").forward_padded(x);
-  return run_pointwise(root, path + ".fwd.3", activate(activation, hidden));
+  return nn::module_at<Pointwise>(root, path + ".fwd.3")
+      .forward(activate(activation, hidden), gains);
 }
 
 // The transforms on a network's two grids.
