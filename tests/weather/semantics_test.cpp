@@ -91,6 +91,16 @@ TEST_P(Weather, TransformsTakeOrdersThatTheRingsCannotHoldAndManyPlanes) {
                     at::view_as_real(ops::vector_sht(x[34], wide)), 1e-4, 1e-6));
 }
 
+TEST_P(Weather, LazilyNegatedInputsKeepTheirSign) {
+  const ops::HarmonicPlan plan({4, 8});
+  const Tensor x = at::randn({1, 4, 8}, device());
+  EXPECT_TRUE(ops::sht(at::_neg_view(x), plan).equal(ops::sht(-x, plan)));
+  const ops::NeighborhoodPlanS2 near(plan.grid(), plan.grid());
+  const Tensor heads = at::randn({1, 4, 8, 1, 8}, device());
+  EXPECT_TRUE(same(ops::neighborhood_attention_s2(heads, heads, at::_neg_view(heads), near),
+                   ops::neighborhood_attention_s2(heads, heads, -heads, near)));
+}
+
 TEST_P(Weather, SpectralLayersStayComplexAndInFloat32) {
   nn::SpectralConvS2 layer(nn::SpectralConvS2Options({9, 16}, {9, 16}, 2, 3));
   layer->to(device());

@@ -62,7 +62,7 @@ Tensor as_packs(const Tensor& heads) {
   const int64_t missing = (kPackLanes - heads.size(4) % kPackLanes) % kPackLanes;
   const bool is_ready = missing == 0 && wide.is_contiguous() &&
                         std::bit_cast<uintptr_t>(wide.const_data_ptr()) % 16 == 0;
-  return is_ready ? wide : at::constant_pad_nd(wide, {0, missing}).contiguous();
+  return is_ready ? wide.resolve_neg() : at::constant_pad_nd(wide, {0, missing}).contiguous();
 }
 
 template <class A>
@@ -119,7 +119,7 @@ bool launch_tiles(const Neighborhoods& plan, float scale, at::TensorList in,
   };
   const auto as_vectors = [&](const Tensor& heads) {
     return missing(heads) == 0 && heads.is_contiguous() && core::vector_aligned(heads)
-               ? heads
+               ? heads.resolve_neg()
                : at::constant_pad_nd(heads, {0, missing(heads)}).contiguous();
   };
   bool fits = false;

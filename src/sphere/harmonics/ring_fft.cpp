@@ -75,7 +75,7 @@ bool launch_ring_fft(const Harmonics& plan, const LegendreStage& stage, bool syn
   if (tables.empty()) {
     return false;
   }
-  const Tensor in = synthesises ? halves : fields.contiguous();
+  const Tensor in = synthesises ? halves : fields.resolve_neg().contiguous();
   RingFftParams params{.synthesises = synthesises,
                        .planes = fields.size(0),
                        .plane_pitch = halves.size(3),

@@ -132,7 +132,8 @@ Tensor transformed(const Harmonics& plan, TransformKind kind, bool is_adjoint, c
   const LegendreStage stage = stage_of(plan, kind, is_adjoint, x);
   // Slabs bound the workspace, and on the CPU keep it in cache. Each reads the tables again, which
   // take about L / 8 planes of memory.
-  const int64_t slab_bytes = int64_t{x.is_cuda() ? 2048 : 2} << 20;
+  const int64_t usual_bytes = x.is_cuda() ? 256 << 20 : 2 << 20;
+  const int64_t slab_bytes = takes_triangles(x) ? int64_t{2} << 30 : usual_bytes;
   const int64_t fitting =
       std::min(slab_bytes / (field[0] * field[1] * x.element_size()), kMostTrianglePlanes);
   const int64_t slab =

@@ -47,7 +47,7 @@ bool takes_triangles(const Tensor& x) {
 
 Tensor dense_pairs(const Tensor& pairs) {
   return pairs.is_contiguous() && pairs.storage_offset() % 2 == 0
-             ? pairs
+             ? pairs.resolve_neg()
              : pairs.clone(at::MemoryFormat::Contiguous);
 }
 
