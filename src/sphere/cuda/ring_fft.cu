@@ -17,7 +17,7 @@ namespace {
 
 using kernel::cuda::thread_in_block;
 
-constexpr int kMostThreads = 512;
+constexpr int kMostThreads = 384;  // more would leave too few registers
 
 struct RingTile {
   int plane_bits;  // a block has 2^plane_bits planes
@@ -35,6 +35,22 @@ __device__ __forceinline__ void visit_radix(int radix, const Visitor& visitor) {
         integral_constant<int, 9>{}, integral_constant<int, 6>{}, integral_constant<int, 5>{},
         integral_constant<int, 4>{}, integral_constant<int, 3>{}, integral_constant<int, 2>{},
         integral_constant<int, 7>{});
+}
+
+template <int kRadix>
+__device__ __forceinline__ void read_ring(float2 (&values)[kRadix], const float2* ring, int span) {
+#pragma unroll
+  for (int q = 0; q < kRadix; ++q) {
+    values[q] = ring[q * span];
+  }
+}
+
+template <int kRadix>
+__device__ __forceinline__ void write_ring(const float2 (&values)[kRadix], float2* ring, int span) {
+#pragma unroll
+  for (int q = 0; q < kRadix; ++q) {
+    ring[q * span] = values[q];
+  }
 }
 
 // The DFT matrix is symmetric, so the transposed passes in reverse order give a DFT too. A
@@ -59,27 +75,27 @@ class Rings {
       const int plane = pass.span.quotient(item);
       const int j = item - plane * span;
       const int64_t cell = ((first_plane_ + plane) * p_.nlat + row_) * p_.nlon + j;
-      float2* const ring = ring_of(plane) + j;
       float2 values[kRadix];
-      // A row without an image reads itself, and row_factors() then leaves that out.
-      Walk north(p_.in + cell, span);
-      Walk south(p_.in + cell + to_mirror, span);
+      if constexpr (kSynthesises) {
+        read_ring(values, ring_of(plane) + j, span);
+        butterfly(values, pass, j);
+        Walk north(p_.out + cell, span);
+        Walk south(p_.out + cell + to_mirror, span);
 #pragma unroll
-      for (int q = 0; q < kRadix; ++q) {
-        values[q] =
-            kSynthesises ? ring[q * span] : float2{__ldg(north.next()), __ldg(south.next())};
-      }
-      butterfly(values, pass, j);
-      Walk new_north(p_.out + cell, span);
-      Walk new_south(p_.out + cell + to_mirror, span);
-#pragma unroll
-      for (int q = 0; q < kRadix; ++q) {
-        if constexpr (kSynthesises) {
-          __stcs(new_north.next(), values[q].x);
-          kernel::cuda::store_if(has_mirror_, new_south.next(), -values[q].y);
-        } else {
-          ring[q * span] = values[q];
+        for (const float2 value : values) {
+          __stcs(north.next(), value.x);
+          kernel::cuda::store_if(has_mirror_, south.next(), -value.y);
         }
+      } else {
+        // A row without an image reads itself, and row_factors() then leaves that out.
+        Walk north(p_.in + cell, span);
+        Walk south(p_.in + cell + to_mirror, span);
+#pragma unroll
+        for (float2& value : values) {
+          value = {__ldg(north.next()), __ldg(south.next())};
+        }
+        butterfly(values, pass, j);
+        write_ring(values, ring_of(plane) + j, span);
       }
     }
   }
@@ -93,15 +109,9 @@ class Rings {
       const int j = item - stretch * span;
       float2* const ring = ring_of(own_plane()) + (stretch * kRadix * span + j);
       float2 values[kRadix];
-#pragma unroll
-      for (int q = 0; q < kRadix; ++q) {
-        values[q] = ring[q * span];
-      }
+      read_ring(values, ring, span);
       butterfly(values, pass, j);
-#pragma unroll
-      for (int q = 0; q < kRadix; ++q) {
-        ring[q * span] = values[q];
-      }
+      write_ring(values, ring, span);
     }
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/kernel/cuda/tile_gemm.cuh"
+#include "core/kernel/cuda/warp.cuh"
 #include "sphere/attention/tile_kernels.h"
 
 namespace offgrid::sphere::tiled {
@@ -30,9 +31,8 @@ struct Config {
   static constexpr int kRowBytes = kDim * sizeof(T);
   static constexpr int kStages = kRowBytes <= 128 ? 3 : 2;
   static constexpr bool kKeepsResidents = Tile::kIsHalf && kDim * kResidents <= 128;
-  static constexpr int kBlocksPerSm = kDim > 64
-                                          ? 2
-                                          : (Tile::kIsHalf&& kPass != TilePass::kKeys ? 4 : 3);
+  static constexpr int kNarrowBlocks = Tile::kIsHalf && kPass != TilePass::kKeys ? 4 : 3;
+  static constexpr int kBlocksPerSm = kDim > 64 ? 2 : kNarrowBlocks;
 
   struct Stage {
     alignas(16) T tiles[2][kStepCells * Tile::kPitch];
@@ -134,7 +134,7 @@ class Block {
       load(step + Config::kStages - 1, shared_.stages[free_slot]);
       Stage& stage = shared_.stages[slot];
       const uint32_t mask = stage.rules.masks[thread_in_block()];
-      if (__any_sync(kernel::cuda::kWholeWarp, mask) != 0) {
+      if (kernel::cuda::ballot(mask != 0) != 0) {
         visit(stage, mask);
       }
       free_slot = slot;

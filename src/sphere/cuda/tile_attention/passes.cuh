@@ -6,7 +6,6 @@
 // its sum. Scores are in base 2.
 #pragma once
 
-#include "core/kernel/cuda/warp.cuh"
 #include "sphere/cuda/tile_attention/block.cuh"
 
 namespace offgrid::sphere::tiled {
@@ -151,7 +150,7 @@ __device__ __forceinline__ void differentiate(const TileAttentionParams& p, Bloc
   const auto own_values = block.resident(1);
   const float scale = p.scale * kLog2E;
   AccTile<Config::kWidth> gradient{};
-  AccTile<Config::kWidth> values_gradient{};
+  AccTile<Config::kWidth> values_gradient{};  // NOLINT(misc-const-correctness): the keys add to it
   block.stream([&](typename Config::Stage& stage, uint32_t mask) {
     Scores shares;
     Scores slopes;
