@@ -21,23 +21,30 @@ class Consumer {
   __device__ __forceinline__ void run(const char* stages, int count, RingState& ring) {
     for (RingPlace place;; place.advance(count)) {
       ring.full[place.slot].wait(place.parity);
+      const char* const stage = stages + place.slot * Config::kStageBytes;
       const StageNote& note = ring.notes[place.slot];
+      StageOfA a = load_a(stage);
       // In a form that the compiler knows to be uniform.
-      const int lines = __shfl_sync(kernel::cuda::kWholeWarp, note.lines, 0);
-      const int channels = __shfl_sync(kernel::cuda::kWholeWarp, note.channels, 0);
-      if (lines == 0) {
+      const auto shape = kernel::cuda::bit_cast<StageShape>(__shfl_sync(
+          kernel::cuda::kWholeWarp, *reinterpret_cast<const uint32_t*>(&note.shape), 0));
+      if (shape.lines == 0) {
         return;
       }
-      if (warp_ / 4 * kTileChannels / 2 < channels) {
-        multiply(stages + place.slot * Config::kStageBytes, lines);
+      if (warp_ / kGroupWarps * kTileChannels / 2 < shape.channels) {
+        multiply(a, kernel::cuda::shared_address(stage), shape.lines);
       }
-      const StageNote kept = note;
-      __syncwarp();
-      if (lane_id() == 0) {
-        ring.empty[place.slot].arrive();
-      }
-      if (kept.ends_tile != 0) {
+      const auto release = [&] {
+        __syncwarp();
+        if (lane_id() == 0) {
+          ring.empty[place.slot].arrive();
+        }
+      };
+      if (shape.ends_tile) {
+        const StageNote kept = note;
+        release();
         store(kept);
+      } else {
+        release();
       }
     }
   }
@@ -81,10 +88,8 @@ class Consumer {
     return a;
   }
 
-  // Tensor cores truncate their sums. So a stage starts from zero, with its small terms first.
-  __device__ __forceinline__ void multiply(const char* stage, int lines) {
-    StageOfA a = load_a(stage);
-    const uint32_t b = kernel::cuda::shared_address(stage);
+  // Tensor cores truncate their sums. So an exact stage starts from zero, with its small terms.
+  __device__ __forceinline__ void multiply(StageOfA& a, uint32_t b, int lines) {
     if constexpr (!Config::kIsHopper) {
 #pragma unroll
       for (int unit = 0; unit < kTileUnits; ++unit) {
@@ -109,24 +114,29 @@ class Consumer {
     fence_operands(a.high);
     if constexpr (Config::kIsExact) {
       fence_operands(a.low);
+    } else {
+#pragma unroll
+      for (int n = 0; n < kLines / kMmaN; ++n) {
+        sums[n] = acc_[n];
+      }
+      fence_operands(sums);
     }
     kernel::cuda::fence_proxy_async();
     kernel::cuda::wgmma_fence();
-    constexpr int kFirst = Config::kIsExact ? 0 : 2 * kSteps;
 #pragma unroll
-    for (int i = kFirst; i < 3 * kSteps; ++i) {
+    for (int i = Config::kIsExact ? 0 : 2 * kSteps; i < 3 * kSteps; ++i) {
       const int step = i % kSteps;
       kernel::cuda::wgmma_tf32<kLines>(
           sums, i / kSteps == 0 ? a.low[step] : a.high[step],
           high.plus((i / kSteps == 1 ? Config::kPartBytes : 0) + step * kBoxRowBytes / kSteps),
-          i > kFirst);
+          i > 0);
     }
     kernel::cuda::wgmma_commit();
     kernel::cuda::wgmma_wait<0>();
     fence_operands(sums);
 #pragma unroll
     for (int n = 0; n < kLines / kMmaN; ++n) {
-      acc_[n] = acc_[n] + sums[n];
+      acc_[n] = Config::kIsExact ? acc_[n] + sums[n] : sums[n];
     }
   }
 
@@ -157,7 +167,7 @@ class Consumer {
 
   __device__ __forceinline__ void store(const StageNote& note) {
     const int own = 2 * thread_in_group();
-    const int lines = channel() < note.channels ? note.lines - own : 0;
+    const int lines = channel() < note.shape.channels ? note.shape.lines - own : 0;
 #pragma unroll
     for (int e = 0; e < 2; ++e) {
       Walk target = note.out_rows.walk(note.out + channel(), note.first_line + own + e, kMmaN);

@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     extern __shared__ __align__(kernel::cuda::kSwizzleBytes) char swizzled_bytes[];
     auto& ring = *reinterpret_cast<RingState*>(swizzled_bytes + count * Config::kStageBytes);
     if (const int slot = kernel::cuda::thread_in_block(); slot < count) {
-      ring.full[slot].init(kRoleWarps);
+      ring.full[slot].init(kGroupWarps);
       ring.empty[slot].init(kRoleWarps);
     }
     __syncthreads();
@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       if constexpr (Config::kIsHopper) {
         kernel::cuda::setmaxnreg_dec<88>();
       }
-      Producer<Config>(batch, swizzled_bytes, count, ring, warp).run();
+      Producer<Config>(batch, warp).run(swizzled_bytes, count, ring);
     } else {
       if constexpr (Config::kIsHopper) {
         kernel::cuda::setmaxnreg_inc<168>();
@@ -57,7 +57,7 @@ template <class Config>
 void launch_batch(const typename Config::Batch& batch, const kernel::CudaContext& context) {
   constexpr int kRingBytes = 192 << 10;  // the loads need the rest, as their cache
   const kernel::cuda::DeviceLimits limits = kernel::cuda::device_limits();
-  const int room = kernel::min<int>(limits.shared_bytes - sizeof(RingState), kRingBytes);
+  const int room = kernel::min(limits.shared_bytes - int{sizeof(RingState)}, kRingBytes);
   const int count = kernel::clamp(room / Config::kStageBytes, 2, kMostStages);
   int64_t tiles = 0;
   for (int size = 0; size < batch.sizes() && tiles < limits.sm_count; ++size) {

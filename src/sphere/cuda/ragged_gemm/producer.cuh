@@ -1,4 +1,7 @@
 // The warps of a ragged GEMM that walk through its tiles and fill the ring.
+//
+// `a` goes there by cp.async, and b through registers, to be split. A warp cannot wait for some of
+// its loads and not for later ones, so two groups of warps fill alternate stages.
 #pragma once
 
 #include "sphere/cuda/ragged_gemm/stages.cuh"
@@ -8,36 +11,59 @@ namespace offgrid::sphere::ragged {
 template <class Config>
 class Producer {
  public:
-  __device__ __forceinline__ Producer(const typename Config::Batch& batch, char* stages, int count,
-                                      RingState& ring, int warp)
-      : batch_(batch), stages_(stages), count_(count), ring_(ring), warp_(warp) {}
+  __device__ __forceinline__ Producer(const typename Config::Batch& batch, int warp)
+      : batch_(batch), warp_(warp % kGroupWarps), group_(warp / kGroupWarps) {}
 
-  // Two stages are on their way at a time: `a` by cp.async, and b through registers, to be split.
-  __device__ __forceinline__ void run() {
+  __device__ __forceinline__ void run(char* stages, int count, RingState& ring) {
     find_tile(static_cast<int>(blockIdx.x));
-    Fetched even = fetch();
-    while (true) {
-      const Fetched odd = fetch(even);
-      if (!finish(even)) {
-        break;
+    advance(group_, count);
+    for (int lines = 1; lines > 0;) {
+      const StageOfB b = load_b();
+      const int slot = place_.slot;
+      char* const stage = stages + slot * Config::kStageBytes;
+      lines = tile_.lines;
+      ring.empty[slot].wait(place_.parity ^ 1U);
+      copy_a(kernel::cuda::shared_address(stage));
+      ring.full[slot].expect_cp_async();
+      if (warp_ == 0 && lane_id() == 0) {
+        ring.notes[slot] = {at_.out,
+                            at_.out_rows,
+                            first_line_,
+                            {static_cast<uint8_t>(lines), static_cast<uint8_t>(tile_.channels),
+                             first_term_ + Config::kTerms >= tile_.terms}};
       }
-      even = fetch(odd);
-      if (!finish(odd)) {
-        break;
+      advance(2, count);
+      store_b(stage, b, lines);
+      __syncwarp();
+      if (lane_id() == 0) {
+        ring.full[slot].arrive();
       }
     }
+    kernel::cuda::cp_async_commit();
+    kernel::cuda::cp_async_wait<0>();
   }
 
  private:
   using Batch = typename Config::Batch;
   static constexpr int kParts = Batch::kIsComplex ? 2 : 1;
-  static constexpr int kThreads = kRoleWarps * kWarpSize;
+  static constexpr int kThreads = kGroupWarps * kWarpSize;
 
-  struct Fetched {
-    Float4 b[kTileUnits];
-    int slot;
-    int lines;
+  // The lanes lie along b's rows. Where those hold terms, a warp has every fourth line, and a
+  // vector has every eighth. Otherwise a warp has one step of each line, and a vector is a piece.
+  struct StageOfB {
+    Float4 vectors[kTileUnits][2];
   };
+
+  __device__ __forceinline__ void advance(int stages, int count) {
+#pragma unroll 1
+    for (int i = 0; i < stages; ++i) {
+      place_.advance(count);
+      first_term_ += Config::kTerms;
+      if (first_term_ >= tile_.terms) {
+        find_tile(static_cast<int>(gridDim.x));
+      }
+    }
+  }
 
   // Blocks take the tiles in turn. A product's lines are shared out evenly, in whole units.
   __device__ __forceinline__ void find_tile(int skipped) {
@@ -69,41 +95,11 @@ class Producer {
     tile_ = {};
   }
 
-  __device__ __forceinline__ Fetched fetch(const Fetched& last) {
-    if (last.lines == 0) {
-      kernel::cuda::cp_async_commit();
-      return {};
-    }
-    return fetch();
-  }
-
-  __device__ __forceinline__ Fetched fetch() {
-    Fetched fetched{{}, place_.slot, tile_.lines};
-    load_b(fetched.b);
-    ring_.empty[place_.slot].wait(place_.parity ^ 1U);
-    copy_a(kernel::cuda::shared_address(stages_ + place_.slot * Config::kStageBytes));
-    first_term_ += Config::kTerms;
-    const bool ends_tile = first_term_ >= tile_.terms;
-    if (warp_ == 0 && lane_id() == 0) {
-      ring_.notes[place_.slot] = {at_.out,
-                                  at_.out_rows,
-                                  first_line_,
-                                  static_cast<int16_t>(tile_.lines),
-                                  static_cast<int16_t>(tile_.channels),
-                                  ends_tile ? 1 : 0};
-    }
-    place_.advance(count_);
-    if (ends_tile) {
-      find_tile(static_cast<int>(gridDim.x));
-    }
-    return fetched;
-  }
-
   // Odd numbers of channels leave rows aligned to only 8 bytes.
   __device__ __forceinline__ void copy_a(uint32_t stage) const {
     constexpr int kRow = Batch::kRowsOfAHoldTerms ? Config::kTerms : kTileChannels;
     constexpr bool kByChannel = Batch::kRowsOfAHoldTerms;
-    const unsigned thread = threadIdx.x;
+    const unsigned thread = threadIdx.x % kThreads;
     const auto row = static_cast<int>(thread / kRow);
     const auto column = static_cast<int>(thread % kRow);
     const int terms = tile_.terms - first_term_;
@@ -117,83 +113,84 @@ class Producer {
                                                    : Config::offset_of_a(row + done, column)),
                                source.next(), done < rows);
     }
-    kernel::cuda::cp_async_commit();
   }
 
-  // The lanes lie along b's rows. Where those hold terms, a warp has every eighth line. Otherwise
-  // it has one piece of each line.
-  __device__ __forceinline__ void load_b(Float4 (&b)[kTileUnits]) const {
+  [[nodiscard]] __device__ __forceinline__ StageOfB load_b() const {
     const int terms = tile_.terms - first_term_;
+    StageOfB b;
     if constexpr (Batch::kRowsOfBHoldTerms) {
       Walk source(at_.b + (int64_t{warp_} * at_.b_pitch + (first_term_ * kParts + lane_id())),
-                  int64_t{kRoleWarps} * at_.b_pitch);
+                  int64_t{kGroupWarps} * at_.b_pitch);
       const int lines = lane_id() / kParts < terms ? tile_.lines - warp_ : 0;
 #pragma unroll
-      for (int i = 0; i < 4 * kTileUnits; ++i) {
+      for (int i = 0; i < kTileLines / kGroupWarps; ++i) {
         const float* const term = source.next();
-        b[i / 4].lane[i % 4] = i * kRoleWarps < lines ? __ldg(term) : 0;
+        b.vectors[i / 8][i % 2].lane[i % 8 / 2] = i * kGroupWarps < lines ? __ldg(term) : 0;
       }
     } else {
-      const int row = warp_ / kParts * 4;
-      Walk source(at_.b + (int64_t{first_term_ + row} * at_.b_pitch +
-                           (lane_id() * kParts + warp_ % kParts)),
+      using Term = kernel::cuda::Unrolled<kParts>;
+      constexpr int kRows = Config::kTerms / kGroupWarps;
+      Walk source(at_.b + (int64_t{first_term_ + warp_ * kRows} * at_.b_pitch + lane_id() * kParts),
                   at_.b_pitch);
 #pragma unroll
-      for (int e = 0; e < 4; ++e) {
-        const float* const term = source.next();
-        const int lines = row + e < terms ? tile_.lines - lane_id() : 0;
+      for (int row = 0; row < kRows; ++row) {
+        const float* const first = source.next();
+        const int lines = warp_ * kRows + row < terms ? tile_.lines - lane_id() : 0;
 #pragma unroll
         for (int unit = 0; unit < kTileUnits; ++unit) {
-          b[unit].lane[e] = unit * kLineUnit < lines ? __ldg(term + unit * kLineUnit * kParts) : 0;
+          const auto term = unit * kLineUnit < lines
+                                ? Term::template load<float>(first + unit * kLineUnit * kParts)
+                                : Term::splat(0.0F);
+#pragma unroll
+          for (int part = 0; part < kParts; ++part) {
+            b.vectors[unit][row / 4 + part].lane[row % 4] = term.lane[part];
+          }
         }
       }
     }
+    return b;
   }
 
-  __device__ __forceinline__ void store_b(char* target, const Float4& values) const {
-    if constexpr (Batch::kRowsOfBHoldTerms) {
-      const int term = lane_id() / kParts;
-      target += offset_of_b(warp_, term / 4 * kParts + lane_id() % kParts) + term % 4 * 4;
-#pragma unroll
-      for (int e = 0; e < 4; ++e) {
-        *reinterpret_cast<float*>(target + e * kRoleWarps * kBoxRowBytes) = values.lane[e];
-      }
-    } else {
-      kernel::cuda::store_shared(*reinterpret_cast<Float4*>(target + offset_of_b(lane_id(), warp_)),
-                                 values);
-    }
-  }
-
-  // False for the stage that tells the consumers to stop.
-  __device__ __forceinline__ bool finish(const Fetched& fetched) const {
+  __device__ __forceinline__ void store_b(char* stage, const StageOfB& b, int lines) const {
     using Split = kernel::cuda::MmaTf32<true>;
-    const Float4 sign = kernel::cuda::Vec4::splat(warp_ % 2 == 1 ? -1.0F : 1.0F);
 #pragma unroll
     for (int unit = 0; unit < kTileUnits; ++unit) {
-      if (unit * kLineUnit < fetched.lines) {
+      if (unit * kLineUnit >= lines) {
+        break;
+      }
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const Float4& vector = b.vectors[unit][i];
         const Split::FragB parts =
-            Split::split(Batch::kConjugatesB ? fetched.b[unit] * sign : fetched.b[unit]);
-        char* const target =
-            stages_ + (fetched.slot * Config::kStageBytes + unit * kLineUnit * kBoxRowBytes);
-        store_b(target, parts.high);
+            Split::split(Batch::kConjugatesB && i == 1 ? Float4{} - vector : vector);
+        char* const first = stage + unit * kLineUnit * kBoxRowBytes;
+        store_vector(first, i, parts.high);
         if constexpr (Config::kIsExact) {
-          store_b(target + Config::kPartBytes, parts.low);
+          store_vector(first + Config::kPartBytes, i, parts.low);
         }
       }
     }
-    kernel::cuda::cp_async_wait<1>();
-    __syncwarp();
-    if (lane_id() == 0) {
-      ring_.full[fetched.slot].arrive();
+  }
+
+  __device__ __forceinline__ void store_vector(char* unit, int i, const Float4& values) const {
+    if constexpr (Batch::kRowsOfBHoldTerms) {
+      const int term = lane_id() / kParts;
+      char* const first =
+          unit + term % 4 * sizeof(float) +
+          offset_of_b(i * kGroupWarps + warp_, term / 4 * kParts + lane_id() % kParts);
+#pragma unroll
+      for (int e = 0; e < 4; ++e) {
+        *reinterpret_cast<float*>(first + e * 8 * kBoxRowBytes) = values.lane[e];
+      }
+    } else {
+      kernel::cuda::store_shared(
+          *reinterpret_cast<Float4*>(unit + offset_of_b(lane_id(), 2 * warp_ + i)), values);
     }
-    return fetched.lines > 0;
   }
 
   const Batch& batch_;
-  char* stages_;
-  int count_;
-  RingState& ring_;
-  int warp_;
+  int warp_;  // in its group
+  int group_;
   RingPlace place_;
   int size_ = 0;
   int index_ = 0;  // among the tiles of that size

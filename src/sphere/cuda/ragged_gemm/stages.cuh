@@ -13,7 +13,8 @@ using kernel::cuda::kBoxRowBytes;
 using kernel::cuda::kWarpSize;
 using kernel::cuda::lane_id;
 
-constexpr int kRoleWarps = 8;  // of producers, and of consumers
+constexpr int kGroupWarps = 4;
+constexpr int kRoleWarps = 2 * kGroupWarps;  // of producers, and of consumers
 constexpr int kTileChannels = 8 * kRoleWarps;
 constexpr int kLineUnit = 32;  // a tile has up to kTileUnits of these
 constexpr int kTileUnits = 3;
@@ -21,14 +22,18 @@ constexpr int kTileLines = kTileUnits * kLineUnit;
 constexpr int kSteps = 4;  // of 8 real terms, in a stage
 constexpr int kMostStages = 6;
 
+struct alignas(4) StageShape {
+  uint8_t lines;  // 0 after the last tile
+  uint8_t channels;
+  bool ends_tile;
+};
+
 // What the consumers must know of a stage.
 struct alignas(16) StageNote {
   float2* out;  // at the tile's first channel
   RowStarts out_rows;
   int first_line;
-  int16_t lines;  // 0 after the last tile
-  int16_t channels;
-  int ends_tile;
+  StageShape shape;
 };
 
 struct RingState {
