@@ -40,6 +40,7 @@
 #include "offgrid/ops/selected_attention.h"
 #include "offgrid/ops/serialize.h"
 #include "offgrid/ops/sparse_conv.h"
+#include "offgrid/ops/spectral_conv.h"
 #include "offgrid/ops/sphere.h"
 #include "offgrid/ops/sphere_attention.h"
 #include "offgrid/ops/transformer.h"
