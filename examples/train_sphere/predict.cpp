@@ -2,6 +2,7 @@
 
 #include <iostream>
 #include <limits>
+#include <string_view>
 
 #include <ATen/ATen.h>
 #include <c10/core/DeviceGuard.h>
@@ -21,6 +22,8 @@ namespace offgrid::examples {
 namespace {
 
 using at::Tensor;
+
+constexpr const char* kSource = "offgrid train_sphere --model ";
 
 struct Outlook {
   int64_t steps;
@@ -102,11 +105,18 @@ std::optional<Tensor> truth_at(const Start& start, const Outlook& outlook, int64
       weather.has_hours() ? outlook.hours.value_or(0) : static_cast<double>(outlook.lead);
   const Tensor miss =
       ((clock - clock[start.step]).to(at::kDouble) - span * static_cast<double>(step)).abs();
-  // The later steps of an ensemble are forecasts too.
-  if (start.fields.size(0) > 1 || miss.min().item<double>() > 1e-3 * span) {
+  // The later steps of a forecast or of an ensemble are no truth.
+  if (start.fields.size(0) > 1 || weather.made_by.starts_with(kSource) ||
+      miss.min().item<double>() > 1e-3 * span) {
     return std::nullopt;
   }
   return weather.read(miss.argmin().item<int64_t>(), 1);
+}
+
+size_t hash_of(const Tensor& fields) {
+  const Tensor values = fields.nan_to_num().contiguous();
+  return std::hash<std::string_view>()(
+      {static_cast<const char*>(values.const_data_ptr()), values.nbytes()});
 }
 
 // Gathers the scores and the pictures, so that no step need stay in memory.
@@ -202,18 +212,15 @@ void predict(const cxxopts::ParseResult& arguments) {
   const Tensor seconds =
       design.has_zenith ? weather.seconds().slice(0, start.step, start.step + 1).to(options.device)
                         : Tensor();
-  // With the start's time, so that a forecast that is carried on does not draw the same noise
-  // again.
-  at::manual_seed(
-      c10::get_hash(integer_option(arguments, "seed", 0),
-                    weather.times.defined() ? weather.times[start.step].item<double>() : 0));
+  // With the start's values, so that a forecast that is carried on draws new noise.
+  at::manual_seed(c10::get_hash(integer_option(arguments, "seed", 0), hash_of(start.fields)));
 
   const Tensor first = start.fields.to(options.device).expand({outlook.members, -1, -1, -1});
   Rollout rollout(model, first.unsqueeze(0), seconds, outlook.hours.value_or(0),
                   integer_option(arguments, "batch-size", 1));
   Review review(start, outlook, model.climate);
-  io::NetcdfWriteOptions contents{.attributes = {{"source", "offgrid train_sphere --model " + kind},
-                                                 {"history", "forecast from " + weather.name}}};
+  io::NetcdfWriteOptions contents{
+      .attributes = {{"source", kSource + kind}, {"history", "forecast from " + weather.name}}};
   if (weather.epoch_hours.has_value()) {
     contents.reference_time = weather.times[start.step].item<double>();
   }

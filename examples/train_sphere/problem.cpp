@@ -5,6 +5,7 @@
 #include <utility>
 
 #include <ATen/ATen.h>
+#include <c10/util/StringUtil.h>
 
 namespace offgrid::examples {
 namespace {
@@ -79,6 +80,31 @@ void match_channels(const Configuration& config, Weather& weather) {
   weather.select_channels(order);
 }
 
+// The inverse of ChannelOrigin::name, with axes named after the variable.
+io::ChannelOrigin origin_named(const std::string& channel) {
+  io::ChannelOrigin origin{.variable = variable_of(channel)};
+  for (size_t at = origin.variable.size() + 1; at < channel.size();) {
+    const size_t end = std::min(channel.find(',', at), channel.size() - 1);
+    const std::string label = channel.substr(at, end - at);
+    origin.levels.push_back({.axis = c10::str(origin.variable, "_level", origin.levels.size()),
+                             .label = label,
+                             .is_number = c10::tryToNumber<double>(label).has_value()});
+    at = end + 1;
+  }
+  return origin;
+}
+
+// So that the weights take the forecast from an array back as a start.
+void name_as_trained(const Configuration& config, Weather& weather) {
+  const Names channels = trained_channels(config);
+  const Names units = config.trained_with<Names>("units").value_or(Names());
+  if (!weather.has_names && !channels.empty() && units.size() == channels.size()) {
+    weather.names = channels;
+    weather.units = units;
+    std::ranges::transform(channels, weather.origins.begin(), origin_named);
+  }
+}
+
 // Those of the weights, which the file must share.
 ops::Latitudes own_latitudes(Configuration& config, const Weather& weather) {
   const Tensor given =
@@ -129,7 +155,7 @@ ops::SphereGrid chosen_grid(Configuration& config, const Weather& weather, bool 
                 " do not span the globe. To treat them as if they did, pass --grid");
     TORCH_CHECK(seen == kind, config.file(), ": was trained with --grid ", kind,
                 ", but the latitudes of ", weather.name, " are ", *seen,
-                ". To use them all the same, pass that --grid");
+                ". To use them all the same, pass --grid ", kind);
   }
   return {weather.nlat, weather.nlon, kind == kOwnGrid ? own_latitudes(config, weather) : kind};
 }
@@ -156,7 +182,7 @@ int64_t chosen_lead(Configuration& config, const Weather& weather) {
 // Fields far from the weights' climate are other fields, or are in other units. `sample` is
 // [some, channels, nlat, nlon].
 void check_magnitudes(const Configuration& config, const Weather& weather, const Tensor& sample) {
-  constexpr double kLimit = 1000;
+  constexpr double kLimit = 20;
   constexpr double kLimitInOtherUnits = 5;  // which may be only another spelling
   const std::optional<SavedRun>& saved = config.saved();
   if (!saved.has_value() || config.has_seen_data() || !saved->weights.contains("climate") ||
@@ -304,6 +330,7 @@ Start read_start(Configuration& config, const cxxopts::ParseResult& arguments) {
   std::vector<Tensor> states;
   for (Weather& member : members) {
     match_channels(config, member);
+    name_as_trained(config, member);
     states.push_back(all.index_select(0, at::tensor(member.places)));
     for (int64_t channel = 0; channel < std::ssize(member.names); ++channel) {
       TORCH_CHECK(!states.back()[channel].isnan().all().item<bool>(), weather.name, ": '",

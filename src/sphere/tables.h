@@ -4,6 +4,7 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -48,14 +49,26 @@ class Tables {
       found = made_.emplace(key, std::move(tables)).first;
     }
     core::keep_for_current_stream(found->second);
+    if (core::is_capturing(device) && captured_.insert(key).second) {
+      keep_until_exit(found->second);
+    }
     return found->second;
   }
 
  private:
   using Key = std::pair<std::pair<c10::DeviceType, c10::DeviceIndex>, int>;
 
+  // A CUDA graph may be replayed after the plan is gone, and nothing says when it is dropped.
+  static void keep_until_exit(const std::vector<at::Tensor>& tables) {
+    static std::mutex mutex;
+    static auto* const kept = new std::vector<at::Tensor>;  // CUDA may shut down before statics
+    const std::scoped_lock lock(mutex);
+    kept->insert(kept->end(), tables.begin(), tables.end());
+  }
+
   mutable std::mutex mutex_;
   mutable std::map<Key, std::vector<at::Tensor>> made_;
+  mutable std::set<Key> captured_;
 };
 
 }  // namespace offgrid::sphere

@@ -179,10 +179,34 @@ TEST_P(ForecastFile, NamesWhatDiffersInAStart) {
     start.values.select(1, 2) /= 1000;
     start.units[2] = "kK";
   });
+  refuses("check the units", [](auto& start) { start.values.select(1, 0) += 273; });
   refuses("has no dates", [](auto& start) { start.calendar = "360_day"; });
   expect_failure("--predict data.nc --from 20" + weights, "has the steps 0 to 19");
   expect_failure("--predict data.nc", "--predict needs --weights");
   EXPECT_EQ(files_in("runs/sphere"), before);
+}
+
+TEST_P(ForecastFile, NamesTheChannelsOfAnArrayAndTakesNoForecastForTheTruth) {
+  succeed("--data data.nc" + brief);
+  write_array("start.npy", fields.values);
+  const io::GlobalFields whole = forecast_from("start.npy --steps 3");
+  EXPECT_EQ(whole.names, std::vector<std::string>({"t[500]", "t[850]", "sst"}));
+  EXPECT_EQ(whole.units.front(), "K");
+  const io::GlobalFields rest = forecast_from("runs/sphere/forecast.nc --from 0 --steps 2");
+  EXPECT_TRUE(close(rest.values, whole.values.slice(0, 1), 1e-5, 1e-5));
+  EXPECT_FALSE(nlohmann::json::parse(text_of("run.out")).contains("by_step"));
+}
+
+TEST_P(ForecastFile, DrawsOtherNoiseForAnotherStart) {
+  succeed("--data data.nc --model sfno --layers 2 --zenith no --ensemble 2" + brief);
+  const auto difference = [&](double shift) {
+    write_array("start.npy", fields.values.slice(0, -1) + shift);
+    const Tensor members = forecast_from("start.npy --steps 1").values[0];
+    return members[-1] - members[-2];  // of sst
+  };
+  const Tensor first = difference(0);
+  EXPECT_TRUE(close(difference(0), first, 1e-5, 1e-5));
+  EXPECT_GT((difference(1e-3) - first).std().item<double>(), 0.5 * first.std().item<double>());
 }
 
 TEST_P(ForecastFile, AsksForTheHoursThatAnArrayCannotTell) {

@@ -10,6 +10,7 @@
 
 #if OFFGRID_CUDA
 #include <ATen/cuda/CUDAGraph.h>
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
 #endif
 
@@ -365,21 +366,22 @@ TEST_P(Sphere, TrainsWithPlansFirstUsedInInferenceMode) {
 }
 
 #if OFFGRID_CUDA
-TEST(SphereOnCuda, LaysOutPsiDuringAGraphCapture) {
+TEST(SphereOnCuda, LaysOutPsiDuringAGraphCaptureAndKeepsIt) {
   require_device(at::kCUDA);
   if (IsSkipped() || HasFailure()) {
     return;
   }
   const c10::cuda::CUDAStreamGuard side(c10::cuda::getStreamFromPool());
-  const ops::DiscoPlan plan(plain::random_psi(2, {3, 8}, {3, 8}, 0.5), {3, 8}, {3, 8});
+  const auto psi = plain::random_psi(2, {3, 8}, {3, 8}, 0.5);
   const Tensor x = at::zeros({1, 2, 3, 8}, at::kCUDA);
   at::cuda::CUDAGraph graph;
   graph.capture_begin();
-  const Tensor z = ops::disco_contract(x, plan);
+  const Tensor z = ops::disco_contract(x, ops::DiscoPlan(psi, {3, 8}, {3, 8}));
   graph.capture_end();
+  c10::cuda::CUDACachingAllocator::emptyCache();  // would unmap the tables of the plan that is gone
   x.normal_();
   graph.replay();
-  EXPECT_TRUE(close(z, plain::contract(x.cpu(), plan.psi(), {3, 8}, false), 1e-5, 1e-5));
+  EXPECT_TRUE(close(z, plain::contract(x.cpu(), psi, {3, 8}, false), 1e-5, 1e-5));
 }
 #endif
 

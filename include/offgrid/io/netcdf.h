@@ -62,6 +62,7 @@ struct GlobalFields {
   /// dates.
   std::optional<double> epoch_hours;
   std::vector<ChannelOrigin> origins;  ///< for each channel
+  std::string made_by;                 ///< the `source` attribute of the first file that was read
 };
 
 /// Whether this build has the optional netcdf-c. Without it, all below throws and says so.

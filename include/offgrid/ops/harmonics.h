@@ -2,7 +2,8 @@
 // [..., L, L], by degree l and then order m, and are 0 where m > l.
 //
 // The transforms compute in float32, or in float64 for such input, also under autocast, and return
-// that precision. They are differentiable to any order.
+// that precision. On CUDA, their products use TF32 if libtorch allows it. They are differentiable
+// to any order.
 #pragma once
 
 #include <cstdint>

@@ -192,11 +192,12 @@ Tensor convolve_table(const Tensor& x, const Tensor& positions, const Tensor& ta
   TORCH_CHECK(rows >= kTaps && rows <= kMaxTableRows, kTabulated, ": table must have ", kTaps,
               " to ", kMaxTableRows, " rows, but has ", rows);
   const Tensor wide = x.to(values.scalar_type());
+  const Adjacency graph = graph_for(kTabulated, plan.adjacency(), x);
   if (!suits_fused_kernels({wide, places, values})) {
-    return composed_table_conv(wide, places, values, plan.adjacency()).to(x.scalar_type());
+    return composed_table_conv(wide, places, values, graph).to(x.scalar_type());
   }
-  const TableCall call{graph_for(kTabulated, plan.adjacency(), x),
-                       static_cast<int>(rows) - (kTaps - 1), std::make_shared<IntervalRows>()};
+  const TableCall call{graph, static_cast<int>(rows) - (kTaps - 1),
+                       std::make_shared<IntervalRows>()};
   return first_channels(
              call({padded_channels(wide), Tensor(), padded_channels(values), Tensor(), places}),
              x.size(1))

@@ -96,6 +96,10 @@ bool NetcdfFile::is_unlimited(int dimension) const {
   return std::ranges::count(unlimited, dimension) > 0;
 }
 
+std::string NetcdfFile::global_text(const char* attribute) const {
+  return text({.id = NC_GLOBAL, .name = "", .type = NC_NAT, .dimensions = {}}, attribute);
+}
+
 std::string NetcdfFile::text(const Variable& variable, const char* attribute) const {
   nc_type type = NC_NAT;
   size_t length = 0;

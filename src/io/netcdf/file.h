@@ -48,6 +48,7 @@ class NetcdfFile {
 
   // An attribute, or nothing if the variable lacks it.
   [[nodiscard]] std::string text(const Variable& variable, const char* attribute) const;
+  [[nodiscard]] std::string global_text(const char* attribute) const;
   [[nodiscard]] Numbers numbers(const Variable& variable, const char* attribute) const;
 
   [[nodiscard]] std::vector<size_t> shape(const Variable& variable) const;

@@ -303,6 +303,7 @@ FieldLayout::FieldLayout(const std::filesystem::path& path,
   const GridAxis rows = read_latitudes(file, first_coordinate(axes[0].latitude));
   const GridAxis columns = read_longitudes(file, first_coordinate(axes[0].longitude));
   const int64_t nlon = std::ssize(columns.order);
+  header.made_by = file.global_text("source");
   header.latitudes = at::tensor(rows.degrees, at::kDouble);
   header.longitudes = at::tensor(columns.degrees, at::kDouble);
   if (const Variable* coordinate = time.has_value() ? roles.coordinate(*time) : scalar_time(file)) {

@@ -185,6 +185,7 @@ NetcdfSeries::NetcdfSeries(const std::vector<std::filesystem::path>& paths,
   for (const FieldLayout& file : files) {
     check_same_grid(file, files.front());
   }
+  header_.made_by = files.front().header.made_by;
   header_.latitudes = files.front().header.latitudes;
   header_.longitudes = files.front().header.longitudes;
   std::vector<Places> steps = join_times(files, header_);
