@@ -79,6 +79,7 @@ offgrid_example(offgrid_tests
   support/reference_case.cpp
   support/testing.cpp
   train/checkpoint_test.cpp
+  train/collectives_test.cpp
   train/data_parallel_test.cpp
   train/recipes_test.cpp
   train/recompute_test.cpp

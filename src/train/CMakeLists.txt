@@ -5,12 +5,16 @@ offgrid_family(training
     captured_call.cpp
     captured_step.cpp
     checkpoint.cpp
+    collectives.cpp
+    communicator.cpp
     data_order.cpp
     data_parallel.cpp
     fused_adam.cpp
+    gradient_sum.cpp
     loss_scaler.cpp
     optimizer_state.cpp
     prefix_hint.cpp
+    process_group.cpp
     recompute.cpp
     replay.cpp
     schedule.cpp

@@ -27,7 +27,7 @@ using NcclBackend = c10d::nccl2::ProcessGroupNCCL;
 namespace offgrid::train {
 namespace {
 
-// A faster process may already be using rank 0's server for the next DataParallel when rank 0 ends
+// A faster process may already be using rank 0's server for the next ProcessGroup when rank 0 ends
 // this one. So the server stays until the process exits.
 void keep_serving(const c10::intrusive_ptr<c10d::TCPStore>& store) {
   static std::mutex mutex;
@@ -37,10 +37,25 @@ void keep_serving(const c10::intrusive_ptr<c10d::TCPStore>& store) {
   servers.emplace(store->getPort(), store);
 }
 
+#ifdef OFFGRID_WITH_NCCL
+// libtorch has no factory for its backends, so this file must construct one, and the sizes of those
+// classes follow nccl.h. With another header than libtorch's own, that would corrupt memory.
+void check_nccl_header() {
+  const uint64_t version = torch::cuda::nccl::version();
+  const uint64_t major = version >> 32U;
+  const uint64_t minor = version >> 16U & 0xffffU;
+  TORCH_CHECK(major == NCCL_MAJOR && minor == NCCL_MINOR, "libtorch was built for NCCL ", major,
+              ".", minor, ", but offgrid with the header of ", NCCL_MAJOR, ".", NCCL_MINOR,
+              ". Build offgrid again with NCCL_INCLUDE_DIR set to the matching header's folder");
+}
+#endif
+
+}  // namespace
+
 // Under torchrun, its agent already serves the port, and keeps its keys from one restart to the
 // next.
-[[maybe_unused]] c10::intrusive_ptr<c10d::Store> meet(const Rendezvous& rendezvous,
-                                                      std::chrono::milliseconds timeout) {
+c10::intrusive_ptr<c10d::Store> meet(const Rendezvous& rendezvous,
+                                     std::chrono::milliseconds timeout) {
   const bool has_agent = c10::utils::get_env("TORCHELASTIC_USE_AGENT_STORE") == "True";
   c10d::TCPStoreOptions options;
   options.port = static_cast<uint16_t>(rendezvous.port);
@@ -64,32 +79,17 @@ void keep_serving(const c10::intrusive_ptr<c10d::TCPStore>& store) {
   return own;
 }
 
-#ifdef OFFGRID_WITH_NCCL
-// libtorch has no factory for its backends, so this file must construct one, and the sizes of those
-// classes follow nccl.h. With another header than libtorch's own, that would corrupt memory.
-void check_nccl_header() {
-  const uint64_t version = torch::cuda::nccl::version();
-  const uint64_t major = version >> 32U;
-  const uint64_t minor = version >> 16U & 0xffffU;
-  TORCH_CHECK(major == NCCL_MAJOR && minor == NCCL_MINOR, "libtorch was built for NCCL ", major,
-              ".", minor, ", but offgrid with the header of ", NCCL_MAJOR, ".", NCCL_MINOR,
-              ". Build offgrid again with NCCL_INCLUDE_DIR set to the matching header's folder");
-}
-#endif
-
-}  // namespace
-
-c10::intrusive_ptr<c10d::Backend> connect([[maybe_unused]] const Rendezvous& rendezvous,
-                                          at::Device device,
-                                          [[maybe_unused]] std::chrono::milliseconds timeout) {
+c10::intrusive_ptr<c10d::Backend> connect(
+    [[maybe_unused]] const c10::intrusive_ptr<c10d::Store>& store, [[maybe_unused]] int64_t rank,
+    [[maybe_unused]] int64_t size, at::Device device,
+    [[maybe_unused]] std::chrono::milliseconds timeout) {
 #ifdef OFFGRID_WITH_NCCL
   if (device.is_cuda()) {
     check_nccl_header();
     const c10::cuda::CUDAGuard guard(device);
     const auto options = NcclBackend::Options::create();
     options->timeout = timeout;
-    const auto backend = c10::make_intrusive<NcclBackend>(
-        meet(rendezvous, timeout), rendezvous.rank, rendezvous.world_size, options);
+    const auto backend = c10::make_intrusive<NcclBackend>(store, rank, size, options);
     backend->setBoundDeviceId(device);  // from 2.16 on, this makes the communicator
     return backend;
   }
@@ -109,8 +109,7 @@ c10::intrusive_ptr<c10d::Backend> connect([[maybe_unused]] const Rendezvous& ren
       options->devices.push_back(Gloo::createDefaultDevice());
     }
     options->threads = 2 * static_cast<int>(options->devices.size());
-    return c10::make_intrusive<Gloo>(meet(rendezvous, timeout), rendezvous.rank,
-                                     rendezvous.world_size, options);
+    return c10::make_intrusive<Gloo>(store, rank, size, options);
   }
 #endif
   TORCH_CHECK(false, "offgrid was built without the headers of ",

@@ -1,6 +1,6 @@
-// Threads stand in for processes here. tests/examples/loop_test.cpp runs real ones.
 #include "offgrid/train/data_parallel.h"
 
+#include <atomic>
 #include <cstdlib>
 #include <future>
 #include <thread>
@@ -10,30 +10,18 @@
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 #include <torch/nn/modules.h>
 
-#include "support/process.h"
-#include "support/testing.h"
+#include "offgrid/train/recompute.h"
+
+#include "train/processes.h"
 
 namespace offgrid::test {
 namespace {
 
 void on_ranks(int64_t size, at::Device device,
               const std::function<void(const train::DataParallel&)>& body) {
-  const int port = free_port();
-  std::vector<std::future<void>> ranks(size);
-  for (int64_t rank = 0; rank < size; ++rank) {
-    ranks[rank] = std::async(std::launch::async, [&, rank] {
-      body(train::DataParallel(train::Rendezvous{rank, size, 0, "127.0.0.1", port}, device));
-    });
-  }
-  for (std::future<void>& rank : ranks) {
-    rank.get();
-  }
+  as_processes(size,
+               [&](const train::Rendezvous& place) { body(train::DataParallel(place, device)); });
 }
-
-class Gloo : public testing::Test {
- protected:
-  void SetUp() override { require_gloo(); }
-};
 
 TEST_F(Gloo, BroadcastsParametersAndBuffers) {
   on_ranks(2, at::kCPU, [](const train::DataParallel& world) {
@@ -92,6 +80,100 @@ TEST_F(Gloo, AddsATiedGradientOnce) {
   });
 }
 
+// Weights that are tied, recomputed, used for only some rows, and never used.
+struct Branching {
+  explicit Branching(const Tensor& values) : parameters(values.unbind()) {
+    for (Tensor& parameter : parameters) {
+      parameter = parameter.clone().requires_grad_();
+    }
+  }
+
+  [[nodiscard]] Tensor loss(const Tensor& rows) const {
+    const auto block = [weight = parameters[1]](const Tensor& x) { return x.mm(weight).tanh(); };
+    Tensor y = train::checkpoint_activations(block, rows.mm(parameters[0])).mm(parameters[0].t());
+    if (const Tensor is_rare = rows.slice(1, 0, 1).eq(7); is_rare.any().item<bool>()) {
+      y = y + is_rare * y.mm(parameters[2]);
+    }
+    return (y - rows).square().sum() / 100;
+  }
+
+  void descend() const {
+    for (const Tensor& parameter : parameters) {
+      if (parameter.grad().defined()) {
+        parameter.detach().sub_(parameter.grad(), 0.1);
+        parameter.mutable_grad().reset();
+      }
+    }
+  }
+
+  Tensors parameters;
+};
+
+void train_as_one_process(int64_t size, at::Device device) {
+  const auto options = at::device(device).dtype(at::kDouble);
+  const Tensor start = at::randn({4, 3, 3}, options) / 2;
+  const Tensor batches = at::randn({20, 2, 3, 3}, options);  // a fourth process gets no rows
+  batches.slice(0, 0, 20, 2).select(2, 1).select(2, 0).fill_(7);
+  const Branching alone(start);
+  for (const Tensor& batch : batches.unbind()) {
+    alone.loss(batch.flatten(0, 1)).backward();
+    alone.descend();
+  }
+  on_ranks(size, device, [&](const train::DataParallel& world) {
+    const Branching model(start);
+    for (const Tensor& batch : batches.unbind()) {
+      model.loss(world.share(batch[0])).backward();
+      const Tensor rows = world.share(batch[1]);
+      world.backward(rows.size(0) > 0 ? model.loss(rows) : Tensor(), model.parameters, 1);
+      EXPECT_FALSE(model.parameters[3].grad().defined());
+      model.descend();
+    }
+    EXPECT_TRUE(close(at::stack(model.parameters), at::stack(alone.parameters), 1e-10, 1e-10));
+  });
+}
+
+TEST_F(Gloo, TrainsAsOneProcessWithGradientsSentInTheBackwardPass) {
+  for (const int64_t size : {2, 3, 4}) {
+    train_as_one_process(size, at::kCPU);
+  }
+}
+
+// Rank 0 stops in mid-pass until rank 1 has the sum of the last weight, which fills a bucket.
+TEST_F(Gloo, SendsABucketBeforeThePassEndsThoughItHasAnUnusedWeight) {
+  std::atomic<bool> has_arrived = false;
+  const Tensor watched = at::zeros({7'000'000}).requires_grad_();
+  watched.mutable_grad() = at::zeros_like(watched);
+  const Tensor sums = watched.grad();
+  on_ranks(2, at::kCPU, [&](const train::DataParallel& world) {
+    const Tensor first = at::ones({1}).requires_grad_();
+    const Tensor unused = at::ones({1}).requires_grad_();
+    if (world.rank() == 1) {
+      world.average_gradients({first, watched, unused}, 1);
+      return;
+    }
+    const Tensor last = at::ones_like(watched).requires_grad_();
+    const Tensor hidden = 3 * first;
+    hidden.register_hook([&](const Tensor& /*grad*/) {
+      has_arrived = eventually([&] { return sums[0].item<float>() == 3; });
+    });
+    world.backward((hidden * last).sum(), {first, last, unused}, 1);
+  });
+  EXPECT_TRUE(has_arrived);
+}
+
+TEST_F(Gloo, RefusesAGradientThatChangesAfterItWasSent) {
+  on_ranks(1, at::kCPU, [](const train::DataParallel& world) {
+    const Tensors weights{at::ones({1}).requires_grad_(), at::ones({2}).requires_grad_()};
+    const Tensor hidden = 2 * weights[0];
+    hidden.register_hook([&](const Tensor& /*grad*/) {
+      const at::AutoGradMode on(true);
+      weights[1].sum().backward();
+    });
+    EXPECT_TRUE(fails_with([&] { world.backward((hidden * weights[1]).sum(), weights); },
+                           {"changed after it was final"}));
+  });
+}
+
 TEST_F(Gloo, TakesAListOfInterfaces) {
   const auto restore = c10::make_scope_exit(require_gloo);
   for (const char* interfaces : {"lo,lo", "lo, lo,"}) {
@@ -132,14 +214,10 @@ TEST_F(Gloo, MeetsAgainOnTheServerOfTorchrun) {
   meet_twice(agent.getPort());
 }
 
-class CudaNccl : public testing::Test {
- protected:
-  void SetUp() override { require_device(at::kCUDA); }
-};
-
 TEST_F(CudaNccl, AveragesGradientsInAWorldOfOne) {
   on_ranks(1, at::kCUDA,
            [](const train::DataParallel& world) { average_mixed_gradients(world, at::kCUDA); });
+  train_as_one_process(1, at::kCUDA);
 }
 
 }  // namespace

@@ -3,49 +3,34 @@
 
 #include <chrono>
 #include <cstdint>
-#include <memory>
 #include <optional>
-#include <string>
 #include <vector>
 
 #include <torch/nn/module.h>
 
+#include "offgrid/train/process_group.h"
+
 namespace offgrid::train {
 
-/// Where a process stands among the others.
-struct Rendezvous {
-  int64_t rank = 0;
-  int64_t world_size = 1;
-  int64_t local_rank = 0;  ///< on this machine, and so the number of its GPU
-  std::string address;     ///< of rank 0
-  int64_t port = 0;
-
-  /// From RANK, WORLD_SIZE, LOCAL_RANK (0 if unset), MASTER_ADDR and MASTER_PORT, as torchrun sets
-  /// them. None if neither of the first two is set.
-  static std::optional<Rendezvous> from_environment();
-};
-
-/// Every process must make the same calls in the same order. If one dies or does not arrive within
-/// `timeout`, a call on the CPU throws `c10::Error`; on a GPU, NCCL's watchdog ends the process.
+/// Every process must make the same calls in the same order. ProcessGroup says how they meet, and
+/// what happens if one dies.
 ///
 ///     DataParallel world(Rendezvous::from_environment(), device);
 ///     world.broadcast(model);
 ///     ..
-///     loss.backward();
-///     world.average_gradients(model.parameters());
+///     world.backward(loss, model.parameters());
 class DataParallel {
  public:
-  /// Waits for all processes. Without a rendezvous this one is alone, and no call has any effect.
-  /// A program may make several, if all processes do so in the same order. Rank 0 keeps serving
-  /// the port until it exits.
+  /// Waits for all processes. Without a rendezvous this one is alone, and nothing is sent.
   DataParallel(const std::optional<Rendezvous>& rendezvous, at::Device device,
                std::chrono::milliseconds timeout = std::chrono::minutes(2));
-  ~DataParallel();
+  /// All members must call this. The model may go on using `group` for its own collectives.
+  explicit DataParallel(const ProcessGroup& group);
   DataParallel(const DataParallel&) = delete;
   DataParallel& operator=(const DataParallel&) = delete;
 
-  [[nodiscard]] int64_t rank() const { return rank_; }
-  [[nodiscard]] int64_t size() const { return size_; }
+  [[nodiscard]] int64_t rank() const { return group_.rank(); }
+  [[nodiscard]] int64_t size() const { return group_.size(); }
 
   /// This process's rows of a batch. Shares differ in size by at most 1.
   [[nodiscard]] at::Tensor share(const at::Tensor& batch) const;
@@ -60,16 +45,17 @@ class DataParallel {
   void average_gradients(const std::vector<at::Tensor>& parameters,
                          std::optional<double> weight = std::nullopt) const;
 
+  /// loss.backward() and average_gradients at once: gradients are sent while later ones are being
+  /// computed, and one more copy of them is held meanwhile. A process without data passes an
+  /// undefined `loss`. It throws if a backward pass inside this one reaches a parameter.
+  void backward(const at::Tensor& loss, const std::vector<at::Tensor>& parameters,
+                std::optional<double> weight = std::nullopt) const;
+
   /// A new tensor, on the device of `values`.
   [[nodiscard]] at::Tensor sum(const at::Tensor& values) const;
 
  private:
-  struct Group;
-
-  int64_t rank_ = 0;
-  int64_t size_ = 1;
-  at::Device device_;
-  std::unique_ptr<Group> group_;
+  ProcessGroup group_;
 };
 
 }  // namespace offgrid::train

@@ -1,0 +1,119 @@
+#include "train/communicator.h"
+
+#include <numeric>
+#include <utility>
+
+#include <ATen/ATen.h>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+
+#include "train/backends.h"
+
+namespace offgrid::train {
+namespace {
+
+using at::Tensor;
+using Tensors = std::vector<Tensor>;
+
+// Gloo throws its own type, with a message about sockets.
+template <class Body>
+auto reporting(int64_t rank, const char* action, const Body& body) {
+  std::string cause;
+  try {
+    return body();
+  } catch (const c10::Error& error) {
+    cause = error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    cause = error.what();
+  }
+  C10_THROW_ERROR(Error, c10::str("rank ", rank, " ", action, ": ", cause));
+}
+
+constexpr const char* kApart = "cannot join the other processes";
+constexpr const char* kLost = "lost contact with another process, which may have died";
+
+}  // namespace
+
+std::shared_ptr<Communicator> Communicator::join(const Rendezvous& rendezvous, at::Device device,
+                                                 std::chrono::milliseconds timeout) {
+  auto store = reporting(rendezvous.rank, kApart, [&] { return meet(rendezvous, timeout); });
+  return std::make_shared<Communicator>(std::move(store), rendezvous.rank, rendezvous.world_size,
+                                        device, timeout);
+}
+
+Communicator::Communicator(c10::intrusive_ptr<c10d::Store> store, int64_t rank, int64_t size,
+                           at::Device device, std::chrono::milliseconds timeout)
+    : store_(std::move(store)),
+      device_(device),
+      timeout_(timeout),
+      backend_(
+          reporting(rank, kApart, [&] { return connect(store_, rank, size, device, timeout); })) {}
+
+Communicator::~Communicator() {
+  if (device_.is_cuda()) {
+    // The orderly way waits for the others, who may be waiting for this process in a collective.
+    std::uncaught_exceptions() > 0 ? backend_->abort() : backend_->shutdown();
+  }
+}
+
+std::shared_ptr<Communicator> Communicator::split(int64_t colour) {
+  const Tensor own = at::zeros({size()}, at::kLong);
+  own[rank()] = colour;
+  const Tensor is_member = sum(own).eq(colour);
+  return std::make_shared<Communicator>(
+      c10::make_intrusive<c10d::PrefixStore>(c10::str("split ", splits_++, "/", colour), store_),
+      is_member.slice(0, 0, rank()).sum().item<int64_t>(), is_member.sum().item<int64_t>(), device_,
+      timeout_);
+}
+
+void Communicator::broadcast(const Tensor& values) const {
+  Tensors list{values};
+  reporting(rank(), kLost, [&] { backend_->broadcast(list)->wait(); });
+}
+
+Communicator::Work Communicator::start_sum(const Tensor& values) const {
+  Tensors list{values};
+  return reporting(rank(), kLost, [&] { return backend_->allreduce(list); });
+}
+
+void Communicator::wait(const Work& work) const {
+  reporting(rank(), kLost, [&] { work->wait(); });
+}
+
+Tensor Communicator::sum(const Tensor& values) const {
+  const Tensor total = at::empty(values.sizes(), values.options().device(device_));
+  total.copy_(values.detach());
+  wait(start_sum(total.is_complex() ? at::view_as_real(total) : total));
+  return total.to(values.device());
+}
+
+Tensor Communicator::exchange(const Tensor& values, std::vector<int64_t> sent,
+                              std::vector<int64_t> received) const {
+  const Tensor result =
+      at::empty({std::reduce(received.begin(), received.end())}, values.options().device(device_));
+  Tensor dense = values.resolve_conj().resolve_neg().to(device_);
+  if (dense.stride(0) != 1) {  // which one value may have, although it counts as contiguous
+    dense = at::empty(dense.sizes(), dense.options()).copy_(dense);
+  }
+  // As bytes, since the backends lack some dtypes.
+  Tensor from = dense.view(at::kByte);
+  Tensor to = result.view(at::kByte);
+  for (int64_t member = 0; member < size(); ++member) {
+    sent[member] *= values.element_size();
+    received[member] *= values.element_size();
+  }
+  reporting(rank(), kLost, [&] { backend_->alltoall_base(to, from, received, sent)->wait(); });
+  return result.to(values.device());
+}
+
+void Communicator::check_agreement(const std::string& call) const {
+  if (device_.is_cpu()) {
+    const Tensor hashes = at::zeros({size()}, at::kLong);
+    hashes[rank()] = static_cast<int64_t>(std::hash<std::string>()(call));
+    wait(start_sum(hashes));
+    const Tensor others = hashes.ne(hashes[rank()]).nonzero();
+    TORCH_CHECK(others.numel() == 0, "rank ", rank(), " called ", call, ", but rank ",
+                others[0].item<int64_t>(), " made another call");
+  }
+}
+
+}  // namespace offgrid::train
