@@ -83,6 +83,7 @@ offgrid_example(offgrid_tests
   train/data_parallel_test.cpp
   train/recipes_test.cpp
   train/recompute_test.cpp
+  train/sharded_test.cpp
   train/step_test.cpp
   train/weights_test.cpp
   voxels/kernels_test.cpp

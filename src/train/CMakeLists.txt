@@ -18,6 +18,7 @@ offgrid_family(training
     recompute.cpp
     replay.cpp
     schedule.cpp
+    sharded.cpp
     tied.cpp
     weights.cpp)
 offgrid_objects_of(objects training)

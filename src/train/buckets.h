@@ -7,6 +7,7 @@
 
 #include <ATen/ATen.h>
 
+#include "train/communicator.h"
 #include "train/real_view.h"
 
 namespace offgrid::train {
@@ -55,5 +56,18 @@ class FlatCopy {
  private:
   std::vector<at::Tensor> originals_;
 };
+
+inline void broadcast_in_buckets(const Communicator& members,
+                                 const std::vector<at::Tensor>& tensors, int64_t root) {
+  for (const Bucket& bucket : buckets_of(tensors)) {
+    std::vector<at::Tensor> part;
+    for (const size_t i : bucket) {
+      part.push_back(tensors[i]);
+    }
+    const FlatCopy copy(part, members.device());
+    members.broadcast(copy.values, root);
+    copy.write_back();
+  }
+}
 
 }  // namespace offgrid::train

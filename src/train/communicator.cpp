@@ -65,9 +65,11 @@ std::shared_ptr<Communicator> Communicator::split(int64_t colour) {
       timeout_);
 }
 
-void Communicator::broadcast(const Tensor& values) const {
+void Communicator::broadcast(const Tensor& values, int64_t root) const {
+  c10d::BroadcastOptions options;
+  options.rootRank = root;
   Tensors list{values};
-  reporting(rank(), kLost, [&] { backend_->broadcast(list)->wait(); });
+  reporting(rank(), kLost, [&] { backend_->broadcast(list, options)->wait(); });
 }
 
 Communicator::Work Communicator::start_sum(const Tensor& values) const {

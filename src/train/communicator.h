@@ -34,7 +34,7 @@ class Communicator {
   [[nodiscard]] std::shared_ptr<Communicator> split(int64_t colour);
 
   // These work in place.
-  void broadcast(const at::Tensor& values) const;
+  void broadcast(const at::Tensor& values, int64_t root) const;
   [[nodiscard]] Work start_sum(const at::Tensor& values) const;
   void wait(const Work& work) const;
 

@@ -33,15 +33,7 @@ void DataParallel::broadcast(torch::nn::Module& model) const {
   for (const auto& [name, tensor] : state_dict(model)) {
     state.push_back(tensor);
   }
-  for (const Bucket& bucket : buckets_of(state)) {
-    Tensors tensors;
-    for (const size_t i : bucket) {
-      tensors.push_back(state[i]);
-    }
-    const FlatCopy copy(tensors, group_.communicator()->device());
-    group_.communicator()->broadcast(copy.values);
-    copy.write_back();
-  }
+  broadcast_in_buckets(*group_.communicator(), state, 0);
 }
 
 void DataParallel::average_gradients(const Tensors& parameters,

@@ -4,7 +4,10 @@
 #include <type_traits>
 
 #include <ATen/ATen.h>
-#include <torch/optim.h>
+
+#include "offgrid/train/sharded.h"
+
+#include "train/optimizer_fields.h"
 
 namespace offgrid::train {
 namespace {
@@ -13,47 +16,6 @@ namespace optim = torch::optim;
 using at::Tensor;
 
 constexpr const char* kRates = "rates";
-
-// Calls visit(name, field, is_required) for each field, under the names that Python uses.
-template <class State, class Visit>
-void each_field(State& state, const Visit& visit) {
-  if constexpr (requires { state.step(); }) {
-    visit("step", state.step(), true);
-  }
-  if constexpr (requires { state.exp_avg(); }) {
-    visit("exp_avg", state.exp_avg(), true);
-    visit("exp_avg_sq", state.exp_avg_sq(), true);
-    visit("max_exp_avg_sq", state.max_exp_avg_sq(), false);
-  }
-  if constexpr (requires { state.square_avg(); }) {
-    visit("square_avg", state.square_avg(), true);
-    visit("grad_avg", state.grad_avg(), false);
-  }
-  if constexpr (requires { state.momentum_buffer(); }) {
-    visit("momentum_buffer", state.momentum_buffer(), false);
-  }
-  if constexpr (requires { state.sum(); }) {
-    visit("sum", state.sum(), true);
-  }
-}
-
-// Calls visit(name, a new state of the optimiser's kind).
-template <class Visit>
-void visit_kind(const optim::Optimizer& optimizer, const Visit& visit) {
-  if (dynamic_cast<const optim::Adam*>(&optimizer) != nullptr) {
-    visit("Adam", optim::AdamParamState());
-  } else if (dynamic_cast<const optim::AdamW*>(&optimizer) != nullptr) {
-    visit("AdamW", optim::AdamWParamState());
-  } else if (dynamic_cast<const optim::SGD*>(&optimizer) != nullptr) {
-    visit("SGD", optim::SGDParamState());
-  } else if (dynamic_cast<const optim::RMSprop*>(&optimizer) != nullptr) {
-    visit("RMSprop", optim::RMSpropParamState());
-  } else {
-    TORCH_CHECK(dynamic_cast<const optim::Adagrad*>(&optimizer) != nullptr,
-                "checkpoint: the optimiser must be an Adam, AdamW, SGD, RMSprop or Adagrad");
-    visit("Adagrad", optim::AdagradParamState());
-  }
-}
 
 NamedTensors parameters_of(const optim::Optimizer& optimizer, const torch::nn::Module& model) {
   std::map<const void*, std::string> names;
@@ -104,6 +66,9 @@ std::string kind_of(const optim::Optimizer& optimizer) {
 }
 
 NamedTensors optimizer_state(const optim::Optimizer& optimizer, const torch::nn::Module& model) {
+  if (const auto* shards = dynamic_cast<const OptimizerShards*>(&optimizer)) {
+    shards->check_gathered();
+  }
   std::vector<double> rates;
   for (const optim::OptimizerParamGroup& group : optimizer.param_groups()) {
     rates.push_back(group.options().get_lr());
@@ -136,6 +101,7 @@ PendingOptimizerLoad::PendingOptimizerLoad(const optim::Optimizer& optimizer,
   TORCH_CHECK(rates_.defined() && rates_.sizes() == at::IntArrayRef(groups), source,
               ": its optimiser has ", rates_.numel(), " parameter groups, but this one has ",
               groups);
+  const auto* shards = dynamic_cast<const OptimizerShards*>(&optimizer);
   visit_kind(optimizer, [&]<class State>(const char* /*kind*/, const State& fresh) {
     for (const auto& [name, parameter] : parameters_of(optimizer, model)) {
       // A parameter that has had no gradient yet has no state.
@@ -143,7 +109,9 @@ PendingOptimizerLoad::PendingOptimizerLoad(const optim::Optimizer& optimizer,
       if (first != stored.end() && first->first.starts_with(name + "/")) {
         auto state = std::make_unique<State>(fresh);
         fill(*state, name, parameter, stored, source);
-        states_.emplace_back(parameter.unsafeGetTensorImpl(), std::move(state));
+        if (shards == nullptr || shards->may_own(parameter)) {
+          states_.emplace_back(parameter.unsafeGetTensorImpl(), std::move(state));
+        }
       }
     }
   });
@@ -155,6 +123,9 @@ void PendingOptimizerLoad::apply(optim::Optimizer& optimizer) && {
   optimizer.state().clear();
   for (auto& [parameter, state] : states_) {
     optimizer.state()[parameter] = std::move(state);
+  }
+  if (auto* shards = dynamic_cast<OptimizerShards*>(&optimizer)) {
+    shards->keep_own_state();
   }
   for (int64_t i = 0; i < rates_.numel(); ++i) {
     optimizer.param_groups()[i].options().set_lr(rates_[i].item<double>());
