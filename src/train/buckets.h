@@ -2,10 +2,12 @@
 #pragma once
 
 #include <map>
+#include <string>
 #include <utility>
 #include <vector>
 
 #include <ATen/ATen.h>
+#include <c10/util/hash.h>
 
 #include "train/communicator.h"
 #include "train/real_view.h"
@@ -34,28 +36,28 @@ inline std::vector<Bucket> buckets_of(const std::vector<at::Tensor>& tensors) {
   return buckets;
 }
 
-// A copy of some tensors in one piece.
-class FlatCopy {
- public:
-  FlatCopy(const std::vector<at::Tensor>& tensors, at::Device device)
-      : originals_(real_views(tensors)) {
-    std::vector<at::Tensor> rows;
-    rows.reserve(originals_.size());
-    for (const at::Tensor& tensor : originals_) {
-      rows.push_back(tensor.flatten().to(device));
-    }
-    values = at::cat(rows);
+inline at::Tensor flat_copy(const std::vector<at::Tensor>& tensors, at::Device device) {
+  std::vector<at::Tensor> rows = real_views(tensors);
+  for (at::Tensor& row : rows) {
+    row = row.flatten().to(device);
   }
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  return at::cat(rows);
+}
 
-  void write_back() const {
-    at::_foreach_copy_(originals_, at::unflatten_dense_tensors(values, originals_));
+inline void write_back(const at::Tensor& flat, const std::vector<at::Tensor>& tensors) {
+  const std::vector<at::Tensor> targets = real_views(tensors);
+  at::_foreach_copy_(targets, at::unflatten_dense_tensors(flat, targets));
+}
+
+// For Communicator::check_agreement.
+inline std::string summary_of(const std::vector<at::Tensor>& tensors) {
+  size_t hash = 0;
+  for (const at::Tensor& tensor : tensors) {
+    hash = c10::get_hash(hash, tensor.sizes(), tensor.scalar_type(), tensor.requires_grad());
   }
-
-  at::Tensor values;
-
- private:
-  std::vector<at::Tensor> originals_;
-};
+  return c10::str(tensors.size(), " tensors whose shapes, dtypes and frozen state hash to ", hash);
+}
 
 inline void broadcast_in_buckets(const Communicator& members,
                                  const std::vector<at::Tensor>& tensors, int64_t root) {
@@ -64,9 +66,9 @@ inline void broadcast_in_buckets(const Communicator& members,
     for (const size_t i : bucket) {
       part.push_back(tensors[i]);
     }
-    const FlatCopy copy(part, members.device());
-    members.broadcast(copy.values, root);
-    copy.write_back();
+    const at::Tensor flat = flat_copy(part, members.device());
+    members.broadcast(flat, root);
+    write_back(flat, part);
   }
 }
 

@@ -56,6 +56,7 @@ Communicator::~Communicator() {
 }
 
 std::shared_ptr<Communicator> Communicator::split(int64_t colour) {
+  check_agreement("split");
   const Tensor own = at::zeros({size()}, at::kLong);
   own[rank()] = colour;
   const Tensor is_member = sum(own).eq(colour);
@@ -73,7 +74,8 @@ void Communicator::broadcast(const Tensor& values, int64_t root) const {
 }
 
 Communicator::Work Communicator::start_sum(const Tensor& values) const {
-  Tensors list{values};
+  // Gloo's thread may drop this last. It must not own a graph, which would own the backend.
+  Tensors list{values.detach()};
   return reporting(rank(), kLost, [&] { return backend_->allreduce(list); });
 }
 
@@ -82,17 +84,19 @@ void Communicator::wait(const Work& work) const {
 }
 
 Tensor Communicator::sum(const Tensor& values) const {
-  const Tensor total = at::empty(values.sizes(), values.options().device(device_));
+  // The backends do not add int16.
+  const at::ScalarType dtype = values.scalar_type() == at::kShort ? at::kInt : values.scalar_type();
+  const Tensor total = at::empty(values.sizes(), at::device(device_).dtype(dtype));
   total.copy_(values.detach());
   wait(start_sum(total.is_complex() ? at::view_as_real(total) : total));
-  return total.to(values.device());
+  return total.to(values.device(), values.scalar_type());
 }
 
 Tensor Communicator::exchange(const Tensor& values, std::vector<int64_t> sent,
                               std::vector<int64_t> received) const {
   const Tensor result =
       at::empty({std::reduce(received.begin(), received.end())}, values.options().device(device_));
-  Tensor dense = values.resolve_conj().resolve_neg().to(device_);
+  Tensor dense = values.detach().resolve_conj().resolve_neg().to(device_);
   if (dense.stride(0) != 1) {  // which one value may have, although it counts as contiguous
     dense = at::empty(dense.sizes(), dense.options()).copy_(dense);
   }
@@ -108,13 +112,18 @@ Tensor Communicator::exchange(const Tensor& values, std::vector<int64_t> sent,
 }
 
 void Communicator::check_agreement(const std::string& call) const {
+  TORCH_CHECK(!is_abandoned_, "rank ", rank(),
+              " left an earlier step halfway, so it is out of step with the other processes");
+  const auto own = static_cast<int64_t>(std::hash<std::string>()(call));
+  const Tensor hashes = at::zeros({size()}, at::device(device_).dtype(at::kLong));
+  hashes[rank()].fill_(own);
+  wait(start_sum(hashes));
   if (device_.is_cpu()) {
-    const Tensor hashes = at::zeros({size()}, at::kLong);
-    hashes[rank()] = static_cast<int64_t>(std::hash<std::string>()(call));
-    wait(start_sum(hashes));
-    const Tensor others = hashes.ne(hashes[rank()]).nonzero();
+    const Tensor others = hashes.ne(own).nonzero();
     TORCH_CHECK(others.numel() == 0, "rank ", rank(), " called ", call, ", but rank ",
                 others[0].item<int64_t>(), " made another call");
+  } else {
+    at::_assert_async(hashes.eq(own).all(), "the members of a ProcessGroup made different calls");
   }
 }
 

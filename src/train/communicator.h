@@ -1,6 +1,7 @@
 // One c10d backend, whose failures name their cause.
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <memory>
 #include <string>
@@ -45,9 +46,13 @@ class Communicator {
   [[nodiscard]] at::Tensor exchange(const at::Tensor& values, std::vector<int64_t> sent,
                                     std::vector<int64_t> received) const;
 
-  // Throws on every member unless all pass the same words. It would stall a GPU, so there it does
-  // nothing.
+  // Throws on every member unless all pass the same words. A GPU is not waited for, so there it is
+  // a device-side assertion.
   void check_agreement(const std::string& call) const;
+  int64_t count_call() { return ++calls_; }
+
+  // The others may be waiting for messages that will not come, and would take later ones for them.
+  void abandon() { is_abandoned_ = true; }
 
  private:
   c10::intrusive_ptr<c10d::Store> store_;
@@ -55,6 +60,8 @@ class Communicator {
   std::chrono::milliseconds timeout_;
   c10::intrusive_ptr<c10d::Backend> backend_;
   int64_t splits_ = 0;
+  std::atomic<int64_t> calls_ = 0;
+  std::atomic<bool> is_abandoned_ = false;
 };
 
 }  // namespace offgrid::train

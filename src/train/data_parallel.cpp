@@ -2,22 +2,22 @@
 
 #include <ATen/ATen.h>
 
+#include "offgrid/train/collectives.h"
 #include "offgrid/train/weights.h"
 
 #include "train/buckets.h"
 #include "train/gradient_sum.h"
+#include "train/tied.h"
 
 namespace offgrid::train {
 
 using at::Tensor;
-using Tensors = std::vector<Tensor>;
 
 DataParallel::DataParallel(const std::optional<Rendezvous>& rendezvous, at::Device device,
                            std::chrono::milliseconds timeout)
     : group_(rendezvous, device, timeout) {}
 
-// Buckets and a model's own collectives may leave in another order on each process, so they cannot
-// share a communicator.
+// On a communicator of their own, buckets never queue before the model's collectives.
 DataParallel::DataParallel(const ProcessGroup& group) : group_(group.split(0)) {}
 
 Tensor DataParallel::share(const Tensor& batch) const {
@@ -29,37 +29,47 @@ void DataParallel::broadcast(torch::nn::Module& model) const {
   if (group_.communicator() == nullptr) {
     return;
   }
-  Tensors state;
+  std::vector<Tensor> state;
   for (const auto& [name, tensor] : state_dict(model)) {
     state.push_back(tensor);
   }
+  group_.communicator()->check_agreement("DataParallel::broadcast on " + summary_of(state));
   broadcast_in_buckets(*group_.communicator(), state, 0);
 }
 
-void DataParallel::average_gradients(const Tensors& parameters,
+void DataParallel::average_gradients(const std::vector<Tensor>& parameters,
                                      std::optional<double> weight) const {
   backward(Tensor(), parameters, weight);
 }
 
-void DataParallel::backward(const Tensor& loss, const Tensors& parameters,
+void DataParallel::backward(const Tensor& loss, const std::vector<Tensor>& parameters,
                             std::optional<double> weight) const {
   if (group_.communicator() == nullptr) {
     if (loss.defined()) {
       loss.backward();
     }
+    if (weight.value_or(1) != 1) {
+      for (const Tensor& parameter : without_repeats(parameters)) {
+        if (parameter.requires_grad() && parameter.grad().defined()) {
+          parameter.mutable_grad() = parameter.grad() * weight.value_or(1);
+        }
+      }
+    }
     return;
   }
   GradientSum sum(*group_.communicator(), parameters,
                   weight.value_or(1 / static_cast<double>(size())));
-  if (loss.defined()) {
-    sum.overlap_with_backward(loss);
+  try {
+    if (loss.defined()) {
+      sum.overlap_with_backward(loss);
+    }
+    sum.finish();
+  } catch (...) {
+    group_.communicator()->abandon();
+    throw;
   }
-  sum.finish();
 }
 
-Tensor DataParallel::sum(const Tensor& values) const {
-  return group_.communicator() == nullptr ? values.detach().clone()
-                                          : group_.communicator()->sum(values);
-}
+Tensor DataParallel::sum(const Tensor& values) const { return all_reduce(values.detach(), group_); }
 
 }  // namespace offgrid::train

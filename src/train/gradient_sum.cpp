@@ -1,7 +1,9 @@
 #include "train/gradient_sum.h"
 
 #include <algorithm>
+#include <map>
 
+#include <ATen/EmptyTensor.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/function.h>
@@ -22,11 +24,33 @@ c10::Stream current_stream(at::Device device) {
   return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
 }
 
+// Autograd gives both terms of a sum views of one gradient, but their sums over the processes may
+// differ.
+void separate_gradients(const std::vector<Tensor>& parameters) {
+  std::multimap<const char*, const Tensor*> by_address;
+  for (const Tensor& parameter : parameters) {
+    if (const Tensor& gradient = parameter.grad(); gradient.defined() && gradient.has_storage()) {
+      by_address.emplace(static_cast<const char*>(gradient.const_data_ptr()), &parameter);
+    }
+  }
+  const char* end = nullptr;
+  for (const auto& [begin, parameter] : by_address) {
+    Tensor& gradient = parameter->mutable_grad();
+    if (std::less()(begin, end)) {
+      gradient = gradient.clone();
+    } else {
+      end = begin + at::detail::computeStorageNbytes(gradient.sizes(), gradient.strides(),
+                                                     gradient.itemsize());
+    }
+  }
+}
+
 }  // namespace
 
-GradientSum::GradientSum(const Communicator& members, const std::vector<Tensor>& parameters,
+GradientSum::GradientSum(Communicator& members, const std::vector<Tensor>& parameters,
                          double weight)
     : members_(&members), weight_(weight), parameters_(without_repeats(parameters)) {
+  members.check_agreement("DataParallel on the gradients of " + summary_of(parameters_));
   std::erase_if(parameters_, [](const Tensor& parameter) { return !parameter.requires_grad(); });
   std::ranges::reverse(parameters_);
   buckets_ = buckets_of(parameters_);
@@ -95,8 +119,7 @@ void GradientSum::mark_final(size_t parameter) {
 
 void GradientSum::send_next() {
   const at::NoGradGuard no_gradient;
-  std::vector<Tensor> gradients;
-  for (const size_t i : buckets_[sent_++]) {
+  for (const size_t i : buckets_[sent_]) {
     const Tensor& parameter = parameters_[i];
     if (written_[i].was_marked_for_recording()) {
       written_[i].block(current_stream(parameter.device()));
@@ -105,17 +128,29 @@ void GradientSum::send_next() {
     if (has_gradient_[i] == 0) {
       parameter.mutable_grad() = at::zeros_like(parameter);
     }
-    gradients.push_back(parameter.grad());
+    TORCH_CHECK(parameter.grad().layout() == at::kStrided, "DataParallel: the gradient of shape ",
+                parameter.sizes(), " is sparse");
   }
-  FlatCopy copy(gradients, members_->device());
-  Communicator::Work work = members_->start_sum(copy.values.mul_(weight_));
-  in_flight_.push_back({std::move(copy), std::move(work)});
+  const Tensor flat = flat_copy(gradients_in(sent_), members_->device()).mul_(weight_);
+  in_flight_.push_back({sent_++, flat, members_->start_sum(flat)});
+}
+
+std::vector<Tensor> GradientSum::gradients_in(size_t bucket) const {
+  std::vector<Tensor> gradients;
+  for (const size_t i : buckets_[bucket]) {
+    gradients.push_back(parameters_[i].grad());
+  }
+  return gradients;
 }
 
 void GradientSum::receive_oldest() {
   const at::NoGradGuard no_gradient;
-  members_->wait(in_flight_.front().work);
-  in_flight_.front().copy.write_back();
+  const auto& [bucket, flat, work] = in_flight_.front();
+  members_->wait(work);
+  if (!flat.is_cpu()) {
+    flat.record_stream(current_stream(flat.device()));  // it was made on the backward pass's stream
+  }
+  write_back(flat, gradients_in(bucket));
   in_flight_.pop_front();
 }
 
@@ -123,6 +158,7 @@ void GradientSum::finish() {
   if (parameters_.empty()) {
     return;
   }
+  separate_gradients(parameters_);
   while (sent_ < buckets_.size()) {
     send_next();
     if (in_flight_.size() > 1) {  // so that the copies take no more memory from here on

@@ -15,8 +15,7 @@ namespace offgrid::train {
 // Buckets leave in a fixed order, since processes may finish their gradients in different ones.
 class GradientSum {
  public:
-  GradientSum(const Communicator& members, const std::vector<at::Tensor>& parameters,
-              double weight);
+  GradientSum(Communicator& members, const std::vector<at::Tensor>& parameters, double weight);
 
   // Runs the backward pass, and sends each bucket as soon as its gradients are final.
   void overlap_with_backward(const at::Tensor& loss);
@@ -26,16 +25,18 @@ class GradientSum {
 
  private:
   struct InFlight {
-    FlatCopy copy;
+    size_t bucket;
+    at::Tensor flat;
     Communicator::Work work;
   };
 
   void accumulated(size_t parameter, const std::vector<torch::autograd::Node*>& accumulators);
   void mark_final(size_t parameter);
+  [[nodiscard]] std::vector<at::Tensor> gradients_in(size_t bucket) const;
   void send_next();
   void receive_oldest();
 
-  const Communicator* members_;
+  Communicator* members_;
   double weight_;
   std::vector<at::Tensor> parameters_;  // from the last to the first, as a backward pass meets them
   std::vector<Bucket> buckets_;

@@ -45,7 +45,7 @@ void send_state(const Communicator& members, int64_t owner, const Tensor& parame
     }
   });
   const Tensor header = members.sum(at::tensor(own));
-  const int64_t* next = header.const_data_ptr<int64_t>();
+  const auto* next = header.const_data_ptr<int64_t>();
   if (*next++ == 0) {
     return;
   }

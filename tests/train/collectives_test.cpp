@@ -130,12 +130,38 @@ TEST_F(CudaNccl, RunsEachCollectiveInAGroupOfOne) {
   });
 }
 
+// Rank 0 receives nothing, and rank 1's gradient is a constant.
+TEST_F(Gloo, DifferentiatesTwiceThoughOneLossIsLinear) {
+  const Tensor all = at::arange(6, at::kDouble).requires_grad_();
+  const Tensor expected =
+      two_gradients(all.slice(0, 0, 3).pow(3).sum() + all.slice(0, 2).sum(), {all}).second[0];
+  as_processes(2, [&](const train::Rendezvous& place) {
+    const ProcessGroup group(place, at::kCPU);
+    const Tensor x = share_of(all.detach(), 0, place.rank, 2).requires_grad_();
+    const Tensor y = train::halo_exchange(x, 0, 6, {.before = 1}, group);
+    const Tensor loss = place.rank == 0 ? y.pow(3).sum() : y.sum();
+    const Tensor first = torch::autograd::grad({loss}, {x}, {}, true, true)[0];
+    EXPECT_TRUE(close(torch::autograd::grad({first.square().sum()}, {x})[0],
+                      share_of(expected, 0, place.rank, 2), 1e-12, 1e-12));
+  });
+}
+
+TEST_F(Gloo, RefusesGradientsThatComeInAnotherOrder) {
+  as_processes(2, [](const train::Rendezvous& place) {
+    const ProcessGroup group(place, at::kCPU);
+    const Tensor x = at::ones({}).requires_grad_();
+    const Tensors sums{train::all_reduce(x, group), train::all_reduce(x, group)};
+    EXPECT_TRUE(fails_with([&] { sums[place.rank].backward(); },
+                           {"the gradient of all_reduce", "made another call"}));
+  });
+}
+
 TEST_F(Gloo, MovesEveryDtype) {
   as_processes(3, [](const train::Rendezvous& place) {
     const ProcessGroup group(place, at::kCPU);
     const Tensor numbers = at::arange(4) * c10::complex<double>(1, 2);
     for (const Tensor& all : {numbers.conj(), at::imag(numbers).to(at::kBFloat16),
-                              at::arange(4).eq(2), at::arange(4, at::kInt)}) {
+                              at::arange(4).eq(2), at::arange(4, at::kShort)}) {
       const Tensor own = share_of(all, 0, group.rank(), 3);
       EXPECT_TRUE(train::all_gather(own, 0, 4, group).equal(all)) << all;
       EXPECT_TRUE(train::reduce_scatter(all, 0, group).equal(own + own + own)) << all;

@@ -143,7 +143,7 @@ TEST_F(Gloo, SendsABucketBeforeThePassEndsThoughItHasAnUnusedWeight) {
   std::atomic<bool> has_arrived = false;
   const Tensor watched = at::zeros({7'000'000}).requires_grad_();
   watched.mutable_grad() = at::zeros_like(watched);
-  const Tensor sums = watched.grad();
+  const Tensor sums = watched.grad().detach();
   on_ranks(2, at::kCPU, [&](const train::DataParallel& world) {
     const Tensor first = at::ones({1}).requires_grad_();
     const Tensor unused = at::ones({1}).requires_grad_();
@@ -171,7 +171,35 @@ TEST_F(Gloo, RefusesAGradientThatChangesAfterItWasSent) {
     });
     EXPECT_TRUE(fails_with([&] { world.backward((hidden * weights[1]).sum(), weights); },
                            {"changed after it was final"}));
+    EXPECT_TRUE(fails_with([&] { world.average_gradients(weights); }, {"left an earlier step"}));
   });
+}
+
+TEST_F(Gloo, SeparatesGradientsThatShareMemory) {
+  on_ranks(2, at::kCPU, [](const train::DataParallel& world) {
+    const Tensors weights{at::ones({2}).requires_grad_(), at::ones({2}).requires_grad_()};
+    weights[0].mutable_grad() = at::full({2}, 3 + 2 * world.rank(), at::kFloat);
+    if (world.rank() == 0) {
+      weights[1].mutable_grad() = weights[0].grad().view({2});
+    }
+    world.average_gradients(weights, 1);
+    EXPECT_TRUE(holds(weights[0].grad(), {8, 8}));
+    EXPECT_TRUE(holds(weights[1].grad(), {3, 3}));
+  });
+}
+
+TEST_F(Gloo, RefusesProcessesThatFreezeDifferentParameters) {
+  on_ranks(2, at::kCPU, [](const train::DataParallel& world) {
+    const Tensors weights{at::ones({2}), at::ones({2})};
+    weights[world.rank()].requires_grad_();
+    EXPECT_TRUE(fails_with([&] { world.average_gradients(weights); }, {"made another call"}));
+  });
+}
+
+TEST(DataParallel, WeighsGradientsInAProcessThatIsAlone) {
+  const Tensor weight = at::ones({1}).requires_grad_();
+  train::DataParallel(std::nullopt, at::kCPU).backward(2 * weight.sum(), {weight, weight}, 0.25);
+  EXPECT_TRUE(holds(weight.grad(), {0.5}));
 }
 
 TEST_F(Gloo, TakesAListOfInterfaces) {

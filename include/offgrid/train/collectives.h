@@ -2,8 +2,8 @@
 //
 // The gradients are those of the sum of all members' losses. So every member must use its result,
 // even an empty one, and run the backward pass. An axis of `total` rows is divided as
-// ProcessGroup::share has it, and all other sizes and the dtype must agree. On Gloo a disagreement
-// is an error. NCCL cannot check it without waiting for the GPU.
+// ProcessGroup::share has it, and all other sizes and the dtype must agree. A disagreement is an
+// error, which on NCCL is a device-side assertion.
 #pragma once
 
 #include <cstdint>

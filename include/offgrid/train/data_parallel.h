@@ -46,8 +46,9 @@ class DataParallel {
                          std::optional<double> weight = std::nullopt) const;
 
   /// loss.backward() and average_gradients at once: gradients are sent while later ones are being
-  /// computed, and one more copy of them is held meanwhile. A process without data passes an
-  /// undefined `loss`. It throws if a backward pass inside this one reaches a parameter.
+  /// computed, and one more copy of them is held meanwhile. A process without data may pass an
+  /// undefined `loss`, unless the model has collectives. It throws if a backward pass inside this
+  /// one reaches a parameter. After an error in mid-pass, all later calls throw.
   void backward(const at::Tensor& loss, const std::vector<at::Tensor>& parameters,
                 std::optional<double> weight = std::nullopt) const;
 

@@ -62,6 +62,7 @@ concept DerivedFromAny = (std::derived_from<Base, Kinds> || ...);
 template <DerivedFromAny<torch::optim::Adam, torch::optim::AdamW, torch::optim::SGD,
                          torch::optim::RMSprop, torch::optim::Adagrad>
               Base>
+// NOLINTNEXTLINE(misc-multiple-inheritance): it must be a Base, and be found without knowing which
 class Sharded : public Base, public OptimizerShards {
  public:
   /// The other arguments are those of `Base`.
