@@ -54,7 +54,8 @@ inline void write_back(const at::Tensor& flat, const std::vector<at::Tensor>& te
 inline std::string summary_of(const std::vector<at::Tensor>& tensors) {
   size_t hash = 0;
   for (const at::Tensor& tensor : tensors) {
-    hash = c10::get_hash(hash, tensor.sizes(), tensor.scalar_type(), tensor.requires_grad());
+    hash = c10::twang_mix64(
+        c10::get_hash(hash, tensor.sizes(), tensor.scalar_type(), tensor.requires_grad()));
   }
   return c10::str(tensors.size(), " tensors whose shapes, dtypes and frozen state hash to ", hash);
 }
