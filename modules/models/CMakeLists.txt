@@ -1,6 +1,7 @@
 # A family of their own, so that the demo can link them alone.
 offgrid_family_part(weather_models offgrid_weather_models_host fourcastnet3.cpp sfno.cpp)
 offgrid_configure_host(offgrid_weather_models_host)
+target_include_directories(offgrid_weather_models_host PRIVATE ${PROJECT_SOURCE_DIR}/modules)
 offgrid_objects_of(objects weather_models)
 
 # Whole networks. They read their makers' files, so they are a library of their own.

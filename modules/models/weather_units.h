@@ -12,7 +12,7 @@
 #include "offgrid/nn/module_tree.h"
 #include "offgrid/nn/spectral.h"
 
-#include "../common/mix_channels.h"
+#include "common/mix_channels.h"
 
 namespace offgrid::models {
 
