@@ -90,16 +90,21 @@ class WriteWatcher {
     for (WriteWatcher* watcher = innermost; watcher != nullptr; watcher = watcher->outer_) {
       for (const c10::IValue& output : call.outputs()) {
         for_each_dense_tensor(output, [&](const Tensor& tensor) {
-          watcher->is_from_outside_.try_emplace(tensor.storage().unsafeGetStorageImpl(), false);
+          watcher->is_from_outside(tensor, /*if_new=*/false);
           watcher->devices.insert(tensor.device());
         });
       }
     }
   }
 
+  bool is_from_outside(const Tensor& tensor, bool if_new) {
+    const c10::Storage& storage = tensor.storage();
+    const Origin origin{storage.getWeakStorageImpl(), if_new};
+    return origins_.try_emplace(storage.unsafeGetStorageImpl(), origin).first->second.is_outside;
+  }
+
   bool is_uncopied(const Tensor& tensor) {
-    return is_from_outside_.try_emplace(tensor.storage().unsafeGetStorageImpl(), true)
-               .first->second &&
+    return is_from_outside(tensor, /*if_new=*/true) &&
            !(tensor.requires_grad() && at::GradMode::is_enabled()) &&
            std::ranges::none_of(changed_, [&](const auto& pair) {
              return pair.first.is_alias_of(tensor) &&
@@ -109,11 +114,16 @@ class WriteWatcher {
            });
   }
 
+  struct Origin {
+    c10::weak_intrusive_ptr<c10::StorageImpl> storage;  // keeps a later one from its address
+    bool is_outside;
+  };
+
   static thread_local WriteWatcher* innermost;
 
   WriteWatcher* outer_;
   at::CallbackHandle handle_;
-  std::unordered_map<const c10::StorageImpl*, bool> is_from_outside_;
+  std::unordered_map<const c10::StorageImpl*, Origin> origins_;
   std::vector<std::pair<Tensor, Tensor>> changed_;
 };
 

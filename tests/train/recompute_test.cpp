@@ -96,6 +96,24 @@ TEST_P(Recomputing, ReplaysStateThatTheFunctionReadsAndChanges) {
   EXPECT_TRUE(holds(factor, {4}));
 }
 
+// As the layers on the sphere build their tables. Each number becomes a short-lived tensor from
+// outside, whose address the next table may get.
+TEST_P(Recomputing, LeavesAloneWhatTheFunctionBuildsOnFirstUse) {
+  Tensors tables;
+  const auto scale = [&](Tensor x) {
+    for (size_t i = 0; i < 20; ++i) {
+      x = x * 1;
+      if (tables.size() == i) {
+        tables.push_back(at::zeros({2}, device()).fill_(1));
+      }
+      x = x * tables[i];
+    }
+    return x;
+  };
+  const Tensor x = leaf({1, 2});
+  EXPECT_TRUE(holds(gradient(checkpoint_activations(scale, x), x), {1, 1}));
+}
+
 TEST_P(Recomputing, KeepsNoActivation) {
   std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> inner;
   const Tensor x = leaf({1, 2});
