@@ -6,7 +6,8 @@ function(offgrid_modules family)
 endfunction()
 
 offgrid_modules(attention
-  attention/decoder.cpp attention/layers.cpp attention/neighborhood.cpp attention/sphere.cpp)
+  attention/decoder.cpp attention/layers.cpp attention/neighborhood.cpp attention/sphere.cpp
+  attention/split.cpp)
 offgrid_modules(graph
   graph/atomistic.cpp graph/edge_conv.cpp graph/gat_conv.cpp graph/gcn_conv.cpp
   graph/gin_conv.cpp graph/graph_attention.cpp graph/interaction.cpp graph/linear.cpp
@@ -15,5 +16,5 @@ offgrid_modules(core common/module_tree.cpp)
 offgrid_modules(points
   points/grouping.cpp points/layers.cpp points/pointnet2.cpp points/pointnext.cpp)
 offgrid_modules(scatter scatter/pooling.cpp)
-offgrid_modules(sphere sphere/ensemble.cpp sphere/layers.cpp sphere/spectral.cpp)
+offgrid_modules(sphere sphere/bands.cpp sphere/ensemble.cpp sphere/layers.cpp sphere/spectral.cpp)
 offgrid_modules(voxels voxels/convolution.cpp voxels/serialized.cpp)

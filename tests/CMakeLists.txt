@@ -25,6 +25,7 @@ offgrid_example(offgrid_tests
   examples/loop_test.cpp
   examples/released_test.cpp
   examples/run_folder_test.cpp
+  examples/split_trainers_test.cpp
   examples/train_graph_test.cpp
   examples/train_molecules_test.cpp
   examples/train_points_test.cpp
@@ -72,6 +73,9 @@ offgrid_example(offgrid_tests
   sphere/reference_ops.cpp
   sphere/rows.cpp
   sphere/semantics_test.cpp
+  split/sequence_test.cpp
+  split/sphere_test.cpp
+  split/traffic_test.cpp
   support/gradcheck.cpp
   support/gradcheck_test.cpp
   support/kernels_run.cpp

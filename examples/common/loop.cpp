@@ -36,8 +36,9 @@ Trainer::Loop::Loop(Trainer& trainer, const Task& task)
       parameters_(task.model->parameters()),
       epoch_loss_(at::zeros({}, at::device(options_->device).dtype(at::kDouble))) {
   const int64_t smallest = task.samples / order_.steps_per_epoch();
-  TORCH_CHECK(smallest >= world_->size(), "a batch of ", smallest, " cannot be shared among ",
-              world_->size(), " processes; raise --batch-size");
+  const int64_t shares = trainer.batch_group_.size();
+  TORCH_CHECK(smallest >= shares, "a batch of ", smallest, " cannot be shared among ", shares,
+              trainer.domain_.size() > 1 ? " groups of" : "", " processes; raise --batch-size");
   if (trainer.amp_dtype_ == at::kHalf) {
     scaler_.emplace(options_->device);
   }
@@ -107,7 +108,10 @@ Tensor Trainer::Loop::scaled_loss(const Tensor& members, Tensor& unscaled) {
   return scaler_.has_value() ? scaler_->scale(loss) : loss;
 }
 
-void Trainer::Loop::compute_gradients(const Tensor& members) {
+void Trainer::Loop::compute_gradients(const Tensor& members, int64_t batch_size) {
+  // Each process of a domain has the whole loss of its samples.
+  const double weight = static_cast<double>(members.numel()) /
+                        static_cast<double>(batch_size * trainer_->domain_.size());
   const at::Device device = task_->steady_from.has_value() ? options_->device : members.device();
   if (!options_->captures || step_ < task_->steady_from.value_or(steps_)) {
     // With one device to a process, handing the pass to autograd's thread only costs time.
@@ -115,18 +119,20 @@ void Trainer::Loop::compute_gradients(const Tensor& members) {
     const auto restore = c10::make_scope_exit(
         [] { c10::AutogradState::get_tls_state().set_multithreading_enabled(true); });
     task_->optimizer->zero_grad();
-    scaled_loss(members.to(device, /*non_blocking=*/true), loss_).backward();
+    world_->backward(scaled_loss(members.to(device, /*non_blocking=*/true), loss_), parameters_,
+                     weight);
     return;
   }
-  const int64_t size = members.numel();
-  if (!replays_.contains(size)) {
-    const auto loss = [this, size] {
-      Replay& replay = replays_.at(size);
+  if (!replays_.contains(batch_size)) {
+    const auto loss = [this, batch_size] {
+      Replay& replay = replays_.at(batch_size);
       return scaled_loss(replay.members, replay.loss);
     };
-    replays_.emplace(size, Replay{at::empty_like(members, device), {}, {parameters_, loss}});
+    replays_.emplace(
+        batch_size,
+        Replay{at::empty_like(members, device), {}, {parameters_, loss, *world_, weight}});
   }
-  Replay& replay = replays_.at(size);
+  Replay& replay = replays_.at(batch_size);
   replay.members.copy_(members, /*non_blocking=*/true);
   replay.step();
   loss_ = replay.loss;
@@ -135,21 +141,23 @@ void Trainer::Loop::compute_gradients(const Tensor& members) {
 void Trainer::Loop::take_step() {
   torch::optim::Optimizer& optimizer = *task_->optimizer;
   const Tensor batch = order_.batch(step_);
-  const Tensor members = world_->share(batch);
-  if (world_->size() > 1) {
-    // Each process needs its own random numbers, and the checkpoint holds only the first one's.
-    at::manual_seed(c10::twang_mix64(c10::get_hash(order_.seed(), step_, world_->rank())));
+  const train::ProcessGroup& group = trainer_->batch_group_;
+  const train::Share own = group.share(batch.size(0));
+  const Tensor members = batch.slice(0, own.begin, own.end);
+  if (group.size() > 1) {
+    // Each share needs its own random numbers, and the checkpoint holds only the first one's.
+    at::manual_seed(c10::twang_mix64(c10::get_hash(order_.seed(), step_, group.rank())));
   }
   train::set_learning_rate(optimizer, task_->learning_rate(step_, steps_));
-  compute_gradients(members);
-  world_->average_gradients(
-      parameters_, static_cast<double>(members.numel()) / static_cast<double>(batch.numel()));
+  compute_gradients(members, batch.numel());
   if (scaler_.has_value()) {
     scaler_->step(optimizer);
   } else {
     optimizer.step();
   }
-  epoch_loss_.add_(loss_, members.numel());
+  if (trainer_->domain_.rank() == 0) {
+    epoch_loss_.add_(loss_, members.numel());
+  }
   ++step_;
 }
 

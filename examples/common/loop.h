@@ -25,7 +25,8 @@ class Trainer::Loop {
  private:
   using Clock = std::chrono::steady_clock;
 
-  // The step for one size of batch, with the tensors that it reads and writes.
+  // The step for one size of the whole batch, so that all processes record theirs together, with
+  // the tensors that it reads and writes.
   struct Replay {
     at::Tensor members;
     at::Tensor loss;
@@ -34,7 +35,7 @@ class Trainer::Loop {
 
   void resume(const std::filesystem::path& path);
   at::Tensor scaled_loss(const at::Tensor& members, at::Tensor& unscaled);
-  void compute_gradients(const at::Tensor& members);
+  void compute_gradients(const at::Tensor& members, int64_t batch_size);
   void take_step();
   void finish_epoch();
   void save_checkpoint();

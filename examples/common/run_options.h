@@ -17,6 +17,9 @@ namespace offgrid::examples {
 
 void add_run_options(cxxopts::Options& options, const std::string& default_out);
 
+// --split, for a trainer that can divide these parts of a sample.
+void add_split_option(cxxopts::Options& options, const std::string& parts);
+
 // Whether the command has --epochs 0.
 bool only_tests(const cxxopts::ParseResult& arguments);
 
@@ -30,6 +33,8 @@ struct RunOptions {
 
   std::optional<train::Rendezvous> rendezvous;
   c10::Device device;
+  c10::Device message_device;
+  std::optional<int64_t> split;  // the processes to a sample
   std::filesystem::path out;
   std::optional<std::filesystem::path> resume;  // empty for the checkpoint in `out`
   std::optional<std::filesystem::path> weights;

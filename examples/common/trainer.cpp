@@ -28,7 +28,13 @@ Trainer::Trainer(const cxxopts::ParseResult& arguments, const std::string& amp_o
     : options_(arguments),
       only_tests_(only_tests(arguments)),
       on_device_(options_.device),
-      world_(options_.rendezvous, options_.device, options_.timeout),
+      everyone_(options_.rendezvous, options_.message_device, options_.timeout),
+      world_(everyone_),
+      // Neighbouring ranks, which usually have the fastest links, share a sample.
+      batch_group_(options_.split.has_value() ? everyone_.split(everyone_.rank() % *options_.split)
+                                              : everyone_),
+      domain_(options_.split.has_value() ? everyone_.split(everyone_.rank() / *options_.split)
+                                         : train::Domain()),
       folder_(options_.out),
       config_(arguments, read_start()),
       seed_(config_.integer(Part::kData, "seed", 0, 0)),

@@ -12,6 +12,7 @@
 #include <torch/optim/optimizer.h>
 
 #include "offgrid/train/autocast.h"
+#include "offgrid/train/domain.h"
 
 #include "common/configuration.h"
 #include "common/history.h"
@@ -62,6 +63,12 @@ class Trainer {
   [[nodiscard]] at::Device device() const { return options_.device; }
   [[nodiscard]] int64_t seed() const { return seed_; }
   [[nodiscard]] bool is_leader() const { return world_.rank() == 0; }
+  // The processes that hold different samples.
+  [[nodiscard]] const train::ProcessGroup& batch_group() const { return batch_group_; }
+  // Those that hold the parts of one. They draw the same random numbers.
+  [[nodiscard]] const train::Domain& domain() const { return domain_; }
+  // Whether this process is the leader, or must help it to test a split model.
+  [[nodiscard]] bool tests() const { return batch_group_.rank() == 0; }
   [[nodiscard]] train::AutocastGuard autocast() const { return {device().type(), amp_dtype_}; }
 
   // The results of run(0) to run(count - 1), which each seed, build, fit and test a model. Runs
@@ -92,7 +99,10 @@ class Trainer {
   RunOptions options_;
   bool only_tests_;
   c10::DeviceGuard on_device_;
+  train::ProcessGroup everyone_;
   train::DataParallel world_;
+  train::ProcessGroup batch_group_;
+  train::Domain domain_;
   RunFolder folder_;
   Configuration config_;
   int64_t seed_;

@@ -76,11 +76,12 @@ Forecaster::Forecaster(const Design& design, const ops::SphereGrid& grid, const 
 }
 
 Tensor Forecaster::forward(const Tensor& now, const Tensor& seconds) {
-  const Tensor departure = (now - climate) / scale;
-  std::vector<Tensor> inputs{departure, landscape_.expand({now.size(0), -1, -1, -1})};
+  const Tensor departure = (now - band_of(climate)) / scale;
+  std::vector<Tensor> inputs{departure, band_of(landscape_).expand({now.size(0), -1, -1, -1})};
   if (latitudes_.defined()) {
-    inputs.push_back(
-        nn::cos_zenith_angle(seconds, latitudes_, longitudes_).unsqueeze(1).to(at::kFloat));
+    inputs.push_back(nn::cos_zenith_angle(seconds, domain.part_of(latitudes_, 0), longitudes_)
+                         .unsqueeze(1)
+                         .to(at::kFloat));
   }
   if (noise_amplitudes_.defined()) {
     inputs.push_back(noise(now.size(0), noise_amplitudes_));
@@ -91,7 +92,7 @@ Tensor Forecaster::forward(const Tensor& now, const Tensor& seconds) {
   }
   if (stirring_.defined()) {
     const Tensor amplitudes = kPace * (stirring_.unsqueeze(2) * noise_amplitudes_).sum(1);
-    change = change + variability_ * noise(now.size(0), amplitudes);
+    change = change + band_of(variability_) * noise(now.size(0), amplitudes);
   }
   return now + scale * change;
 }
@@ -101,8 +102,8 @@ Tensor Forecaster::noise(int64_t count, const Tensor& amplitudes) const {
   const int64_t degrees = amplitudes.size(1);
   const Tensor draws =
       at::randn({count, amplitudes.size(0), degrees, degrees, 2}, amplitudes.options());
-  return ops::inverse_sht(at::view_as_complex(draws * amplitudes.view({-1, degrees, 1, 1})),
-                          *noise_plan_);
+  return band_of(ops::inverse_sht(at::view_as_complex(draws * amplitudes.view({-1, degrees, 1, 1})),
+                                  *noise_plan_));
 }
 
 Rollout::Rollout(Forecaster& model, const Tensor& start, const Tensor& seconds, double step_hours,
@@ -116,7 +117,7 @@ Rollout::Rollout(Forecaster& model, const Tensor& start, const Tensor& seconds, 
       at_once_(at_once) {}
 
 Tensor Rollout::next() {
-  const Tensor now = at::where(is_missing_, model_->climate, state_);
+  const Tensor now = at::where(is_missing_, model_->band_of(model_->climate), state_);
   std::vector<Tensor> parts;
   for (int64_t first = 0; first < now.size(0); first += at_once_) {
     const auto part = [&](const Tensor& all) {

@@ -5,13 +5,14 @@
 #include <optional>
 
 #include "offgrid/ops/harmonics.h"
+#include "offgrid/train/domain.h"
 
 #include "train_sphere/networks.h"
 #include "train_sphere/survey.h"
 
 namespace offgrid::examples {
 
-class Forecaster : public torch::nn::Module {
+class Forecaster : public torch::nn::Module, public train::Splittable {
  public:
   // `longitudes` are in degrees, and needed only for the zenith angle.
   Forecaster(const Design& design, const ops::SphereGrid& grid, const at::Tensor& longitudes,
@@ -21,6 +22,13 @@ class Forecaster : public torch::nn::Module {
   // It draws any noise from libtorch's generator.
   at::Tensor forward(const at::Tensor& now, const at::Tensor& seconds);
 
+  // From then on, it takes and returns a band of latitudes.
+  void split(const train::Domain& members) override { domain = members; }
+  [[nodiscard]] at::Tensor band_of(const at::Tensor& fields) const {
+    return domain.part_of(fields, -2);
+  }
+
+  train::Domain domain;
   at::Tensor climate;  // [channels, nlat, nlon]
   at::Tensor scale;    // [channels, 1, 1]: the usual departure from the climate
 

@@ -50,6 +50,7 @@ cxxopts::Options declare_options() {
        {"lead-hours", "The hours in one step of the model, if its file does not say", text(),
         "X"}});
   add_run_options(options, "runs/sphere");
+  add_split_option(options, "the latitudes of each field");
   options.parse_positional("more-files");
   options.positional_help("");
   return options;
@@ -58,7 +59,7 @@ cxxopts::Options declare_options() {
 int run(const cxxopts::ParseResult& arguments) {
   const bool predicts = arguments.count("predict") > 0;
   for (const char* option :
-       {"data", "memory", "rollout", "epochs", "lr", "weight-decay", "resume"}) {
+       {"data", "memory", "rollout", "epochs", "lr", "weight-decay", "resume", "split"}) {
     TORCH_CHECK(!predicts || arguments.count(option) == 0, "--", option,
                 " is for training, and not for --predict");
   }

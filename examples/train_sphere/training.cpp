@@ -52,7 +52,7 @@ struct Session {
     return hours.has_value() ? std::optional(static_cast<double>(problem->lead) * *hours) : hours;
   }
 
-  // `start` has the fields at `times`.
+  // `start` has this process's band of the fields at `times`.
   [[nodiscard]] Rollout roll_out(const Tensor& start, const Tensor& times) const {
     return {*model, start.unsqueeze(1).expand({-1, settings.members, -1, -1, -1}),
             archive.seconds(times), lead_hours().value_or(0), start.size(0) * settings.members};
@@ -68,14 +68,16 @@ struct Session {
 // ensemble FourCastNet 3's loss. Its spectral term keeps each member as smooth as the truth.
 Tensor loss_of(const Forecaster& model, const Tensor& forecasts, const Tensor& truth,
                const Tensor& is_missing, const ops::HarmonicPlan& plan) {
+  const Tensor climate = model.band_of(model.climate);
   const Tensor members =
-      ((forecasts - model.climate) / model.scale).masked_fill(is_missing.unsqueeze(1), 0);
-  const Tensor wanted = ((truth - model.climate) / model.scale).masked_fill(is_missing, 0);
+      ((forecasts - climate) / model.scale).masked_fill(is_missing.unsqueeze(1), 0);
+  const Tensor wanted = ((truth - climate) / model.scale).masked_fill(is_missing, 0);
   if (members.size(1) == 1) {
-    return ops::quadrature_s2((members.squeeze(1) - wanted).square(), plan.grid(),
-                              /*normalize=*/true);
+    return nn::quadrature_s2((members.squeeze(1) - wanted).square(), plan.grid(),
+                             /*normalize=*/true, model.domain);
   }
-  return nn::crps(members, wanted, plan.grid()) + 0.1 * nn::spectral_crps(members, wanted, plan);
+  const Tensor by_cell = nn::crps(members, wanted, plan.grid(), {}, std::nullopt, model.domain);
+  return by_cell + 0.1 * nn::spectral_crps(members, wanted, plan, {}, model.domain);
 }
 
 void fit(Trainer& trainer, const Session& session, const Chains& chains, double weight_decay) {
@@ -86,11 +88,11 @@ void fit(Trainer& trainer, const Session& session, const Chains& chains, double 
   const ops::HarmonicPlan plan = spectrum_plan(session.problem->grid);
   const auto loss = [&](const Tensor& batch, int64_t /*step*/) {
     const Tensor times = all_times.index_select(1, batch);
-    const Tensor start = archive.fields(times[0]);
+    const Tensor start = session.model->band_of(archive.fields(times[0]));
     Rollout rollout = session.roll_out(start, times[0]);
     std::vector<Tensor> losses;
     for (int64_t step = 1; step <= settings.rollout; ++step) {
-      const Tensor truth = archive.fields(times[step]);
+      const Tensor truth = session.model->band_of(archive.fields(times[step]));
       losses.push_back(
           loss_of(*session.model, rollout.next(), truth, (start + truth).isnan(), plan));
     }
@@ -146,11 +148,11 @@ Results test(const Trainer& trainer, const Session& session, const Chains& chain
   for (const Tensor& batch : chains.times.split(session.settings.batch_size)) {
     const Tensor times = batch.t().contiguous().to(archive.index_device());
     const Tensor start = archive.fields(times[0]);
-    Rollout rollout = session.roll_out(start, times[0]);
+    Rollout rollout = session.roll_out(model.band_of(start), times[0]);
     for (int64_t step = 1; (batch.slice(1, step) >= 0).any().item<bool>(); ++step) {
       const Tensor forecasts = [&] {
         const train::AutocastGuard autocast = trainer.autocast();
-        return rollout.next();
+        return model.domain.all_gather(rollout.next(), -2, start.size(-2));
       }();
       const Tensor truth =
           archive.fields(times[step].clamp_min(0))
@@ -198,6 +200,7 @@ void train_and_test(const cxxopts::ParseResult& arguments) {
 
   Forecaster model(design, problem.grid, weather.longitudes, problem.survey.climate,
                    trainer.device());
+  train::split_sample(model, trainer.domain());
   const Session session{.problem = &problem,
                         .settings = settings,
                         .archive = {weather, trainer.device()},
@@ -205,7 +208,7 @@ void train_and_test(const cxxopts::ParseResult& arguments) {
   fit(trainer, session, training,
       read_weight_decay(config, design, training.times.size(0) / settings.batch_size,
                         arguments.count("data") > 0));
-  if (!trainer.is_leader()) {
+  if (!trainer.tests()) {
     return;
   }
   const Results results = test(trainer, session, tested);

@@ -17,8 +17,10 @@ using at::Tensor;
 // The sum over all characters after the first, but for unknown ones.
 Tensor total_loss(CharacterDecoder& model, const Tensor& tokens, int64_t unknown_token) {
   const Tensor logits = model.forward(tokens.slice(1, 0, -1));
-  return at::cross_entropy_loss(logits.flatten(0, 1).to(at::kFloat), tokens.slice(1, 1).flatten(),
-                                {}, at::Reduction::Sum, unknown_token);
+  const Tensor targets = model.domain.part_of(tokens.slice(1, 1), 1);
+  return model.domain.all_reduce(at::cross_entropy_loss(logits.flatten(0, 1).to(at::kFloat),
+                                                        targets.flatten(), {}, at::Reduction::Sum,
+                                                        unknown_token));
 }
 
 Tensor scored_characters(const Tensor& tokens, int64_t unknown_token) {
@@ -39,7 +41,9 @@ double test_loss(CharacterDecoder& model, const Tensor& text, int64_t length,
 Tensor continued(CharacterDecoder& model, Tensor passage, int64_t length) {
   constexpr int64_t kCharacters = 300;
   for (int64_t i = 0; i < kCharacters; ++i) {
-    const Tensor logits = model.forward(passage.slice(0, 1 - length).unsqueeze(0)).select(1, -1);
+    const Tensor seen = passage.slice(0, 1 - length).unsqueeze(0);
+    const Tensor logits =
+        model.domain.all_gather(model.forward(seen), 1, seen.size(1)).select(1, -1);
     passage = at::cat({passage, models::sample_tokens(logits, {.temperature = 0.8})});
   }
   return passage.slice(0, -kCharacters);
@@ -62,20 +66,24 @@ void run_causal_task(Trainer& trainer, const std::optional<std::string>& path) {
               ": its last tenth has no known character to guess, after the first");
   CharacterDecoder model(sizes);
   model.to(trainer.device());
+  train::split_sample(model, trainer.domain());
 
   fit(trainer, model, text.train, settings, [&](const Tensor& tokens) {
     return total_loss(model, tokens, unknown_token) / scored_characters(tokens, unknown_token);
   });
-  if (trainer.is_leader()) {
+  if (trainer.tests()) {
     const at::NoGradGuard no_gradient;
     const train::AutocastGuard autocast = trainer.autocast();
     const double loss = test_loss(model, text.test, settings.length, unknown_token);
     trainer.save(model);
     constexpr int64_t kPrompt = 60;
     const Tensor prompt = text.test.slice(0, 0, kPrompt);
-    std::cerr << "\nA prompt from the test text:\n"
-              << text.corpus.spell(prompt) << "\n\nContinued:\n"
-              << text.corpus.spell(continued(model, prompt, settings.length)) << "\n\n";
+    const Tensor sequel = continued(model, prompt, settings.length);
+    if (trainer.is_leader()) {
+      std::cerr << "\nA prompt from the test text:\n"
+                << text.corpus.spell(prompt) << "\n\nContinued:\n"
+                << text.corpus.spell(sequel) << "\n\n";
+    }
     report(trainer, text, sizes.attention, settings, "test_loss", loss);
   }
 }

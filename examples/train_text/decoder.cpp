@@ -8,8 +8,8 @@ namespace offgrid::examples {
 
 using at::Tensor;
 
-std::function<Tensor(const Tensor&)> CharacterDecoder::add_attention(const std::string& name,
-                                                                     const DecoderSizes& sizes) {
+CharacterDecoder::Attention CharacterDecoder::add_attention(const std::string& name,
+                                                            const DecoderSizes& sizes) {
   constexpr int64_t kHeads = 4;
   constexpr int64_t kBlockSize = 64;
   TORCH_CHECK(sizes.hidden % (2 * kHeads) == 0, "--hidden must be a multiple of ", 2 * kHeads,
@@ -25,7 +25,9 @@ std::function<Tensor(const Tensor&)> CharacterDecoder::add_attention(const std::
                                               .block_size(kBlockSize)
                                               .block_counts(sizes.blocks)
                                               .window_size(sizes.window));
-    return [module = register_module(name, layer)](const Tensor& x) { return module->forward(x); };
+    return [module = register_module(name, layer)](const Tensor& x, int64_t length) {
+      return module->forward(x, {}, length);
+    };
   }
   auto options = nn::CausalSelfAttentionOptions(sizes.hidden, kHeads).num_kv_heads(kHeads / 2);
   if (sizes.attention == "window") {
@@ -41,9 +43,8 @@ std::function<Tensor(const Tensor&)> CharacterDecoder::add_attention(const std::
                 "--attention must be window, nsa, moba or dense for --task ", "causal, but is '",
                 sizes.attention, "'");
   }
-  return [module = register_module(name, nn::CausalSelfAttention(options))](const Tensor& x) {
-    return module->forward(x);
-  };
+  return [module = register_module(name, nn::CausalSelfAttention(options))](
+             const Tensor& x, int64_t length) { return module->forward(x, {.length = length}); };
 }
 
 CharacterDecoder::CharacterDecoder(const DecoderSizes& sizes) {
@@ -64,18 +65,27 @@ CharacterDecoder::CharacterDecoder(const DecoderSizes& sizes) {
   head_ = register_module("head", init.linear(sizes.hidden, sizes.characters, /*bias=*/false));
 }
 
+// The text is short, so a model without dropout soon learns it by heart.
+Tensor CharacterDecoder::dropped(const Tensor& branch, int64_t length) const {
+  constexpr double kRate = 0.1;
+  if (!domain.is_split() || !is_training()) {
+    return at::dropout(branch, kRate, is_training());
+  }
+  // Each process draws the whole mask, so that a run is the same however it is split.
+  const Tensor whole =
+      at::dropout(branch.new_ones({branch.size(0), length, branch.size(2)}), kRate, /*train=*/true);
+  return branch * domain.part_of(whole, 1).ne(0) * (1 / (1 - kRate));
+}
+
 Tensor CharacterDecoder::forward(const Tensor& tokens) {
-  // The text is short, so a model without dropout soon learns it by heart.
-  const auto dropped = [&](const Tensor& branch) {
-    return at::dropout(branch, 0.1, is_training());
-  };
-  Tensor x = dropped(embedding_(tokens));
+  const int64_t length = tokens.size(1);
+  Tensor x = dropped(embedding_(domain.part_of(tokens, 1)), length);
   Tensor residual;
   for (Layer& layer : layers_) {
     const ops::NormedSum first = layer.attention_norm->add(x, residual);
     const ops::NormedSum second =
-        layer.mlp_norm->add(dropped(layer.attention(first.normed)), first.sum);
-    x = dropped(layer.mlp(second.normed));
+        layer.mlp_norm->add(dropped(layer.attention(first.normed, length), length), first.sum);
+    x = dropped(layer.mlp(second.normed), length);
     residual = second.sum;
   }
   return head_(norm_->add(x, residual).normed);

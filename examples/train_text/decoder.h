@@ -20,23 +20,31 @@ struct DecoderSizes {
   int64_t blocks;  // that nsa and moba select
 };
 
-class CharacterDecoder : public torch::nn::Module {
+class CharacterDecoder : public torch::nn::Module, public train::Splittable {
  public:
   explicit CharacterDecoder(const DecoderSizes& sizes);
 
-  // Tokens [B, L] -> the logits of the next ones, [B, L, characters].
+  // Tokens [B, L] -> the logits of the next ones, [B, L, characters]. After a split, they are
+  // this process's share of the L.
   at::Tensor forward(const at::Tensor& tokens);
 
+  void split(const train::Domain& members) override { domain = members; }
+
+  train::Domain domain;
+
  private:
+  // It also takes the length of the whole sequence.
+  using Attention = std::function<at::Tensor(const at::Tensor&, int64_t)>;
+
   struct Layer {
     nn::RMSNorm attention_norm;
-    std::function<at::Tensor(const at::Tensor&)> attention;
+    Attention attention;
     nn::RMSNorm mlp_norm;
     nn::GatedMlp mlp;
   };
 
-  std::function<at::Tensor(const at::Tensor&)> add_attention(const std::string& name,
-                                                             const DecoderSizes& sizes);
+  Attention add_attention(const std::string& name, const DecoderSizes& sizes);
+  [[nodiscard]] at::Tensor dropped(const at::Tensor& branch, int64_t length) const;
 
   torch::nn::Embedding embedding_{nullptr};
   std::vector<Layer> layers_;

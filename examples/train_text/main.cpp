@@ -29,6 +29,7 @@ cxxopts::Options declare_options() {
            {"layers", "Layers (default: 4 on a GPU, else 2)", text(), "N"},
            {"lr", "AdamW's highest learning rate (default: 0.25 / hidden)", text(), "X"}});
   add_run_options(options, "runs/text");
+  add_split_option(options, "each sequence of --task causal");
   return options;
 }
 
@@ -38,6 +39,7 @@ int run(const cxxopts::ParseResult& arguments) {
       "task", {{"masked", "character_encoder"}, {"causal", "character_decoder"}}, "masked");
   TORCH_CHECK(task == "causal" || arguments.count("window") == 0,
               "--window is for --task causal. This task's window comes from --blocks-per-row");
+  TORCH_CHECK(task == "causal" || arguments.count("split") == 0, "--split is for --task causal");
   (task == "causal" ? run_causal_task : run_masked_task)(trainer, text_option(arguments, "data"));
   return EXIT_SUCCESS;
 }

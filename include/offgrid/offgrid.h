@@ -21,6 +21,7 @@
 #include "offgrid/nn/spectral.h"
 #include "offgrid/nn/sphere.h"
 #include "offgrid/nn/sphere_attention.h"
+#include "offgrid/nn/split_attention.h"
 #include "offgrid/ops/attention.h"
 #include "offgrid/ops/crps.h"
 #include "offgrid/ops/disco.h"

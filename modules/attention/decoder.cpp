@@ -9,14 +9,29 @@
 #include <ATen/ops/searchsorted.h>
 #include <ATen/ops/zeros.h>
 
+#include "offgrid/nn/split_attention.h"
 #include "offgrid/ops/attention.h"
 #include "offgrid/ops/selected_attention.h"
 
 #include "heads.h"
 
 namespace offgrid::nn {
+namespace {
 
 using at::Tensor;
+
+int64_t whole_length(const char* module, const Tensor& x, std::optional<int64_t> given,
+                     const train::Domain& domain) {
+  TORCH_CHECK(given.has_value() || !domain.is_split(), module,
+              ": the sequence is split among processes, so the call needs its whole length");
+  const int64_t length = given.value_or(x.size(1));
+  TORCH_CHECK(domain.share(length).size() == x.size(1), module, ": this process has ",
+              domain.share(length).size(), " of the ", length, " tokens, but the input has shape ",
+              x.sizes());
+  return length;
+}
+
+}  // namespace
 
 Tensor WeightInit::matrix(int64_t rows, int64_t columns) const {
   // Weights that are about to be loaded need no random numbers, which are slow to draw.
@@ -129,10 +144,13 @@ Tensor CausalSelfAttentionImpl::forward(const Tensor& x, const TokenPlaces& plac
               ": packed documents cannot share a cache; give each its own sample");
   TORCH_CHECK(!options.attention() || (!cache.has_value() && !places.key_mask.defined()), kName,
               ": a cache and a mask are for exact attention, but `attention` replaces that");
+  TORCH_CHECK(!cache.has_value() || !domain_.is_split(), kName,
+              ": a cache cannot be split among processes; undo split_sample first");
   // The cache would cut the gradient short, so there is none at all.
   const at::AutoGradMode mode(at::GradMode::is_enabled() && !cache.has_value());
   const int64_t head_dim = q_proj->options.out_features() / options.num_heads();
   check_tokens(kName, x, options.hidden_size());
+  const int64_t length = whole_length(kName, x, places.length, domain_);
   const std::vector<Tensor> parts =
       ops::linears(x, {q_proj->weight, k_proj->weight, v_proj->weight},
                    {q_proj->bias, k_proj->bias, v_proj->bias});
@@ -143,28 +161,33 @@ Tensor CausalSelfAttentionImpl::forward(const Tensor& x, const TokenPlaces& plac
   const Tensor value = heads(parts[2], nullptr);
   Tensor positions = places.position_ids;
   if (!positions.defined()) {
-    positions = document_positions(places.cu_seqlens, x.size(1), x.device());
+    positions = document_positions(places.cu_seqlens, length, x.device());
     positions = cache.has_value() ? positions + cache->lengths.unsqueeze(1) : positions;
   }
-  const auto [query, key] =
-      ops::rotary(heads(parts[0], q_norm), heads(parts[1], k_norm), positions, options.rotary());
+  TORCH_CHECK(!domain_.is_split() || (positions.dim() == 2 && positions.size(1) == length), kName,
+              ": position_ids must be [B or 1, ", length, "], but has shape ", positions.sizes());
+  const auto [query, key] = ops::rotary(heads(parts[0], q_norm), heads(parts[1], k_norm),
+                                        domain_.part_of(positions, 1), options.rotary());
 
   const int64_t window_left = options.sliding_window().value_or(0) - 1;
   Tensor output;
   if (options.attention()) {
-    output = options.attention()(query, key, value, places.cu_seqlens);
+    const auto attend = [&](const std::vector<Tensor>& whole, train::Share /*heads*/) {
+      return options.attention()(whole[0], whole[1], whole[2], places.cu_seqlens);
+    };
+    output = attend_by_heads({query, key, value}, length, attend, domain_);
   } else if (cache.has_value()) {
     output = ops::cached_attention(query, cache->keys, cache->values, cache->lengths, key, value,
                                    {.window_left = window_left, .key_mask = places.key_mask})
                  .output;
   } else {
-    output = ops::exact_attention(query, key, value,
-                                  {.key_mask = places.key_mask,
-                                   .causal = true,
-                                   .dropout_p = is_training() ? options.dropout() : 0,
-                                   .window_left = window_left,
-                                   .cu_seqlens = places.cu_seqlens})
-                 .output;
+    output = split_attention(query, key, value, length,
+                             {.key_mask = places.key_mask,
+                              .causal = true,
+                              .dropout_p = is_training() ? options.dropout() : 0,
+                              .window_left = window_left,
+                              .cu_seqlens = places.cu_seqlens},
+                             domain_);
   }
   return ops::linears(joined_heads(output), {o_proj->weight}, {o_proj->bias})[0];
 }
@@ -197,21 +220,27 @@ void NativeSparseAttentionImpl::reset() {
   o_proj = register_module("o_proj", init.linear(width, hidden, /*bias=*/false));
 }
 
-Tensor NativeSparseAttentionImpl::forward(const Tensor& hidden_states, const Tensor& cu_seqlens) {
+Tensor NativeSparseAttentionImpl::forward(const Tensor& hidden_states, const Tensor& cu_seqlens,
+                                          std::optional<int64_t> length) {
   const auto heads = [&](torch::nn::Linear& projection, int64_t head_dim) {
     return heads_of("NativeSparseAttention", projection, hidden_states, head_dim);
   };
-  const std::vector<Tensor> gates = heads(g_proj, 3).sigmoid().unbind(3);
-  const auto [query, key] =
-      ops::rotary(heads(q_proj, options.head_dim()), heads(k_proj, options.head_dim()),
-                  document_positions(cu_seqlens, hidden_states.size(1), hidden_states.device()),
-                  {.theta = options.rope_theta()});
-  return o_proj(joined_heads(ops::nsa_attention(query, key, heads(v_proj, options.head_dim()),
-                                                gates[0], gates[1], gates[2],
-                                                {.block_size = options.block_size(),
-                                                 .block_counts = options.block_counts(),
-                                                 .window_size = options.window_size(),
-                                                 .cu_seqlens = cu_seqlens})));
+  const Tensor gates = heads(g_proj, 3).sigmoid();
+  const int64_t tokens = whole_length("NativeSparseAttention", hidden_states, length, domain_);
+  const auto [query, key] = ops::rotary(
+      heads(q_proj, options.head_dim()), heads(k_proj, options.head_dim()),
+      domain_.part_of(document_positions(cu_seqlens, tokens, hidden_states.device()), 1),
+      {.theta = options.rope_theta()});
+  const auto attend = [&](const std::vector<Tensor>& whole, train::Share /*heads*/) {
+    const std::vector<Tensor> branches = whole[3].unbind(3);
+    return ops::nsa_attention(whole[0], whole[1], whole[2], branches[0], branches[1], branches[2],
+                              {.block_size = options.block_size(),
+                               .block_counts = options.block_counts(),
+                               .window_size = options.window_size(),
+                               .cu_seqlens = cu_seqlens});
+  };
+  return o_proj(joined_heads(attend_by_heads({query, key, heads(v_proj, options.head_dim()), gates},
+                                             tokens, attend, domain_)));
 }
 
 void NativeSparseAttentionImpl::pretty_print(std::ostream& stream) const {

@@ -7,6 +7,7 @@
 #include "offgrid/nn/sphere_attention.h"
 #include "offgrid/ops/attention.h"
 
+#include "common/band_rows.h"
 #include "common/mix_channels.h"
 
 namespace offgrid::nn {
@@ -45,7 +46,17 @@ SphereAttentionLayer<kIsLocal>::SphereAttentionLayer(AttentionS2Options options_
   if (kIsLocal) {
     plan_.emplace(grid_in_, grid_out, options.theta_cutoff());
   }
+  band_ = {plan_};
   SphereAttentionLayer::reset();
+}
+
+template <bool kIsLocal>
+void SphereAttentionLayer<kIsLocal>::split(const train::Domain& domain) {
+  band_ = {plan_, domain};
+  if (plan_.has_value() && domain.is_split()) {
+    const BandRows rows(attention_name(kIsLocal), plan_->rows_read(), grid_in_.nlat(), domain);
+    band_ = {plan_->cropped(rows.input, rows.output), domain, rows.halo};
+  }
 }
 
 template <bool kIsLocal>
@@ -77,6 +88,7 @@ void SphereAttentionLayer<kIsLocal>::reset() {
 template <bool kIsLocal>
 Tensor SphereAttentionLayer<kIsLocal>::heads_of(const char* name, const Tensor& field,
                                                 GridShape shape, const Projection& by) const {
+  shape[0] = band_.domain.share(shape[0]).size();
   TORCH_CHECK(field.dim() == 4 && field.size(1) == options.in_channels() &&
                   field.size(2) == shape[0] && field.size(3) == shape[1],
               attention_name(kIsLocal), ": the ", name, " must be [B, ", options.in_channels(),
@@ -98,11 +110,16 @@ template <bool kIsLocal>
 Tensor SphereAttentionLayer<kIsLocal>::forward(const Tensor& query, const Tensor& key,
                                                const Tensor& value) {
   const Tensor q = heads_of("query", query, options.out_shape(), q_);
-  const Tensor k = heads_of("key", key.defined() ? key : query, options.in_shape(), k_);
-  const Tensor v = heads_of("value", value.defined() ? value : query, options.in_shape(), v_);
+  const auto seen = [&](const char* name, const Tensor& field, const Projection& by) {
+    const Tensor own = heads_of(name, field.defined() ? field : query, options.in_shape(), by);
+    return kIsLocal ? band_.domain.halo_exchange(own, 1, grid_in_.nlat(), band_.halo)
+                    : band_.domain.all_gather(own, 1, grid_in_.nlat());
+  };
+  const Tensor k = seen("key", key, k_);
+  const Tensor v = seen("value", value, v_);
   const Tensor means =
-      plan_.has_value()
-          ? ops::neighborhood_attention_s2(q, k, v, *plan_, options.scale())
+      band_.plan.has_value()
+          ? ops::neighborhood_attention_s2(q, k, v, *band_.plan, options.scale())
           : attend_to_all_cells(q, k, v, grid_in_,
                                 {.scale = options.scale(),
                                  .dropout_p = this->is_training() ? options.drop_rate() : 0});

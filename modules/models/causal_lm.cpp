@@ -131,6 +131,7 @@ void DecoderImpl::reset() {
       torch::nn::Embedding(torch::nn::EmbeddingOptions(config.vocab_size, config.hidden_size)
                                .padding_idx(config.pad_token_id)
                                ._weight(table)));
+  embed_tokens->options._weight(Tensor());  // or a clone would share the table
   layers = {};
   for (int64_t i = 0; i < config.num_hidden_layers; ++i) {
     layers.push_back(DecoderLayer(config, i, init));
@@ -167,11 +168,13 @@ Tensor DecoderImpl::forward(const Tensor& input_ids, const DecoderInputs& inputs
   }
   DecoderCache* cache = inputs.cache;
   const at::AutoGradMode mode(at::GradMode::is_enabled() && cache == nullptr);
-  Tensor x = ops::embedding(embed_tokens->weight, input_ids, config.pad_token_id);
+  Tensor x =
+      ops::embedding(embed_tokens->weight, domain_.part_of(input_ids, 1), config.pad_token_id);
   nn::TokenPlaces places{.position_ids = nn::document_positions(
                              inputs.cu_seqlens, input_ids.size(1), input_ids.device()),
                          .cu_seqlens = inputs.cu_seqlens,
-                         .key_mask = inputs.attention_mask};
+                         .key_mask = inputs.attention_mask,
+                         .length = input_ids.size(1)};
   if (cache != nullptr) {
     TORCH_CHECK(!inputs.cu_seqlens.defined(),
                 "CausalLM: packed documents cannot share a cache; give each its own sample");
@@ -234,7 +237,9 @@ Tensor CausalLMImpl::token_losses(const Tensor& input_ids, const DecoderInputs& 
   // The last token is ignored and not cut off, so that the hidden states need no copy.
   const Tensor targets = at::constant_pad_nd(next_tokens(input_ids, inputs, labels),
                                              {0, input_ids.size(1) > 0 ? 1 : 0}, kIgnored);
-  return ops::linear_cross_entropy(hidden_states, head_weight(), targets, kIgnored).slice(1, 0, -1);
+  const Tensor own = ops::linear_cross_entropy(hidden_states, head_weight(),
+                                               domain_.part_of(targets, 1), kIgnored);
+  return domain_.all_gather(own, 1, input_ids.size(1)).slice(1, 0, -1);
 }
 
 Tensor CausalLMImpl::loss(const Tensor& input_ids, const DecoderInputs& inputs,

@@ -182,10 +182,16 @@ void FourCastNet3Impl::reset() {
       nn::ResampleS2(nn::ResampleS2Options(inner.nlat(), inner.nlon(), outer.nlat(), outer.nlon())
                          .grid_in(inner.latitudes())
                          .grid_out(outer.latitudes()));
+  upsample_->split(domain_);
   if (config.big_skip) {
     const int64_t count = std::ssize(config.channel_names);
     register_module("residual_transform", Pointwise(count, count, 0.5, false));
   }
+}
+
+void FourCastNet3Impl::split(const train::Domain& domain) {
+  upsample_->split(domain);  // it is no submodule, as it has no state
+  domain_ = domain;
 }
 
 // A level at a time, since all of them on the outer grid are the largest tensor of the network.
@@ -226,7 +232,7 @@ Tensor FourCastNet3Impl::decode(const Tensor& z, const Tensor& x) {
 Tensor FourCastNet3Impl::forward(const Tensor& x) {
   check_weather_input(kFourCastNet, x,
                       std::ssize(config.channel_names) + std::ssize(config.aux_channel_names),
-                      config.inp_shape);
+                      config.inp_shape, domain_);
   const std::vector<Tensor> planes = x.unbind(1);
   const auto encode = [&](const char* name, const std::vector<int64_t>& places, int64_t levels) {
     const Tensor fields = take_channels(planes, places).unflatten(1, {levels, -1}).flatten(0, 1);

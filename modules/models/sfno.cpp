@@ -7,8 +7,29 @@
 #include "weather_units.h"
 
 namespace offgrid::models {
+namespace {
 
 using at::Tensor;
+
+// The moments are added in float64, where a large mean does not swamp the variance.
+Tensor norm_over_bands(const torch::nn::InstanceNorm2dImpl& norm, const Tensor& x, int64_t nlat,
+                       const train::Domain& domain) {
+  const Tensor wide = x.to(at::promote_types(x.scalar_type(), at::kFloat));
+  const auto [own_variance, own_mean] = at::var_mean(wide, {2, 3}, /*correction=*/0, true);
+  const Tensor centre = own_mean.to(at::kDouble);
+  const std::vector<Tensor> moments =
+      domain
+          .all_reduce(at::stack({centre, own_variance + centre.square()}) *
+                      (static_cast<double>(x.size(2)) / static_cast<double>(nlat)))
+          .unbind();
+  const Tensor gain =
+      norm.weight.view({-1, 1, 1}) *
+      ((moments[1] - moments[0].square()).clamp_min(0) + norm.options.eps()).rsqrt();
+  return ((wide - moments[0].to(wide.dtype())) * gain.to(wide.dtype()) + norm.bias.view({-1, 1, 1}))
+      .to(x.dtype());
+}
+
+}  // namespace
 
 SFNOImpl::SFNOImpl(SFNOConfig config_) : config(std::move(config_)) { SFNOImpl::reset(); }
 
@@ -55,22 +76,33 @@ void SFNOImpl::reset() {
   }
 }
 
+void SFNOImpl::split(const train::Domain& domain) {
+  const int64_t rows = config.inp_shape[0] / config.scale_factor;
+  TORCH_CHECK(rows >= domain.size(), "SFNO: a grid of ", rows, " latitudes cannot be split among ",
+              domain.size(), " processes");
+  domain_ = domain;
+}
+
 Tensor SFNOImpl::forward(const Tensor& x) {
-  check_weather_input("SFNO", x, config.inp_chans, config.inp_shape);
+  check_weather_input("SFNO", x, config.inp_chans, config.inp_shape, domain_);
   const std::string& activation = config.activation_function;
   const auto coder = [&](const std::string& name, const Tensor& in) {
     return run_pointwise(*this, name + ".fwd.2",
                          activate(activation, run_pointwise(*this, name + ".fwd.0", in)));
   };
   Tensor z = coder("encoder", x);
-  z = pos_embed.defined() ? z + pos_embed.to(z.scalar_type()) : z;
+  z = pos_embed.defined() ? z + domain_.part_of(pos_embed, 2).to(z.scalar_type()) : z;
   for (int64_t i = 0; i < config.num_layers; ++i) {
     const Module& block = nn::module_at(*this, c10::str("blocks.", i));
     const auto norm = [&](const char* name, const Tensor& in) {
       // libtorch's norm refuses an empty batch.
-      return config.normalization_layer == "none" || in.size(0) == 0
-                 ? in
-                 : nn::module_at<torch::nn::InstanceNorm2d>(block, name).forward(in);
+      if (config.normalization_layer == "none" || in.size(0) == 0) {
+        return in;
+      }
+      auto& layer = nn::module_at<torch::nn::InstanceNorm2d>(block, name);
+      const int64_t nlat =
+          config.inp_shape[0] / (i + 1 == config.num_layers ? 1 : config.scale_factor);
+      return domain_.is_split() ? norm_over_bands(layer, in, nlat, domain_) : layer.forward(in);
     };
     const auto [filtered, residual] =
         nn::module_at<nn::SpectralConv>(block, "filter.filter").forward(z);

@@ -124,7 +124,8 @@ struct WeatherPlans {
 };
 
 inline void check_weather_input(std::string_view model, const at::Tensor& x, int64_t channels,
-                                nn::GridShape shape) {
+                                nn::GridShape shape, const train::Domain& domain) {
+  shape[0] = domain.share(shape[0]).size();
   TORCH_CHECK(
       x.dim() == 4 && x.size(1) == channels && x.size(2) == shape[0] && x.size(3) == shape[1],
       model, ": x must be [B, ", channels, ", ", shape[0], ", ", shape[1], "], but has shape ",

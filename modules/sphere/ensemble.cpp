@@ -16,11 +16,12 @@ namespace {
 using at::Tensor;
 
 void check_ensemble(std::string_view name, const Tensor& forecasts, const Tensor& observations,
-                    const ops::SphereGrid& grid) {
-  TORCH_CHECK(forecasts.dim() == 5 && forecasts.size(1) > 0 && forecasts.size(3) == grid.nlat() &&
+                    const ops::SphereGrid& grid, const train::Domain& domain) {
+  const int64_t rows = domain.share(grid.nlat()).size();
+  TORCH_CHECK(forecasts.dim() == 5 && forecasts.size(1) > 0 && forecasts.size(3) == rows &&
                   forecasts.size(4) == grid.nlon() &&
                   forecasts.select(1, 0).sizes() == observations.sizes(),
-              name, ": forecasts must be [B, E, C, ", grid.nlat(), ", ", grid.nlon(),
+              name, ": forecasts must be [B, E, C, ", rows, ", ", grid.nlon(),
               "] and observations the same without E, but they have the shapes ", forecasts.sizes(),
               " and ", observations.sizes());
 }
@@ -74,8 +75,9 @@ ops::SphereGrid averaging_grid(GridShape shape, std::string_view grid_type) {
 }
 
 Tensor crps(const Tensor& forecasts, const Tensor& observations, const ops::SphereGrid& grid,
-            const CRPSOptions& options, const std::optional<Tensor>& spatial_weights) {
-  check_ensemble("crps", forecasts, observations, grid);
+            const CRPSOptions& options, const std::optional<Tensor>& spatial_weights,
+            const train::Domain& domain) {
+  check_ensemble("crps", forecasts, observations, grid, domain);
   Tensor scores = ops::pointwise_crps(forecasts, observations, alpha_of(options));
   if (spatial_weights.has_value() && spatial_weights->defined()) {
     TORCH_CHECK(spatial_weights->sizes() == observations.sizes(),
@@ -83,7 +85,7 @@ Tensor crps(const Tensor& forecasts, const Tensor& observations, const ops::Sphe
                 spatial_weights->sizes());
     scores = scores * *spatial_weights;
   }
-  return ops::quadrature_s2(scores, grid, /*normalize=*/true);
+  return quadrature_s2(scores, grid, /*normalize=*/true, domain);
 }
 
 ops::HarmonicPlan spectral_crps_plan(const ops::SphereGrid& grid, std::optional<int64_t> lmax) {
@@ -93,22 +95,25 @@ ops::HarmonicPlan spectral_crps_plan(const ops::SphereGrid& grid, std::optional<
 }
 
 Tensor spectral_crps(const Tensor& forecasts, const Tensor& observations,
-                     const ops::HarmonicPlan& plan, const CRPSOptions& options) {
-  check_ensemble("spectral_crps", forecasts, observations, plan.grid());
-  const Tensor scores = ops::pointwise_crps(ops::sht(forecasts, plan).abs(),
-                                            ops::sht(observations, plan).abs(), alpha_of(options));
-  return (2 * scores.sum({2, 3}) - scores.select(3, 0).sum(2)) /
+                     const ops::HarmonicPlan& plan, const CRPSOptions& options,
+                     const train::Domain& domain) {
+  check_ensemble("spectral_crps", forecasts, observations, plan.grid(), domain);
+  const Tensor members = sht(forecasts, plan, domain).abs();
+  const Tensor scores =
+      ops::pointwise_crps(members, sht(observations, plan, domain).abs(), alpha_of(options));
+  return domain.all_reduce(2 * scores.sum({2, 3}) - scores.select(3, 0).sum(2)) /
          std::pow(4 * std::numbers::pi, 1.5);
 }
 
 EnsembleScores ensemble_scores(const Tensor& forecasts, const Tensor& observations,
                                const ops::SphereGrid& grid,
-                               const std::optional<Tensor>& climatology) {
-  check_ensemble("ensemble_scores", forecasts, observations, grid);
+                               const std::optional<Tensor>& climatology,
+                               const train::Domain& domain) {
+  check_ensemble("ensemble_scores", forecasts, observations, grid, domain);
   const int64_t members = forecasts.size(1);
   TORCH_CHECK(members > 1, "ensemble_scores: one member has no spread");
   const auto mean_of = [&](const Tensor& field) {
-    return ops::quadrature_s2(field, grid, /*normalize=*/true);
+    return quadrature_s2(field, grid, /*normalize=*/true, domain);
   };
   const Tensor x = forecasts.to(at::promote_types(forecasts.scalar_type(), at::kFloat));
   const Tensor y = observations.to(x.scalar_type());
@@ -202,7 +207,7 @@ Tensor DiffusionNoiseS2Impl::forward(const std::optional<Tensor>& draw) {
   const at::TensorOptions real = at::view_as_real(coefficients).options();
   coefficients.mul_(memory.to(real)).add_(eta * fresh.to(real));
   position.slice(0, 1).add_(1);
-  return ops::inverse_sht(coefficients, plan_);
+  return domain_.part_of(ops::inverse_sht(coefficients, plan_), -2);
 }
 
 }  // namespace offgrid::nn

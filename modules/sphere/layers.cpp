@@ -5,6 +5,8 @@
 
 #include "offgrid/nn/sphere.h"
 
+#include "common/band_rows.h"
+
 namespace offgrid::nn {
 namespace {
 
@@ -41,7 +43,7 @@ ops::DiscoPlan checked_plan(const DiscreteContinuousConvS2Options& options, bool
 
 template <class Derived, bool kTransposes>
 DiscoLayer<Derived, kTransposes>::DiscoLayer(DiscreteContinuousConvS2Options options_)
-    : options(std::move(options_)), plan_(checked_plan(options, kTransposes)) {
+    : options(std::move(options_)), plan_(checked_plan(options, kTransposes)), band_{plan_} {
   DiscoLayer::reset();
 }
 
@@ -65,12 +67,25 @@ void DiscoLayer<Derived, kTransposes>::reset_parameters() {
 }
 
 template <class Derived, bool kTransposes>
+void DiscoLayer<Derived, kTransposes>::split(const train::Domain& domain) {
+  band_ = {plan_};
+  if (domain.is_split()) {
+    const BandRows rows(name_of(kTransposes), plan_.rows_read(kTransposes), options.in_shape()[0],
+                        domain);
+    band_ = {kTransposes ? plan_.cropped(rows.output, rows.input)
+                         : plan_.cropped(rows.input, rows.output),
+             domain, rows.halo};
+  }
+}
+
+template <class Derived, bool kTransposes>
 Tensor DiscoLayer<Derived, kTransposes>::convolve(const Tensor& x) const {
   TORCH_CHECK(!x.defined() || x.dim() != 4 || x.size(1) == options.in_channels(),
               name_of(kTransposes), ": the input must have ", options.in_channels(),
               " channels, but has shape ", x.sizes());
-  return kTransposes ? ops::disco_conv_transpose(x, weight, bias, plan_)
-                     : ops::disco_conv(x, weight, bias, plan_);
+  const Tensor wide = band_.domain.halo_exchange(x, -2, options.in_shape()[0], band_.halo);
+  return kTransposes ? ops::disco_conv_transpose(wide, weight, bias, band_.plan)
+                     : ops::disco_conv(wide, weight, bias, band_.plan);
 }
 
 template <class Derived, bool kTransposes>
@@ -88,13 +103,23 @@ template class DiscoLayer<DiscreteContinuousConvTransposeS2Impl, true>;
 ResampleS2Impl::ResampleS2Impl(ResampleS2Options options_)
     : options(std::move(options_)),
       plan_({options.nlat_in(), options.nlon_in(), options.grid_in()},
-            {options.nlat_out(), options.nlon_out(), options.grid_out()}) {
+            {options.nlat_out(), options.nlon_out(), options.grid_out()}),
+      band_{plan_} {
   // An empty field, so that an unknown mode throws now.
   ops::resample_s2(at::empty({0, options.nlat_in(), options.nlon_in()}), plan_, options.mode());
 }
 
 Tensor ResampleS2Impl::forward(const Tensor& x) {
-  return ops::resample_s2(x, plan_, options.mode());
+  return ops::resample_s2(band_.domain.halo_exchange(x, -2, options.nlat_in(), band_.halo),
+                          band_.plan, options.mode());
+}
+
+void ResampleS2Impl::split(const train::Domain& domain) {
+  band_ = {plan_};
+  if (domain.is_split()) {
+    const BandRows rows("ResampleS2", plan_.rows_read(), options.nlat_in(), domain);
+    band_ = {plan_.cropped(rows.input, rows.output), domain, rows.halo};
+  }
 }
 
 void ResampleS2Impl::pretty_print(std::ostream& stream) const {
@@ -107,7 +132,7 @@ QuadratureS2Impl::QuadratureS2Impl(QuadratureS2Options options_)
       grid_(options.img_shape()[0], options.img_shape()[1], options.grid()) {}
 
 Tensor QuadratureS2Impl::forward(const Tensor& x) {
-  return ops::quadrature_s2(x, grid_, options.normalize());
+  return quadrature_s2(x, grid_, options.normalize(), domain_);
 }
 
 void QuadratureS2Impl::pretty_print(std::ostream& stream) const {

@@ -51,26 +51,40 @@ struct MixingShape {
     return weight.detach();
   }
 
-  void check(const Tensor& x, const ops::HarmonicPlan& plan) const {
-    TORCH_CHECK(x.dim() == 4 && x.size(1) == in_channels && x.size(2) == plan.grid().nlat() &&
+  void check(const Tensor& x, const ops::HarmonicPlan& plan, const train::Domain& domain) const {
+    const int64_t rows = domain.share(plan.grid().nlat()).size();
+    TORCH_CHECK(x.dim() == 4 && x.size(1) == in_channels && x.size(2) == rows &&
                     x.size(3) == plan.grid().nlon(),
-                layer, ": x must be [B, ", in_channels, ", ", plan.grid().nlat(), ", ",
-                plan.grid().nlon(), "], but has shape ", x.sizes());
+                layer, ": x must be [B, ", in_channels, ", ", rows, ", ", plan.grid().nlon(),
+                "], but has shape ", x.sizes());
   }
 
-  [[nodiscard]] Tensor mix(const Tensor& coefficients, const Tensor& parameter) const {
-    if (is_by_degree()) {
+  // Of this member's degrees.
+  [[nodiscard]] Tensor mix(const Tensor& coefficients, const Tensor& parameter,
+                           const train::Domain& domain) const {
+    if (is_by_degree() && !domain.is_split()) {
       return ops::mix_degrees(coefficients, parameter);
     }
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const Tensor c = coefficients.unflatten(1, {groups, in_channels / groups});
-    const Tensor weight = parameter.to(c.scalar_type());
     if (is_separable) {
+      const Tensor weight = domain.part_of(parameter, 2).to(c.scalar_type());
       return (c * (by_order ? weight : weight.unsqueeze(3))).flatten(1, 2);
     }
-    return c.permute({3, 4, 1, 0, 2})
-        .matmul(weight.permute({3, 4, 0, 1, 2}))
-        .permute({3, 2, 4, 0, 1})
+    // Narrowed in the order of its memory, in which its gradient then comes.
+    const Tensor weight =
+        domain
+            .part_of(
+                by_order ? parameter.permute({3, 4, 0, 1, 2}) : parameter.permute({3, 0, 1, 2}), 0)
+            .to(c.scalar_type());
+    if (by_order) {
+      return c.permute({3, 4, 1, 0, 2}).matmul(weight).permute({3, 2, 4, 0, 1}).flatten(1, 2);
+    }
+    return c.permute({3, 1, 4, 0, 2})
+        .flatten(2, 3)
+        .matmul(weight)
+        .unflatten(2, {degrees, c.size(0)})
+        .permute({3, 1, 4, 0, 2})
         .flatten(1, 2);
   }
 };
@@ -118,15 +132,19 @@ void SpectralConvS2Impl::reset() {
 
 Tensor SpectralConvS2Impl::forward(const Tensor& x) {
   const auto& [from, to] = plans_;
-  mixing_of(options, from.degrees()).check(x, from);
-  if (!spectral_bias.defined()) {
+  const MixingShape shape = mixing_of(options, from.degrees());
+  shape.check(x, from, domain_);
+  if (!spectral_bias.defined() && !domain_.is_split()) {
     return ops::spectral_conv(x, weight, from, to).to(x.scalar_type());
   }
-  const Tensor c = ops::sht(x, from);
-  const Tensor integrals =
-      ops::quadrature_s2(x.to(c10::toRealValueType(c.scalar_type())), from.grid());
-  const Tensor biased = c + spectral_bias.to(c.scalar_type()) * integrals.unsqueeze(2).unsqueeze(3);
-  return ops::inverse_sht(ops::mix_degrees(biased, weight), to).to(x.scalar_type());
+  Tensor c = sht(x, from, domain_);
+  if (spectral_bias.defined()) {
+    const Tensor integrals = quadrature_s2(x.to(c10::toRealValueType(c.scalar_type())), from.grid(),
+                                           /*normalize=*/false, domain_);
+    c = c +
+        domain_.part_of(spectral_bias, 2).to(c.scalar_type()) * integrals.unsqueeze(2).unsqueeze(3);
+  }
+  return inverse_sht(shape.mix(c, weight, domain_), to, domain_).to(x.scalar_type());
 }
 
 SpectralConvImpl::SpectralConvImpl(SpectralConvOptions options_) : options(std::move(options_)) {
@@ -151,17 +169,17 @@ SpectralConvOutput SpectralConvImpl::forward(const Tensor& x) {
   const MixingShape shape = mixing_of(options);
   const ops::HarmonicPlan& from = options.forward_transform();
   const ops::HarmonicPlan& to = options.inverse_transform();
-  shape.check(x, from);
+  shape.check(x, from, domain_);
   const auto finished = [&](const Tensor& y) {
     return (bias.defined() ? y + bias : y).to(x.scalar_type());
   };
   const bool keeps_grid = from.grid() == to.grid();
-  if (keeps_grid && shape.is_by_degree()) {
+  if (keeps_grid && shape.is_by_degree() && !domain_.is_split()) {
     return {finished(ops::spectral_conv(x, weight, from, to)), x};
   }
-  const Tensor c = ops::sht(x, from);
-  return {finished(ops::inverse_sht(shape.mix(c, weight), to)),
-          keeps_grid ? x : ops::inverse_sht(c, to).to(x.scalar_type())};
+  const Tensor c = sht(x, from, domain_);
+  return {finished(inverse_sht(shape.mix(c, weight, domain_), to, domain_)),
+          keeps_grid ? x : inverse_sht(c, to, domain_).to(x.scalar_type())};
 }
 
 }  // namespace offgrid::nn

@@ -1,7 +1,10 @@
 // What ops::DiscoPlan holds, and the four ways to apply it.
 #pragma once
 
+#include <array>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <string_view>
 #include <utility>
 
@@ -17,6 +20,9 @@ class Filters {
 
   Entries entries;
   Tables tables;
+  // By their rows, so that the layers that share these filters share each band's tables too.
+  mutable std::map<std::array<int64_t, 4>, std::weak_ptr<const Filters>> crops;
+  mutable std::mutex crops_mutex;
 };
 
 // The K filters, from the fine grid to the coarse one or, transposed, back.

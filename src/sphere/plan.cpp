@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <bit>
 #include <map>
 #include <memory>
@@ -43,6 +44,42 @@ DiscoPlan DiscoPlan::shared(const SphereGrid& grid_in, const SphereGrid& grid_ou
         sphere::sample_basis(grid_in, grid_out, *filter_basis(basis_type, kernel_shape), options));
     in_use[key] = filters;
   }
+  return DiscoPlan(std::move(filters));
+}
+
+std::vector<Rows> DiscoPlan::rows_read(bool transposes) const {
+  std::vector<Rows> reads((transposes ? fine() : coarse())[0]);
+  for (const sphere::Entry& entry : filters_->entries.places) {
+    Rows& rows = reads[transposes ? entry.fine_row : entry.coarse_row];
+    const int64_t row = transposes ? entry.coarse_row : entry.fine_row;
+    rows = {rows.size() > 0 ? std::min(rows.begin, row) : row, std::max(rows.end, row + 1)};
+  }
+  return reads;
+}
+
+DiscoPlan DiscoPlan::cropped(Rows fine, Rows coarse) const {
+  const std::scoped_lock lock(filters_->crops_mutex);
+  std::weak_ptr<const Filters>& known =
+      filters_->crops[{fine.begin, fine.end, coarse.begin, coarse.end}];
+  if (std::shared_ptr<const Filters> filters = known.lock()) {
+    return DiscoPlan(std::move(filters));
+  }
+  const sphere::Entries& all = filters_->entries;
+  sphere::Entries kept{.geometry = all.geometry};
+  kept.geometry.fine.rows = fine.size();
+  kept.geometry.coarse.rows = coarse.size();
+  for (size_t e = 0; e < all.places.size(); ++e) {
+    sphere::Entry entry = all.places[e];
+    entry.fine_row -= static_cast<int32_t>(fine.begin);
+    entry.coarse_row -= static_cast<int32_t>(coarse.begin);
+    if (kernel::in_range(entry.fine_row, fine.size()) &&
+        kernel::in_range(entry.coarse_row, coarse.size())) {
+      kept.places.push_back(entry);
+      kept.values.push_back(all.values[e]);
+    }
+  }
+  auto filters = std::make_shared<const Filters>(std::move(kept));
+  known = filters;
   return DiscoPlan(std::move(filters));
 }
 

@@ -30,8 +30,9 @@ Tensor cell_areas(const ops::SphereGrid& grid, const Tensor& x, bool normalize) 
   })[normalize ? 0 : 1];
 }
 
+// In the dtype of `areas`.
 Tensor integrate(const Tensor& x, const Tensor& areas) {
-  return (x.sum(-1, /*keepdim=*/false, areas.scalar_type()) * areas).sum(-1).to(x.scalar_type());
+  return (x.sum(-1, /*keepdim=*/false, areas.scalar_type()) * areas).sum(-1);
 }
 
 // A copy, since a compiled model reuses the memory of what an op returns.
@@ -49,7 +50,7 @@ Tensor integrate_by_name(const Tensor& x, std::string_view grid, bool normalize)
   core::check_floating(kQuadratureOp, "x", x);
   TORCH_CHECK(x.dim() >= 2, kQuadratureOp, ": x must be [..., nlat, nlon], but has shape ",
               x.sym_sizes());
-  return integrate(x, core::below<described_areas>(x, grid, normalize));
+  return integrate(x, core::below<described_areas>(x, grid, normalize)).to(x.scalar_type());
 }
 
 TORCH_LIBRARY_FRAGMENT(offgrid, library) {
@@ -67,7 +68,16 @@ namespace offgrid::ops {
 
 at::Tensor quadrature_s2(const at::Tensor& x, const SphereGrid& grid, bool normalize) {
   sphere::check_field(sphere::kQuadratureOp, x, grid.grid().shape);
-  return sphere::integrate(x, sphere::cell_areas(grid, x, normalize));
+  return sphere::integrate(x, sphere::cell_areas(grid, x, normalize)).to(x.scalar_type());
+}
+
+at::Tensor quadrature_of_rows(const at::Tensor& x, const SphereGrid& grid, Rows rows,
+                              bool normalize) {
+  TORCH_CHECK(rows.begin >= 0 && rows.size() >= 0 && rows.end <= grid.nlat(), sphere::kQuadratureOp,
+              ": a grid of ", grid.nlat(), " rows has none from ", rows.begin, " up to ", rows.end);
+  sphere::check_field(sphere::kQuadratureOp, x, {.rows = rows.size(), .columns = grid.nlon()});
+  return sphere::integrate(x,
+                           sphere::cell_areas(grid, x, normalize).slice(0, rows.begin, rows.end));
 }
 
 }  // namespace offgrid::ops

@@ -123,4 +123,39 @@ namespace offgrid::ops {
 ResamplePlan::ResamplePlan(const SphereGrid& from, const SphereGrid& to)
     : resampling_(sphere::make_plan(from.grid(), to.grid())) {}
 
+// An added pole is the mean of the nearest ring.
+std::vector<Rows> ResamplePlan::rows_read() const {
+  const sphere::Resampling& plan = *resampling_;
+  const auto given_row = [&](int64_t row) {
+    return std::clamp<int64_t>(row - (plan.added_poles.north ? 1 : 0), 0,
+                               plan.source.rows - plan.added_poles.count() - 1);
+  };
+  std::vector<Rows> reads;
+  for (const sphere::Resampling::Between& place : plan.axes[0]) {
+    const int64_t row = std::ssize(reads);
+    reads.push_back(plan.is_identity ? Rows{row, row + 1}
+                                     : Rows{given_row(place.low), given_row(place.high) + 1});
+  }
+  return reads;
+}
+
+ResamplePlan ResamplePlan::cropped(Rows from, Rows to) const {
+  const sphere::Resampling& whole = *resampling_;
+  auto part = std::make_shared<sphere::Resampling>();
+  part->is_identity = whole.is_identity;
+  part->added_poles = {
+      whole.added_poles.north && from.begin == 0,
+      whole.added_poles.south && from.end == whole.source.rows - whole.added_poles.count()};
+  part->source = {.rows = from.size() + part->added_poles.count(), .columns = whole.source.columns};
+  part->target = {.rows = to.size(), .columns = whole.target.columns};
+  part->axes[1] = whole.axes[1];
+  const auto dropped =
+      static_cast<int32_t>(from.begin + (whole.added_poles.north && from.begin > 0 ? 1 : 0));
+  for (int64_t row = to.begin; row < to.end; ++row) {
+    const auto [low, high, fraction] = whole.axes[0][row];
+    part->axes[0].push_back({low - dropped, high - dropped, fraction});
+  }
+  return ResamplePlan(std::move(part));
+}
+
 }  // namespace offgrid::ops

@@ -9,6 +9,7 @@ offgrid_family(training
     communicator.cpp
     data_order.cpp
     data_parallel.cpp
+    domain.cpp
     fused_adam.cpp
     gradient_sum.cpp
     loss_scaler.cpp

@@ -1,5 +1,7 @@
 #include "offgrid/train/captured_step.h"
 
+#include <algorithm>
+#include <iterator>
 #include <utility>
 
 namespace offgrid::train {
@@ -7,6 +9,26 @@ namespace offgrid::train {
 CapturedStep::CapturedStep(std::vector<at::Tensor> parameters, std::function<at::Tensor()> loss)
     : parameters_(std::move(parameters)), loss_(std::move(loss)) {
   TORCH_CHECK(!parameters_.empty(), "CapturedStep: there are no parameters");
+}
+
+CapturedStep::CapturedStep(std::vector<at::Tensor> parameters, std::function<at::Tensor()> loss,
+                           const DataParallel& world, std::optional<double> weight)
+    : CapturedStep(std::move(parameters), std::move(loss)) {
+  world_ = &world;
+  weight_ = weight;
+}
+
+void CapturedStep::backward(const at::Tensor& loss) {
+  const bool is_recorded = parameters_.front().is_cuda();
+  if (world_ == nullptr || (is_recorded && world_->sends_from_host())) {
+    loss.backward();
+  } else if (is_recorded && used_.has_value()) {
+    world_->sum_gradients(loss, *used_, weight_, /*all_are_used=*/true);
+  } else {
+    world_->backward(loss, parameters_, weight_);
+    std::ranges::copy_if(parameters_, std::back_inserter(used_.emplace()),
+                         [](const at::Tensor& parameter) { return parameter.grad().defined(); });
+  }
 }
 
 at::Tensor CapturedStep::operator()() {
@@ -19,7 +41,7 @@ at::Tensor CapturedStep::operator()() {
       parameter.mutable_grad().reset();
     }
     const at::Tensor loss = loss_();
-    loss.backward();
+    backward(loss);
     result_ = loss.detach();
     for (const at::Tensor& parameter : parameters_) {
       gradients_.push_back(parameter.grad());
@@ -28,6 +50,9 @@ at::Tensor CapturedStep::operator()() {
   // A replay writes into these, though the optimiser may have dropped them.
   for (size_t i = 0; i < parameters_.size(); ++i) {
     parameters_[i].mutable_grad() = gradients_[i];
+  }
+  if (world_ != nullptr && parameters_.front().is_cuda() && world_->sends_from_host()) {
+    world_->average_gradients(parameters_, weight_);
   }
   return result_;
 }

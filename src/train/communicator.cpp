@@ -60,20 +60,28 @@ std::shared_ptr<Communicator> Communicator::split(int64_t colour) {
   const Tensor own = at::zeros({size()}, at::kLong);
   own[rank()] = colour;
   const Tensor is_member = sum(own).eq(colour);
-  return std::make_shared<Communicator>(
+  auto part = std::make_shared<Communicator>(
       c10::make_intrusive<c10d::PrefixStore>(c10::str("split ", splits_++, "/", colour), store_),
       is_member.slice(0, 0, rank()).sum().item<int64_t>(), is_member.sum().item<int64_t>(), device_,
       timeout_);
+  part->counters_ = counters_;
+  return part;
 }
 
 void Communicator::broadcast(const Tensor& values, int64_t root) const {
   c10d::BroadcastOptions options;
   options.rootRank = root;
+  counters_->broadcast += root == rank() ? static_cast<int64_t>(values.nbytes()) : 0;
   Tensors list{values};
   reporting(rank(), kLost, [&] { backend_->broadcast(list, options)->wait(); });
 }
 
 Communicator::Work Communicator::start_sum(const Tensor& values) const {
+  counters_->summed += static_cast<int64_t>(values.nbytes());
+  return start_uncounted_sum(values);
+}
+
+Communicator::Work Communicator::start_uncounted_sum(const Tensor& values) const {
   // Gloo's thread may drop this last. It must not own a graph, which would own the backend.
   Tensors list{values.detach()};
   return reporting(rank(), kLost, [&] { return backend_->allreduce(list); });
@@ -106,6 +114,7 @@ Tensor Communicator::exchange(const Tensor& values, std::vector<int64_t> sent,
   for (int64_t member = 0; member < size(); ++member) {
     sent[member] *= values.element_size();
     received[member] *= values.element_size();
+    counters_->exchanged += member == rank() ? 0 : sent[member];
   }
   reporting(rank(), kLost, [&] { backend_->alltoall_base(to, from, received, sent)->wait(); });
   return result.to(values.device());
@@ -117,7 +126,7 @@ void Communicator::check_agreement(const std::string& call) const {
   const auto own = static_cast<int64_t>(std::hash<std::string>()(call));
   const Tensor hashes = at::zeros({size()}, at::device(device_).dtype(at::kLong));
   hashes[rank()].fill_(own);
-  wait(start_sum(hashes));
+  wait(start_uncounted_sum(hashes));
   if (device_.is_cpu()) {
     const Tensor others = hashes.ne(own).nonzero();
     TORCH_CHECK(others.numel() == 0, "rank ", rank(), " called ", call, ", but rank ",

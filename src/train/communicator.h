@@ -51,10 +51,23 @@ class Communicator {
   void check_agreement(const std::string& call) const;
   int64_t count_call() { return ++calls_; }
 
+  [[nodiscard]] Traffic traffic() const {
+    return {counters_->exchanged, counters_->summed, counters_->broadcast};
+  }
+
   // The others may be waiting for messages that will not come, and would take later ones for them.
   void abandon() { is_abandoned_ = true; }
 
  private:
+  struct Counters {
+    std::atomic<int64_t> exchanged;
+    std::atomic<int64_t> summed;
+    std::atomic<int64_t> broadcast;
+  };
+
+  [[nodiscard]] Work start_uncounted_sum(const at::Tensor& values) const;
+
+  std::shared_ptr<Counters> counters_ = std::make_shared<Counters>();
   c10::intrusive_ptr<c10d::Store> store_;
   at::Device device_;
   std::chrono::milliseconds timeout_;

@@ -44,6 +44,15 @@ void DataParallel::average_gradients(const std::vector<Tensor>& parameters,
 
 void DataParallel::backward(const Tensor& loss, const std::vector<Tensor>& parameters,
                             std::optional<double> weight) const {
+  sum_gradients(loss, parameters, weight, /*all_are_used=*/false);
+}
+
+bool DataParallel::sends_from_host() const {
+  return group_.communicator() != nullptr && group_.communicator()->device().is_cpu();
+}
+
+void DataParallel::sum_gradients(const Tensor& loss, const std::vector<Tensor>& parameters,
+                                 std::optional<double> weight, bool all_are_used) const {
   if (group_.communicator() == nullptr) {
     if (loss.defined()) {
       loss.backward();
@@ -64,6 +73,9 @@ void DataParallel::backward(const Tensor& loss, const std::vector<Tensor>& param
       sum.overlap_with_backward(loss);
     }
     sum.finish();
+    if (!all_are_used) {
+      sum.drop_unused();
+    }
   } catch (...) {
     group_.communicator()->abandon();
     throw;

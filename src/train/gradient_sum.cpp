@@ -155,9 +155,6 @@ void GradientSum::receive_oldest() {
 }
 
 void GradientSum::finish() {
-  if (parameters_.empty()) {
-    return;
-  }
   separate_gradients(parameters_);
   while (sent_ < buckets_.size()) {
     send_next();
@@ -165,16 +162,21 @@ void GradientSum::finish() {
       receive_oldest();
     }
   }
+  while (!in_flight_.empty()) {
+    receive_oldest();
+  }
+}
+
+void GradientSum::drop_unused() {
+  if (parameters_.empty()) {
+    return;
+  }
   // Only a process that lacks a gradient needs to wait for its device.
   const bool has_all = std::ranges::min(has_gradient_) == 1;
   const Tensor holders =
       has_all ? at::ones({std::ssize(parameters_)}, at::device(members_->device()).dtype(at::kInt))
               : at::tensor(has_gradient_, at::kInt).to(members_->device());
-  const Communicator::Work counting = members_->start_sum(holders);
-  while (!in_flight_.empty()) {
-    receive_oldest();
-  }
-  members_->wait(counting);
+  members_->wait(members_->start_sum(holders));
   const Tensor found = has_all ? Tensor() : holders.cpu();
   for (size_t i = 0; !has_all && i < parameters_.size(); ++i) {
     if (found.const_data_ptr<int>()[i] == 0) {

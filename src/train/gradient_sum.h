@@ -23,6 +23,9 @@ class GradientSum {
   // Sends the rest, and writes all sums into the gradients.
   void finish();
 
+  // Makes undefined again the gradients that no process had.
+  void drop_unused();
+
  private:
   struct InFlight {
     size_t bucket;

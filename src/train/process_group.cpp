@@ -65,6 +65,10 @@ ProcessGroup ProcessGroup::split(int64_t colour) const {
   return part;
 }
 
+Traffic ProcessGroup::traffic() const {
+  return communicator_ == nullptr ? Traffic() : communicator_->traffic();
+}
+
 Share ProcessGroup::share(int64_t total, int64_t member) const {
   TORCH_CHECK(total >= 0, "ProcessGroup: cannot share ", total, " rows");
   TORCH_CHECK(member >= 0 && member < size(), "ProcessGroup: rank ", member, " is not one of ",

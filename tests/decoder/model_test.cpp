@@ -144,6 +144,7 @@ TEST_P(Decoders, LoadAFolderAndClone) {
   EXPECT_TRUE(
       same(CausalLM(std::dynamic_pointer_cast<models::CausalLMImpl>(loaded->clone()))(tokens),
            saved(tokens)));
+  EXPECT_FALSE(saved->clone()->parameters()[0].is_alias_of(saved->model->embed_tokens->weight));
 
   file.tensors["lm_head.weight"] = at::zeros({24, 32});
   io::write_safetensors(folder.path() / "model.safetensors", file);

@@ -10,6 +10,7 @@
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 #include <torch/nn/modules.h>
 
+#include "offgrid/train/captured_step.h"
 #include "offgrid/train/recompute.h"
 
 #include "train/processes.h"
@@ -240,6 +241,49 @@ TEST_F(Gloo, MeetsAgainOnTheServerOfTorchrun) {
   c10::utils::set_env("TORCHELASTIC_USE_AGENT_STORE", "True");
   const auto restore = c10::make_scope_exit([] { unsetenv("TORCHELASTIC_USE_AGENT_STORE"); });
   meet_twice(agent.getPort());
+}
+
+// Rank 0 alone uses the second weight, and none the third.
+void replay_as_one_process(int64_t size, at::Device device, at::Device messages) {
+  const Tensor start = at::randn({3, 3, 3}, device);
+  const Tensor batches = at::randn({6, size, 2, 3}, device);
+  const auto loss = [](const Tensors& weights, const Tensor& rows, int64_t rank) {
+    const Tensor y = rows.mm(weights[0]).tanh();
+    return (rank == 0 ? y.mm(weights[1]) : y).square().mean();
+  };
+  const Branching alone(start);
+  for (const Tensor& batch : batches.unbind()) {
+    for (int64_t rank = 0; rank < size; ++rank) {
+      (loss(alone.parameters, batch[rank], rank) / 2).backward();
+    }
+    alone.descend();
+  }
+  on_ranks(size, messages, [&](const train::DataParallel& world) {
+    const Branching model(start);
+    const Tensor rows = at::empty({2, 3}, device);
+    train::CapturedStep step(
+        model.parameters, [&] { return loss(model.parameters, rows, world.rank()); }, world, 0.5);
+    for (const Tensor& batch : batches.unbind()) {
+      rows.copy_(batch[world.rank()]);
+      step();
+      EXPECT_FALSE(model.parameters[2].grad().defined());
+      model.descend();
+    }
+    EXPECT_TRUE(close(at::stack(model.parameters), at::stack(alone.parameters), 1e-5, 1e-5));
+  });
+}
+
+TEST_F(Gloo, SumsTheGradientsOfACapturedStep) { replay_as_one_process(3, at::kCPU, at::kCPU); }
+
+TEST_F(CudaNccl, ReplaysTheMessagesOfACapturedStep) {
+  replay_as_one_process(1, at::kCUDA, at::kCUDA);
+}
+
+TEST_F(CudaNccl, SendsAfterTheReplayOnGloo) {
+  require_gloo();
+  if (!IsSkipped()) {
+    replay_as_one_process(1, at::kCUDA, at::kCPU);
+  }
 }
 
 TEST_F(CudaNccl, AveragesGradientsInAWorldOfOne) {

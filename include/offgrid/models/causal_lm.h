@@ -1,5 +1,6 @@
 // A decoder-only language model, under the parameter names of Hugging Face's Llama. It takes token
-// ids.
+// ids. After train::split_sample every member passes the whole sequence, and gets its share of the
+// hidden states or logits, but all of the losses.
 #pragma once
 
 #include <cstdint>
@@ -62,7 +63,7 @@ class DecoderLayerImpl : public torch::nn::Cloneable<DecoderLayerImpl> {
 TORCH_MODULE(DecoderLayer);
 
 /// The model without its head.
-class DecoderImpl : public torch::nn::Cloneable<DecoderImpl> {
+class DecoderImpl : public torch::nn::Cloneable<DecoderImpl>, public train::Splittable {
  public:
   explicit DecoderImpl(DecoderConfig config_, at::TensorOptions tensor_options = {});
 
@@ -73,6 +74,7 @@ class DecoderImpl : public torch::nn::Cloneable<DecoderImpl> {
   [[nodiscard]] DecoderCache new_cache(int64_t batch, int64_t capacity) const;
 
   void reset() override;
+  void split(const train::Domain& domain) override { domain_ = domain; }
 
   DecoderConfig config;
   torch::nn::Embedding embed_tokens{nullptr};
@@ -81,10 +83,11 @@ class DecoderImpl : public torch::nn::Cloneable<DecoderImpl> {
 
  private:
   at::TensorOptions tensor_options_;
+  train::Domain domain_;
 };
 TORCH_MODULE(Decoder);
 
-class CausalLMImpl : public torch::nn::Cloneable<CausalLMImpl> {
+class CausalLMImpl : public torch::nn::Cloneable<CausalLMImpl>, public train::Splittable {
  public:
   /// With random weights, of this dtype and on this device.
   explicit CausalLMImpl(DecoderConfig config_, at::TensorOptions tensor_options = {});
@@ -106,6 +109,7 @@ class CausalLMImpl : public torch::nn::Cloneable<CausalLMImpl> {
   [[nodiscard]] at::Tensor head(const at::Tensor& hidden_states) const;
 
   void reset() override;
+  void split(const train::Domain& domain) override { domain_ = domain; }
 
   DecoderConfig config;
   Decoder model{nullptr};
@@ -115,6 +119,7 @@ class CausalLMImpl : public torch::nn::Cloneable<CausalLMImpl> {
   [[nodiscard]] const at::Tensor& head_weight() const;
 
   at::TensorOptions tensor_options_;
+  train::Domain domain_;
 };
 TORCH_MODULE(CausalLM);
 

@@ -42,7 +42,7 @@ struct FourCastNet3Config {
   bool checkpoint_blocks = false;
 };
 
-class FourCastNet3Impl : public torch::nn::Cloneable<FourCastNet3Impl> {
+class FourCastNet3Impl : public torch::nn::Cloneable<FourCastNet3Impl>, public train::Splittable {
  public:
   explicit FourCastNet3Impl(FourCastNet3Config config_ = {});
 
@@ -50,6 +50,7 @@ class FourCastNet3Impl : public torch::nn::Cloneable<FourCastNet3Impl> {
   /// time step later. The decoder stays in the weights' precision under autocast.
   at::Tensor forward(const at::Tensor& x);
   void reset() override;
+  void split(const train::Domain& domain) override;
 
   FourCastNet3Config config;
 
@@ -66,6 +67,7 @@ class FourCastNet3Impl : public torch::nn::Cloneable<FourCastNet3Impl> {
   at::Tensor decode(const at::Tensor& z, const at::Tensor& x);
 
   Channels channels_;
+  train::Domain domain_;
   nn::ResampleS2 upsample_{nullptr};
 };
 TORCH_MODULE(FourCastNet3);

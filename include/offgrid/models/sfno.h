@@ -29,16 +29,20 @@ struct SFNOConfig {
   bool big_skip = true;  ///< adds a linear map of the input to the result
 };
 
-class SFNOImpl : public torch::nn::Cloneable<SFNOImpl> {
+class SFNOImpl : public torch::nn::Cloneable<SFNOImpl>, public train::Splittable {
  public:
   explicit SFNOImpl(SFNOConfig config_ = {});
 
   /// [B, inp_chans, *inp_shape] to [B, out_chans, *inp_shape].
   at::Tensor forward(const at::Tensor& x);
   void reset() override;
+  void split(const train::Domain& domain) override;
 
   SFNOConfig config;
   at::Tensor pos_embed;
+
+ private:
+  train::Domain domain_;
 };
 TORCH_MODULE(SFNO);
 

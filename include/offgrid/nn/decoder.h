@@ -15,6 +15,7 @@
 #include <torch/nn/pimpl.h>
 
 #include "offgrid/ops/transformer.h"
+#include "offgrid/train/domain.h"
 
 namespace offgrid::nn {
 
@@ -105,17 +106,20 @@ struct CausalSelfAttentionOptions {
   TORCH_ARG(double, dropout) = 0;
   TORCH_ARG(WeightInit, init);
   /// Takes the place of exact attention, as ops::moba_attention may. There is then no window, mask,
-  /// dropout or cache.
+  /// dropout or cache. In a split sequence it gets all tokens, and some key heads with their
+  /// queries.
   TORCH_ARG(Attention, attention);
 };
 
-/// Where the tokens of a call stand. Any may be undefined.
+/// Where the tokens of a call stand. Any may be undefined. They describe the whole of a sequence
+/// that is split among processes.
 struct TokenPlaces {
   /// [B or 1, L]; by default the index within the document, plus the cached length. It only
   /// rotates.
   at::Tensor position_ids = {};
-  at::Tensor cu_seqlens = {};  ///< packed documents, for B = 1 and no cache
-  at::Tensor key_mask = {};    ///< [B, L], or with a cache [B, capacity]
+  at::Tensor cu_seqlens = {};                    ///< packed documents, for B = 1 and no cache
+  at::Tensor key_mask = {};                      ///< [B, L], or with a cache [B, capacity]
+  std::optional<int64_t> length = std::nullopt;  ///< L, which only a split sequence needs
 };
 
 /// One layer's part of a cache. The layer writes the new tokens, and its caller adds them to the
@@ -127,7 +131,8 @@ struct LayerCache {
 };
 
 /// Causal attention with rotary positions, and the projections q_proj, k_proj, v_proj and o_proj.
-class CausalSelfAttentionImpl : public torch::nn::Cloneable<CausalSelfAttentionImpl> {
+class CausalSelfAttentionImpl : public torch::nn::Cloneable<CausalSelfAttentionImpl>,
+                                public train::Splittable {
  public:
   explicit CausalSelfAttentionImpl(CausalSelfAttentionOptions options_);
 
@@ -136,6 +141,7 @@ class CausalSelfAttentionImpl : public torch::nn::Cloneable<CausalSelfAttentionI
                      const std::optional<LayerCache>& cache = std::nullopt);
 
   void reset() override;
+  void split(const train::Domain& domain) override { domain_ = domain; }
   void pretty_print(std::ostream& stream) const override;
 
   CausalSelfAttentionOptions options;
@@ -145,6 +151,9 @@ class CausalSelfAttentionImpl : public torch::nn::Cloneable<CausalSelfAttentionI
   torch::nn::Linear o_proj{nullptr};
   RMSNorm q_norm{nullptr};
   RMSNorm k_norm{nullptr};
+
+ private:
+  train::Domain domain_;
 };
 TORCH_MODULE(CausalSelfAttention);
 
@@ -164,13 +173,17 @@ struct NativeSparseAttentionOptions {
 
 /// ops::nsa_attention with rotary positions. The gates are the sigmoid of g_proj(x), read as
 /// [heads, 3].
-class NativeSparseAttentionImpl : public torch::nn::Cloneable<NativeSparseAttentionImpl> {
+class NativeSparseAttentionImpl : public torch::nn::Cloneable<NativeSparseAttentionImpl>,
+                                  public train::Splittable {
  public:
   explicit NativeSparseAttentionImpl(const NativeSparseAttentionOptions& options_ = {});
 
-  at::Tensor forward(const at::Tensor& hidden_states, const at::Tensor& cu_seqlens = {});
+  /// The last two are as in TokenPlaces.
+  at::Tensor forward(const at::Tensor& hidden_states, const at::Tensor& cu_seqlens = {},
+                     std::optional<int64_t> length = std::nullopt);
 
   void reset() override;
+  void split(const train::Domain& domain) override { domain_ = domain; }
   void pretty_print(std::ostream& stream) const override;
 
   NativeSparseAttentionOptions options;
@@ -181,7 +194,11 @@ class NativeSparseAttentionImpl : public torch::nn::Cloneable<NativeSparseAttent
   torch::nn::Linear o_proj{nullptr};
 
  protected:
-  FORWARD_HAS_DEFAULT_ARGS({1, torch::nn::AnyValue(at::Tensor())})
+  FORWARD_HAS_DEFAULT_ARGS({1, torch::nn::AnyValue(at::Tensor())},
+                           {2, torch::nn::AnyValue(std::optional<int64_t>())})
+
+ private:
+  train::Domain domain_;
 };
 TORCH_MODULE(NativeSparseAttention);
 

@@ -1,5 +1,6 @@
 // Losses, scores and inputs of ensemble weather models, with makani's definitions. Forecasts are
 // [B, E, C, nlat, nlon], observations [B, C, nlat, nlon], and results [B, C], in float32 or wider.
+// In a split `domain`, the inputs are this member's band of latitudes, and the results are whole.
 #pragma once
 
 #include <cstdint>
@@ -28,7 +29,8 @@ struct CRPSOptions {
 /// are shaped like the observations. A missing observation counts as 0, with its full weight.
 at::Tensor crps(const at::Tensor& forecasts, const at::Tensor& observations,
                 const ops::SphereGrid& grid, const CRPSOptions& options = {},
-                const std::optional<at::Tensor>& spatial_weights = std::nullopt);
+                const std::optional<at::Tensor>& spatial_weights = std::nullopt,
+                const train::Domain& domain = {});
 
 /// The plan that makani uses for spectral_crps on an "equiangular" or a "legendre-gauss" grid.
 ops::HarmonicPlan spectral_crps_plan(const ops::SphereGrid& grid,
@@ -37,7 +39,8 @@ ops::HarmonicPlan spectral_crps_plan(const ops::SphereGrid& grid,
 /// The sum of ops::pointwise_crps between the magnitudes of the coefficients, counting those with
 /// m > 0 twice, over (4 pi)^1.5. An observation with a missing cell has no spectrum, and gives 0.
 at::Tensor spectral_crps(const at::Tensor& forecasts, const at::Tensor& observations,
-                         const ops::HarmonicPlan& plan, const CRPSOptions& options = {});
+                         const ops::HarmonicPlan& plan, const CRPSOptions& options = {},
+                         const train::Domain& domain = {});
 
 struct EnsembleScores {
   at::Tensor rmse;    ///< of the members' mean
@@ -52,7 +55,8 @@ struct EnsembleScores {
 /// NaN.
 EnsembleScores ensemble_scores(const at::Tensor& forecasts, const at::Tensor& observations,
                                const ops::SphereGrid& grid,
-                               const std::optional<at::Tensor>& climatology = std::nullopt);
+                               const std::optional<at::Tensor>& climatology = std::nullopt,
+                               const train::Domain& domain = {});
 
 /// The cosine of the sun's angle from the zenith, negative at night: float64 [T, nlat, nlon], for
 /// Unix `seconds` [T], and `latitudes` and `longitudes` in degrees north and east.
@@ -83,7 +87,7 @@ struct DiffusionNoiseS2Options {
 /// Noise that is correlated in space and in time. Its variance at the poles is half that at the
 /// equator, as in makani. State: the buffers `coefficients`, and `position`, which holds the seed,
 /// the draws so far and the steps since a restart. So saving its weights saves the whole process.
-class DiffusionNoiseS2Impl : public ComplexModule<DiffusionNoiseS2Impl> {
+class DiffusionNoiseS2Impl : public ComplexModule<DiffusionNoiseS2Impl>, public train::Splittable {
  public:
   explicit DiffusionNoiseS2Impl(DiffusionNoiseS2Options options_);
 
@@ -95,6 +99,8 @@ class DiffusionNoiseS2Impl : public ComplexModule<DiffusionNoiseS2Impl> {
   /// The next step starts a new sequence, with further draws.
   void restart();
   void reset() override;
+  /// Each member keeps the whole state, so all need the same seed.
+  void split(const train::Domain& domain) override { domain_ = domain; }
 
   DiffusionNoiseS2Options options;
   at::Tensor coefficients;
@@ -102,6 +108,7 @@ class DiffusionNoiseS2Impl : public ComplexModule<DiffusionNoiseS2Impl> {
 
  private:
   ops::HarmonicPlan plan_;
+  train::Domain domain_;
   at::Tensor amplitudes_;  // float64 [C, L, 1], on the CPU
   at::Tensor memories_;    // likewise, [C, 1, 1]
 };

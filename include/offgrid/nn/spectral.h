@@ -59,22 +59,28 @@ struct SHTOptions {
   TORCH_ARG(bool, csphase) = true;
 };
 
-template <at::Tensor (*kTransform)(const at::Tensor&, const ops::HarmonicPlan&)>
-class HarmonicLayer : public torch::nn::Cloneable<HarmonicLayer<kTransform>> {
+template <at::Tensor (*kTransform)(const at::Tensor&, const ops::HarmonicPlan&,
+                                   const train::Domain&)>
+class HarmonicLayer : public torch::nn::Cloneable<HarmonicLayer<kTransform>>,
+                      public train::Splittable {
  public:
   explicit HarmonicLayer(const SHTOptions& options) : plan(options.plan()) {}
   HarmonicLayer(int64_t nlat, int64_t nlon) : HarmonicLayer(SHTOptions(nlat, nlon)) {}
 
-  at::Tensor forward(const at::Tensor& x) { return kTransform(x, plan); }
+  at::Tensor forward(const at::Tensor& x) { return kTransform(x, plan, domain_); }
   void reset() override {}
+  void split(const train::Domain& domain) override { domain_ = domain; }
 
   ops::HarmonicPlan plan;
+
+ private:
+  train::Domain domain_;
 };
 
-using RealSHTImpl = HarmonicLayer<ops::sht>;
-using InverseRealSHTImpl = HarmonicLayer<ops::inverse_sht>;
-using RealVectorSHTImpl = HarmonicLayer<ops::vector_sht>;
-using InverseRealVectorSHTImpl = HarmonicLayer<ops::inverse_vector_sht>;
+using RealSHTImpl = HarmonicLayer<sht>;
+using InverseRealSHTImpl = HarmonicLayer<inverse_sht>;
+using RealVectorSHTImpl = HarmonicLayer<vector_sht>;
+using InverseRealVectorSHTImpl = HarmonicLayer<inverse_vector_sht>;
 TORCH_MODULE(RealSHT);
 TORCH_MODULE(InverseRealSHT);
 TORCH_MODULE(RealVectorSHT);
@@ -102,13 +108,14 @@ struct SpectralConvS2Options {
 /// torch-harmonics' layer, which mixes the channels of each degree by a matrix of its own. L is the
 /// smaller of the two grids' defaults. State, both complex: `weight` [G, Cin / G, Cout / G, L], and
 /// `spectral_bias` [1, Cin, L, L].
-class SpectralConvS2Impl : public ComplexModule<SpectralConvS2Impl> {
+class SpectralConvS2Impl : public ComplexModule<SpectralConvS2Impl>, public train::Splittable {
  public:
   explicit SpectralConvS2Impl(SpectralConvS2Options options_);
 
   /// [B, Cin, *in_shape] to [B, Cout, *out_shape], in x's dtype. It computes in float32 or float64.
   at::Tensor forward(const at::Tensor& x);
   void reset() override;
+  void split(const train::Domain& domain) override { domain_ = domain; }
 
   SpectralConvS2Options options;
   at::Tensor weight;
@@ -116,6 +123,7 @@ class SpectralConvS2Impl : public ComplexModule<SpectralConvS2Impl> {
 
  private:
   std::pair<ops::HarmonicPlan, ops::HarmonicPlan> plans_;
+  train::Domain domain_;
 };
 TORCH_MODULE(SpectralConvS2);
 
@@ -148,16 +156,20 @@ struct SpectralConvOutput {
 };
 
 /// makani's form of that layer. State: the complex `weight`, and the real `bias` [1, Cout, 1, 1].
-class SpectralConvImpl : public ComplexModule<SpectralConvImpl> {
+class SpectralConvImpl : public ComplexModule<SpectralConvImpl>, public train::Splittable {
  public:
   explicit SpectralConvImpl(SpectralConvOptions options_);
 
   SpectralConvOutput forward(const at::Tensor& x);
   void reset() override;
+  void split(const train::Domain& domain) override { domain_ = domain; }
 
   SpectralConvOptions options;
   at::Tensor weight;
   at::Tensor bias;
+
+ private:
+  train::Domain domain_;
 };
 TORCH_MODULE(SpectralConv);
 

@@ -14,6 +14,7 @@
 #include <torch/nn/cloneable.h>
 #include <torch/nn/pimpl.h>
 
+#include "offgrid/nn/bands.h"
 #include "offgrid/ops/disco.h"
 #include "offgrid/ops/sphere.h"
 
@@ -53,10 +54,11 @@ using DiscreteContinuousConvTransposeS2Options = DiscreteContinuousConvS2Options
 
 /// What the two convolutions share.
 template <class Derived, bool kTransposes>
-class DiscoLayer : public torch::nn::Cloneable<Derived> {
+class DiscoLayer : public torch::nn::Cloneable<Derived>, public train::Splittable {
  public:
   void reset() override;
   void reset_parameters();
+  void split(const train::Domain& domain) override;
   void pretty_print(std::ostream& stream) const override;
 
   [[nodiscard]] const ops::DiscoPlan& plan() const { return plan_; }
@@ -72,6 +74,7 @@ class DiscoLayer : public torch::nn::Cloneable<Derived> {
   [[nodiscard]] at::Tensor convolve(const at::Tensor& x) const;
 
   ops::DiscoPlan plan_;
+  Band<ops::DiscoPlan> band_;
 };
 
 /// Convolves onto the same grid or a coarser one: nlon of the input is a multiple of the output's.
@@ -116,7 +119,7 @@ struct ResampleS2Options {
 };
 
 /// [..., nlat_in, nlon_in] -> [..., nlat_out, nlon_out], by ops::resample_s2.
-class ResampleS2Impl : public torch::nn::Cloneable<ResampleS2Impl> {
+class ResampleS2Impl : public torch::nn::Cloneable<ResampleS2Impl>, public train::Splittable {
  public:
   ResampleS2Impl(int64_t nlat_in, int64_t nlon_in, int64_t nlat_out, int64_t nlon_out)
       : ResampleS2Impl(ResampleS2Options(nlat_in, nlon_in, nlat_out, nlon_out)) {}
@@ -125,12 +128,14 @@ class ResampleS2Impl : public torch::nn::Cloneable<ResampleS2Impl> {
   at::Tensor forward(const at::Tensor& x);
 
   void reset() override {}
+  void split(const train::Domain& domain) override;
   void pretty_print(std::ostream& stream) const override;
 
   ResampleS2Options options;
 
  private:
   ops::ResamplePlan plan_;
+  Band<ops::ResamplePlan> band_;
 };
 TORCH_MODULE(ResampleS2);
 
@@ -144,7 +149,7 @@ struct QuadratureS2Options {
 };
 
 /// [..., nlat, nlon] -> [...], by ops::quadrature_s2.
-class QuadratureS2Impl : public torch::nn::Cloneable<QuadratureS2Impl> {
+class QuadratureS2Impl : public torch::nn::Cloneable<QuadratureS2Impl>, public train::Splittable {
  public:
   QuadratureS2Impl(int64_t nlat, int64_t nlon)
       : QuadratureS2Impl(QuadratureS2Options(GridShape{nlat, nlon})) {}
@@ -153,12 +158,14 @@ class QuadratureS2Impl : public torch::nn::Cloneable<QuadratureS2Impl> {
   at::Tensor forward(const at::Tensor& x);
 
   void reset() override {}
+  void split(const train::Domain& domain) override { domain_ = domain; }
   void pretty_print(std::ostream& stream) const override;
 
   QuadratureS2Options options;
 
  private:
   ops::SphereGrid grid_;
+  train::Domain domain_;
 };
 TORCH_MODULE(QuadratureS2);
 

@@ -42,7 +42,8 @@ struct AttentionS2Options {
 /// State: `q_weights`, `k_weights`, `v_weights` and `proj_weights`, each [out, in, 1, 1]; `q_bias`
 /// and so on; and `q_norm_weights` and `k_norm_weights`.
 template <bool kIsLocal>
-class SphereAttentionLayer : public torch::nn::Cloneable<SphereAttentionLayer<kIsLocal>> {
+class SphereAttentionLayer : public torch::nn::Cloneable<SphereAttentionLayer<kIsLocal>>,
+                             public train::Splittable {
  public:
   explicit SphereAttentionLayer(AttentionS2Options options_);
 
@@ -51,6 +52,7 @@ class SphereAttentionLayer : public torch::nn::Cloneable<SphereAttentionLayer<kI
   at::Tensor forward(const at::Tensor& query, const at::Tensor& key = {},
                      const at::Tensor& value = {});
   void reset() override;
+  void split(const train::Domain& domain) override;
 
   AttentionS2Options options;
 
@@ -71,6 +73,7 @@ class SphereAttentionLayer : public torch::nn::Cloneable<SphereAttentionLayer<kI
 
   ops::SphereGrid grid_in_;
   std::optional<ops::NeighborhoodPlanS2> plan_;
+  Band<std::optional<ops::NeighborhoodPlanS2>> band_;
   Projection q_;
   Projection k_;
   Projection v_;

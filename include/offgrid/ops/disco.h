@@ -12,6 +12,7 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include <ATen/core/Tensor.h>
 
@@ -116,8 +117,12 @@ class DiscoPlan {
   /// A copy, as disco_psi returns it.
   [[nodiscard]] Psi psi() const;
 
-  /// For the library's own use.
+  /// The rest is for the library's own use.
   [[nodiscard]] const std::shared_ptr<const sphere::Filters>& filters() const { return filters_; }
+  /// For each row of the result, the input's rows that it depends on.
+  [[nodiscard]] std::vector<Rows> rows_read(bool transposes) const;
+  /// The plan with the entries between these rows. Equal calls share one.
+  [[nodiscard]] DiscoPlan cropped(Rows fine, Rows coarse) const;
 
  private:
   explicit DiscoPlan(std::shared_ptr<const sphere::Filters> filters)

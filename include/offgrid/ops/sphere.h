@@ -46,6 +46,14 @@ class Latitudes {
   std::vector<double> weights_;
 };
 
+/// The rows of a grid from `begin` up to `end`.
+struct Rows {
+  int64_t begin = 0;
+  int64_t end = 0;
+
+  [[nodiscard]] int64_t size() const { return end - begin; }
+};
+
 /// Immutable, cheap to copy, safe to share between threads, and good for any device.
 class SphereGrid {
  public:
@@ -76,17 +84,28 @@ class SphereGrid {
 /// The integral over the sphere, or with `normalize` the mean: [..., nlat, nlon] -> [...].
 at::Tensor quadrature_s2(const at::Tensor& x, const SphereGrid& grid, bool normalize = false);
 
+/// The part of that which some rows give, for x [..., rows.size(), nlon], in float32 or wider.
+at::Tensor quadrature_of_rows(const at::Tensor& x, const SphereGrid& grid, Rows rows,
+                              bool normalize = false);
+
 /// Where each cell of one grid lies among those of another. Shared as a SphereGrid is.
 class ResamplePlan {
  public:
   ResamplePlan(const SphereGrid& from, const SphereGrid& to);
 
-  /// For the library's own use.
+  /// The rest is for the library's own use.
   [[nodiscard]] const std::shared_ptr<const sphere::Resampling>& resampling() const {
     return resampling_;
   }
+  /// For each row of the result, the input's rows that it depends on.
+  [[nodiscard]] std::vector<Rows> rows_read() const;
+  /// The plan between these rows. `from` must hold all that `to` depends on.
+  [[nodiscard]] ResamplePlan cropped(Rows from, Rows to) const;
 
  private:
+  explicit ResamplePlan(std::shared_ptr<const sphere::Resampling> resampling)
+      : resampling_(std::move(resampling)) {}
+
   std::shared_ptr<const sphere::Resampling> resampling_;
 };
 

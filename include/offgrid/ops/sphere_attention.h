@@ -3,6 +3,8 @@
 
 #include <memory>
 #include <optional>
+#include <utility>
+#include <vector>
 
 #include "offgrid/ops/sphere.h"
 
@@ -21,10 +23,17 @@ class NeighborhoodPlanS2 {
   NeighborhoodPlanS2(const SphereGrid& from, const SphereGrid& to,
                      std::optional<double> theta_cutoff = std::nullopt);
 
-  /// For the library's own use.
+  /// The rest is for the library's own use.
   [[nodiscard]] const sphere::Neighborhoods& neighborhoods() const { return *neighborhoods_; }
+  /// For each row of the queries, the keys' rows that it sees.
+  [[nodiscard]] std::vector<Rows> rows_read() const;
+  /// The plan between these rows. `from` must hold all that `to` sees.
+  [[nodiscard]] NeighborhoodPlanS2 cropped(Rows from, Rows to) const;
 
  private:
+  explicit NeighborhoodPlanS2(std::shared_ptr<const sphere::Neighborhoods> neighborhoods)
+      : neighborhoods_(std::move(neighborhoods)) {}
+
   std::shared_ptr<const sphere::Neighborhoods> neighborhoods_;
 };
 

@@ -8,6 +8,7 @@
 #include <ATen/core/Tensor.h>
 
 #include "offgrid/train/captured_call.h"
+#include "offgrid/train/data_parallel.h"
 
 namespace offgrid::train {
 
@@ -25,11 +26,22 @@ class CapturedStep {
  public:
   CapturedStep(std::vector<at::Tensor> parameters, std::function<at::Tensor()> loss);
 
+  /// With world.backward(loss, parameters, weight). On NCCL the graph holds the messages too, so
+  /// all processes must make their steps, and call each for the first time, together. `world` must
+  /// outlive this.
+  CapturedStep(std::vector<at::Tensor> parameters, std::function<at::Tensor()> loss,
+               const DataParallel& world, std::optional<double> weight = std::nullopt);
+
   at::Tensor operator()();
 
  private:
+  void backward(const at::Tensor& loss);
+
   std::vector<at::Tensor> parameters_;
   std::function<at::Tensor()> loss_;
+  const DataParallel* world_ = nullptr;
+  std::optional<double> weight_;
+  std::optional<std::vector<at::Tensor>> used_;  // the parameters that any process reached at first
   std::optional<CapturedCall> call_;  // made at the first step, since the model may yet move
   at::Tensor result_;
   std::vector<at::Tensor> gradients_;

@@ -56,6 +56,14 @@ class DataParallel {
   [[nodiscard]] at::Tensor sum(const at::Tensor& values) const;
 
  private:
+  friend class CapturedStep;
+
+  // With `all_are_used`, each parameter gets a gradient in some process, so that none waits for its
+  // device to learn that.
+  void sum_gradients(const at::Tensor& loss, const std::vector<at::Tensor>& parameters,
+                     std::optional<double> weight, bool all_are_used) const;
+  [[nodiscard]] bool sends_from_host() const;
+
   ProcessGroup group_;
 };
 

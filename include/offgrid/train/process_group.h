@@ -34,6 +34,13 @@ struct Share {
   [[nodiscard]] int64_t size() const { return end - begin; }
 };
 
+/// The bytes of the tensors that a process has handed to collectives.
+struct Traffic {
+  int64_t exchanged = 0;  ///< for other members, in all but the next two
+  int64_t summed = 0;     ///< in all-reduces, for which a ring of n sends 2 (n - 1) / n times these
+  int64_t broadcast = 0;  ///< as their source
+};
+
 /// Copies are cheap, and stand for the same group. Its members must make the same calls on it in
 /// the same order. If one dies or does not arrive within `timeout`, a call on the CPU throws
 /// `c10::Error`; on a GPU, NCCL's watchdog ends the process.
@@ -55,6 +62,10 @@ class ProcessGroup {
   /// have one more than the rest.
   [[nodiscard]] Share share(int64_t total, int64_t member) const;
   [[nodiscard]] Share share(int64_t total) const { return share(total, rank()); }
+
+  /// So far, in this group and all that it was split from or into, DataParallel's among them. The
+  /// checks of agreement and the replays of a CUDA graph do not count.
+  [[nodiscard]] Traffic traffic() const;
 
   /// For the library's own use. Null for a process that is alone.
   [[nodiscard]] const std::shared_ptr<Communicator>& communicator() const { return communicator_; }

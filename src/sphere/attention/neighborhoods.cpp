@@ -57,6 +57,18 @@ Neighborhoods::Neighborhoods(const Grid& from, const Grid& to, std::optional<dou
   }
 }
 
+Neighborhoods::Neighborhoods(const Neighborhoods& whole, ops::Rows key_rows, ops::Rows query_rows)
+    : keys{key_rows.size(), whole.keys.columns},
+      queries{query_rows.size(), whole.queries.columns},
+      by_query_row(whole.by_query_row.begin() + query_rows.begin,
+                   whole.by_query_row.begin() + query_rows.end) {
+  for (std::vector<Arc>& arcs : by_query_row) {
+    for (Arc& arc : arcs) {
+      arc.row -= static_cast<int>(key_rows.begin);
+    }
+  }
+}
+
 std::vector<std::vector<Arc>> Neighborhoods::arcs_by_row(bool by_key) const {
   if (!by_key) {
     return by_query_row;
@@ -86,7 +98,24 @@ ArcLists Neighborhoods::lists(bool by_key, int64_t heads, at::Device device) con
 
 }  // namespace offgrid::sphere
 
-offgrid::ops::NeighborhoodPlanS2::NeighborhoodPlanS2(const SphereGrid& from, const SphereGrid& to,
-                                                     std::optional<double> theta_cutoff)
+namespace offgrid::ops {
+
+NeighborhoodPlanS2::NeighborhoodPlanS2(const SphereGrid& from, const SphereGrid& to,
+                                       std::optional<double> theta_cutoff)
     : neighborhoods_(
           std::make_shared<const sphere::Neighborhoods>(from.grid(), to.grid(), theta_cutoff)) {}
+
+std::vector<Rows> NeighborhoodPlanS2::rows_read() const {
+  std::vector<Rows> reads;
+  for (const std::vector<sphere::Arc>& arcs : neighborhoods_->by_query_row) {
+    reads.push_back(arcs.empty() ? Rows() : Rows{arcs.front().row, arcs.back().row + 1});
+  }
+  return reads;
+}
+
+NeighborhoodPlanS2 NeighborhoodPlanS2::cropped(Rows from, Rows to) const {
+  return NeighborhoodPlanS2(
+      std::make_shared<const sphere::Neighborhoods>(*neighborhoods_, from, to));
+}
+
+}  // namespace offgrid::ops

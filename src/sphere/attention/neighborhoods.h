@@ -13,6 +13,7 @@ namespace offgrid::sphere {
 
 struct Neighborhoods {
   Neighborhoods(const Grid& from, const Grid& to, std::optional<double> theta_cutoff);
+  Neighborhoods(const Neighborhoods& whole, ops::Rows key_rows, ops::Rows query_rows);
 
   // These two are of each query, or of each key.
   [[nodiscard]] std::vector<std::vector<Arc>> arcs_by_row(bool by_key) const;
