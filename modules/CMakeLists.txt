@@ -11,9 +11,10 @@ offgrid_modules(graph
   graph/atomistic.cpp graph/edge_conv.cpp graph/gat_conv.cpp graph/gcn_conv.cpp
   graph/gin_conv.cpp graph/graph_attention.cpp graph/interaction.cpp graph/linear.cpp
   graph/parts.cpp graph/sage_conv.cpp)
-offgrid_modules(core common/module_tree.cpp)
+offgrid_modules(core common/module_tree.cpp common/shared_statistics.cpp)
 offgrid_modules(points
-  points/grouping.cpp points/layers.cpp points/pointnet2.cpp points/pointnext.cpp)
+  points/batch_norm.cpp points/grouping.cpp points/layers.cpp points/pointnet2.cpp
+  points/pointnext.cpp)
 offgrid_modules(scatter scatter/pooling.cpp)
 offgrid_modules(sphere sphere/ensemble.cpp sphere/layers.cpp sphere/spectral.cpp)
 offgrid_modules(voxels voxels/convolution.cpp voxels/serialized.cpp)

@@ -4,6 +4,7 @@
 // IWYU pragma: begin_exports
 #include "offgrid/nn/atomistic.h"
 #include "offgrid/nn/attention.h"
+#include "offgrid/nn/batch_norm.h"
 #include "offgrid/nn/decoder.h"
 #include "offgrid/nn/edge_conv.h"
 #include "offgrid/nn/ensemble.h"
@@ -17,6 +18,7 @@
 #include "offgrid/nn/points.h"
 #include "offgrid/nn/scatter.h"
 #include "offgrid/nn/serialized.h"
+#include "offgrid/nn/shared_statistics.h"
 #include "offgrid/nn/sparse_conv.h"
 #include "offgrid/nn/spectral.h"
 #include "offgrid/nn/sphere.h"

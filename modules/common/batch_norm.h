@@ -9,7 +9,7 @@ namespace offgrid::nn {
 
 // Gives `layer` the state of a torch::nn::BatchNorm. Call count_batch once it has run.
 template <class Norm>
-void use_norm(ops::MlpLayer& layer, const Norm& norm) {
+void use_norm(ops::MlpLayer& layer, const Norm& norm, const ops::ProcessSum& process_sum) {
   using Statistics = ops::MlpLayer::Statistics;
   layer.gamma = norm.weight;
   layer.beta = norm.bias;
@@ -18,6 +18,10 @@ void use_norm(ops::MlpLayer& layer, const Norm& norm) {
   layer.running_mean = norm.running_mean;
   layer.running_var = norm.running_var;
   layer.eps = norm.options.eps();
+  // One process may evaluate alone, even if the layer has no running statistics.
+  if (norm.is_training()) {
+    layer.process_sum = process_sum;
+  }
   if (const at::Tensor& count = norm.num_batches_tracked; norm.is_training() && count.defined()) {
     const std::optional<double> momentum = norm.options.momentum();
     layer.momentum = momentum.has_value() ? *momentum : 1 / (count.item<double>() + 1);

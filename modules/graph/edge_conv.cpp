@@ -11,6 +11,7 @@
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/container/sequential.h>
 
+#include "offgrid/nn/batch_norm.h"
 #include "offgrid/ops/scatter.h"
 
 #include "common/batch_norm.h"
@@ -40,7 +41,12 @@ bool never_falls(torch::nn::Module& module) {
 struct MonotoneNetwork {
   torch::nn::LinearImpl* linear = nullptr;
   torch::nn::BatchNorm1dImpl* norm = nullptr;
+  SyncBatchNormImpl* sync_norm = nullptr;  // in place of `norm`
   torch::nn::AnyModule* activation = nullptr;
+
+  [[nodiscard]] bool is_shared() const {
+    return sync_norm != nullptr && sync_norm->process_sum && sync_norm->is_training();
+  }
 
   static std::optional<MonotoneNetwork> of(torch::nn::Module& module) {
     auto* const layers = exactly<torch::nn::SequentialImpl>(module);
@@ -51,7 +57,8 @@ struct MonotoneNetwork {
     MonotoneNetwork network{.linear = exactly<torch::nn::LinearImpl>(*(next++)->ptr())};
     if (next != layers->end()) {
       network.norm = exactly<torch::nn::BatchNorm1dImpl>(*next->ptr());
-      next += network.norm != nullptr ? 1 : 0;
+      network.sync_norm = exactly<SyncBatchNormImpl>(*next->ptr());
+      next += network.norm != nullptr || network.sync_norm != nullptr ? 1 : 0;
     }
     if (next != layers->end() && never_falls(*next->ptr())) {
       network.activation = &*next++;
@@ -61,11 +68,17 @@ struct MonotoneNetwork {
   }
 };
 
-// The mean and variance over the edges of own[i] + sent[j]. The two often nearly cancel, so this is
-// in float64.
-std::pair<Tensor, Tensor> edge_moments(const Tensor& own, const Tensor& sent,
-                                       const ops::GraphPlan& plan, const Tensor& in_degrees) {
-  const Tensor count = in_degrees.sum().clamp_min(1);  // a padded plan may have spare edges alone
+struct EdgeMoments {
+  Tensor mean;
+  Tensor variance;
+  Tensor edges;
+};
+
+// Those of own[i] + sent[j]. The two often nearly cancel, so this is in float64.
+EdgeMoments edge_moments(const Tensor& own, const Tensor& sent, const ops::GraphPlan& plan,
+                         const Tensor& in_degrees) {
+  const Tensor edges = in_degrees.sum(at::kDouble);
+  const Tensor count = edges.clamp_min(1);  // a padded plan may have spare edges alone
   const Tensor in_shares = in_degrees.to(at::kDouble) / count;
   const Tensor out_shares = plan.by_source().indptr().diff().to(at::kDouble) / count;
   // A node without edges has no say, whatever it holds.
@@ -78,24 +91,37 @@ std::pair<Tensor, Tensor> edge_moments(const Tensor& own, const Tensor& sent,
   const auto [q, sent_mean] = centred(sent, out_shares);
   const Tensor variance = in_shares.matmul(p * (p + 2 * ops::gather_reduce(q, plan, {}, "mean"))) +
                           out_shares.matmul(q.square());
-  return {own_mean + sent_mean, variance.clamp_min(0)};
+  return {own_mean + sent_mean, variance.clamp_min(0), edges};
 }
 
-Tensor normalised_max(const torch::nn::BatchNorm1dImpl& norm, const Tensor& own, const Tensor& sent,
-                      const ops::GraphPlan& plan, const Tensor& degrees) {
+EdgeMoments over_processes(const EdgeMoments& own, const ops::ProcessSum& process_sum) {
+  const Tensor totals = process_sum(
+      own.edges * at::stack({at::ones_like(own.mean), own.mean, own.variance + own.mean.square()}));
+  const Tensor edges = totals.detach()[0][0];
+  const Tensor averages = totals / edges.clamp_min(1);
+  return {averages[1], (averages[2] - averages[1].square()).clamp_min(0), edges};
+}
+
+template <class Norm>
+Tensor normalised_max(const Norm& norm, const ops::ProcessSum& process_sum, const Tensor& own,
+                      const Tensor& sent, const ops::GraphPlan& plan, const Tensor& degrees) {
   TORCH_CHECK(norm.options.num_features() == own.size(1), kEdgeConv, ": BatchNorm1d has ",
               norm.options.num_features(), " features, but the Linear before it gives ",
               own.size(1));
   ops::MlpLayer state;
-  use_norm(state, norm);
+  use_norm(state, norm, process_sum);
   Tensor mean = state.running_mean;
   Tensor variance = state.running_var;
   if (state.statistics == ops::MlpLayer::Statistics::kBatch) {
-    TORCH_CHECK(plan.num_edges() > 1, kEdgeConv, ": BatchNorm1d needs more than one edge to train");
-    std::tie(mean, variance) = edge_moments(own, sent, plan, degrees);
+    EdgeMoments moments = edge_moments(own, sent, plan, degrees);
+    moments = state.process_sum ? over_processes(moments, state.process_sum) : moments;
+    const Tensor& count = moments.edges;
+    TORCH_CHECK(plan.num_edges() > 1 || (state.process_sum && count.item<double>() != 1), kEdgeConv,
+                ": BatchNorm1d needs more than one edge to train");
+    mean = moments.mean;
+    variance = moments.variance;
     if (norm.is_training() && norm.running_mean.defined()) {
       const at::NoGradGuard no_gradient;
-      const Tensor count = degrees.sum().to(at::kDouble);
       // As libtorch's own update, this leaves the buffers' version alone.
       const auto update = [&](const Tensor& running, const Tensor& value) {
         running.variable_data().lerp_(
@@ -132,8 +158,14 @@ Tensor largest_message(const MonotoneNetwork& network, const Tensor& x, const Te
   const Tensor own = at::linear(wide(targets), blocks[0] - blocks[1], wide(network.linear->bias));
   const Tensor sent = at::linear(wide(x), blocks[1]);
   const Tensor degrees = plan.by_target().indptr().diff();
-  Tensor y = network.norm != nullptr ? normalised_max(*network.norm, own, sent, plan, degrees)
-                                     : own + ops::gather_reduce(sent, plan, {}, "max");
+  Tensor y;
+  if (const SyncBatchNormImpl* norm = network.sync_norm; norm != nullptr) {
+    y = normalised_max(*norm, norm->process_sum, own, sent, plan, degrees);
+  } else if (network.norm != nullptr) {
+    y = normalised_max(*network.norm, {}, own, sent, plan, degrees);
+  } else {
+    y = own + ops::gather_reduce(sent, plan, {}, "max");
+  }
   y = network.activation != nullptr ? network.activation->forward(y) : y;
   return at::where(degrees.unsqueeze(1) > 0, y, 0).to(dtype);
 }
@@ -157,8 +189,9 @@ void EdgeConvImpl::reset() {
 Tensor EdgeConvImpl::forward(const Tensor& x, const ops::Edges& edges, const Tensor& x_dst) {
   TORCH_CHECK(x.dim() == 2, kEdgeConv, ": x must be [nodes, channels], but has shape ", x.sizes());
   const detail::LayerInputs in(kEdgeConv, {x, edges, {}, x_dst}, {x.size(1), x.size(1)}, nullptr);
+  // A process without edges must send what the others do.
   if (const auto network = MonotoneNetwork::of(*nn.module());
-      network.has_value() && aggr == "max" && in.plan.num_edges() > 0) {
+      network.has_value() && aggr == "max" && (in.plan.num_edges() > 0 || network->is_shared())) {
     return largest_message(*network, x, in.targets, in.plan);
   }
   const Tensor centres = ops::gather_groups(in.targets, in.plan.by_target(), 0);

@@ -90,7 +90,7 @@ Tensor SharedMlpImpl::with_layers(c10::function_ref<Tensor(MlpLayers)> run) {
       layer.activation = options.activations()[i];
     }
     if (!norms.empty()) {
-      use_norm(layer, *norms[i]);
+      use_norm(layer, *norms[i], process_sum);
     }
   }
   Tensor result = run(layers);

@@ -149,8 +149,9 @@ void SparseBatchNormImpl::_check_input_dim(const Tensor& input) {
 Tensor SparseBatchNormImpl::normalize(const Tensor& features) {
   _check_input_dim(features);
   ops::MlpLayer layer{.activation = activation};
-  use_norm(layer, *this);
-  TORCH_CHECK(features.size(0) != 1 || layer.statistics != ops::MlpLayer::Statistics::kBatch,
+  use_norm(layer, *this, process_sum);
+  TORCH_CHECK(features.size(0) != 1 || layer.process_sum ||
+                  layer.statistics != ops::MlpLayer::Statistics::kBatch,
               "SparseBatchNorm: training needs more than one site, for a variance");
   Tensor result = ops::apply_mlp(features, layer);
   count_batch(*this);

@@ -6,10 +6,12 @@ offgrid_family(points
     layout.cpp
     mlp/composed.cpp
     mlp/dense_layers.cpp
+    mlp/exchange.cpp
     mlp/fused.cpp
     mlp/layers.cpp
     mlp/ops.cpp
     mlp/passes.cpp
+    mlp/plain_norm.cpp
     mlp/schemas.cpp
     neighbours.cpp
     sampling.cpp

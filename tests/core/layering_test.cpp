@@ -69,6 +69,7 @@ Prefixes allowed_in(const std::string& file) {
       {"examples/deploy/", {"offgrid/"}},
       {"src/io/", {"io/", "offgrid/io/"}},
       {"include/offgrid/", {"offgrid/ops/", "offgrid/nn/", "offgrid/runtime.h"}},
+      {"include/offgrid/nn/shared_statistics.h", {"offgrid/nn/", "offgrid/train/collectives.h"}},
       {"include/offgrid/io/", {"offgrid/io/"}},
       {"include/offgrid/ops/",
        {"offgrid/ops/attention.h", "offgrid/ops/graph.h", "offgrid/ops/groups.h",

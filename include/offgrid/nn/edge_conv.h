@@ -12,8 +12,8 @@ namespace offgrid::nn {
 /// if there are none (Wang et al., 2019). State: `nn.*`.
 ///
 /// With "max", it works on rows of nodes alone if `nn` is a Sequential of a Linear, optionally a
-/// BatchNorm1d, and optionally a ReLU, LeakyReLU, Tanh or Sigmoid. Any other `nn` gets a row for
-/// each edge, and with a padded plan the call then waits for the device.
+/// BatchNorm1d or a SyncBatchNorm, and optionally a ReLU, LeakyReLU, Tanh or Sigmoid. Any other
+/// `nn` gets a row for each edge, and with a padded plan the call then waits for the device.
 ///
 ///     EdgeConv conv(Sequential(Linear(2 * 3, 64), BatchNorm1d(64), LeakyReLU()));
 ///     at::Tensor y = conv(xyz, ops::knn_graph(xyz, 20));

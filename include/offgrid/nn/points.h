@@ -20,6 +20,7 @@
 #include <torch/nn/modules/conv.h>
 #include <torch/nn/pimpl.h>
 
+#include "offgrid/nn/batch_norm.h"
 #include "offgrid/nn/list_of.h"
 #include "offgrid/ops/point_mlp.h"
 
@@ -111,7 +112,7 @@ struct SharedMlpOptions {
 
 /// Layers of a 1x1 convolution, BatchNorm and an activation. Layer k is the submodules `3k` and
 /// `3k+1`, or `2k` without BatchNorm. They only hold state: their own `forward` is not called.
-class SharedMlpImpl : public torch::nn::Cloneable<SharedMlpImpl> {
+class SharedMlpImpl : public torch::nn::Cloneable<SharedMlpImpl>, public SharesStatistics {
  public:
   explicit SharedMlpImpl(SharedMlpOptions options_);
 

@@ -15,6 +15,7 @@
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/pimpl.h>
 
+#include "offgrid/nn/batch_norm.h"
 #include "offgrid/ops/point_mlp.h"
 #include "offgrid/ops/sparse_conv.h"
 
@@ -119,7 +120,8 @@ TORCH_MODULE(SparseMaxPool);
 /// torch::nn::BatchNorm1d, with its state, fused with an activation. From a number of channels it
 /// takes the eps of 1e-3 and the momentum of 0.01 that voxel networks use.
 class SparseBatchNormImpl
-    : public torch::nn::NormImplBase<1, SparseBatchNormImpl, torch::nn::BatchNormOptions> {
+    : public torch::nn::NormImplBase<1, SparseBatchNormImpl, torch::nn::BatchNormOptions>,
+      public SharesStatistics {
  public:
   explicit SparseBatchNormImpl(int64_t channels,
                                ops::Activation activation_ = ops::Activation::none())

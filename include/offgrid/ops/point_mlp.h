@@ -11,6 +11,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 
 #include <ATen/core/Tensor.h>
@@ -25,6 +26,9 @@ struct Activation {
 
   double negative_slope = 0;
 };
+
+/// The differentiable sum of a tensor over several processes, such as train::all_reduce gives.
+using ProcessSum = std::function<at::Tensor(const at::Tensor&)>;
 
 /// y = activation(gamma * normalise(weight x) + beta).
 struct MlpLayer {
@@ -45,6 +49,9 @@ struct MlpLayer {
   double eps = 1e-5;
   at::Tensor num_batches_tracked;  ///< one int64, optional; kBatch adds 1 to it
   Activation activation = Activation::relu();
+  /// If given, kBatch covers the rows of all processes. Each must make the same call, even on no
+  /// rows, and run its backward pass. One with fewer than two rows waits for its device.
+  ProcessSum process_sum;
 };
 
 using MlpLayers = c10::ArrayRef<MlpLayer>;

@@ -8,6 +8,8 @@
 
 namespace offgrid::points::mlp {
 
+class Exchange;
+
 struct Layer {
   int in;
   int out;
@@ -24,6 +26,7 @@ struct Layer {
   void* variance;
   int64_t* batches;       // optional: counts the updates
   void* weight_gradient;  // backward only
+  Exchange* exchange;     // on the host; null unless the batch spans several processes
 };
 
 // Two sums over rows: of z and its square going forward, and of dy and dy (z -
@@ -37,6 +40,33 @@ struct alignas(16) Moments {
     second += more.second;
   }
 };
+
+// Adds a layer's sums over the processes, in the order of the current stream. A message has the
+// Moments of each channel and then {rows, 0}, so that no host needs to learn the total of the rows.
+class Exchange {
+ public:
+  // Room for this process's message, which a kernel fills through post_sums.
+  virtual Moments* message() = 0;
+  // The sum of all processes' messages.
+  virtual const Moments* totals() = 0;
+
+ protected:
+  ~Exchange() = default;
+};
+
+OFFGRID_KERNEL_FN void post_sums(const Layer& layer, Moments* message, int channel, Moments sums,
+                                 int64_t rows) {
+  if (channel < layer.out) {
+    message[channel] = sums;
+  }
+  if (channel == 0) {
+    message[layer.out] = {static_cast<double>(rows), 0};
+  }
+}
+
+OFFGRID_KERNEL_FN int64_t total_rows(const Layer& layer, const Moments* totals) {
+  return static_cast<int64_t>(totals[layer.out].first);
+}
 
 // From the moments of `rows` values less `pivot` to those of the values.
 OFFGRID_KERNEL_FN Moments moments_around(double pivot, int rows, Moments gaps) {

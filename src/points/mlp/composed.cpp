@@ -94,13 +94,13 @@ Tensor first_preactivations(const Problem& problem) {
 
 }  // namespace
 
-Tensor run_composed(const Problem& problem) {
+Tensor run_composed(const Problem& problem, decltype(&run_dense_layers) run_layers) {
   std::vector<ops::MlpLayer> layers = problem.layers;
   layers.front().weight = Tensor();
   const Tensor z = first_preactivations(problem);
   const Tensor x =
       problem.pool == Pool::kNone ? z : z.unflatten_symint(0, problem.source.sym_sizes());
-  return problem.as_result(run_dense_layers(problem.op, x, layers, problem.pool)).contiguous();
+  return problem.as_result(run_layers(problem.op, x, layers, problem.pool)).contiguous();
 }
 
 }  // namespace offgrid::points::mlp

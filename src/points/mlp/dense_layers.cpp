@@ -1,5 +1,6 @@
 // Layers on stored rows. On CUDA they are a single autograd node with kernels of our own, since the
-// small layers at the end of a network otherwise spend their time on the host.
+// small layers at the end of a network otherwise spend their time on the host. Layers that share
+// their statistics among processes are that node on any device, for the reason in exchange.h.
 #include <algorithm>
 #include <array>
 #include <tuple>
@@ -7,12 +8,13 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/batch_norm.h>
-#include <ATen/ops/leaky_relu.h>
 #include <ATen/ops/linear.h>
 
 #include "core/launch.h"
 #include "core/op.h"
 #include "core/saved.h"
+#include "points/mlp/exchange.h"
+#include "points/mlp/plain_norm.h"
 #include "points/mlp/problem.h"
 
 namespace offgrid::points::mlp {
@@ -23,21 +25,16 @@ using core::AutogradContext;
 using core::variable_list;
 using ops::MlpLayer;
 
-Tensor activated(const Tensor& y, const MlpLayer& layer) {
-  const double slope = layer.activation.negative_slope;
-  if (slope == 0 || slope == 1) {
-    return slope == 0 ? y.relu() : y;
-  }
-  return at::leaky_relu(y, slope);
-}
-
-Tensor layer_in_plain_ops(const Tensor& x, const MlpLayer& layer) {
+Tensor layer_in_plain_ops(std::string_view op, const Tensor& x, const MlpLayer& layer) {
   const Tensor z = layer.weight.defined() ? at::linear(x, layer.weight.flatten(1)) : x;
   // Without Python, batch_norm and relu take no Meta tensors. Neither changes a shape.
   if (layer.statistics == MlpLayer::Statistics::kNone || z.is_meta()) {
     const Tensor scaled = layer.gamma.defined() ? z * layer.gamma : z;
     const Tensor shifted = layer.beta.defined() ? scaled + layer.beta : scaled;
     return z.is_meta() ? shifted : activated(shifted, layer);
+  }
+  if (is_shared(layer)) {
+    return plain_output(z, plain_norms(op, z, layer), layer);
   }
   const bool uses_batch = layer.statistics == MlpLayer::Statistics::kBatch;
   if (uses_batch && layer.num_batches_tracked.defined()) {
@@ -63,15 +60,6 @@ Tensor pooled(const Tensor& y, Pool pool) {
   return pool == Pool::kMax ? std::get<0>(y.max(-2)) : y.mean(-2);
 }
 
-Tensor in_plain_ops(const Tensor& x, ops::MlpLayers layers, Pool pool) {
-  Tensor rows = x.flatten(0, -2);
-  for (const MlpLayer& layer : layers) {
-    rows = layer_in_plain_ops(rows, layer);
-  }
-  return pooled(x.dim() == 2 ? rows : rows.unflatten_symint(0, x.sym_sizes().slice(0, x.dim() - 1)),
-                pool);
-}
-
 // What a layer's backward pass reads, besides its parameters.
 struct Kept {
   Tensor input;
@@ -84,6 +72,7 @@ struct Chain {
   std::string_view op;
   Tensor x;
   std::vector<MlpLayer> layers;
+  bool has_kernels;
   bool takes_max;
   std::vector<Kept> kept;
 
@@ -105,7 +94,7 @@ struct Chain {
     return all;
   }
 
-  [[nodiscard]] ActivateParams describe(size_t i, const Tensor& out) const {
+  [[nodiscard]] ActivateParams describe(size_t i, const Tensor& out, Exchanges& exchanges) const {
     const Kept& own = kept[i];
     ActivateParams params{.layer = describe_layer(layers[i]),
                           .rows = own.z.size(0),
@@ -117,12 +106,14 @@ struct Chain {
                           .slots = own.winners.defined() ? static_cast<int>(x.size(-2)) : 0,
                           .winners = core::output_as<uint8_t>(own.winners)};
     params.layer.out = static_cast<int>(own.z.size(1));
+    exchanges.attach(layers[i], params.layer);
     return params;
   }
 
   Tensor run_forward(bool keeps) {
     const at::AutoDispatchBelowADInplaceOrView unrecorded;
     core::Launch launch(op, x.device());
+    Exchanges exchanges(x.device(), Direction::kForward);
     kept.resize(layers.size());
     Tensor y = x;
     for (size_t i = 0; i < layers.size(); ++i) {
@@ -131,22 +122,56 @@ struct Chain {
       own.input = y.flatten(0, -2);
       own.z = weight.defined() ? own.input.mm(weight.flatten(1).t()) : own.input.contiguous();
       const int64_t width = own.z.size(1);
-      own.norms = core::allocate({width, kNorms}, at::kFloat, x.device());
       core::Sizes sizes{own.z.size(0)};
       if (i + 1 == layers.size()) {
         sizes = core::Sizes(x.sym_sizes().slice(0, x.dim() - (takes_max ? 2 : 1)));
       }
       sizes.emplace_back(width);
-      y = core::allocate(sizes, own.z.scalar_type(), x.device());
-      if (takes_max && i + 1 == layers.size()) {
-        own.winners = core::allocate(sizes, at::kByte, x.device());
+      if (has_kernels) {
+        own.norms = core::allocate({width, kNorms}, at::kFloat, x.device());
+        y = core::allocate(sizes, own.z.scalar_type(), x.device());
+        if (takes_max && i + 1 == layers.size()) {
+          own.winners = core::allocate(sizes, at::kByte, x.device());
+        }
+        launch.on_cuda(describe(i, y, exchanges));
+      } else {
+        own.norms = plain_norms(op, own.z, layers[i]);
+        y = plain_output(own.z, own.norms, layers[i]).view_symint(sizes);
       }
-      launch.on_cuda(describe(i, y));
       if (!keeps) {
         own = {};
       }
     }
     return y;
+  }
+
+  [[nodiscard]] NormGradients norm_gradients(size_t i, const Tensor& gradient,
+                                             core::Launch& launch) const {
+    const Tensor& z = kept[i].z;
+    if (!has_kernels) {
+      return plain_gradients(z, kept[i].norms, layers[i], gradient);
+    }
+    NormGradients results{core::allocate(z.sym_sizes(), z.scalar_type(), x.device()),
+                          core::allocate({z.size(1)}, at::kFloat, x.device()),
+                          core::allocate({z.size(1)}, at::kFloat, x.device())};
+    Exchanges exchanges(x.device(), Direction::kBackward);
+    ActivateParams params = describe(i, results.of_z, exchanges);
+    params.gradient = core::input_data(gradient);
+    params.is_aligned = params.is_aligned && core::vector_aligned(gradient);
+    params.of_gamma = core::output_as<float>(results.of_gamma);
+    params.of_beta = core::output_as<float>(results.of_beta);
+    launch.on_cuda(params);
+    return results;
+  }
+
+  // Autocast is off in a backward pass, so this repeats its casts.
+  [[nodiscard]] Tensor run_again() const {
+    std::vector<MlpLayer> narrowed = layers;
+    for (size_t i = 0; i < layers.size(); ++i) {
+      narrowed[i].weight = cast(layers[i].weight, kept[i].z.scalar_type());
+    }
+    return run_plain_layers(op, cast(x, kept.front().z.scalar_type()), narrowed,
+                            takes_max ? Pool::kMax : Pool::kNone);
   }
 
   // In the order of operands().
@@ -158,19 +183,11 @@ struct Chain {
     for (size_t i = layers.size(); i-- > 0;) {
       const Tensor& z = kept[i].z;
       const Tensor& weight = layers[i].weight;
-      const Tensor dz = core::allocate(z.sym_sizes(), z.scalar_type(), x.device());
       // Autocast may have made the pre-activations narrower than their factors.
       const auto narrowed = [&](const Tensor& tensor) { return cast(tensor, z.scalar_type()); };
-      gradient = narrowed(gradient);
-      ActivateParams params = describe(i, dz);
-      params.gradient = core::input_data(gradient);
-      params.is_aligned = params.is_aligned && core::vector_aligned(gradient);
-      for (const auto& [place, sums] :
-           {std::pair(2, &params.of_gamma), std::pair(3, &params.of_beta)}) {
-        results[3 * i + place] = core::allocate({z.size(1)}, at::kFloat, x.device());
-        *sums = core::output_as<float>(results[3 * i + place]);
-      }
-      launch.on_cuda(params);
+      auto [dz, of_gamma, of_beta] = norm_gradients(i, narrowed(gradient), launch);
+      results[3 * i + 2] = std::move(of_gamma);
+      results[3 * i + 3] = std::move(of_beta);
       if (wants_gradient(weight)) {
         results[3 * i + 1] = dz.t().mm(narrowed(kept[i].input)).view(weight.sizes());
       }
@@ -205,9 +222,7 @@ struct DenseLayers : core::Function<DenseLayers> {
       *tensor = *next++;
     }
     const std::vector<Tensor*> operands = chain.operands();
-    const auto again = [&] {
-      return in_plain_ops(chain.x, chain.layers, chain.takes_max ? Pool::kMax : Pool::kNone);
-    };
+    const auto again = [&] { return chain.run_again(); };
     return node_results(operands, at::GradMode::is_enabled()
                                       ? differentiate_again(operands, again, grads[0])
                                       : chain.run_backward(grads[0]));
@@ -225,22 +240,34 @@ bool suits_kernels(const MlpLayer& layer) {
 
 }  // namespace
 
+Tensor run_plain_layers(std::string_view op, const Tensor& x, ops::MlpLayers layers, Pool pool) {
+  Tensor rows = x.flatten(0, -2);
+  for (const MlpLayer& layer : layers) {
+    rows = layer_in_plain_ops(op, rows, layer);
+  }
+  return pooled(x.dim() == 2 ? rows : rows.unflatten_symint(0, x.sym_sizes().slice(0, x.dim() - 1)),
+                pool);
+}
+
 Tensor run_dense_layers(std::string_view op, const Tensor& x, ops::MlpLayers layers, Pool pool) {
   // A compiler that traces these layers fuses them itself.
-  if (!x.is_cuda() || core::is_traced(x) || x.numel() == 0 || x.scalar_type() == at::kDouble ||
-      !std::ranges::all_of(layers, suits_kernels)) {
-    return in_plain_ops(x, layers, pool);
+  if (core::is_traced(x)) {
+    return run_plain_layers(op, x, layers, pool);
   }
-  for (const MlpLayer& layer : layers) {
-    // The dispatcher does not see these writes, which activation checkpointing must not repeat.
-    RECORD_FUNCTION("offgrid::writes",
-                    (std::vector<c10::IValue>{layer.running_mean, layer.running_var,
-                                              layer.num_batches_tracked}));
+  // The kernels cannot check that all processes together have two rows.
+  const bool shares = std::ranges::any_of(layers, is_shared);
+  const bool has_kernels = x.is_cuda() && x.numel() > (shares ? x.size(-1) : 0) &&
+                           x.scalar_type() != at::kDouble &&
+                           std::ranges::all_of(layers, suits_kernels);
+  if (!has_kernels && !shares) {
+    return run_plain_layers(op, x, layers, pool);
   }
+  announce_updates(layers);
   Chain chain{.op = op,
               .x = x,
               .layers = layers.vec(),
-              .takes_max = pool == Pool::kMax && x.size(-2) <= kMaxActivateSlots};
+              .has_kernels = has_kernels,
+              .takes_max = has_kernels && pool == Pool::kMax && x.size(-2) <= kMaxActivateSlots};
   const variable_list wanting = node_arguments(op, chain.operands());
   const Tensor y = wanting.empty() || !at::GradMode::is_enabled()
                        ? chain.run_forward(/*keeps=*/false)

@@ -56,7 +56,8 @@ struct FusedMlp : core::Function<FusedMlp> {
     core::Saved<PackedProblem>::put(context, {.read = OptionalTensors(),
                                               .settings = std::move(packed.settings),
                                               .rates = std::move(packed.rates),
-                                              .op = packed.op});
+                                              .op = packed.op,
+                                              .process_sums = std::move(packed.process_sums)});
     return outputs.result;
   }
 
@@ -71,7 +72,8 @@ struct FusedMlp : core::Function<FusedMlp> {
     const std::vector<Tensor*> operands = problem.operands();
     variable_list gradients;
     if (at::GradMode::is_enabled()) {
-      gradients = differentiate_again(operands, [&] { return run_composed(problem); }, grads[0]);
+      gradients = differentiate_again(
+          operands, [&] { return run_composed(problem, run_plain_layers); }, grads[0]);
     } else {
       const at::AutoDispatchBelowADInplaceOrView unrecorded;
       Problem in_place = fused_gradients(

@@ -205,6 +205,27 @@ OFFGRID_KERNEL_FN void finish_terms(const BackwardParams& params, const Layer& l
   params.term<T>(kSlope, layer)[channel] = terms.slope;
 }
 
+// In place of finish_norms, from the totals of an Exchange.
+template <class T>
+OFFGRID_KERNEL_FN void finish_shared_norms(const Mlp& mlp, const Layer& layer, int channel,
+                                           const Moments* totals) {
+  mlp.write_norms<T>(layer, channel, [&] {
+    return batch_norms<T>(layer, channel, totals[channel], total_rows(layer, totals), true);
+  });
+}
+
+// After finish_terms, since the gradients of gamma and beta stay this process's own.
+template <class T>
+OFFGRID_KERNEL_FN void finish_shared_terms(const BackwardParams& params, const Layer& layer,
+                                           int channel, const Moments* totals) {
+  if (channel < layer.out) {
+    const Terms<T> terms = terms_of(layer, params.mlp.read_norms<T>(layer, channel),
+                                    totals[channel], total_rows(layer, totals));
+    params.term<T>(kOffset, layer)[channel] = terms.offset;
+    params.term<T>(kSlope, layer)[channel] = terms.slope;
+  }
+}
+
 // Under Pool::kMax only the winners have a dy, so the last layer's sums need no pass.
 template <class T>
 OFFGRID_KERNEL_FN Moments sum_over_winners(const BackwardParams& params, int channel,

@@ -1,6 +1,9 @@
 // What the fused and the dense autograd nodes share.
 #include <algorithm>
 
+#include <ATen/ops/leaky_relu.h>
+#include <ATen/record_function.h>
+
 #include "core/launch.h"
 #include "core/unfused.h"
 #include "points/mlp/problem.h"
@@ -24,6 +27,22 @@ Layer describe_layer(const ops::MlpLayer& layer) {
           .mean = normalises ? core::output_data(layer.running_mean) : nullptr,
           .variance = normalises ? core::output_data(layer.running_var) : nullptr,
           .batches = core::output_as<int64_t>(layer.num_batches_tracked)};
+}
+
+Tensor activated(const Tensor& y, const ops::MlpLayer& layer) {
+  const double slope = layer.activation.negative_slope;
+  if (slope == 0 || slope == 1) {
+    return slope == 0 ? y.relu() : y;
+  }
+  return at::leaky_relu(y, slope);
+}
+
+void announce_updates(ops::MlpLayers layers) {
+  for (const ops::MlpLayer& layer : layers) {
+    RECORD_FUNCTION("offgrid::writes",
+                    (std::vector<c10::IValue>{layer.running_mean, layer.running_var,
+                                              layer.num_batches_tracked}));
+  }
 }
 
 ops::MlpLayer without_updates(ops::MlpLayer layer) {

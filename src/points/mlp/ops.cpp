@@ -70,7 +70,10 @@ void check_layers(std::string_view op, MlpLayers layers, SymInt channels, const 
                     (has_running || layer.statistics != MlpLayer::Statistics::kRunning),
                 op, ": layer ", i, " needs both running_mean and running_var");
   }
-  if (std::ranges::count(layers, MlpLayer::Statistics::kBatch, &MlpLayer::statistics) > 0) {
+  const auto needs_two_rows = [](const MlpLayer& layer) {
+    return layer.statistics == MlpLayer::Statistics::kBatch && !layer.process_sum;
+  };
+  if (std::ranges::any_of(layers, needs_two_rows)) {
     constexpr std::string_view kTooFew =
         ": batch statistics need more than one value for each channel";
     TORCH_CHECK(!core::known_equal(rows, 1), op, kTooFew);

@@ -11,6 +11,7 @@
 #include "core/faults.h"
 #include "core/launch.h"
 #include "core/op.h"
+#include "points/mlp/exchange.h"
 #include "spatial/clouds.h"
 
 namespace offgrid::points::mlp {
@@ -81,7 +82,7 @@ Mlp describe_widths(const Problem& problem) {
 }
 
 // Points into `problem`, which must be dense.
-Mlp describe(const Problem& problem, const Tensor& norms) {
+Mlp describe(const Problem& problem, const Tensor& norms, Exchanges& exchanges) {
   Mlp mlp = describe_widths(problem);
   mlp.rows.count = static_cast<int>(core::fixed(problem.rows()));
   mlp.rows.source = static_cast<const int*>(input_data(problem.source));
@@ -97,6 +98,7 @@ Mlp describe(const Problem& problem, const Tensor& norms) {
     const int first_channel = mlp.layers[i].first_channel;
     mlp.layers[i] = describe_layer(problem.layers[i]);
     mlp.layers[i].first_channel = first_channel;
+    exchanges.attach(problem.layers[i], mlp.layers[i]);
   }
   return mlp;
 }
@@ -118,16 +120,10 @@ Tensor unpooled_or_mean(const Problem& problem, const Mlp& mlp, core::Launch& la
   return values.is_same(raw) ? values : allocate_like(problem, values.sym_sizes()).copy_(values);
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor> fused_mlp(const OptionalTensors& read,
-                                                     std::optional<at::TensorList> updated,
-                                                     core::SizesRef settings,
-                                                     at::ArrayRef<double> rates,
-                                                     std::string_view op) {
-  const Problem problem = with_dense_tensors(
-      PackedProblem{read, updated.value_or(at::TensorList()).vec(), settings.vec(), rates.vec(), op}
-          .unpack());
+Outputs launch_forward(const PackedProblem& packed) {
+  const Problem problem = with_dense_tensors(packed.unpack());
   const at::Device device = problem.source.device();
-  core::Launch launch(op, device);
+  core::Launch launch(problem.op, device);
   const Mlp widths = describe_widths(problem);
   const SymInt groups = problem.source.sym_size(0);
   const Tensor norms = allocate_like(problem, {kNorms, widths.channels});
@@ -146,7 +142,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> fused_mlp(const OptionalTensors& read
   if (!can_fuse(problem, points_of(problem))) {
     return {run_composed(problem), norms, best, winners};
   }
-  const Mlp mlp = describe(problem, norms);
+  Exchanges exchanges(device, Direction::kForward);
+  const Mlp mlp = describe(problem, norms, exchanges);
   if (problem.pool != Pool::kMax) {
     return {unpooled_or_mean(problem, mlp, launch), norms, best, winners};
   }
@@ -158,6 +155,16 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> fused_mlp(const OptionalTensors& read
       .pooled = output_data(result),
       .cloud_groups = static_cast<int>(problem.is_stack ? 1 : core::fixed(problem.cloud_rows))});
   return {result, norms, best, winners};
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor> fused_mlp(const OptionalTensors& read,
+                                                     std::optional<at::TensorList> updated,
+                                                     core::SizesRef settings,
+                                                     at::ArrayRef<double> rates,
+                                                     std::string_view op) {
+  auto [result, norms, best, winners] = launch_forward(
+      {read, updated.value_or(at::TensorList()).vec(), settings.vec(), rates.vec(), op});
+  return {std::move(result), std::move(norms), std::move(best), std::move(winners)};
 }
 
 // In the layout and with the padding of ForwardParams::out.
@@ -176,13 +183,9 @@ Tensor gradient_for_kernels(const Problem& problem, const Tensor& gradient) {
 // The results of the backward op begin with these, and go on with each weight's gradient.
 enum BackwardResult : uint8_t { kAllTerms, kEvenBuffer, kOfDirect, kBackwardResults };
 
-std::vector<Tensor> fused_mlp_backward(const Tensor& gradient, const Tensor& norms,
-                                       const Tensor& best, const Tensor& winners, bool for_first,
-                                       bool for_direct, const OptionalTensors& read,
-                                       core::SizesRef settings, at::ArrayRef<double> rates,
-                                       std::string_view op) {
-  const Problem problem =
-      with_dense_tensors(PackedProblem{read, {}, settings.vec(), rates.vec(), op}.unpack());
+std::vector<Tensor> launch_backward(const PackedProblem& packed, const Outputs& outputs,
+                                    const Tensor& gradient, bool for_first, bool for_direct) {
+  const Problem problem = with_dense_tensors(packed.unpack());
   const Mlp widths = describe_widths(problem);
   // The layers take turns with two buffers for the gradients of their pre-activations.
   std::array<int64_t, 2> buffer_widths{};
@@ -203,14 +206,16 @@ std::vector<Tensor> fused_mlp_backward(const Tensor& gradient, const Tensor& nor
   if (gradient.is_meta()) {
     return results;
   }
-  TORCH_CHECK(can_fuse(problem, points_of(problem)), op,
+  TORCH_CHECK(can_fuse(problem, points_of(problem)), problem.op,
               ": a model that was compiled with the fused kernels "
               "has no gradient for ",
               rows, " slots of ", points_of(problem), " points");
   const Tensor dense_gradient = gradient_for_kernels(problem, gradient);
-  const std::array saved{norms.contiguous(), best.contiguous(), winners.contiguous()};
+  const std::array saved{outputs.norms.contiguous(), outputs.best.contiguous(),
+                         outputs.winners.contiguous()};
   const Tensor odd = allocate_like(problem, {rows * buffer_widths[1]});
-  BackwardParams params{.mlp = describe(problem, saved[0]),
+  Exchanges exchanges(gradient.device(), Direction::kBackward);
+  BackwardParams params{.mlp = describe(problem, saved[0], exchanges),
                         .gradient = input_data(dense_gradient),
                         .best = input_data(saved[1]),
                         .winners = static_cast<const uint8_t*>(input_data(saved[2])),
@@ -222,8 +227,18 @@ std::vector<Tensor> fused_mlp_backward(const Tensor& gradient, const Tensor& nor
   params.buffers[0] = output_data(results[kEvenBuffer]);
   params.buffers[1] = output_data(odd);
   params.of_direct = for_direct ? output_data(results[kOfDirect]) : nullptr;
-  core::Launch(op, gradient.device())(params);
+  core::Launch(problem.op, gradient.device())(params);
   return results;
+}
+
+std::vector<Tensor> fused_mlp_backward(const Tensor& gradient, const Tensor& norms,
+                                       const Tensor& best, const Tensor& winners, bool for_first,
+                                       bool for_direct, const OptionalTensors& read,
+                                       core::SizesRef settings, at::ArrayRef<double> rates,
+                                       std::string_view op) {
+  return launch_backward({read, {}, settings.vec(), rates.vec(), op},
+                         {.norms = norms, .best = best, .winners = winners}, gradient, for_first,
+                         for_direct);
 }
 
 TORCH_LIBRARY_FRAGMENT(offgrid, library) {
@@ -256,7 +271,11 @@ PackedProblem PackedProblem::of(Problem problem) {
     }
     bit *= 2;
   }
+  const bool shares = std::ranges::any_of(problem.layers, is_shared);
   for (const ops::MlpLayer& layer : problem.layers) {
+    if (shares) {
+      packed.process_sums.push_back(layer.process_sum);
+    }
     packed.settings.emplace_back(static_cast<int64_t>(layer.statistics));
     packed.rates.insert(packed.rates.end(),
                         {layer.momentum, layer.eps, layer.activation.negative_slope});
@@ -281,7 +300,8 @@ Problem PackedProblem::unpack() const {
         {.statistics = static_cast<Statistics>(core::fixed(settings[kSettings + i])),
          .momentum = rates[3 * i],
          .eps = rates[3 * i + 1],
-         .activation = {rates[3 * i + 2]}});
+         .activation = {rates[3 * i + 2]},
+         .process_sum = process_sums.empty() ? nullptr : process_sums[i]});
   }
   size_t next = 0;
   for (Tensor* tensor : tensors_read(problem)) {
@@ -313,6 +333,11 @@ bool can_fuse(const Problem& problem, const SymInt& points) {
 }
 
 Outputs forward_pass(const PackedProblem& problem) {
+  if (!problem.process_sums.empty()) {
+    const at::AutoDispatchBelowADInplaceOrView unrecorded;
+    announce_updates(problem.unpack().layers);
+    return launch_forward(problem);
+  }
   // AOTInductor cannot pass an empty list of tensors.
   const auto updated =
       problem.updated.empty() ? std::nullopt : std::optional<at::TensorList>(problem.updated);
@@ -323,9 +348,12 @@ Outputs forward_pass(const PackedProblem& problem) {
 
 Gradients backward_pass(const PackedProblem& problem, const Outputs& outputs,
                         const Tensor& gradient, bool for_first, bool for_direct) {
-  const std::vector<Tensor> results = core::below<fused_mlp_backward>(
-      gradient, outputs.norms, outputs.best, outputs.winners, for_first, for_direct, problem.read,
-      problem.settings, problem.rates, problem.op);
+  const std::vector<Tensor> results =
+      problem.process_sums.empty()
+          ? core::below<fused_mlp_backward>(gradient, outputs.norms, outputs.best, outputs.winners,
+                                            for_first, for_direct, problem.read, problem.settings,
+                                            problem.rates, problem.op)
+          : launch_backward(problem, outputs, gradient, for_first, for_direct);
   const Problem whole = problem.unpack();
   const Mlp widths = describe_widths(whole);
   Gradients gradients{.of_direct = results[kOfDirect]};

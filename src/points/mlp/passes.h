@@ -21,6 +21,8 @@ struct PackedProblem {
   std::vector<SymInt> settings;
   std::vector<double> rates;
   std::string_view op;
+  // One for each layer if any is shared. No schema holds these, so they bypass the dispatcher.
+  std::vector<ops::ProcessSum> process_sums;
 };
 
 // The result, and what the backward pass reads. The last two are empty without Pool::kMax.

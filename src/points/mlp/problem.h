@@ -72,6 +72,11 @@ inline at::Tensor cast(const at::Tensor& tensor, at::ScalarType dtype) {
 // Points into the layer's tensors, which must be dense if a kernel is to run.
 Layer describe_layer(const ops::MlpLayer& layer);
 
+at::Tensor activated(const at::Tensor& y, const ops::MlpLayer& layer);
+
+// For kernels that bypass the dispatcher: activation checkpointing must not repeat their updates.
+void announce_updates(ops::MlpLayers layers);
+
 // What a backward pass may keep: statistics that the layer updates will have changed.
 ops::MlpLayer without_updates(ops::MlpLayer layer);
 
@@ -92,7 +97,12 @@ std::vector<at::Tensor> node_results(const std::vector<at::Tensor*>& operands,
 at::Tensor run_dense_layers(std::string_view op, const at::Tensor& x, ops::MlpLayers layers,
                             Pool pool);
 
-at::Tensor run_composed(const Problem& problem);
+// The same with no autograd node of ours, for a backward pass that is being recorded.
+at::Tensor run_plain_layers(std::string_view op, const at::Tensor& x, ops::MlpLayers layers,
+                            Pool pool);
+
+at::Tensor run_composed(const Problem& problem,
+                        decltype(&run_dense_layers) run_layers = run_dense_layers);
 
 // Needs only the source, the layers and the pool. `points` counts what the source may name.
 bool can_fuse(const Problem& problem, const SymInt& points);

@@ -20,12 +20,8 @@ class Backward {
   void run() {
     const int last = mlp_.depth - 1;
     if (mlp_.pool == Pool::kMax) {
-      kernel::cpu::parallel_for(padded(mlp_.last().out), 16, [&](int64_t begin, int64_t end) {
-        for (auto channel = static_cast<int>(begin); channel < end; ++channel) {
-          finish_terms<T>(params_, mlp_.last(), channel,
-                          sum_over_winners<T>(params_, channel, 0, 1));
-        }
-      });
+      sum_terms(mlp_.last(), 16,
+                [&](int channel) { return sum_over_winners<T>(params_, channel, 0, 1); });
     } else {
       shares_.run(mlp_, weights_, last, [&](const Tile<T>& tile, int share) {
         pass_activation(
@@ -80,8 +76,28 @@ class Backward {
   }
 
   void finish_sums(int layer) {
-    for (int channel = 0; channel < padded(mlp_.layers[layer].out); ++channel) {
-      finish_terms<T>(params_, mlp_.layers[layer], channel, shares_.total(channel));
+    sum_terms(mlp_.layers[layer], kMaxChannels,
+              [&](int channel) { return shares_.total(channel); });
+  }
+
+  // A thread takes at least `grain` channels.
+  template <class SumsOf>
+  void sum_terms(const Layer& layer, int grain, const SumsOf& sums_of) {
+    Moments* message = layer.exchange != nullptr ? layer.exchange->message() : nullptr;
+    kernel::cpu::parallel_for(padded(layer.out), grain, [&](int64_t begin, int64_t end) {
+      for (auto channel = static_cast<int>(begin); channel < end; ++channel) {
+        const Moments sums = sums_of(channel);
+        finish_terms<T>(params_, layer, channel, sums);
+        if (message != nullptr) {
+          post_sums(layer, message, channel, sums, mlp_.rows.count);
+        }
+      }
+    });
+    if (layer.exchange != nullptr) {
+      const Moments* totals = layer.exchange->totals();
+      for (int channel = 0; channel < layer.out; ++channel) {
+        finish_shared_terms<T>(params_, layer, channel, totals);
+      }
     }
   }
 

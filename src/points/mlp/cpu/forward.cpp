@@ -75,6 +75,24 @@ void write_output(const ForwardParams& params, const Tile<T>& tile) {
 }
 
 template <class T>
+void sum_norms(const Mlp& mlp, const Layer& layer, const Shares& shares) {
+  if (layer.exchange == nullptr) {
+    for (int channel = 0; channel < padded(layer.out); ++channel) {
+      finish_norms<T>(mlp, layer, channel, shares.total(channel));
+    }
+    return;
+  }
+  Moments* message = layer.exchange->message();
+  for (int channel = 0; channel < layer.out; ++channel) {
+    post_sums(layer, message, channel, shares.total(channel), mlp.rows.count);
+  }
+  const Moments* totals = layer.exchange->totals();
+  for (int channel = 0; channel < padded(layer.out); ++channel) {
+    finish_shared_norms<T>(mlp, layer, channel, totals);
+  }
+}
+
+template <class T>
 void forward(const ForwardParams& params) {
   const Mlp& mlp = params.mlp;
   for (int i = 0; i < mlp.depth; ++i) {
@@ -93,8 +111,8 @@ void forward(const ForwardParams& params) {
         write_output(params, tile);
       }
     });
-    for (int channel = 0; sums && channel < padded(mlp.layers[top].out); ++channel) {
-      finish_norms<T>(mlp, mlp.layers[top], channel, shares.total(channel));
+    if (sums) {
+      sum_norms<T>(mlp, mlp.layers[top], shares);
     }
   });
   if (mlp.pool == Pool::kMax) {

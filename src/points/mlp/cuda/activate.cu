@@ -205,7 +205,7 @@ __global__ void __launch_bounds__(kThreads)
 // A warp owns a channel.
 __global__ void __launch_bounds__(kThreads)
     finish_columns(const __grid_constant__ ActivateParams params, int shares,
-                   const Moments* partials, Terms<float>* terms) {
+                   const Moments* partials, Terms<float>* terms, Moments* message) {
   const Layer& layer = params.layer;
   const auto channel = static_cast<int>(thread_in_grid() / kWarpSize);
   Moments sums{};
@@ -217,14 +217,34 @@ __global__ void __launch_bounds__(kThreads)
   if (channel >= layer.out || lane_id() != 0) {
     return;
   }
+  if (message != nullptr) {
+    post_sums(layer, message, channel, sums, params.rows);
+  }
   if (params.gradient != nullptr) {
     terms[channel] = terms_of(layer, params.norms[channel], sums, params.rows);
     params.of_gamma[channel] = terms[channel].of_gamma;
     params.of_beta[channel] = terms[channel].of_beta;
-  } else {
+  } else if (message == nullptr) {
     params.norms[channel] = layer.uses_batch
                                 ? batch_norms<float>(layer, channel, sums, params.rows, true)
                                 : given_norms<float>(layer, channel);
+  }
+}
+
+// The factors from the totals of an Exchange. A thread owns a channel.
+__global__ void __launch_bounds__(kThreads)
+    finish_shared_columns(const __grid_constant__ ActivateParams params, const Moments* totals,
+                          Terms<float>* terms) {
+  const Layer& layer = params.layer;
+  const auto channel = static_cast<int>(thread_in_grid());
+  if (channel >= layer.out) {
+    return;
+  }
+  const int64_t rows = total_rows(layer, totals);
+  if (params.gradient != nullptr) {
+    terms[channel] = terms_of(layer, params.norms[channel], totals[channel], rows);
+  } else {
+    params.norms[channel] = batch_norms<float>(layer, channel, totals[channel], rows, true);
   }
 }
 
@@ -279,8 +299,13 @@ void launch_all(const ActivateParams& params, const kernel::CudaContext& context
   }
   // NOLINTNEXTLINE(misc-const-correctness): a kernel writes it.
   Terms<float>* terms = kBackward ? context.scratch->take<Terms<float>>(width) : nullptr;
+  Exchange* exchange = params.layer.exchange;
   launch(finish_columns, ceil_div(width, kThreads / kWarpSize), kThreads, context, params,
-         shares.count, partials, terms);
+         shares.count, partials, terms, exchange != nullptr ? exchange->message() : nullptr);
+  if (exchange != nullptr) {
+    launch(finish_shared_columns, ceil_div(width, kThreads), kThreads, context, params,
+           exchange->totals(), terms);
+  }
   launch(activate_columns<T, kLanes, kBackward>, blocks, kThreads, context, params, shares, terms);
 }
 

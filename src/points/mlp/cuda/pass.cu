@@ -84,19 +84,41 @@ __device__ void add_partials(const Moments* moments, int partials, int channels,
 }
 
 __global__ void __launch_bounds__(kTotalThreads)
-    total_norms(const __grid_constant__ Mlp mlp, int index, const Moments* moments, int partials) {
+    total_norms(const __grid_constant__ Mlp mlp, int index, const Moments* moments, int partials,
+                Moments* message) {
   const Layer& layer = mlp.layers[index];
-  add_partials(moments, partials, padded(layer.out),
-               [&](int channel, Moments sums) { finish_norms<float>(mlp, layer, channel, sums); });
+  add_partials(moments, partials, padded(layer.out), [&](int channel, Moments sums) {
+    if (message != nullptr) {
+      post_sums(layer, message, channel, sums, mlp.rows.count);
+    } else {
+      finish_norms<float>(mlp, layer, channel, sums);
+    }
+  });
 }
 
 __global__ void __launch_bounds__(kTotalThreads)
     total_terms(const __grid_constant__ BackwardParams params, int index, const Moments* moments,
-                int partials) {
+                int partials, Moments* message) {
   const Layer& layer = params.mlp.layers[index];
   add_partials(moments, partials, padded(layer.out), [&](int channel, Moments sums) {
     finish_terms<float>(params, layer, channel, sums);
+    if (message != nullptr) {
+      post_sums(layer, message, channel, sums, params.mlp.rows.count);
+    }
   });
+}
+
+// In these two, a thread owns one of the padded channels.
+__global__ void __launch_bounds__(kChannelBlock)
+    shared_norms(const __grid_constant__ Mlp mlp, int index, const Moments* totals) {
+  finish_shared_norms<float>(mlp, mlp.layers[index],
+                             static_cast<int>(kernel::cuda::thread_in_grid()), totals);
+}
+
+__global__ void __launch_bounds__(kChannelBlock)
+    shared_terms(const __grid_constant__ BackwardParams params, int index, const Moments* totals) {
+  finish_shared_terms<float>(params, params.mlp.layers[index],
+                             static_cast<int>(kernel::cuda::thread_in_grid()), totals);
 }
 
 }  // namespace
@@ -175,14 +197,26 @@ PackedWeights pack_weights(const Mlp& mlp, bool for_backward, const kernel::Cuda
 }
 
 void sum_norms(const Mlp& mlp, const Pass& pass, const kernel::CudaContext& context) {
-  launch(total_norms, padded(mlp.layers[pass.top].out) / kTotalChannels, kTotalThreads, context,
-         mlp, pass.top, pass.moments, pass.partials());
+  const int width = padded(mlp.layers[pass.top].out);
+  Exchange* exchange = mlp.layers[pass.top].exchange;
+  launch(total_norms, width / kTotalChannels, kTotalThreads, context, mlp, pass.top, pass.moments,
+         pass.partials(), exchange != nullptr ? exchange->message() : nullptr);
+  if (exchange != nullptr) {
+    launch(shared_norms, width / kChannelBlock, kChannelBlock, context, mlp, pass.top,
+           exchange->totals());
+  }
 }
 
 void sum_terms(const BackwardParams& params, int layer, const Moments* moments, int partials,
                const kernel::CudaContext& context) {
-  launch(total_terms, padded(params.mlp.layers[layer].out) / kTotalChannels, kTotalThreads, context,
-         params, layer, moments, partials);
+  const int width = padded(params.mlp.layers[layer].out);
+  Exchange* exchange = params.mlp.layers[layer].exchange;
+  launch(total_terms, width / kTotalChannels, kTotalThreads, context, params, layer, moments,
+         partials, exchange != nullptr ? exchange->message() : nullptr);
+  if (exchange != nullptr) {
+    launch(shared_terms, width / kChannelBlock, kChannelBlock, context, params, layer,
+           exchange->totals());
+  }
 }
 
 }  // namespace cuda
