@@ -62,6 +62,8 @@ class Trainer {
   [[nodiscard]] at::Device device() const { return options_.device; }
   [[nodiscard]] int64_t seed() const { return seed_; }
   [[nodiscard]] bool is_leader() const { return world_.rank() == 0; }
+  // The processes that hold different samples.
+  [[nodiscard]] const train::ProcessGroup& batch_group() const { return batch_group_; }
   [[nodiscard]] train::AutocastGuard autocast() const { return {device().type(), amp_dtype_}; }
 
   // The results of run(0) to run(count - 1), which each seed, build, fit and test a model. Runs
@@ -93,6 +95,7 @@ class Trainer {
   bool only_tests_;
   c10::DeviceGuard on_device_;
   train::DataParallel world_;
+  train::ProcessGroup batch_group_{options_.rendezvous, options_.device, options_.timeout};
   RunFolder folder_;
   Configuration config_;
   int64_t seed_;

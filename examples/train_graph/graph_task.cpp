@@ -8,6 +8,7 @@
 
 #include "offgrid/train/fused_adam.h"
 
+#include "common/shared_batch.h"
 #include "train_graph/classifier.h"
 #include "train_graph/padded_batches.h"
 #include "train_graph/tasks.h"
@@ -86,7 +87,7 @@ void fit(Trainer& trainer, GraphClassifier& model, const GraphSet& set, const Te
   }
   const Tensor pool = padded.has_value() ? training.to(trainer.device()) : training;
   const auto loss = [&](const Tensor& members, int64_t /*step*/) {
-    const Tensor chosen = pool.index_select(0, members);
+    const Tensor chosen = pool.index_select(0, members.to(pool.device(), /*non_blocking=*/true));
     const Batch batch = padded.has_value()
                             ? padded->join(chosen)
                             : join(set, std::span(chosen.const_data_ptr<int64_t>(), chosen.numel()),
@@ -94,14 +95,16 @@ void fit(Trainer& trainer, GraphClassifier& model, const GraphSet& set, const Te
     return model.loss(batch);
   };
   train::FusedAdam optimizer(model.parameters());
-  trainer.fit({.model = &model,
-               .optimizer = &optimizer,
-               .samples = training.numel(),
-               .batch_size = batch_size,
-               .epochs = settings.epochs,
-               .learning_rate = warm_cosine(settings.learning_rate, 0),
-               .loss = loss,
-               .steady_from = padded.has_value() ? std::optional<int64_t>(0) : std::nullopt});
+  const Task task{.model = &model,
+                  .optimizer = &optimizer,
+                  .samples = training.numel(),
+                  .batch_size = batch_size,
+                  .epochs = settings.epochs,
+                  .learning_rate = warm_cosine(settings.learning_rate, 0),
+                  .loss = loss,
+                  .steady_from = padded.has_value() ? std::optional<int64_t>(0) : std::nullopt};
+  // Only gin has BatchNorm.
+  trainer.fit(settings.model == "gin" ? with_shared_batch(trainer, task) : task);
 }
 
 }  // namespace

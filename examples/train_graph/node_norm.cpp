@@ -6,12 +6,15 @@ namespace offgrid::examples {
 
 at::Tensor NodeNorm::forward(const at::Tensor& x) {
   if (!is_training() || !is_node.defined()) {
-    return torch::nn::BatchNorm1dImpl::forward(x);
+    return SyncBatchNormImpl::forward(x);
   }
-  const at::Tensor count = is_node.sum();
-  const at::Tensor mean = (x * is_node).sum(0) / count;
+  const auto total = [&](const at::Tensor& rows) {
+    return process_sum ? process_sum(rows.sum(0)) : rows.sum(0);
+  };
+  const at::Tensor count = total(is_node);
+  const at::Tensor mean = total(x * is_node) / count;
   const at::Tensor centred = (x - mean) * is_node;
-  const at::Tensor squares = (centred * centred).sum(0);
+  const at::Tensor squares = total(centred * centred);
 
   const double momentum = options.momentum().value_or(0);
   running_mean.lerp_(mean.detach(), momentum);

@@ -1,13 +1,13 @@
 // BatchNorm over the nodes of a batch that may end in padding.
 #pragma once
 
-#include <torch/nn/modules/batchnorm.h>
+#include "offgrid/nn/batch_norm.h"
 
 namespace offgrid::examples {
 
-class NodeNorm : public torch::nn::BatchNorm1dImpl {
+class NodeNorm : public nn::SyncBatchNormImpl {
  public:
-  using BatchNorm1dImpl::BatchNorm1dImpl;
+  using SyncBatchNormImpl::SyncBatchNormImpl;
 
   // `x` is [rows, channels]. In training, padding comes out as the bias.
   // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): forward is never virtual

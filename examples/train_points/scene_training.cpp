@@ -8,8 +8,10 @@
 #include <ATen/ATen.h>
 
 #include "offgrid/nn/sparse_conv.h"
+#include "offgrid/train/collectives.h"
 #include "offgrid/train/fused_adam.h"
 
+#include "common/shared_batch.h"
 #include "train_points/scene_set.h"
 #include "train_points/tasks.h"
 #include "train_points/top_view.h"
@@ -46,13 +48,17 @@ Tensor class_weights(const SceneSet& set) {
   return (counts / counts.sum() + 1e-3).pow(-0.25);
 }
 
-// One less the mean soft IoU of the classes that the batch has.
-Tensor jaccard_loss(const Tensor& logits, const Tensor& labels) {
+// One less the mean soft IoU of the classes that the batch has, over all processes.
+Tensor jaccard_loss(const Tensor& logits, const Tensor& labels, const train::ProcessGroup& group) {
   const Tensor probabilities = logits.softmax(1);
   const Tensor truth = labels.unsqueeze(1) == at::arange(logits.size(1), labels.options());
-  const Tensor shared = (probabilities * truth).sum(0);
-  const Tensor counts = truth.sum(0);
-  return 1 - (shared / (probabilities.sum(0) + counts - shared + 1)).sum() / counts.count_nonzero();
+  const Tensor sums =
+      train::all_reduce(at::stack({(probabilities * truth).sum(0), probabilities.sum(0),
+                                   truth.sum(0).to(at::kFloat)}),
+                        group);
+  const Tensor shared = sums[0];
+  const Tensor counts = sums[2].detach();
+  return 1 - (shared / (sums[1] + counts - shared + 1)).sum() / counts.count_nonzero();
 }
 
 // A turn about the vertical, perhaps a mirror image, and a stretch. Heights change least, since
@@ -77,7 +83,9 @@ void fit(Trainer& trainer, SceneModel& model, const SceneSet& set, const PointSe
     std::vector<Tensor> parts;
     std::vector<Tensor> labels;
     // BatchNorm needs two rows on the coarsest level, which one small disc might not give.
-    for (int64_t i = 0; i < std::max<int64_t>(members.numel(), 2); ++i) {
+    const int64_t discs =
+        std::max<int64_t>(members.numel(), trainer.batch_group().size() > 1 ? 1 : 2);
+    for (int64_t i = 0; i < discs; ++i) {
       const auto point = at::randint(ends.back(), {}, at::kLong).item<int64_t>();
       const auto number = std::ranges::upper_bound(ends, point) - ends.begin();
       const Disc disc = scenes[number].around_point(ends[number] - 1 - point);
@@ -90,17 +98,19 @@ void fit(Trainer& trainer, SceneModel& model, const SceneSet& set, const PointSe
     const Tensor logits = model.segment(parts, random_transforms(std::ssize(parts))).to(at::kFloat);
     const Tensor shares = weights.index_select(0, truth);
     const Tensor losses = at::cross_entropy_loss(logits, truth, {}, at::Reduction::None);
-    return (losses * shares).sum() / shares.sum() + jaccard_loss(logits, truth);
+    return mean_over_processes(trainer, (losses * shares).sum(), shares.sum()) +
+           jaccard_loss(logits, truth, trainer.batch_group());
   };
   train::FusedAdamW optimizer(model.network().parameters(),
                               torch::optim::AdamWOptions().weight_decay(0.05));
-  trainer.fit({.model = &model.network(),
-               .optimizer = &optimizer,
-               .samples = settings.samples,
-               .batch_size = settings.batch_size,
-               .epochs = settings.epochs,
-               .learning_rate = warm_cosine(settings.learning_rate, 0.05),
-               .loss = loss});
+  trainer.fit(
+      with_shared_batch(trainer, {.model = &model.network(),
+                                  .optimizer = &optimizer,
+                                  .samples = settings.samples,
+                                  .batch_size = settings.batch_size,
+                                  .epochs = settings.epochs,
+                                  .learning_rate = warm_cosine(settings.learning_rate, 0.05),
+                                  .loss = loss}));
 }
 
 // `counts` is [true class, predicted class]. A class that is neither has no IoU.

@@ -5,6 +5,7 @@
 
 #include "offgrid/train/fused_adam.h"
 
+#include "common/shared_batch.h"
 #include "train_points/model.h"
 #include "train_points/shapes.h"
 #include "train_points/solids.h"
@@ -25,12 +26,19 @@ void fit(Trainer& trainer, const PointModel& model, int64_t samples, const Step&
   const auto loss = [&](const Tensor& members, int64_t steps_done) {
     average_statistics(model.network(), steps_done);
     const auto [logits, labels] = step(members);
-    return at::cross_entropy_loss(logits.to(at::kFloat), labels, {}, at::Reduction::Mean, -100,
-                                  kSmoothing);
+    Tensor mean = at::cross_entropy_loss(logits.to(at::kFloat), labels, {}, at::Reduction::Mean,
+                                         -100, kSmoothing);
+    if (!model.config().segments || trainer.batch_group().size() == 1) {
+      return mean;
+    }
+    // Every point counts alike, and the processes have different numbers of them.
+    const Tensor points = at::full_like(mean, labels.numel());
+    return mean_over_processes(trainer, mean * points, points);
   };
   train::FusedAdamW optimizer(model.network().parameters(),
                               torch::optim::AdamWOptions().weight_decay(0.05));
-  trainer.fit(
+  trainer.fit(with_shared_batch(
+      trainer,
       {.model = &model.network(),
        .optimizer = &optimizer,
        .samples = samples,
@@ -39,7 +47,7 @@ void fit(Trainer& trainer, const PointModel& model, int64_t samples, const Step&
        .learning_rate = warm_cosine(settings.learning_rate, 0),
        .loss = loss,
        // Rooms differ in size.
-       .steady_from = model.config().segments ? std::nullopt : std::optional(kAveragedSteps)});
+       .steady_from = model.config().segments ? std::nullopt : std::optional(kAveragedSteps)}));
 }
 
 // [true class, predicted class] counts.
