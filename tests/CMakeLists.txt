@@ -72,6 +72,9 @@ offgrid_example(offgrid_tests
   sphere/reference_ops.cpp
   sphere/rows.cpp
   sphere/semantics_test.cpp
+  statistics/networks.cpp
+  statistics/shared_test.cpp
+  statistics/trainers_test.cpp
   support/gradcheck.cpp
   support/gradcheck_test.cpp
   support/kernels_run.cpp
