@@ -1,6 +1,7 @@
 // BatchNorm over processes, against one process that has the whole batch.
 #include <map>
 #include <numeric>
+#include <utility>
 
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/nn/modules.h>
@@ -36,9 +37,9 @@ Share share_at(const ShareSizes& sizes, int64_t rank) {
 
 // One process's copy of a network, and its samples.
 struct Member {
-  Member(const NormNetwork& network_, const ProcessGroup& group_, Share samples_)
+  Member(const NormNetwork& network_, ProcessGroup group_, Share samples_)
       : network(network_),
-        group(group_),
+        group(std::move(group_)),
         samples(samples_),
         model(network.model->clone()),
         x(network.features.slice(0, samples.begin, samples.end).clone().requires_grad_()) {
@@ -261,13 +262,14 @@ TEST_P(SharedStatistics, LoseNothingToALargeMean) {
 
 TEST_P(SharedStatistics, NeedTwoRowsInAll) {
   as_pair([](const ProcessGroup& group) {
+    const auto rank = static_cast<double>(group.rank());
     const nn::SparseBatchNorm norm(2);
     nn::EdgeConv conv(torch::nn::Sequential(torch::nn::Linear(4, 2), nn::SyncBatchNorm(2)));
     torch::nn::ModuleList both(norm, conv);
     both->to(device());
     nn::share_batch_statistics(*both, group);
     const auto normalize = [&](int64_t rows) {
-      return norm.ptr()->normalize(at::full({rows, 2}, 2.0 * group.rank(), device()));
+      return norm.ptr()->normalize(at::full({rows, 2}, 2.0 * rank, device()));
     };
     EXPECT_EQ(normalize(0).size(0), 0);
     EXPECT_TRUE(holds(norm->running_var, {1, 1}));
@@ -275,7 +277,7 @@ TEST_P(SharedStatistics, NeedTwoRowsInAll) {
     const Tensor edges = at::zeros({2, group.rank()}, at::device(device()).dtype(at::kLong));
     EXPECT_TRUE(
         fails_with([&] { conv(at::ones({1, 2}, device()), edges); }, {"more than one edge"}));
-    EXPECT_TRUE(close(normalize(1), at::full({1, 2}, 2.0 * group.rank() - 1), 0, 1e-3));
+    EXPECT_TRUE(close(normalize(1), at::full({1, 2}, 2.0 * rank - 1), 0, 1e-3));
   });
 }
 

@@ -21,6 +21,7 @@ struct SharesStatistics {
 /// what they do until share_batch_statistics reaches it, and in eval mode.
 ///
 ///     torch::nn::Sequential head(Linear(64, 32), SyncBatchNorm(32), ReLU());
+// NOLINTNEXTLINE(misc-multiple-inheritance): the second base only holds the sum
 class SyncBatchNormImpl : public torch::nn::BatchNormImplBase<1, SyncBatchNormImpl>,
                           public SharesStatistics {
  public:

@@ -112,6 +112,7 @@ struct SharedMlpOptions {
 
 /// Layers of a 1x1 convolution, BatchNorm and an activation. Layer k is the submodules `3k` and
 /// `3k+1`, or `2k` without BatchNorm. They only hold state: their own `forward` is not called.
+// NOLINTNEXTLINE(misc-multiple-inheritance): the second base only holds the sum
 class SharedMlpImpl : public torch::nn::Cloneable<SharedMlpImpl>, public SharesStatistics {
  public:
   explicit SharedMlpImpl(SharedMlpOptions options_);

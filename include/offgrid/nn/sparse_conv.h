@@ -119,6 +119,7 @@ TORCH_MODULE(SparseMaxPool);
 
 /// torch::nn::BatchNorm1d, with its state, fused with an activation. From a number of channels it
 /// takes the eps of 1e-3 and the momentum of 0.01 that voxel networks use.
+// NOLINTNEXTLINE(misc-multiple-inheritance): the second base only holds the sum
 class SparseBatchNormImpl
     : public torch::nn::NormImplBase<1, SparseBatchNormImpl, torch::nn::BatchNormOptions>,
       public SharesStatistics {
