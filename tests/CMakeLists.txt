@@ -76,6 +76,9 @@ offgrid_example(offgrid_tests
   split/sequence_test.cpp
   split/sphere_test.cpp
   split/traffic_test.cpp
+  statistics/networks.cpp
+  statistics/shared_test.cpp
+  statistics/trainers_test.cpp
   support/gradcheck.cpp
   support/gradcheck_test.cpp
   support/kernels_run.cpp
