@@ -33,7 +33,6 @@ offgrid_example_library(offgrid_examples_common
   common/run_folder.cpp
   common/run_options.cpp
   common/saved_run.cpp
-  common/shared_batch.cpp
   common/stop_signal.cpp
   common/trainer.cpp)
 target_link_libraries(offgrid_examples_common PUBLIC cxxopts::cxxopts nlohmann_json::nlohmann_json)

@@ -4,6 +4,8 @@
 #include <utility>
 
 #include <ATen/Context.h>
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/stack.h>
 #include <c10/util/env.h>
 
 #include "offgrid/runtime.h"
@@ -108,6 +110,11 @@ void Trainer::claim_folder(bool takes_steps) {
     owns_folder_ = true;
     history_.write_csv(folder_ / RunFolder::kMetrics);
   }
+}
+
+at::Tensor Trainer::mean_over_batch(const at::Tensor& sum, const at::Tensor& count) const {
+  const at::Tensor totals = train::all_reduce(at::stack({sum, count}), batch_group_);
+  return totals[0] / totals[1];
 }
 
 std::vector<nlohmann::json> Trainer::repeat(int64_t count,

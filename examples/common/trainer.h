@@ -34,7 +34,7 @@ struct Task {
   int64_t epochs;
   Schedule learning_rate;
   // The mean over the samples with these numbers, which are on the CPU unless `steady_from` is
-  // given.
+  // given. Or else the loss of the whole batch, from collectives.
   std::function<at::Tensor(const at::Tensor& members, int64_t step)> loss;
   // From this step on, `loss` does the same for all batches of one size and never waits for the
   // GPU, so that it can be captured.
@@ -70,6 +70,9 @@ class Trainer {
   // Whether this process is the leader, or must help it to test a split model.
   [[nodiscard]] bool tests() const { return batch_group_.rank() == 0; }
   [[nodiscard]] train::AutocastGuard autocast() const { return {device().type(), amp_dtype_}; }
+
+  // The total of `sum` over batch_group(), divided by that of `count`.
+  [[nodiscard]] at::Tensor mean_over_batch(const at::Tensor& sum, const at::Tensor& count) const;
 
   // The results of run(0) to run(count - 1), which each seed, build, fit and test a model. Runs
   // that had ended before a checkpoint are not done again.

@@ -6,9 +6,9 @@
 
 #include <ATen/ATen.h>
 
+#include "offgrid/nn/shared_statistics.h"
 #include "offgrid/train/fused_adam.h"
 
-#include "common/shared_batch.h"
 #include "train_graph/classifier.h"
 #include "train_graph/padded_batches.h"
 #include "train_graph/tasks.h"
@@ -87,24 +87,23 @@ void fit(Trainer& trainer, GraphClassifier& model, const GraphSet& set, const Te
   }
   const Tensor pool = padded.has_value() ? training.to(trainer.device()) : training;
   const auto loss = [&](const Tensor& members, int64_t /*step*/) {
-    const Tensor chosen = pool.index_select(0, members.to(pool.device(), /*non_blocking=*/true));
+    const Tensor chosen = pool.index_select(0, members);
     const Batch batch = padded.has_value()
                             ? padded->join(chosen)
                             : join(set, std::span(chosen.const_data_ptr<int64_t>(), chosen.numel()),
                                    trainer.device());
     return model.loss(batch);
   };
+  nn::share_batch_statistics(model, trainer.batch_group());
   train::FusedAdam optimizer(model.parameters());
-  const Task task{.model = &model,
-                  .optimizer = &optimizer,
-                  .samples = training.numel(),
-                  .batch_size = batch_size,
-                  .epochs = settings.epochs,
-                  .learning_rate = warm_cosine(settings.learning_rate, 0),
-                  .loss = loss,
-                  .steady_from = padded.has_value() ? std::optional<int64_t>(0) : std::nullopt};
-  // Only gin has BatchNorm.
-  trainer.fit(settings.model == "gin" ? with_shared_batch(trainer, task) : task);
+  trainer.fit({.model = &model,
+               .optimizer = &optimizer,
+               .samples = training.numel(),
+               .batch_size = batch_size,
+               .epochs = settings.epochs,
+               .learning_rate = warm_cosine(settings.learning_rate, 0),
+               .loss = loss,
+               .steady_from = padded.has_value() ? std::optional<int64_t>(0) : std::nullopt});
 }
 
 }  // namespace

@@ -7,11 +7,11 @@
 
 #include <ATen/ATen.h>
 
+#include "offgrid/nn/shared_statistics.h"
 #include "offgrid/nn/sparse_conv.h"
 #include "offgrid/train/collectives.h"
 #include "offgrid/train/fused_adam.h"
 
-#include "common/shared_batch.h"
 #include "train_points/scene_set.h"
 #include "train_points/tasks.h"
 #include "train_points/top_view.h"
@@ -98,19 +98,19 @@ void fit(Trainer& trainer, SceneModel& model, const SceneSet& set, const PointSe
     const Tensor logits = model.segment(parts, random_transforms(std::ssize(parts))).to(at::kFloat);
     const Tensor shares = weights.index_select(0, truth);
     const Tensor losses = at::cross_entropy_loss(logits, truth, {}, at::Reduction::None);
-    return mean_over_processes(trainer, (losses * shares).sum(), shares.sum()) +
+    return trainer.mean_over_batch((losses * shares).sum(), shares.sum()) +
            jaccard_loss(logits, truth, trainer.batch_group());
   };
   train::FusedAdamW optimizer(model.network().parameters(),
                               torch::optim::AdamWOptions().weight_decay(0.05));
-  trainer.fit(
-      with_shared_batch(trainer, {.model = &model.network(),
-                                  .optimizer = &optimizer,
-                                  .samples = settings.samples,
-                                  .batch_size = settings.batch_size,
-                                  .epochs = settings.epochs,
-                                  .learning_rate = warm_cosine(settings.learning_rate, 0.05),
-                                  .loss = loss}));
+  nn::share_batch_statistics(model.network(), trainer.batch_group());
+  trainer.fit({.model = &model.network(),
+               .optimizer = &optimizer,
+               .samples = settings.samples,
+               .batch_size = settings.batch_size,
+               .epochs = settings.epochs,
+               .learning_rate = warm_cosine(settings.learning_rate, 0.05),
+               .loss = loss});
 }
 
 // `counts` is [true class, predicted class]. A class that is neither has no IoU.

@@ -3,9 +3,9 @@
 
 #include <ATen/ATen.h>
 
+#include "offgrid/nn/shared_statistics.h"
 #include "offgrid/train/fused_adam.h"
 
-#include "common/shared_batch.h"
 #include "train_points/model.h"
 #include "train_points/shapes.h"
 #include "train_points/solids.h"
@@ -33,12 +33,12 @@ void fit(Trainer& trainer, const PointModel& model, int64_t samples, const Step&
     }
     // Every point counts alike, and the processes have different numbers of them.
     const Tensor points = at::full_like(mean, labels.numel());
-    return mean_over_processes(trainer, mean * points, points);
+    return trainer.mean_over_batch(mean * points, points);
   };
   train::FusedAdamW optimizer(model.network().parameters(),
                               torch::optim::AdamWOptions().weight_decay(0.05));
-  trainer.fit(with_shared_batch(
-      trainer,
+  nn::share_batch_statistics(model.network(), trainer.batch_group());
+  trainer.fit(
       {.model = &model.network(),
        .optimizer = &optimizer,
        .samples = samples,
@@ -47,7 +47,7 @@ void fit(Trainer& trainer, const PointModel& model, int64_t samples, const Step&
        .learning_rate = warm_cosine(settings.learning_rate, 0),
        .loss = loss,
        // Rooms differ in size.
-       .steady_from = model.config().segments ? std::nullopt : std::optional(kAveragedSteps)}));
+       .steady_from = model.config().segments ? std::nullopt : std::optional(kAveragedSteps)});
 }
 
 // [true class, predicted class] counts.

@@ -2,6 +2,7 @@
 #include <cstdlib>
 
 #include <ATen/Context.h>
+#include <c10/util/env.h>
 
 #include "common/run_options.h"
 #include "train_sphere/predict.h"
@@ -66,7 +67,8 @@ int run(const cxxopts::ParseResult& arguments) {
   for (const char* option : {"from", "lead-hours"}) {
     TORCH_CHECK(predicts || arguments.count(option) == 0, "--", option, " needs --predict");
   }
-  at::globalContext().setAllowTF32CuBLAS(true);
+  // cuBLAS obeys that variable by itself, and offgrid's kernels follow this switch.
+  at::globalContext().setAllowTF32CuBLAS(c10::utils::get_env("NVIDIA_TF32_OVERRIDE") != "0");
   (predicts ? predict : train_and_test)(arguments);
   return EXIT_SUCCESS;
 }

@@ -5,6 +5,7 @@
 
 #include "offgrid/models/fourcastnet3.h"
 #include "offgrid/models/sfno.h"
+#include "offgrid/nn/batch_norm.h"
 #include "offgrid/nn/ensemble.h"
 #include "offgrid/nn/sphere_attention.h"
 #include "offgrid/train/autocast.h"
@@ -50,6 +51,13 @@ TEST_P(Bands, ConvolveAsOneProcess) {
                 fine, 5),
        on_bands(nn::DiscreteContinuousConvTransposeS2(Options(4, 3, {10, 12}, {19, 24})),
                 at::randn({2, 4, 10, 12}), 19, 20)});
+}
+
+TEST_P(Bands, NormaliseAsOneProcess) {
+  const Tensor x = at::randn({2, 3, 7, 4}) + 2;
+  nn::SyncBatchNorm untracked(torch::nn::BatchNormOptions(3).track_running_stats(false));
+  untracked->eval();
+  expect_as_one_process({on_bands(nn::SyncBatchNorm(3), x, 7, 20), on_bands(untracked, x, 7)});
 }
 
 TEST_P(Bands, ResampleAsOneProcess) {

@@ -1,4 +1,4 @@
-// The table of bytes in docs/parallel.md, against the counter.
+// The table of bytes in docs/training.md, against the counter.
 #include <numbers>
 
 #include "offgrid/nn/decoder.h"

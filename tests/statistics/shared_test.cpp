@@ -102,8 +102,10 @@ Findings twenty_steps(const Member& member) {
   for (int step = 0; step < 20; ++step) {
     optimizer.zero_grad();
     const Tensor y = member.forward();
-    const int64_t values = findings["output"].numel();
-    world.backward(loss_of(y) / values, member.model->parameters(), /*weight=*/1);
+    // The weights differ, as the shares do.
+    const auto own = static_cast<double>(std::max<int64_t>(y.numel(), 1));
+    world.backward(loss_of(y) / own, member.model->parameters(),
+                   own / static_cast<double>(findings["output"].numel()));
     optimizer.step();
   }
   member.note_state(findings);

@@ -7,6 +7,7 @@
 #include <torch/nn/pimpl.h>
 
 #include "offgrid/ops/point_mlp.h"
+#include "offgrid/train/domain.h"
 
 namespace offgrid::nn {
 
@@ -18,12 +19,13 @@ struct SharesStatistics {
 };
 
 /// In place of torch::nn::BatchNorm1d, 2d or 3d, with their options and state. It computes just
-/// what they do until share_batch_statistics reaches it, and in eval mode.
+/// what they do until share_batch_statistics or split_sample reaches it, and in eval mode.
 ///
 ///     torch::nn::Sequential head(Linear(64, 32), SyncBatchNorm(32), ReLU());
 // NOLINTNEXTLINE(misc-multiple-inheritance): the second base only holds the sum
 class SyncBatchNormImpl : public torch::nn::BatchNormImplBase<1, SyncBatchNormImpl>,
-                          public SharesStatistics {
+                          public SharesStatistics,
+                          public train::Splittable {
  public:
   explicit SyncBatchNormImpl(const torch::nn::BatchNormOptions& options_)
       : BatchNormImplBase(options_) {}
@@ -32,9 +34,13 @@ class SyncBatchNormImpl : public torch::nn::BatchNormImplBase<1, SyncBatchNormIm
   // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): forward is never virtual
   at::Tensor forward(const at::Tensor& x);
   void pretty_print(std::ostream& stream) const override;
+  void split(const train::Domain& domain) override;
 
  protected:
   void _check_input_dim(const at::Tensor& input) override;
+
+ private:
+  ops::ProcessSum domain_sum_;  // unless process_sum is set
 };
 TORCH_MODULE(SyncBatchNorm);
 

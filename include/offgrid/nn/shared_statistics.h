@@ -17,12 +17,9 @@ void share_batch_statistics(torch::nn::Module& model, const ops::ProcessSum& sum
 /// The same over the members of `group`, which needs the target offgrid::train. In training, each
 /// must then run every forward and backward pass, even on an empty share. Eval mode sends nothing.
 ///
-/// The gradients are those of the sum of all members' losses. So where shares differ, weigh each
-/// loss before the backward pass, and give DataParallel the same weight in every process:
-///
 ///     share_batch_statistics(*model, group);
 ///     ..
-///     world.backward(sum_of_own_losses / batch_size, model->parameters(), /*weight=*/1);
+///     world.backward(own_mean_loss, model->parameters(), own_samples / batch_size);
 inline void share_batch_statistics(torch::nn::Module& model, const train::ProcessGroup& group) {
   const ops::ProcessSum sum = [group](const at::Tensor& x) { return train::all_reduce(x, group); };
   share_batch_statistics(model, group.communicator() != nullptr ? sum : ops::ProcessSum());

@@ -41,14 +41,16 @@ class DataParallel {
   /// Replaces each gradient by the sum over the processes of `weight` times theirs. The default is
   /// 1 / size; for a loss that is a mean, pass this process's part of the batch. A gradient that is
   /// undefined counts as 0, and stays undefined if it is so everywhere. A parameter that is listed
-  /// twice counts once.
+  /// twice counts once. If gradients have crossed between processes in a model's collectives, those
+  /// processes need the same weight here.
   void average_gradients(const std::vector<at::Tensor>& parameters,
                          std::optional<double> weight = std::nullopt) const;
 
   /// loss.backward() and average_gradients at once: gradients are sent while later ones are being
-  /// computed, and one more copy of them is held meanwhile. A process without data may pass an
-  /// undefined `loss`, unless the model has collectives. It throws if a backward pass inside this
-  /// one reaches a parameter. After an error in mid-pass, all later calls throw.
+  /// computed, and one more copy of them is held meanwhile. `weight` applies to the loss, so it may
+  /// differ between processes whatever the model does. A process without data may pass an undefined
+  /// `loss`, unless the model has collectives. It throws if a backward pass inside this one reaches
+  /// a parameter. After an error in mid-pass, all later calls throw.
   void backward(const at::Tensor& loss, const std::vector<at::Tensor>& parameters,
                 std::optional<double> weight = std::nullopt) const;
 
