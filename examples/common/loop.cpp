@@ -50,6 +50,11 @@ Trainer::Loop::Loop(Trainer& trainer, const Task& task)
       trainer.weights_->load_into(*task.model);
     }
   }
+  const size_t recipe = c10::get_hash(order_.seed(), task.samples, task.batch_size, task.epochs,
+                                      trainer.config_.record().run.at("fingerprint").dump());
+  train::check_same(at::tensor(static_cast<int64_t>(recipe)),
+                    "the processes must have the same data, --seed, --batch-size and --epochs",
+                    trainer.everyone_);
   world_->broadcast(*task.model);
   const auto all_steps = world_->sum(at::scalar_tensor(step_, at::kLong)).item<int64_t>();
   TORCH_CHECK(all_steps == step_ * world_->size(),

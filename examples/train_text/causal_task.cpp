@@ -41,9 +41,7 @@ double test_loss(CharacterDecoder& model, const Tensor& text, int64_t length,
 Tensor continued(CharacterDecoder& model, Tensor passage, int64_t length) {
   constexpr int64_t kCharacters = 300;
   for (int64_t i = 0; i < kCharacters; ++i) {
-    const Tensor seen = passage.slice(0, 1 - length).unsqueeze(0);
-    const Tensor logits =
-        model.domain.all_gather(model.forward(seen), 1, seen.size(1)).select(1, -1);
+    const Tensor logits = model.forward(passage.slice(0, 1 - length).unsqueeze(0)).select(1, -1);
     passage = at::cat({passage, models::sample_tokens(logits, {.temperature = 0.8})});
   }
   return passage.slice(0, -kCharacters);
@@ -71,19 +69,18 @@ void run_causal_task(Trainer& trainer, const std::optional<std::string>& path) {
   fit(trainer, model, text.train, settings, [&](const Tensor& tokens) {
     return total_loss(model, tokens, unknown_token) / scored_characters(tokens, unknown_token);
   });
-  if (trainer.tests()) {
-    const at::NoGradGuard no_gradient;
-    const train::AutocastGuard autocast = trainer.autocast();
-    const double loss = test_loss(model, text.test, settings.length, unknown_token);
+  const at::NoGradGuard no_gradient;
+  const train::AutocastGuard autocast = trainer.autocast();
+  const double loss =
+      trainer.tests() ? test_loss(model, text.test, settings.length, unknown_token) : 0;
+  if (trainer.is_leader()) {
     trainer.save(model);
+    train::split_sample(model, {});  // the passage is short
     constexpr int64_t kPrompt = 60;
     const Tensor prompt = text.test.slice(0, 0, kPrompt);
-    const Tensor sequel = continued(model, prompt, settings.length);
-    if (trainer.is_leader()) {
-      std::cerr << "\nA prompt from the test text:\n"
-                << text.corpus.spell(prompt) << "\n\nContinued:\n"
-                << text.corpus.spell(sequel) << "\n\n";
-    }
+    std::cerr << "\nA prompt from the test text:\n"
+              << text.corpus.spell(prompt) << "\n\nContinued:\n"
+              << text.corpus.spell(continued(model, prompt, settings.length)) << "\n\n";
     report(trainer, text, sizes.attention, settings, "test_loss", loss);
   }
 }

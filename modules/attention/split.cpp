@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <iterator>
 #include <optional>
 
 #include <ATen/ATen.h>
@@ -81,11 +82,10 @@ int64_t copies_of_key_heads(int64_t heads, int64_t key_heads, int64_t members) {
   return copies;
 }
 
-}  // namespace
-
-Tensor attend_by_heads(const std::vector<Tensor>& operands, int64_t length,
-                       const HeadAttention& attend, const train::Domain& domain) {
-  check_shares("attend_by_heads", operands, length, domain);
+// `learnt` has the other tensors that `attend` uses.
+Tensor attend_between_all_to_alls(const std::vector<Tensor>& operands, int64_t length,
+                                  const HeadAttention& attend, const train::Domain& domain,
+                                  const std::vector<Tensor>& learnt) {
   const int64_t key_heads = operands[1].size(1);
   const int64_t group = operands[0].size(1) / key_heads;
   const train::Share own = domain.share(key_heads);
@@ -104,14 +104,23 @@ Tensor attend_by_heads(const std::vector<Tensor>& operands, int64_t length,
   if (own.size() > 0) {
     output = attend(whole, heads).to(operands[2].scalar_type());
   } else {
-    // It has no values, but must depend on each operand, whose gradient all members exchange.
+    // It has no values, but all members must send the same gradients, in the same order.
     output = whole[2];
+    std::ranges::copy_if(learnt, std::back_inserter(whole), &Tensor::defined);
     for (const Tensor& operand : whole) {
       output = output + operand.sum().to(output.scalar_type());
     }
     output = output.to(operands[2].scalar_type());
   }
   return domain.all_to_all(output.unflatten(1, {own.size(), group}), 1, key_heads, 3).flatten(1, 2);
+}
+
+}  // namespace
+
+Tensor attend_by_heads(const std::vector<Tensor>& operands, int64_t length,
+                       const HeadAttention& attend, const train::Domain& domain) {
+  check_shares("attend_by_heads", operands, length, domain);
+  return attend_between_all_to_alls(operands, length, attend, domain, {});
 }
 
 Tensor split_attention(const Tensor& query, const Tensor& key, const Tensor& value, int64_t length,
@@ -136,7 +145,9 @@ Tensor split_attention(const Tensor& query, const Tensor& key, const Tensor& val
     narrow_option("key_bias", own.key_bias, -2, query.size(1), heads, /*may_broadcast=*/true);
     return ops::exact_attention(whole[0], whole[1], whole[2], own).output;
   };
-  return attend_by_heads({query, repeated(key), repeated(value)}, length, attend, domain);
+  return attend_between_all_to_alls(
+      {query, repeated(key), repeated(value)}, length, attend, domain,
+      {options.sinks.value_or(Tensor()), options.key_bias.value_or(Tensor())});
 }
 
 }  // namespace offgrid::nn

@@ -166,6 +166,8 @@ Tensor DecoderImpl::forward(const Tensor& input_ids, const DecoderInputs& inputs
   if (inputs.attention_mask.defined()) {
     check_like_ids("attention_mask", inputs.attention_mask, input_ids);
   }
+  domain_.check_same(input_ids,
+                     "CausalLM: the members of a domain must pass the same whole input_ids");
   DecoderCache* cache = inputs.cache;
   const at::AutoGradMode mode(at::GradMode::is_enabled() && cache == nullptr);
   Tensor x =

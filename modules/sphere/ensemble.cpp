@@ -197,6 +197,8 @@ void DiffusionNoiseS2Impl::restart() {
 Tensor DiffusionNoiseS2Impl::forward(const std::optional<Tensor>& draw) {
   const at::NoGradGuard no_gradient;
   const Tensor known = position.cpu();
+  domain_.check_same(position,
+                     "DiffusionNoiseS2: the members of a domain need the same seed and steps");
   const auto* const numbers = known.const_data_ptr<int64_t>();
   const Tensor eta = draw.has_value() ? *draw : seeded_draw(coefficients, numbers[0], numbers[1]);
   TORCH_CHECK(eta.is_complex() && eta.sizes() == coefficients.sizes(),

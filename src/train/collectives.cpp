@@ -313,4 +313,16 @@ Tensor halo_exchange(const Tensor& x, int64_t dim, int64_t total, const Halo& ha
                         [=](const Tensor& wide) { return routes->fold(wide); }});
 }
 
+// Each byte has another weight, so that neither a change of one nor an exchange of two cancels.
+void check_same(const Tensor& x, const std::string& problem, const ProcessGroup& group) {
+  if (group.communicator() == nullptr) {
+    return;
+  }
+  const Tensor dense = at::empty({x.numel()}, x.options()).copy_(x.detach().flatten());
+  const Tensor bytes = dense.view(at::kByte).to(at::kLong).add_(1);
+  const Tensor weights = at::arange(bytes.numel(), bytes.options());
+  weights.mul_(48'271).remainder_(2'147'483'647).mul_(2).add_(1);
+  group.communicator()->check_equal(bytes.mul_(weights).sum(), problem);
+}
+
 }  // namespace offgrid::train

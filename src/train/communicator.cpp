@@ -78,10 +78,6 @@ void Communicator::broadcast(const Tensor& values, int64_t root) const {
 
 Communicator::Work Communicator::start_sum(const Tensor& values) const {
   counters_->summed += static_cast<int64_t>(values.nbytes());
-  return start_uncounted_sum(values);
-}
-
-Communicator::Work Communicator::start_uncounted_sum(const Tensor& values) const {
   // Gloo's thread may drop this last. It must not own a graph, which would own the backend.
   Tensors list{values.detach()};
   return reporting(rank(), kLost, [&] { return backend_->allreduce(list); });
@@ -120,19 +116,36 @@ Tensor Communicator::exchange(const Tensor& values, std::vector<int64_t> sent,
   return result.to(values.device());
 }
 
-void Communicator::check_agreement(const std::string& call) const {
+Tensor Communicator::differing(const Tensor& own, const std::string& call) const {
   TORCH_CHECK(!is_abandoned_, "rank ", rank(),
               " left an earlier step halfway, so it is out of step with the other processes");
-  const auto own = static_cast<int64_t>(std::hash<std::string>()(call));
-  const Tensor hashes = at::zeros({size()}, at::device(device_).dtype(at::kLong));
-  hashes[rank()].fill_(own);
-  wait(start_uncounted_sum(hashes));
+  const Tensor number = own.to(device_);
+  const Tensor all = at::zeros({size()}, number.options());
+  all[rank()].copy_(number);
+  Tensors list{all};
+  reporting(rank(), c10::str(kLost, " or not have called ", call).c_str(),
+            [&] { backend_->allreduce(list)->wait(); });
+  return all.ne(number);
+}
+
+void Communicator::check_agreement(const std::string& call) const {
+  const auto hash = static_cast<int64_t>(std::hash<std::string>()(call));
+  const Tensor others = differing(at::full({}, hash, at::device(device_).dtype(at::kLong)), call);
   if (device_.is_cpu()) {
-    const Tensor others = hashes.ne(own).nonzero();
-    TORCH_CHECK(others.numel() == 0, "rank ", rank(), " called ", call, ", but rank ",
-                others[0].item<int64_t>(), " made another call");
+    TORCH_CHECK(!others.any().item<bool>(), "rank ", rank(), " called ", call, ", but rank ",
+                others.nonzero()[0].item<int64_t>(), " made another call");
   } else {
-    at::_assert_async(hashes.eq(own).all(), "the members of a ProcessGroup made different calls");
+    at::_assert_async(others.any().logical_not(),
+                      "the members of a ProcessGroup made different calls");
+  }
+}
+
+void Communicator::check_equal(const Tensor& own, const std::string& problem) const {
+  const Tensor is_unequal = differing(own, "check_same").any();
+  if (device_.is_cpu()) {
+    TORCH_CHECK(!is_unequal.item<bool>(), problem);
+  } else {
+    at::_assert_async(is_unequal.logical_not(), problem);
   }
 }
 

@@ -49,6 +49,8 @@ class Communicator {
   // Throws on every member unless all pass the same words. A GPU is not waited for, so there it is
   // a device-side assertion.
   void check_agreement(const std::string& call) const;
+  // Likewise for an int64 scalar on any device. `problem` is the message.
+  void check_equal(const at::Tensor& own, const std::string& problem) const;
   int64_t count_call() { return ++calls_; }
 
   [[nodiscard]] Traffic traffic() const {
@@ -65,7 +67,8 @@ class Communicator {
     std::atomic<int64_t> broadcast;
   };
 
-  [[nodiscard]] Work start_uncounted_sum(const at::Tensor& values) const;
+  // bool [size()]: the members whose number is not `own`.
+  [[nodiscard]] at::Tensor differing(const at::Tensor& own, const std::string& call) const;
 
   std::shared_ptr<Counters> counters_ = std::make_shared<Counters>();
   c10::intrusive_ptr<c10d::Store> store_;

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <set>
+#include <span>
 #include <string>
 #include <string_view>
 #include <variant>
 #include <vector>
 
+#include <cxxabi.h>
 #include <torch/nn/modules/conv.h>
 #include <torch/nn/modules/normalization.h>
 
@@ -29,37 +31,42 @@ bool is_one_by_one(const Module& module) {
          (padding == nullptr || are_all(*padding, 0));
 }
 
-// By its type's name, since this library does not link offgrid's layers.
+// By name, since this library does not link offgrid's layers. A user's type is judged by its bases,
+// which the ABI lists.
+// NOLINTNEXTLINE(misc-no-recursion): as deep as the classes derive.
+bool is_pointwise_kind(const std::type_info& type) {
+  static const std::set<std::string_view> kinds{
+      "Module",          "Cloneable",      "ComplexModule",     "SequentialImpl",
+      "ModuleListImpl",  "ModuleDictImpl", "ParameterListImpl", "ParameterDictImpl",
+      "FunctionalImpl",  "IdentityImpl",   "LinearImpl",        "BilinearImpl",
+      "EmbeddingImpl",   "DropoutImpl",    "ReLUImpl",          "ReLU6Impl",
+      "LeakyReLUImpl",   "PReLUImpl",      "ELUImpl",           "SELUImpl",
+      "CELUImpl",        "GELUImpl",       "SiLUImpl",          "MishImpl",
+      "SoftplusImpl",    "SoftsignImpl",   "SigmoidImpl",       "LogSigmoidImpl",
+      "TanhImpl",        "HardtanhImpl",   "RMSNormImpl",       "GatedMlpImpl",
+      "DecoderLayerImpl"};
+  const std::string demangled = c10::demangle(type.name());
+  const std::string_view name = std::string_view(demangled).substr(0, demangled.find('<'));
+  for (const std::string_view space : {"torch::nn::", "offgrid::nn::", "offgrid::models::"}) {
+    if (name.starts_with(space)) {
+      return kinds.contains(name.substr(space.size()));
+    }
+  }
+  if (const auto* single = dynamic_cast<const abi::__si_class_type_info*>(&type)) {
+    return is_pointwise_kind(*single->__base_type);
+  }
+  bool are_pointwise = true;
+  if (const auto* several = dynamic_cast<const abi::__vmi_class_type_info*>(&type)) {
+    for (const auto& base : std::span(&several->__base_info[0], several->__base_count)) {
+      are_pointwise = are_pointwise && is_pointwise_kind(*base.__base_type);
+    }
+  }
+  return are_pointwise;
+}
+
 bool treats_rows_apart(const Module& module) {
-  static const std::set<std::string_view> kinds{"torch::nn::Module",
-                                                "torch::nn::SequentialImpl",
-                                                "torch::nn::ModuleListImpl",
-                                                "torch::nn::ModuleDictImpl",
-                                                "torch::nn::ParameterListImpl",
-                                                "torch::nn::ParameterDictImpl",
-                                                "torch::nn::FunctionalImpl",
-                                                "torch::nn::IdentityImpl",
-                                                "torch::nn::LinearImpl",
-                                                "torch::nn::EmbeddingImpl",
-                                                "torch::nn::DropoutImpl",
-                                                "torch::nn::ReLUImpl",
-                                                "torch::nn::LeakyReLUImpl",
-                                                "torch::nn::PReLUImpl",
-                                                "torch::nn::ELUImpl",
-                                                "torch::nn::GELUImpl",
-                                                "torch::nn::SiLUImpl",
-                                                "torch::nn::MishImpl",
-                                                "torch::nn::SoftplusImpl",
-                                                "torch::nn::SigmoidImpl",
-                                                "torch::nn::TanhImpl",
-                                                "offgrid::nn::RMSNormImpl",
-                                                "offgrid::nn::GatedMlpImpl",
-                                                "offgrid::models::DecoderLayerImpl"};
-  const std::string type = c10::demangle(typeid(module).name());
-  const bool is_users = !type.starts_with("torch::nn::") && !type.starts_with("offgrid::nn::") &&
-                        !type.starts_with("offgrid::models::");
   const auto* norm = dynamic_cast<const torch::nn::LayerNormImpl*>(&module);
-  return is_users || kinds.contains(type) || is_one_by_one<1, torch::nn::Conv1dImpl>(module) ||
+  return is_pointwise_kind(typeid(module)) || is_one_by_one<1, torch::nn::Conv1dImpl>(module) ||
          is_one_by_one<2, torch::nn::Conv2dImpl>(module) ||
          (norm != nullptr && norm->options.normalized_shape().size() == 1);
 }
@@ -73,7 +80,9 @@ void find_splittable(Module& module, const std::string& path, bool is_checked,
   }
   is_checked = is_checked && splittable == nullptr;
   TORCH_CHECK(!is_checked || treats_rows_apart(module), "split_sample: ", path, " is a ",
-              module.name(), ", which would take one process's part for the whole sample");
+              module.name(),
+              ", which may take one process's part for the whole sample. If it does not, put it in "
+              "a module that derives from train::Splittable");
   for (const auto& child : module.named_children()) {
     find_splittable(*child.value(), path + "." + child.key(), is_checked, found);
   }
@@ -90,7 +99,8 @@ Domain::Domain(const ProcessGroup& group) {
                        train::all_reduce,
                        train::all_gather,
                        train::all_to_all,
-                       train::halo_exchange};
+                       train::halo_exchange,
+                       train::check_same};
   }
 }
 

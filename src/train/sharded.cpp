@@ -7,6 +7,8 @@
 #include <ATen/ATen.h>
 #include <c10/util/ScopeExit.h>
 
+#include "offgrid/train/collectives.h"
+
 #include "train/buckets.h"
 #include "train/communicator.h"
 #include "train/optimizer_fields.h"
@@ -120,8 +122,29 @@ void OptimizerShards::keep_own_state() {
   is_gathered_ = group_.size() == 1;
 }
 
+// Parameters of one shape in another order differ only in their values.
+void OptimizerShards::check_members_agree() {
+  constexpr int64_t kSampled = 16;
+  if (group_.communicator() == nullptr) {
+    return;
+  }
+  const Tensors parameters = parameters_in(*optimizer_);
+  group_.communicator()->check_agreement("Sharded::step on " + summary_of(parameters));
+  if (std::exchange(compared_, parameters.size()) != parameters.size()) {
+    Tensors samples;
+    for (const Tensor& values : real_views(parameters)) {
+      samples.push_back(values.flatten().slice(0, 0, kSampled).to(at::kCPU, at::kDouble));
+    }
+    check_same(at::cat(samples),
+               "Sharded: all members need equal parameters, in the same order; broadcast the model "
+               "before the first step",
+               group_);
+  }
+}
+
 void OptimizerShards::step_own(const std::function<void()>& step) {
   keep_own_state();
+  check_members_agree();
   std::vector<Tensors> by_owner(group_.size());
   {
     // An optimiser passes over a parameter without a gradient.
@@ -148,6 +171,9 @@ void OptimizerShards::step_own(const std::function<void()>& step) {
 
 void OptimizerShards::gather_state() {
   keep_own_state();
+  if (group_.communicator() != nullptr) {
+    group_.communicator()->check_agreement("Sharded::gather_state");
+  }
   visit_kind(*optimizer_, [&]<class State>(const char* /*kind*/, const State& /*fresh*/) {
     for (const Tensor& parameter : parameters_in(*optimizer_)) {
       if (const int64_t owner = owner_of(parameter); owner != 0) {

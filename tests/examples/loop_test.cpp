@@ -204,6 +204,10 @@ TEST_P(Processes, ExplainABadLaunch) {
   EXPECT_EQ(alone.wait(), 1);
   EXPECT_NE(alone.errors().find("cannot join the other processes"), std::string::npos)
       << alone.errors();
+  Process first = start(0, "");
+  const Process second = start(1, "--seed 1");
+  EXPECT_EQ(first.wait(), 1);
+  EXPECT_NE(first.errors().find("must have the same data, --seed"), std::string::npos);
   Process beyond = start(2, "");
   EXPECT_EQ(beyond.wait(), 1);
   EXPECT_NE(beyond.errors().find("RANK must be a whole number from 0 to 1"), std::string::npos);

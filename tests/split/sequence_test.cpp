@@ -132,6 +132,8 @@ TEST_F(Gloo, NamesWhatIsWrongWithASplitSequence) {
     models::DecoderCache cache = model->model->new_cache(1, 8);
     EXPECT_TRUE(fails_with([&] { model->forward(at::zeros({1, 4}, at::kLong), {.cache = &cache}); },
                            {"a cache cannot be split"}));
+    const Tensor turned = at::arange(4, at::kLong).roll(place.rank).unsqueeze(0);
+    EXPECT_TRUE(fails_with([&] { model->loss(turned); }, {"the same whole input_ids"}));
     nn::CausalSelfAttention layer = model->model->layers[0]->self_attn;
     const Tensor x = at::zeros({1, 4, 32});
     EXPECT_TRUE(fails_with([&] { layer->forward(x); }, {"needs its whole length"}));

@@ -5,8 +5,8 @@
 
 #include "offgrid/models/fourcastnet3.h"
 #include "offgrid/models/sfno.h"
-#include "offgrid/nn/batch_norm.h"
 #include "offgrid/nn/ensemble.h"
+#include "offgrid/nn/shared_statistics.h"
 #include "offgrid/nn/sphere_attention.h"
 #include "offgrid/train/autocast.h"
 
@@ -253,6 +253,41 @@ TEST_P(Bands, SurviveACloneAndAreUndone) {
   });
 }
 
+TEST_P(Bands, GiveAnInputTheGradientOfAllMembersLosses) {
+  const ops::SphereGrid grid(7, 8);
+  const Tensor whole = at::randn({7, 8}, device()).requires_grad_();
+  const Tensor expected = gradient(ops::quadrature_s2(whole.square(), grid), whole);
+  in_groups({3}, [&](const train::ProcessGroup& group) {
+    const Domain domain(group);
+    const Tensor band = domain.part_of(whole.detach(), 0).requires_grad_();
+    const Tensor loss = nn::quadrature_s2(band.square(), grid, /*normalize=*/false, domain);
+    EXPECT_TRUE(close(gradient(loss / domain.size(), band), domain.part_of(expected, 0), 1e-5, 0));
+  });
+}
+
+struct OwnConvolution : torch::nn::Conv2dImpl {
+  explicit OwnConvolution(int64_t size) : Conv2dImpl(2, 2, size) {}
+};
+
+TEST_F(Gloo, RefusesPartsThatDoNotBelongTogether) {
+  as_processes(2, [](const train::Rendezvous& place) {
+    const train::ProcessGroup group(place, at::kCPU);
+    nn::DiffusionNoiseS2 noise(nn::DiffusionNoiseS2Options({7, 12}, 1, 1).seed(place.rank));
+    train::split_sample(*noise, group);
+    EXPECT_TRUE(fails_with([&] { noise->forward(); }, {"need the same seed"}));
+
+    nn::SyncBatchNorm norm(2);
+    train::split_sample(*norm, group);
+    EXPECT_TRUE(fails_with([&] { norm(at::ones({3, 2})); }, {"pooled"}));
+    nn::share_batch_statistics(*norm, group.split(place.rank));
+    EXPECT_TRUE(fails_with([&] { norm(at::ones({3, 2, 4, 4})); }, {"all members of the domain"}));
+    nn::share_batch_statistics(*norm, group);
+    train::split_sample(*norm, group);
+    norm(at::full({3, 2, 4, 4}, place.rank, at::kFloat));
+    EXPECT_TRUE(holds(norm->running_mean, {0.05, 0.05}));
+  });
+}
+
 TEST_F(Gloo, NamesWhatCannotBeSplit) {
   as_processes(4, [](const train::Rendezvous& place) {
     namespace tnn = torch::nn;
@@ -261,6 +296,8 @@ TEST_F(Gloo, NamesWhatCannotBeSplit) {
       return [&group, layer] { train::split_sample(*tnn::Sequential(tnn::GELU(), layer), group); };
     };
     splits(tnn::Conv2d(2, 2, 1))();
+    splits(std::make_shared<OwnConvolution>(1))();
+    EXPECT_TRUE(fails_with(splits(std::make_shared<OwnConvolution>(3)), {"model.1"}));
     splits(tnn::LayerNorm(tnn::LayerNormOptions({8})))();
     EXPECT_TRUE(fails_with(splits(tnn::Conv2d(2, 2, 3)), {"model.1", "Conv2d", "whole sample"}));
     EXPECT_TRUE(

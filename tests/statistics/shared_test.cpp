@@ -370,6 +370,19 @@ ops::ProcessSum twin_process(int& messages) {
   };
 }
 
+TEST_F(CudaNccl, SharesStatisticsOfOneRowInACapturedStep) {
+  nn::SyncBatchNorm norm(torch::nn::BatchNormOptions(4).momentum(0.5));
+  norm->to(at::kCUDA);
+  int messages = 0;
+  nn::share_batch_statistics(*norm, twin_process(messages));
+  const Tensor row = at::ones({1, 4}, at::kCUDA);
+  train::CapturedStep step(norm->parameters(), [&] { return norm(row).sum(); });
+  for (int i = 0; i < 3; ++i) {
+    step();
+  }
+  EXPECT_TRUE(close(norm->running_mean, 0.875 * row[0], 0, 1e-6));
+}
+
 TEST(ShareBatchStatistics, SendsOneMessageForEachLayerAndDirectionInTrainingAlone) {
   nn::SetAbstraction layer(nn::SetAbstractionOptions(4, {{0.5, 8, {0, 8, 8, 16}}}));
   const Tensor xyz = at::rand({2, 20, 3});

@@ -116,5 +116,15 @@ TEST_F(Gloo, ShardsAGroupThatIsAddedLaterAndSkipsAnOverflowEverywhere) {
   });
 }
 
+TEST_F(Gloo, RefusesShardsOfParametersInAnotherOrder) {
+  as_processes(2, [](const train::Rendezvous& place) {
+    Tensors parameters{at::zeros({3}).requires_grad_(), at::ones({3}).requires_grad_()};
+    std::swap(parameters[0], parameters[place.rank]);
+    train::Sharded<torch::optim::SGD> optimizer(train::ProcessGroup(place, at::kCPU), parameters,
+                                                0.1);
+    EXPECT_TRUE(fails_with([&] { optimizer.step(); }, {"equal parameters, in the same order"}));
+  });
+}
+
 }  // namespace
 }  // namespace offgrid::test

@@ -40,7 +40,10 @@ class SyncBatchNormImpl : public torch::nn::BatchNormImplBase<1, SyncBatchNormIm
   void _check_input_dim(const at::Tensor& input) override;
 
  private:
-  ops::ProcessSum domain_sum_;  // unless process_sum is set
+  void check_split(const at::Tensor& x);
+
+  train::Domain domain_;
+  bool has_checked_group_ = false;
 };
 TORCH_MODULE(SyncBatchNorm);
 

@@ -80,7 +80,9 @@ struct DiffusionNoiseS2Options {
   TORCH_ARG(std::optional<int64_t>, lmax);
   /// Negates every draw, for a pair of members with opposite noise.
   TORCH_ARG(bool, reflect) = false;
-  /// By default it is drawn from libtorch's generator. Loaded weights and clones keep their own.
+  /// By default it is drawn from libtorch's generator. Loaded weights and clones keep their own,
+  /// and DataParallel::broadcast gives every process rank 0's, so keep the module outside the
+  /// model.
   TORCH_ARG(std::optional<int64_t>, seed);
 };
 

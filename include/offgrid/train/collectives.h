@@ -7,6 +7,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 
 #include <ATen/core/Tensor.h>
 
@@ -40,5 +41,9 @@ struct Halo {
 /// A share of `total` rows along `dim`, with the rows around it.
 at::Tensor halo_exchange(const at::Tensor& x, int64_t dim, int64_t total, const Halo& halo,
                          const ProcessGroup& group);
+
+/// An error that says `problem`, unless `x` has the same bits on every member. It sends a checksum,
+/// and takes 16 bytes for each byte of `x`.
+void check_same(const at::Tensor& x, const std::string& problem, const ProcessGroup& group);
 
 }  // namespace offgrid::train

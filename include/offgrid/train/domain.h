@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 
 #include <torch/nn/module.h>
 
@@ -52,6 +53,11 @@ class Domain {
                ? members_->halo_exchange(x, dim, total, halo, members_->group)
                : x;
   }
+  void check_same(const at::Tensor& x, const std::string& problem) const {
+    if (members_) {
+      members_->check_same(x, problem, members_->group);
+    }
+  }
 
  private:
   // The layers call through these, so that their library need not link this one.
@@ -64,6 +70,7 @@ class Domain {
     decltype(&train::all_gather) all_gather;
     decltype(&train::all_to_all) all_to_all;
     decltype(&train::halo_exchange) halo_exchange;
+    decltype(&train::check_same) check_same;
   };
 
   std::optional<Members> members_;
@@ -82,6 +89,9 @@ class Splittable {
 /// From now on `model` takes and returns this member's part of each sample: its share of a field's
 /// latitudes, of a spectrum's degrees, or of a sequence's tokens. Integrals and losses are whole on
 /// every member. Parameters and buffers stay as they are, and Domain() undoes the split.
+///
+/// Gradients are those of the sum of the members' losses, which DataParallel's average undoes. For
+/// the gradient of an input, differentiate loss / domain.size().
 ///
 /// It throws for a layer of libtorch or of offgrid that would mix the rows of a part as if they
 /// were all. It cannot see what your own forward functions do.

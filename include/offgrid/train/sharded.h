@@ -42,11 +42,13 @@ class OptimizerShards {
 
  private:
   void assign_owners();
+  void check_members_agree();
   [[nodiscard]] int64_t owner_of(const at::Tensor& parameter) const;
 
   torch::optim::Optimizer* optimizer_;
   ProcessGroup group_;
   std::unordered_map<void*, int64_t> owners_;
+  size_t compared_ = 0;  // parameters
   bool is_gathered_ = false;
 };
 

@@ -4,6 +4,7 @@
 
 #include <ATen/ATen.h>
 
+#include "core/launch.h"
 #include "points/mlp/exchange.h"
 #include "points/mlp/problem.h"
 
@@ -48,7 +49,9 @@ void update_running(const ops::MlpLayer& layer, const Tensor& mean, const Tensor
                     const Tensor& rows) {
   const at::NoGradGuard no_gradient;
   const auto blend = [&](const Tensor& running, const Tensor& seen) {
-    running.copy_((1 - layer.momentum) * running.to(at::kDouble) + layer.momentum * seen);
+    const Tensor before = running.to(at::kDouble);
+    running.copy_(
+        at::where(rows > 0, (1 - layer.momentum) * before + layer.momentum * seen, before));
   };
   blend(layer.running_mean, mean);
   blend(layer.running_var, variance * (rows / (rows - 1)));
@@ -59,15 +62,15 @@ std::pair<Tensor, Tensor> batch_statistics(std::string_view op, const Tensor& z,
                                            const ops::MlpLayer& layer) {
   const BatchSums sums = forward_sums(z, layer);
   // The batch is too small only if every share is, so larger ones need not wait for their device.
-  const double at_least = z.size(0) > 1 ? 2 : sums.rows.item<double>();
-  TORCH_CHECK(at_least != 1, op,
+  // A step that is being captured has already run with these shares.
+  TORCH_CHECK(z.size(0) > 1 || core::is_capturing(z.device()) || sums.rows.item<double>() != 1, op,
               ": batch statistics need more than one value for each channel, in all processes "
               "together");
   const Tensor rows = sums.rows.clamp_min(1);
   const Tensor mean = sums.first / rows;
   const Tensor variance = (sums.second / rows - mean * mean).clamp_min(0);
-  if (layer.running_mean.defined() && at_least > 0) {
-    update_running(layer, mean, variance, rows);
+  if (layer.running_mean.defined()) {
+    update_running(layer, mean, variance, sums.rows);
   }
   if (layer.num_batches_tracked.defined()) {
     layer.num_batches_tracked.add_(1);
