@@ -18,13 +18,17 @@ void synchronize();
 /// is linked without the CMake target, calls this so that the linker keeps the shared library.
 void register_ops();
 
+/// @{
 /// Makes ops avoid instructions that only some processors have, such as AVX2 and thread block
 /// clusters. For tests.
 void set_portable_kernels(bool portable);
 bool portable_kernels();
+/// @}
 
+/// @{
 /// Makes CUDA ops stay within the 99 KB of shared memory that a block has on RTX cards. For tests.
 void set_small_shared_memory(bool small);
 bool small_shared_memory();
+/// @}
 
 }  // namespace offgrid

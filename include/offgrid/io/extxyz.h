@@ -36,9 +36,9 @@ struct XyzFrame {
 /// A name that is given must be in every frame. One that is left out is "energy", "forces" or
 /// "stress" in the frames that have that.
 struct XyzKeys {
-  std::optional<std::string> energy = std::nullopt;
-  std::optional<std::string> forces = std::nullopt;
-  std::optional<std::string> stress = std::nullopt;
+  std::optional<std::string> energy = std::nullopt;  ///< a key of the comment line
+  std::optional<std::string> forces = std::nullopt;  ///< a column of the atoms' lines
+  std::optional<std::string> stress = std::nullopt;  ///< a key of the comment line
 };
 
 /// Every frame of a file of up to 16 GiB. A malformed frame is an error that names the line.

@@ -14,14 +14,16 @@
 
 namespace offgrid::io {
 
+/// NetCDF attributes whose values are text, by name.
 using TextAttributes = std::map<std::string, std::string>;
 
 /// Where a channel lies in a file, and how the file describes it.
 struct ChannelOrigin {
+  /// The channel's place on one axis of levels.
   struct Level {
-    std::string axis;
-    std::string label;  ///< such as "850"
-    bool is_number = true;
+    std::string axis;           ///< its name in the file, such as "plev"
+    std::string label;          ///< such as "850"
+    bool is_number = true;      ///< false if the axis has text for its values
     TextAttributes attributes;  ///< of the axis
   };
 
@@ -34,11 +36,12 @@ struct ChannelOrigin {
     return variable + labels + (labels.empty() ? "" : "]");
   }
 
-  std::string variable;
+  std::string variable;       ///< its name in the file, such as "t"
   TextAttributes attributes;  ///< its long_name and standard_name
-  std::vector<Level> levels;
+  std::vector<Level> levels;  ///< one for each axis of levels, and none for a surface field
 };
 
+/// Fields over time, with the axes in one order and direction whatever the file's were.
 struct GlobalFields {
   at::Tensor values;  ///< float32 [time, channel, nlat, nlon], unpacked, with NaN where missing
   /// For each channel. A variable with levels has one for each, named by the level's value and in
@@ -98,6 +101,7 @@ class NetcdfSeries {
   std::vector<std::shared_ptr<const Part>> parts_;
 };
 
+/// What write_netcdf takes besides the fields.
 struct NetcdfWriteOptions {
   TextAttributes attributes;  ///< of the file
   /// When a forecast started, in the units of its times.

@@ -11,6 +11,7 @@
 
 namespace offgrid::io {
 
+/// Directed edges between nodes that count from 0.
 struct EdgeList {
   at::Tensor edge_index;  ///< int64 [2, edges]: sources, then targets, as listed
   at::Tensor weight;      ///< float32 [edges], or undefined
@@ -31,17 +32,20 @@ enum class EdgeWeights : uint8_t {
 EdgeList read_edge_list(const std::filesystem::path& path, int64_t num_nodes,
                         EdgeWeights weights = EdgeWeights::kIfPresent);
 
+/// One graph, on the CPU.
 struct NodeDataset {
-  std::string name;
-  at::Tensor features;  ///< float32 [nodes, channels]
-  at::Tensor labels;    ///< int64 [nodes]: a position in `classes`, or -1 for none
-  std::vector<std::string> classes;
-  EdgeList edges;
+  std::string name;                  ///< for messages and reports
+  at::Tensor features;               ///< float32 [nodes, channels]
+  at::Tensor labels;                 ///< int64 [nodes]: a position in `classes`, or -1 for none
+  std::vector<std::string> classes;  ///< each class as the files spell it
+  EdgeList edges;                    ///< as listed: no reverse edges are added
+  /// @{
   /// int64 node numbers, from train_index.txt, val_index.txt and test_index.txt. The three are
   /// disjoint and labelled, or all undefined.
   at::Tensor train;
   at::Tensor validation;
   at::Tensor test;
+  /// @}
   int64_t dropped_edges = 0;  ///< LINQS citations left out because they name an absent paper
 };
 

@@ -14,9 +14,11 @@ namespace offgrid::io {
 /// file throws `c10::Error` naming the file and the cause, before the tensor is allocated.
 at::Tensor read_npy(const std::filesystem::path& path);
 
+/// @{
 /// The same in parts: the shape alone, and `count` entries of the first axis from `first` on.
 std::vector<int64_t> read_npy_shape(const std::filesystem::path& path);
 at::Tensor read_npy_rows(const std::filesystem::path& path, int64_t first, int64_t count);
+/// @}
 
 /// The tensor may have any device and strides. A failure leaves an earlier file at `path` whole.
 void write_npy(const std::filesystem::path& path, const at::Tensor& tensor);

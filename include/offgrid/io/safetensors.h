@@ -9,9 +9,10 @@
 
 namespace offgrid::io {
 
+/// The whole content of a file.
 struct TensorFile {
-  std::map<std::string, at::Tensor> tensors;
-  std::map<std::string, std::string> metadata;
+  std::map<std::string, at::Tensor> tensors;    ///< by their full names, such as "layers.0.bias"
+  std::map<std::string, std::string> metadata;  ///< the header's `__metadata__`
 };
 
 /// Reads every tensor to the CPU. `path` is a file, the JSON index of a sharded model, or a folder

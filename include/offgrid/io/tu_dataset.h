@@ -13,7 +13,7 @@ namespace offgrid::io {
 /// The tensor of an optional file that is absent is undefined. At least one of `graph_labels` and
 /// `graph_attributes` is defined.
 struct TuDataset {
-  std::string name;
+  std::string name;             ///< the NAME with which its files' names begin
   at::Tensor edge_index;        ///< int64 [2, edges], from NAME_A.txt
   at::Tensor graph_of_node;     ///< int64 [nodes], from NAME_graph_indicator.txt
   at::Tensor graph_labels;      ///< optional: int64 [graphs]

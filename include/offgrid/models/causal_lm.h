@@ -39,8 +39,10 @@ struct DecoderInputs {
   DecoderCache* cache = nullptr;
 };
 
+/// Attention and then a gated MLP, each on a norm of the residual stream, to which it adds.
 class DecoderLayerImpl : public torch::nn::Cloneable<DecoderLayerImpl> {
  public:
+  /// `index` counts from 0, and picks the layer's entry of `config.sliding_windows`.
   DecoderLayerImpl(DecoderConfig config, int64_t index, const nn::WeightInit& init);
 
   /// The residual stream is x + residual, on the way in and on the way out. Each addition waits for
@@ -50,10 +52,13 @@ class DecoderLayerImpl : public torch::nn::Cloneable<DecoderLayerImpl> {
 
   void reset() override;
 
+  /// @{
+  /// The steps, in the order in which they run.
   nn::RMSNorm input_layernorm{nullptr};
   nn::CausalSelfAttention self_attn{nullptr};
   nn::RMSNorm post_attention_layernorm{nullptr};
   nn::GatedMlp mlp{nullptr};
+  /// @}
 
  private:
   DecoderConfig config_;
@@ -65,6 +70,7 @@ TORCH_MODULE(DecoderLayer);
 /// The model without its head.
 class DecoderImpl : public torch::nn::Cloneable<DecoderImpl>, public train::Splittable {
  public:
+  /// With random weights, of the dtype and on the device of `tensor_options`.
   explicit DecoderImpl(DecoderConfig config_, at::TensorOptions tensor_options = {});
 
   /// Integer ids [B, L] to hidden states [B, L, hidden_size], after the last norm.
@@ -77,9 +83,9 @@ class DecoderImpl : public torch::nn::Cloneable<DecoderImpl>, public train::Spli
   void split(const train::Domain& domain) override { domain_ = domain; }
 
   DecoderConfig config;
-  torch::nn::Embedding embed_tokens{nullptr};
-  nn::ListOf<DecoderLayer> layers;
-  nn::RMSNorm norm{nullptr};
+  torch::nn::Embedding embed_tokens{nullptr};  ///< [vocab_size, hidden_size]
+  nn::ListOf<DecoderLayer> layers;             ///< num_hidden_layers of them
+  nn::RMSNorm norm{nullptr};                   ///< after the last layer
 
  private:
   at::TensorOptions tensor_options_;
@@ -87,6 +93,7 @@ class DecoderImpl : public torch::nn::Cloneable<DecoderImpl>, public train::Spli
 };
 TORCH_MODULE(Decoder);
 
+/// A Decoder, and the head that scores each possible next token.
 class CausalLMImpl : public torch::nn::Cloneable<CausalLMImpl>, public train::Splittable {
  public:
   /// With random weights, of this dtype and on this device.
@@ -112,7 +119,7 @@ class CausalLMImpl : public torch::nn::Cloneable<CausalLMImpl>, public train::Sp
   void split(const train::Domain& domain) override { domain_ = domain; }
 
   DecoderConfig config;
-  Decoder model{nullptr};
+  Decoder model{nullptr};              ///< gives the hidden states, and makes caches
   torch::nn::Linear lm_head{nullptr};  ///< empty with tie_word_embeddings
 
  private:

@@ -10,30 +10,32 @@
 
 namespace offgrid::models {
 
+/// The grids, channels and sizes of a FourCastNet3.
 struct FourCastNet3Config {
   /// The published 72: seven at the surface, and then u, v, z, t and q at 13 pressure levels.
   static std::vector<std::string> published_channels();
   /// The published 12: the sun's zenith, eight of noise, the orography and two land masks.
   static std::vector<std::string> published_aux_channels();
 
-  nn::GridShape inp_shape{721, 1440};
+  nn::GridShape inp_shape{721, 1440};  ///< of the input and the result
   /// A name that ends in a lower-case letter and up to four digits, but "d2", is on the level with
   /// that number. Every level must have equally many. The others are at the surface.
   std::vector<std::string> channel_names = published_channels();
   /// Inputs that are not forecast.
   std::vector<std::string> aux_channel_names = published_aux_channels();
-  int64_t atmo_embed_dim = 45;  ///< for each level
-  int64_t surf_embed_dim = 56;
-  int64_t aux_embed_dim = 36;
-  int64_t num_layers = 10;
+  int64_t atmo_embed_dim = 45;       ///< for each level
+  int64_t surf_embed_dim = 56;       ///< for all surface channels together
+  int64_t aux_embed_dim = 36;        ///< for all auxiliary channels together
+  int64_t num_layers = 10;           ///< the blocks between the encoders and the decoders
   int64_t sfno_block_frequency = 5;  ///< every such block is spectral, from the first on
   int64_t scale_factor = 2;          ///< the inner grid has inp_shape divided by this
-  ops::Latitudes model_grid_type = "equiangular";
+  ops::Latitudes model_grid_type = "equiangular";   ///< of the input and the result
   ops::Latitudes sht_grid_type = "legendre-gauss";  ///< of the inner grid
-  ops::KernelShape kernel_shape{3, 3};
-  std::string filter_basis_type = "morlet";  ///< or "harmonic"
+  ops::KernelShape kernel_shape{3, 3};              ///< of every DISCO convolution
+  std::string filter_basis_type = "morlet";         ///< or "harmonic"
+  /// The share of the inner grid's degrees that spectral blocks keep.
   double hard_thresholding_fraction = 1;
-  double mlp_ratio = 2;
+  double mlp_ratio = 2;  ///< the width inside a block's MLP, over that of its input
   std::string activation_function = "gelu";  ///< or "silu" or "relu"
   bool bias = false;                         ///< of the encoders and the spectral filters
   bool big_skip = false;                     ///< adds a linear map of the input to the result
@@ -42,6 +44,7 @@ struct FourCastNet3Config {
   bool checkpoint_blocks = false;
 };
 
+/// DISCO encoders onto a coarser grid, local and spectral blocks there, and DISCO decoders.
 class FourCastNet3Impl : public torch::nn::Cloneable<FourCastNet3Impl>, public train::Splittable {
  public:
   explicit FourCastNet3Impl(FourCastNet3Config config_ = {});

@@ -19,9 +19,11 @@ struct Sampling {
 /// From logits [B, V] to int64 ids [B], without waiting for the device.
 at::Tensor sample_tokens(const at::Tensor& logits, const Sampling& sampling = {});
 
+/// For Generation and `generate`.
 struct GenerationOptions {
+  /// For each sample. The cache is made this much longer than the prompts.
   int64_t max_new_tokens = 64;
-  Sampling sampling = {};
+  Sampling sampling = {};  ///< by default, the likeliest token
   /// Integer [B]: sample b's prompt is its first so many ids, and the rest are ignored. By default,
   /// all.
   at::Tensor lengths = {};

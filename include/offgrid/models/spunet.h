@@ -13,13 +13,17 @@
 
 namespace offgrid::models {
 
+/// The sizes of a SpUNet. The first two have no default, and the rest are the model for ScanNet.
 struct SpUNetConfig {
-  int64_t in_channels;
-  int64_t num_classes;
-  int64_t base_channels = 32;
-  /// These two have an entry for each stage on the way down, and then for each on the way up.
+  int64_t in_channels;         ///< the features of a site
+  int64_t num_classes;         ///< the logits of a site
+  int64_t base_channels = 32;  ///< after the first convolution, on the finest grid
+  /// @{
+  /// The channels and the residual blocks of each stage on the way down, and then of each on the
+  /// way up. A stage halves or doubles the grid.
   std::vector<int64_t> channels{32, 64, 128, 256, 256, 128, 96, 96};
   std::vector<int64_t> layers{2, 3, 4, 6, 2, 2, 2, 2};
+  /// @}
 };
 
 ///     at::Tensor logits = SpUNet(SpUNetConfig{.in_channels = 6, .num_classes = 20})(x, indices);

@@ -14,16 +14,19 @@
 
 namespace offgrid::models {
 
+/// What a VoxelBackbone8x must know of the voxeliser before it.
 struct VoxelBackbone8xConfig {
-  int64_t input_channels;
+  int64_t input_channels;            ///< the features of a voxel
   std::array<int64_t, 3> grid_size;  ///< the cells along x, y and z
 };
 
+/// What a detector's heads read.
 struct VoxelFeatures {
   ops::SparseTensor encoded;              ///< 128 channels, at a stride of 8, and of 16 along z
   std::vector<ops::SparseTensor> stages;  ///< at strides of 1, 2, 4 and 8
 };
 
+/// Four stages of sparse convolutions, each after the first on a grid of half the size.
 class VoxelBackbone8xImpl : public torch::nn::Cloneable<VoxelBackbone8xImpl> {
  public:
   explicit VoxelBackbone8xImpl(const VoxelBackbone8xConfig& config_);

@@ -26,18 +26,21 @@ at::Tensor gaussian_basis(const at::Tensor& lengths, const at::Tensor& centres,
 /// softplus(x) - log 2.
 at::Tensor shifted_softplus(const at::Tensor& x);
 
+/// A Linear that starts as these layers do, with glorot weights and a zero bias.
 torch::nn::Linear dense_layer(int64_t in_channels, int64_t out_channels, bool has_bias = true);
 
 /// Linear `0`, SiLU and Linear `1`.
 class DenseNetImpl : public torch::nn::Cloneable<DenseNetImpl> {
  public:
+  /// The hidden channels lie between the two Linears.
   DenseNetImpl(int64_t in_channels, int64_t hidden_channels, int64_t out_channels);
 
+  /// [.., in_channels] gives [.., out_channels].
   at::Tensor forward(const at::Tensor& x);
   void reset() override;
 
-  torch::nn::Linear first;
-  torch::nn::Linear second;
+  torch::nn::Linear first;   ///< registered as "0"
+  torch::nn::Linear second;  ///< registered as "1"
 };
 TORCH_MODULE(DenseNet);
 
@@ -57,10 +60,11 @@ struct FilterInputs {
 FilterInputs expand_lengths(const at::Tensor& lengths, int64_t num_gaussians, double cutoff,
                             std::optional<bool> tabulates = std::nullopt);
 
+/// For CFConv and SchNetInteraction.
 struct SchNetLayerOptions {
-  int64_t channels = 128;
-  int64_t num_filters = 128;
-  int64_t num_gaussians = 50;
+  int64_t channels = 128;      ///< of an atom, in and out
+  int64_t num_filters = 128;   ///< the channels of a message
+  int64_t num_gaussians = 50;  ///< the columns of FilterInputs::basis
 };
 
 /// lin2(the sum of nn(basis[e]) * envelope[e] * lin1(x[j])). State: `lin1.weight`, `lin2.*`, and
@@ -74,9 +78,9 @@ class CFConvImpl : public torch::nn::Cloneable<CFConvImpl> {
   void reset() override;
 
   SchNetLayerOptions options;
-  torch::nn::Linear lin1{nullptr};
-  torch::nn::Linear lin2{nullptr};
-  torch::nn::Sequential nn{nullptr};
+  torch::nn::Linear lin1{nullptr};    ///< from channels to num_filters, without a bias
+  torch::nn::Linear lin2{nullptr};    ///< and back
+  torch::nn::Sequential nn{nullptr};  ///< from an edge's basis to its filter
 };
 TORCH_MODULE(CFConv);
 
@@ -85,17 +89,20 @@ class SchNetInteractionImpl : public torch::nn::Cloneable<SchNetInteractionImpl>
  public:
   explicit SchNetInteractionImpl(SchNetLayerOptions options_ = {});
 
+  /// `x` and the result are [N, channels]. The caller adds them.
   at::Tensor forward(const at::Tensor& x, const ops::Edges& edges, const FilterInputs& filters);
   void reset() override;
+  /// In the copy too, `mlp` and `conv.nn` are one module.
   std::shared_ptr<Module> clone(
       const std::optional<at::Device>& device = std::nullopt) const override;
 
   SchNetLayerOptions options;
-  CFConv conv{nullptr};
-  torch::nn::Linear lin{nullptr};
+  CFConv conv{nullptr};            ///< gathers from the neighbours
+  torch::nn::Linear lin{nullptr};  ///< from channels to channels
 };
 TORCH_MODULE(SchNetInteraction);
 
+/// Each atom's scalars, and its vectors, which turn with the structure.
 struct PaiNNFeatures {
   at::Tensor q;   ///< [N, F]
   at::Tensor mu;  ///< [N, 3, F], or undefined for zeros
@@ -104,6 +111,7 @@ struct PaiNNFeatures {
 /// PaiNN's message, added to the features. State: `interatomic_context_net.*`.
 class PaiNNInteractionImpl : public torch::nn::Cloneable<PaiNNInteractionImpl> {
  public:
+  /// `channels_` is F.
   explicit PaiNNInteractionImpl(int64_t channels_);
 
   /// The filters are `weight` [3 F, K] times `basis` [E, K]. `direction` is [E, 3].
@@ -112,23 +120,26 @@ class PaiNNInteractionImpl : public torch::nn::Cloneable<PaiNNInteractionImpl> {
                         const at::Tensor& direction);
   void reset() override;
 
-  int64_t channels;
-  DenseNet interatomic_context_net{nullptr};
+  int64_t channels;                           ///< F
+  DenseNet interatomic_context_net{nullptr};  ///< from an atom's F scalars to the 3 F that it sends
 };
 TORCH_MODULE(PaiNNInteraction);
 
 /// PaiNN's update of each atom. State: `intraatomic_context_net.*`, `mu_channel_mix.weight`.
 class PaiNNMixingImpl : public torch::nn::Cloneable<PaiNNMixingImpl> {
  public:
+  /// `channels_` is F.
   explicit PaiNNMixingImpl(int64_t channels_, double epsilon_ = 1e-8);
 
+  /// Mixes each atom's scalars with its vectors. The shapes stay as they are.
   PaiNNFeatures forward(const PaiNNFeatures& features);
   void reset() override;
 
-  int64_t channels;
-  double epsilon;
+  int64_t channels;  ///< F
+  double epsilon;    ///< added to a vector's squared length before the root
+  /// From the scalars and the vectors' lengths, 2 F, to 3 F.
   DenseNet intraatomic_context_net{nullptr};
-  torch::nn::Linear mu_channel_mix{nullptr};
+  torch::nn::Linear mu_channel_mix{nullptr};  ///< from F vectors to 2 F, without a bias
 };
 TORCH_MODULE(PaiNNMixing);
 

@@ -15,7 +15,7 @@ namespace offgrid::nn {
 /// sums over the batch with `process_sum`, unless that is empty. It answers for the
 /// torch::nn::BatchNorm modules that are its direct children, and must not call their `forward`.
 struct SharesStatistics {
-  ops::ProcessSum process_sum;
+  ops::ProcessSum process_sum;  ///< set by share_batch_statistics
 };
 
 /// In place of torch::nn::BatchNorm1d, 2d or 3d, with their options and state. It computes just

@@ -19,6 +19,7 @@ namespace offgrid::nn {
 ///     at::Tensor y = conv(xyz, ops::knn_graph(xyz, 20));
 class EdgeConvImpl : public detail::GraphModule<EdgeConvImpl, 3> {
  public:
+  /// `nn_` takes rows of 2 F channels.
   explicit EdgeConvImpl(Subnetwork nn_, std::string aggr_ = "max");
 
   /// `x` is [M, F]. `x_dst` is [N, F], if the targets are other nodes.
@@ -26,8 +27,8 @@ class EdgeConvImpl : public detail::GraphModule<EdgeConvImpl, 3> {
   void reset() override;
   void pretty_print(std::ostream& stream) const override;
 
-  Subnetwork nn;
-  std::string aggr;
+  Subnetwork nn;     ///< shared with the caller
+  std::string aggr;  ///< "max", "sum" or "mean"
 };
 TORCH_MODULE(EdgeConv);
 

@@ -18,6 +18,7 @@ namespace offgrid::nn {
 /// that rule, by their area, and by the sine of their colatitude.
 ops::SphereGrid averaging_grid(GridShape shape, std::string_view grid_type);
 
+/// Which estimate of the score `crps` and `spectral_crps` take.
 struct CRPSOptions {
   /// "skillspread", or "cdf", which is the same with an alpha of 0.
   TORCH_ARG(std::string, crps_type) = "skillspread";
@@ -42,6 +43,7 @@ at::Tensor spectral_crps(const at::Tensor& forecasts, const at::Tensor& observat
                          const ops::HarmonicPlan& plan, const CRPSOptions& options = {},
                          const train::Domain& domain = {});
 
+/// Over the sphere, for each sample and channel.
 struct EnsembleScores {
   at::Tensor rmse;    ///< of the members' mean
   at::Tensor spread;  ///< the root of the mean of their unbiased variance
@@ -63,18 +65,24 @@ EnsembleScores ensemble_scores(const at::Tensor& forecasts, const at::Tensor& ob
 at::Tensor cos_zenith_angle(const at::Tensor& seconds, const at::Tensor& latitudes,
                             const at::Tensor& longitudes);
 
+/// For DiffusionNoiseS2.
 struct DiffusionNoiseS2Options {
   DiffusionNoiseS2Options(GridShape img_shape, int64_t batch_size, int64_t num_channels)
       : img_shape_(img_shape), batch_size_(batch_size), num_channels_(num_channels) {}
 
+  /// @{
+  /// A step gives [batch_size, num_channels, *img_shape].
   TORCH_ARG(GridShape, img_shape);
   TORCH_ARG(int64_t, batch_size);
   TORCH_ARG(int64_t, num_channels);
+  /// @}
+  /// The noise is in proportion to this.
   TORCH_ARG(double, sigma) = 1;
   /// The power at degree l falls as exp(-kT l (l + 1)). One number, or one for each channel.
   TORCH_ARG(std::vector<double>, kT) = { 0.00308 };  // NOLINT(readability-identifier-naming)
   /// Each step keeps exp(-lambd) of the last. Likewise.
   TORCH_ARG(std::vector<double>, lambd) = { 1.0 };
+  /// Where the rows of the result lie.
   TORCH_ARG(ops::Latitudes, grid_type) = "equiangular";
   /// The published FourCastNet 3 needs 721.
   TORCH_ARG(std::optional<int64_t>, lmax);
@@ -103,8 +111,8 @@ class DiffusionNoiseS2Impl : public ComplexModule<DiffusionNoiseS2Impl>, public 
   void split(const train::Domain& domain) override { domain_ = domain; }
 
   DiffusionNoiseS2Options options;
-  at::Tensor coefficients;
-  at::Tensor position;
+  at::Tensor coefficients;  ///< complex: the spectrum of the last step
+  at::Tensor position;      ///< the seed, the draws so far, and the steps since a restart
 
  private:
   ops::HarmonicPlan plan_;

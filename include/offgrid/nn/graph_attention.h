@@ -10,14 +10,17 @@
 
 namespace offgrid::nn {
 
+/// For GATv2Conv.
 struct GATv2ConvOptions {
+  /// A number, or the name of a reduction.
   using FillValue = GATConvOptions::FillValue;
 
   GATv2ConvOptions(torch::ExpandingArray<2> in_channels, int64_t out_channels)
       : in_channels_(in_channels), out_channels_(out_channels) {}
   /// One number, or {of the sources, of the targets}.
   TORCH_ARG(torch::ExpandingArray<2>, in_channels);
-  /// From here on, as in GATConvOptions.
+  /// @{
+  /// As in GATConvOptions.
   TORCH_ARG(int64_t, out_channels);
   TORCH_ARG(int64_t, heads) = 1;
   TORCH_ARG(bool, concat) = true;
@@ -28,6 +31,7 @@ struct GATv2ConvOptions {
   TORCH_ARG(FillValue, fill_value) = "mean";
   TORCH_ARG(bool, bias) = true;
   TORCH_ARG(bool, residual) = false;
+  /// @}
   /// `lin_r` is `lin_l`, stored under both names.
   TORCH_ARG(bool, share_weights) = false;
 };
@@ -38,11 +42,13 @@ struct GATv2ConvOptions {
 class GATv2ConvImpl : public detail::GraphModule<GATv2ConvImpl, 4> {
  public:
   explicit GATv2ConvImpl(GATv2ConvOptions options_);
+  /// With the other options at their defaults.
   GATv2ConvImpl(int64_t in_channels, int64_t out_channels, int64_t heads = 1);
 
   /// The shapes are those of GATConv.
   at::Tensor forward(const at::Tensor& x, const ops::Edges& edges, const at::Tensor& edge_attr = {},
                      const at::Tensor& x_dst = {});
+  /// The same, with the attention weights.
   GATConvOutput forward_with_attention(const at::Tensor& x, const ops::Edges& edges,
                                        const at::Tensor& edge_attr = {},
                                        const at::Tensor& x_dst = {});
@@ -50,15 +56,19 @@ class GATv2ConvImpl : public detail::GraphModule<GATv2ConvImpl, 4> {
   void pretty_print(std::ostream& stream) const override;
 
   GATv2ConvOptions options;
+  /// @{
+  /// From the sources' and the targets' channels to heads * out_channels.
   torch::nn::Linear lin_l{nullptr};
   torch::nn::Linear lin_r{nullptr};
-  torch::nn::Linear lin_edge{nullptr};
-  torch::nn::Linear res{nullptr};
-  at::Tensor att;
-  at::Tensor bias;
+  /// @}
+  torch::nn::Linear lin_edge{nullptr};  ///< empty without `edge_dim`
+  torch::nn::Linear res{nullptr};       ///< empty without `residual`
+  at::Tensor att;                       ///< [1, heads, out_channels]
+  at::Tensor bias;                      ///< as wide as the result, or undefined
 };
 TORCH_MODULE(GATv2Conv);
 
+/// For TransformerConv.
 struct TransformerConvOptions {
   TransformerConvOptions(torch::ExpandingArray<2> in_channels, int64_t out_channels)
       : in_channels_(in_channels), out_channels_(out_channels) {}
@@ -66,14 +76,21 @@ struct TransformerConvOptions {
   TORCH_ARG(torch::ExpandingArray<2>, in_channels);
   /// Of each head.
   TORCH_ARG(int64_t, out_channels);
+  /// @{
+  /// As in GATConvOptions.
   TORCH_ARG(int64_t, heads) = 1;
   TORCH_ARG(bool, concat) = true;
+  /// @}
   /// With `root_weight`, a learned gate mixes the sum with lin_skip(x_dst), in place of adding
   /// them.
   TORCH_ARG(bool, beta) = false;
+  /// Of the attention weights, in training.
   TORCH_ARG(double, dropout) = 0.0;
+  /// The width of `edge_attr`, if the edges have features.
   TORCH_ARG(std::optional<int64_t>, edge_dim);
+  /// In the projections of the nodes.
   TORCH_ARG(bool, bias) = true;
+  /// Add lin_skip(x_dst) to the sum.
   TORCH_ARG(bool, root_weight) = true;
 };
 
@@ -83,11 +100,13 @@ struct TransformerConvOptions {
 class TransformerConvImpl : public detail::GraphModule<TransformerConvImpl, 4> {
  public:
   explicit TransformerConvImpl(const TransformerConvOptions& options_);
+  /// With the other options at their defaults.
   TransformerConvImpl(int64_t in_channels, int64_t out_channels, int64_t heads = 1);
 
   /// The shapes are those of GATConv.
   at::Tensor forward(const at::Tensor& x, const ops::Edges& edges, const at::Tensor& edge_attr = {},
                      const at::Tensor& x_dst = {});
+  /// The same, with the attention weights.
   GATConvOutput forward_with_attention(const at::Tensor& x, const ops::Edges& edges,
                                        const at::Tensor& edge_attr = {},
                                        const at::Tensor& x_dst = {});
@@ -95,12 +114,15 @@ class TransformerConvImpl : public detail::GraphModule<TransformerConvImpl, 4> {
   void pretty_print(std::ostream& stream) const override;
 
   TransformerConvOptions options;
+  /// @{
+  /// To heads * out_channels: keys and values from the sources, and queries from the targets.
   torch::nn::Linear lin_key{nullptr};
   torch::nn::Linear lin_query{nullptr};
   torch::nn::Linear lin_value{nullptr};
-  torch::nn::Linear lin_edge{nullptr};
-  torch::nn::Linear lin_skip{nullptr};
-  torch::nn::Linear lin_beta{nullptr};
+  /// @}
+  torch::nn::Linear lin_edge{nullptr};  ///< empty without `edge_dim`
+  torch::nn::Linear lin_skip{nullptr};  ///< from the targets to the result's width
+  torch::nn::Linear lin_beta{nullptr};  ///< the gate; empty without `beta` and `root_weight`
 };
 TORCH_MODULE(TransformerConv);
 

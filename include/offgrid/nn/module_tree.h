@@ -17,6 +17,7 @@ void add_module(torch::nn::Module& root, std::string_view path,
 /// The module at `path`. Look it up at each use, since clone() replaces modules.
 torch::nn::Module& module_at(const torch::nn::Module& root, std::string_view path);
 
+/// The same as the module that `Holder` holds. It throws `std::bad_cast` if it is of another type.
 template <class Holder>
 auto& module_at(const torch::nn::Module& root, std::string_view path) {
   return dynamic_cast<typename Holder::ContainedType&>(module_at(root, path));

@@ -14,20 +14,29 @@
 
 namespace offgrid::nn {
 
+/// For NeighborhoodAttention.
 struct NeighborhoodAttentionOptions {
   NeighborhoodAttentionOptions(int64_t embed_dim, int64_t num_heads,
                                std::vector<int64_t> kernel_size)
       : embed_dim_(embed_dim), num_heads_(num_heads), kernel_size_(std::move(kernel_size)) {}
 
+  /// @{
+  /// E, and the heads, which must divide it.
   TORCH_ARG(int64_t, embed_dim);
   TORCH_ARG(int64_t, num_heads);
+  /// @}
+  /// @{
   /// These four are as in ops::NeighborhoodOptions.
   TORCH_ARG(std::vector<int64_t>, kernel_size);
   TORCH_ARG(std::vector<int64_t>, stride) = { 1 };
   TORCH_ARG(std::vector<int64_t>, dilation) = { 1 };
   TORCH_ARG(std::vector<bool>, is_causal) = { false };
+  /// @}
+  /// In `qkv`. `proj` always has one.
   TORCH_ARG(bool, qkv_bias) = true;
+  /// Multiplies the scores. By default, one over the root of a head's features.
   TORCH_ARG(std::optional<double>, qk_scale);
+  /// The dropout after `proj`, in training.
   TORCH_ARG(double, proj_drop) = 0;
 };
 
@@ -36,14 +45,15 @@ class NeighborhoodAttentionImpl : public torch::nn::Cloneable<NeighborhoodAttent
  public:
   explicit NeighborhoodAttentionImpl(NeighborhoodAttentionOptions options_);
 
+  /// The result has the shape of `x`.
   at::Tensor forward(const at::Tensor& x);
 
   void reset() override;
   void pretty_print(std::ostream& stream) const override;
 
   NeighborhoodAttentionOptions options;
-  torch::nn::Linear qkv{nullptr};
-  torch::nn::Linear proj{nullptr};
+  torch::nn::Linear qkv{nullptr};   ///< from E features to 3 E
+  torch::nn::Linear proj{nullptr};  ///< from E to E
 };
 TORCH_MODULE(NeighborhoodAttention);
 

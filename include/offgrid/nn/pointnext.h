@@ -11,14 +11,22 @@
 
 namespace offgrid::nn {
 
+/// For PointNextSetAbstraction.
 struct PointNextSetAbstractionOptions {
   PointNextSetAbstractionOptions(int64_t in_channels, int64_t out_channels, double radius)
       : in_channels_(in_channels), out_channels_(out_channels), radius_(radius) {}
 
+  /// @{
+  /// The features of a point, not counting xyz, and of a centre.
   TORCH_ARG(int64_t, in_channels);
   TORCH_ARG(int64_t, out_channels);
+  /// @}
+  /// @{
+  /// A ball's radius, in the unit of xyz, and its slots.
   TORCH_ARG(double, radius);
   TORCH_ARG(int64_t, nsample) = 32;
+  /// @}
+  /// One point in so many becomes a centre.
   TORCH_ARG(int64_t, stride) = 4;
   /// Hidden layers have half of out_channels.
   TORCH_ARG(int64_t, layers) = 1;
@@ -39,20 +47,26 @@ class PointNextSetAbstractionImpl : public torch::nn::Cloneable<PointNextSetAbst
   void pretty_print(std::ostream& stream) const override;
 
   PointNextSetAbstractionOptions options;
-  ListOf<SharedMlp> convs;
-  SharedMlp skipconv{nullptr};
+  ListOf<SharedMlp> convs;      ///< one for each layer
+  SharedMlp skipconv{nullptr};  ///< empty unless `use_res` has to change the width
 
  protected:
   FORWARD_HAS_DEFAULT_ARGS({2, torch::nn::AnyValue(at::Tensor())})
 };
 TORCH_MODULE(PointNextSetAbstraction);
 
+/// For InvResMlp.
 struct InvResMlpOptions {
   InvResMlpOptions(int64_t channels, double radius) : channels_(channels), radius_(radius) {}
 
+  /// The features of a point, in and out.
   TORCH_ARG(int64_t, channels);
+  /// @{
+  /// A ball's radius, in the unit of xyz, and its slots.
   TORCH_ARG(double, radius);
   TORCH_ARG(int64_t, nsample) = 32;
+  /// @}
+  /// The width between the last two layers, over `channels`.
   TORCH_ARG(int64_t, expansion) = 4;
 };
 
@@ -64,12 +78,13 @@ class InvResMlpImpl : public torch::nn::Cloneable<InvResMlpImpl> {
 
   /// `idx` may be the result of `query`, which the blocks of a stage can share.
   at::Tensor forward(const at::Tensor& xyz, const at::Tensor& features, const at::Tensor& idx = {});
+  /// The ball of every point: int32 [B, N, nsample].
   [[nodiscard]] at::Tensor query(const at::Tensor& xyz) const;
   void reset() override;
   void pretty_print(std::ostream& stream) const override;
 
   InvResMlpOptions options;
-  ListOf<SharedMlp> pwconv;
+  ListOf<SharedMlp> pwconv;  ///< the two layers after the pooling
 
  protected:
   FORWARD_HAS_DEFAULT_ARGS({2, torch::nn::AnyValue(at::Tensor())})
@@ -81,15 +96,18 @@ TORCH_MODULE(InvResMlp);
 class PointNextFeaturePropagationImpl
     : public torch::nn::Cloneable<PointNextFeaturePropagationImpl> {
  public:
+  /// It takes two or more widths.
   explicit PointNextFeaturePropagationImpl(std::vector<int64_t> widths_);
 
+  /// Carries `known_features` [B, C, M] at `known` [B, M, 3] to `unknown` [B, N, 3], whose own
+  /// features are `skip`. The result is [B, the last width, N].
   at::Tensor forward(const at::Tensor& unknown, const at::Tensor& known, const at::Tensor& skip,
                      const at::Tensor& known_features);
   void reset() override;
   void pretty_print(std::ostream& stream) const override;
 
-  std::vector<int64_t> widths;
-  ListOf<SharedMlp> convs;
+  std::vector<int64_t> widths;  ///< the joined channels, then each layer's
+  ListOf<SharedMlp> convs;      ///< one for each layer
 };
 TORCH_MODULE(PointNextFeaturePropagation);
 

@@ -26,14 +26,20 @@
 
 namespace offgrid::nn {
 
+/// For QueryAndGroup.
 struct QueryAndGroupOptions {
   QueryAndGroupOptions(double radius, int64_t nsample) : radius_(radius), nsample_(nsample) {}
 
+  /// @{
+  /// A ball's radius, in the unit of xyz, and its slots, S.
   TORCH_ARG(double, radius);
   TORCH_ARG(int64_t, nsample);
+  /// @}
+  /// As in ops::BallOptions.
   TORCH_ARG(double, min_radius) = 0;
   /// Takes the nsample nearest points, however far, in place of a ball.
   TORCH_ARG(bool, use_knn) = false;
+  /// Put the offsets before the features. Without it, there must be features.
   TORCH_ARG(bool, use_xyz) = true;
   /// Divides the offsets by the radius, with `use_knn` too.
   TORCH_ARG(bool, normalize_xyz) = false;
@@ -46,10 +52,12 @@ struct QueryAndGroupOptions {
 ///     at::Tensor grouped = QueryAndGroup(0.2, 32)(xyz, new_xyz, features);  // [B, 3 + C, M, S]
 class QueryAndGroupImpl : public torch::nn::Cloneable<QueryAndGroupImpl> {
  public:
+  /// With the default options.
   QueryAndGroupImpl(double radius, int64_t nsample)
       : QueryAndGroupImpl(QueryAndGroupOptions(radius, nsample)) {}
   explicit QueryAndGroupImpl(const QueryAndGroupOptions& options_);
 
+  /// The points `xyz` [B, N, 3], with `features` [B, C, N], around the centres `new_xyz` [B, M, 3].
   at::Tensor forward(const at::Tensor& xyz, const at::Tensor& new_xyz,
                      const at::Tensor& features = {});
   /// [sum M, 3 + C, S], and the indices [sum M, S], which are 0 in an empty ball.
@@ -62,6 +70,7 @@ class QueryAndGroupImpl : public torch::nn::Cloneable<QueryAndGroupImpl> {
   /// The indices alone, counted from each cloud, with -1 for a slot that groups to zeros. So does
   /// a spare slot that names a hole, or belongs to one.
   [[nodiscard]] at::Tensor query(const at::Tensor& xyz, const at::Tensor& new_xyz) const;
+  /// The same for a stack: [sum M, S].
   [[nodiscard]] at::Tensor query_stacked(const at::Tensor& xyz, const at::Tensor& xyz_cnt,
                                          const at::Tensor& new_xyz,
                                          const at::Tensor& new_cnt) const;
@@ -80,21 +89,24 @@ TORCH_MODULE(QueryAndGroup);
 /// in a ball, the finite points come first, and spare slots repeat the first of them.
 class GroupAllImpl : public torch::nn::Cloneable<GroupAllImpl> {
  public:
+  /// Without `use_xyz_`, the result has only the features' channels.
   explicit GroupAllImpl(bool use_xyz_ = true) : use_xyz(use_xyz_) {}
 
+  /// `xyz` is [B, N, 3], and `features` [B, C, N].
   at::Tensor forward(const at::Tensor& xyz, const at::Tensor& features = {});
   /// The same values as [B, N, 3 + C].
   [[nodiscard]] at::Tensor rows(const at::Tensor& xyz, const at::Tensor& features = {}) const;
   void reset() override {}
   void pretty_print(std::ostream& stream) const override;
 
-  bool use_xyz;
+  bool use_xyz;  ///< whether xyz makes the first three channels
 
  protected:
   FORWARD_HAS_DEFAULT_ARGS({1, torch::nn::AnyValue(at::Tensor())})
 };
 TORCH_MODULE(GroupAll);
 
+/// For SharedMlp and FeaturePropagation.
 struct SharedMlpOptions {
   explicit SharedMlpOptions(std::vector<int64_t> widths) : widths_(std::move(widths)) {}
 
@@ -127,15 +139,17 @@ class SharedMlpImpl : public torch::nn::Cloneable<SharedMlpImpl>, public SharesS
   void pretty_print(std::ostream& stream) const override;
 
   SharedMlpOptions options;
-  std::vector<torch::nn::Conv2d> convolutions;
-  std::vector<torch::nn::BatchNorm2d> norms;
+  std::vector<torch::nn::Conv2d> convolutions;  ///< one for each layer
+  std::vector<torch::nn::BatchNorm2d> norms;    ///< likewise, or none without `bn`
 };
 TORCH_MODULE(SharedMlp);
 
+/// For SetAbstraction.
 struct SetAbstractionOptions {
+  /// One size of ball, with its MLP.
   struct Scale {
-    double radius;
-    int64_t nsample;
+    double radius;    ///< in the unit of xyz
+    int64_t nsample;  ///< the slots of a ball
     /// The features' channels, not counting xyz, then each layer's.
     std::vector<int64_t> mlp;
   };
@@ -154,17 +168,24 @@ struct SetAbstractionOptions {
 
   /// The centres to sample if none are given.
   TORCH_ARG(int64_t, npoint);
+  /// One or more. Their results are joined in this order.
   TORCH_ARG(std::vector<Scale>, scales);
+  /// Make each cloud one group, with no centres or balls.
   TORCH_ARG(bool, group_all) = false;
+  /// How a ball's slots become one.
   TORCH_ARG(ops::SlotPool, pool) = ops::SlotPool::kMax;
+  /// @{
   /// As in QueryAndGroupOptions.
   TORCH_ARG(bool, use_xyz) = true;
   TORCH_ARG(bool, use_knn) = false;
   TORCH_ARG(bool, normalize_xyz) = false;
   TORCH_ARG(bool, zero_empty) = false;
+  /// @}
+  /// @{
   /// As in SharedMlpOptions.
   TORCH_ARG(bool, bn) = true;
   TORCH_ARG(bool, he_init) = false;
+  /// @}
 };
 
 /// At each scale, groups the centres' neighbours, runs a shared MLP on them and pools; then joins
@@ -186,13 +207,14 @@ class SetAbstractionImpl : public torch::nn::Cloneable<SetAbstractionImpl> {
                                                      const at::Tensor& new_cnt = {},
                                                      const at::Tensor& features = {});
 
+  /// The sum of the scales' last widths.
   [[nodiscard]] int64_t out_channels() const;
   void reset() override;
   void pretty_print(std::ostream& stream) const override;
 
   SetAbstractionOptions options;
-  ListOf<QueryAndGroup> groupers;
-  ListOf<SharedMlp> mlps;
+  ListOf<QueryAndGroup> groupers;  ///< one for each scale, or none with `group_all`
+  ListOf<SharedMlp> mlps;          ///< one for each scale
 
  protected:
   FORWARD_HAS_DEFAULT_ARGS({1, torch::nn::AnyValue(at::Tensor())},
@@ -221,7 +243,7 @@ class FeaturePropagationImpl : public torch::nn::Cloneable<FeaturePropagationImp
   void pretty_print(std::ostream& stream) const override;
 
   SharedMlpOptions options;
-  SharedMlp mlp{nullptr};
+  SharedMlp mlp{nullptr};  ///< its first width is that of both kinds of features together
 };
 TORCH_MODULE(FeaturePropagation);
 

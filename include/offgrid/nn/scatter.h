@@ -47,10 +47,12 @@ class PoolingModule : public torch::nn::Cloneable<Derived> {
 
 }  // namespace detail
 
+/// For ScatterPool.
 struct ScatterPoolOptions {
   explicit ScatterPoolOptions(std::string reduce = "sum") : reduce_(std::move(reduce)) {}
   /// Any name that ops::scatter takes.
   TORCH_ARG(std::string, reduce);
+  /// The axis of the rows.
   TORCH_ARG(int64_t, dim) = -2;
 };
 
@@ -61,8 +63,10 @@ struct ScatterPoolOptions {
 class ScatterPoolImpl : public detail::PoolingModule<ScatterPoolImpl> {
  public:
   explicit ScatterPoolImpl(ScatterPoolOptions options_ = ScatterPoolOptions());
+  /// The arguments are those of ScatterPoolOptions.
   explicit ScatterPoolImpl(std::string reduce, int64_t dim = -2);
 
+  /// Reduces the rows of `x` along `dim` to `dim_size` groups, by default max(index) + 1.
   at::Tensor forward(const at::Tensor& x, const ops::Groups& index,
                      std::optional<int64_t> dim_size = std::nullopt);
   void reset() override;
@@ -78,21 +82,27 @@ TORCH_MODULE(ScatterPool);
 ///     AttentionalAggregation pool(torch::nn::Linear(64, 1));
 class AttentionalAggregationImpl : public detail::PoolingModule<AttentionalAggregationImpl> {
  public:
+  /// Without `nn_`, the rows are summed as they are.
   explicit AttentionalAggregationImpl(Subnetwork gate_nn_, Subnetwork nn_ = {});
 
+  /// [.., E, F] gives [.., N, the width of nn(x)].
   at::Tensor forward(const at::Tensor& x, const ops::Groups& index,
                      std::optional<int64_t> dim_size = std::nullopt);
   void reset() override;
   void pretty_print(std::ostream& stream) const override;
 
+  /// @{
+  /// Both are shared with the caller. `nn` may be empty.
   Subnetwork gate_nn;
   Subnetwork nn;
+  /// @}
 
  private:
   void register_subnetworks();
 };
 TORCH_MODULE(AttentionalAggregation);
 
+/// For SoftmaxAggregation.
 struct SoftmaxAggregationOptions {
   /// The inverse temperature.
   TORCH_ARG(double, t) = 1.0;
@@ -111,6 +121,7 @@ class SoftmaxAggregationImpl : public detail::PoolingModule<SoftmaxAggregationIm
  public:
   explicit SoftmaxAggregationImpl(SoftmaxAggregationOptions options_ = {});
 
+  /// [.., E, F] gives [.., N, F].
   at::Tensor forward(const at::Tensor& x, const ops::Groups& index,
                      std::optional<int64_t> dim_size = std::nullopt);
   void reset() override;
@@ -121,6 +132,7 @@ class SoftmaxAggregationImpl : public detail::PoolingModule<SoftmaxAggregationIm
 };
 TORCH_MODULE(SoftmaxAggregation);
 
+/// @{
 /// Pools the nodes `x` [.., E, F] into `size` graphs, [.., size, F]; a 1-D x gives [size]. `batch`
 /// names each node's graph, in any order. Without it, all nodes form one graph.
 at::Tensor global_add_pool(const at::Tensor& x, const std::optional<ops::Groups>& batch = {},
@@ -129,5 +141,6 @@ at::Tensor global_mean_pool(const at::Tensor& x, const std::optional<ops::Groups
                             std::optional<int64_t> size = std::nullopt);
 at::Tensor global_max_pool(const at::Tensor& x, const std::optional<ops::Groups>& batch = {},
                            std::optional<int64_t> size = std::nullopt);
+/// @}
 
 }  // namespace offgrid::nn

@@ -12,24 +12,33 @@
 
 namespace offgrid::nn {
 
+/// For AttentionS2 and NeighborhoodAttentionS2.
 struct AttentionS2Options {
   AttentionS2Options(int64_t in_channels, GridShape in_shape, GridShape out_shape)
       : in_channels_(in_channels), in_shape_(in_shape), out_shape_(out_shape) {}
 
+  /// Of the query, the key and the value as they are passed.
   TORCH_ARG(int64_t, in_channels);
+  /// @{
+  /// The grid `in` is that of the keys and values, and `out` that of the queries and the result.
   TORCH_ARG(GridShape, in_shape);
   TORCH_ARG(GridShape, out_shape);
   TORCH_ARG(ops::Latitudes, grid_in) = "equiangular";
   TORCH_ARG(ops::Latitudes, grid_out) = "equiangular";
+  /// @}
+  /// It divides k_channels and out_channels.
   TORCH_ARG(int64_t, num_heads) = 1;
   /// By default, one over the root of a head's channels.
   TORCH_ARG(std::optional<double>, scale);
   /// RMS-normalises each head of the queries and keys, with learned gains.
   TORCH_ARG(bool, use_qknorm) = false;
+  /// In all four projections.
   TORCH_ARG(bool, bias) = true;
+  /// @{
   /// Of queries and keys, and of values and the result. Both are in_channels by default.
   TORCH_ARG(std::optional<int64_t>, k_channels);
   TORCH_ARG(std::optional<int64_t>, out_channels);
+  /// @}
   /// For NeighborhoodAttentionS2 alone. See ops::NeighborhoodPlanS2.
   TORCH_ARG(std::optional<double>, theta_cutoff);
   /// For AttentionS2 alone: dropout of the attention weights.
@@ -80,7 +89,9 @@ class SphereAttentionLayer : public torch::nn::Cloneable<SphereAttentionLayer<kI
   Projection proj_;
 };
 
+/// Attention within `theta_cutoff` of each cell.
 using NeighborhoodAttentionS2Impl = SphereAttentionLayer<true>;
+/// Attention to the whole sphere.
 using AttentionS2Impl = SphereAttentionLayer<false>;
 TORCH_MODULE(NeighborhoodAttentionS2);
 TORCH_MODULE(AttentionS2);

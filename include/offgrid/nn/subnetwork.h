@@ -16,6 +16,8 @@ class Subnetwork {
  public:
   Subnetwork() = default;
 
+  /// @{
+  /// From a module or its holder. By default it is empty.
   template <class Impl>
   Subnetwork(std::shared_ptr<Impl> module)  // NOLINT(google-explicit-constructor)
       : module_(std::move(module)), forward_([](torch::nn::Module& self, const at::Tensor& x) {
@@ -25,8 +27,11 @@ class Subnetwork {
   template <class Impl>
   Subnetwork(const torch::nn::ModuleHolder<Impl>& holder)  // NOLINT(google-explicit-constructor)
       : Subnetwork(holder.ptr()) {}
+  /// @}
 
+  /// Whether no module was given.
   [[nodiscard]] bool empty() const { return module_ == nullptr; }
+  /// For the layer to register. It is null if the subnetwork is empty.
   [[nodiscard]] const std::shared_ptr<torch::nn::Module>& module() const { return module_; }
 
   /// An empty subnetwork is the identity.

@@ -13,13 +13,16 @@ namespace offgrid::ops {
 
 /// The pairs of tokens that a layout covers.
 struct BlockGrid {
-  int64_t query_length = 0;
-  int64_t key_length = 0;
-  int64_t block_size = 32;  ///< 16, 32, 64 or 128
-  at::Device device = at::kCPU;
+  int64_t query_length = 0;      ///< Lq, in tokens
+  int64_t key_length = 0;        ///< Lk, in tokens
+  int64_t block_size = 32;       ///< 16, 32, 64 or 128
+  at::Device device = at::kCPU;  ///< on which the layout is built
 
+  /// @{
+  /// The length over block_size, rounded up.
   [[nodiscard]] int64_t query_blocks() const;
   [[nodiscard]] int64_t key_blocks() const;
+  /// @}
 };
 
 /// A set of key blocks for each sample, query head and query block, with perhaps a window and
@@ -56,11 +59,15 @@ class BlockLayout {
   /// The union: it has a pair of tokens if either layout does.
   BlockLayout operator|(const BlockLayout& other) const;
 
+  /// The same pairs, for tensors on `device`.
   [[nodiscard]] BlockLayout to(at::Device device) const;
+  /// @{
+  /// As in the BlockGrid that the layout covers.
   [[nodiscard]] at::Device device() const { return by_query_.device(); }
   [[nodiscard]] int64_t block_size() const { return block_size_; }
   [[nodiscard]] int64_t query_blocks() const { return by_query_.size(2); }
   [[nodiscard]] int64_t key_blocks() const { return by_key_.size(2); }
+  /// @}
 
   /// The blocks that hold any pair, as a new tensor that from_mask takes.
   [[nodiscard]] at::Tensor block_mask() const;
@@ -101,17 +108,21 @@ struct AttentionOptions {
   /// In [0, 1), on the attention weights. It draws from libtorch's generator whenever it is not 0.
   double dropout_p = 0;
 
+  /// @{
   /// Only keys j >= p - window_left, and j <= p + window_right. -1 is no limit.
   int64_t window_left = -1;
   int64_t window_right = -1;
+  /// @}
   /// So many keys at the start of each document are exempt from window_left.
   int64_t first_tokens = 0;
   /// [N + 1], for B = 1: document n has the tokens from entry n up to entry n + 1. The entries
   /// start at 0 and never fall. Tokens after the last see nothing, and may hold anything.
   std::optional<at::Tensor> cu_seqlens = std::nullopt;
+  /// @{
   /// In its place, the offsets of each side.
   std::optional<at::Tensor> cu_seqlens_q = std::nullopt;
   std::optional<at::Tensor> cu_seqlens_k = std::nullopt;
+  /// @}
   /// Integer [B or 1, Lq, 2], holding (first, last): only keys first <= j < last.
   std::optional<at::Tensor> key_range = std::nullopt;
 
@@ -126,6 +137,7 @@ struct AttentionOptions {
   std::optional<at::Tensor> sinks = std::nullopt;
 };
 
+/// The weighted sums of the values, and what it takes to merge them with those over other keys.
 struct AttentionResult {
   at::Tensor output;  ///< [B, H, Lq, Dv]
   at::Tensor lse;     ///< [B, H, Lq], the log-sum-exp of each query's scores, in float32 or float64
@@ -148,6 +160,8 @@ std::tuple<at::Tensor, at::Tensor> block_sparse_attention(const at::Tensor& quer
 
 /// Those of AttentionOptions that apply to a cache. Unlike there, `causal` is the default.
 struct CacheOptions {
+  /// @{
+  /// As in AttentionOptions.
   bool causal = true;
   std::optional<double> scale = std::nullopt;
   int64_t window_left = -1;
@@ -156,6 +170,7 @@ struct CacheOptions {
   double softcap = 0;
   std::optional<at::Tensor> alibi_slopes = std::nullopt;
   std::optional<at::Tensor> sinks = std::nullopt;
+  /// @}
   std::optional<at::Tensor> key_mask = std::nullopt;  ///< [B, C]
 };
 

@@ -29,6 +29,7 @@ class FilterBasis {
  public:
   virtual ~FilterBasis() = default;
 
+  /// K.
   [[nodiscard]] virtual int64_t size() const = 0;
 
   /// Function k at the angle r <= radius from the cap's centre, or nothing outside its support.
@@ -42,11 +43,14 @@ class FilterBasis {
 
 /// One number or two. What they count depends on the basis.
 struct KernelShape {
+  /// @{
+  /// A plain number or a braced pair converts, as in `3` or `{3, 4}`.
   KernelShape(int64_t only) : first(only) {}  // NOLINT(google-explicit-constructor)
   KernelShape(int64_t first_, int64_t second_) : first(first_), second(second_) {}
+  /// @}
 
-  int64_t first;
-  std::optional<int64_t> second;
+  int64_t first;                  ///< the only number, or the first of two
+  std::optional<int64_t> second;  ///< without it, the basis has a default
 };
 
 /// `type` is "piecewise linear", "harmonic", "morlet", "zernike" or "fourier-bessel".
@@ -57,13 +61,17 @@ std::shared_ptr<const FilterBasis> filter_basis(std::string_view type, KernelSha
 /// indices. roff_idx holds the start of each run of equal (ker_idx, row_idx), then the entry count.
 struct Psi {
   at::Tensor roff_idx;  ///< [runs + 1]; all indices are int32 or int64
-  at::Tensor ker_idx;   ///< [entries], as are the rest
+  /// @{
+  /// [entries] each.
+  at::Tensor ker_idx;
   at::Tensor row_idx;
   at::Tensor col_idx;
+  /// @}
   at::Tensor val;  ///< it gets no gradient
-  int64_t K = 0;
+  int64_t K = 0;   ///< the functions of the basis
 };
 
+/// How disco_psi samples and scales the functions.
 struct PsiOptions {
   /// "nodal", "mean", "support", "modal", "geometric" or "none".
   std::string basis_norm_mode = "nodal";
@@ -112,8 +120,8 @@ class DiscoPlan {
                           const PsiOptions& options = {});
 
   [[nodiscard]] int64_t kernel_size() const;  ///< K
-  [[nodiscard]] Shape fine() const;
-  [[nodiscard]] Shape coarse() const;
+  [[nodiscard]] Shape fine() const;           ///< (Hf, Wf)
+  [[nodiscard]] Shape coarse() const;         ///< (Hc, Wc)
   /// A copy, as disco_psi returns it.
   [[nodiscard]] Psi psi() const;
 
@@ -131,7 +139,9 @@ class DiscoPlan {
   std::shared_ptr<const sphere::Filters> filters_;
 };
 
+/// [B, C, Hf, Wf] -> [B, C, K, Hc, Wc], with the plan's psi.
 at::Tensor disco_contract(const at::Tensor& inp, const DiscoPlan& plan);
+/// Its adjoint: [B, C, K, Hc, Wc] -> [B, C, Hf, Wf].
 at::Tensor disco_contract_transpose(const at::Tensor& inp, const DiscoPlan& plan);
 
 /// [B, Cin, Hf, Wf] -> [B, Cout, Hc, Wc]. `weight` is [Cout, Cin / groups, K], and `bias` [Cout] or

@@ -33,29 +33,33 @@ enum class Loops : uint8_t { kPlan, kSkip };
 /// built from, and safe to share between threads. Nodes and edges number fewer than 2^31.
 class GraphPlan {
  public:
+  /// @{
   /// Both wait for the device, so an edge to a node that does not exist throws here, and any stream
   /// may use the plan.
   GraphPlan(const at::Tensor& edge_index, int64_t num_nodes, Loops loops = Loops::kPlan);
   GraphPlan(const at::Tensor& edge_index, int64_t num_sources, int64_t num_targets,
             Loops loops = Loops::kPlan);
+  /// @}
 
   /// Builds on the current stream without waiting for it, so a CUDA graph can capture the call. A
   /// bad edge is reported as by any other op. There are no self loops.
   static GraphPlan enqueue(const at::Tensor& edge_index, int64_t num_sources, int64_t num_targets);
 
-  [[nodiscard]] int64_t num_edges() const;
-  [[nodiscard]] int64_t num_sources() const;
-  [[nodiscard]] int64_t num_targets() const;
-  [[nodiscard]] at::Device device() const;
+  [[nodiscard]] int64_t num_edges() const;    ///< E, with any spare ones
+  [[nodiscard]] int64_t num_sources() const;  ///< M
+  [[nodiscard]] int64_t num_targets() const;  ///< N
+  [[nodiscard]] at::Device device() const;    ///< that of the edge list
   /// Whether the last edges may be spare ones, as in a neighbour list with a capacity.
   [[nodiscard]] bool is_padded() const;
 
   /// A new int64 [2, E] tensor.
   [[nodiscard]] at::Tensor edge_index() const;
 
+  /// @{
   /// The edges grouped by either end, for the scatter ops and `gather_groups`.
   [[nodiscard]] IndexPlan by_source() const;
   [[nodiscard]] IndexPlan by_target() const;
+  /// @}
 
   /// The plan in which each edge is a source of its own, and goes to the same target. With it,
   /// `gather_reduce` and `edge_dot` read features of edges, and not of nodes.
@@ -74,7 +78,7 @@ class GraphPlan {
 
 /// A graph's edges but its loops, in order, and then the loop k -> k for each k < min(M, N).
 struct SelfLoops {
-  GraphPlan plan;
+  GraphPlan plan;  ///< of those edges
   /// int64, for each of these edges: its number in the first graph. A loop has that of its node's
   /// last loop there, or else that graph's E.
   at::Tensor origins;
@@ -84,9 +88,12 @@ struct SelfLoops {
 /// every call. The functions take the caller's name for their messages.
 class Edges {
  public:
+  /// @{
+  /// Both convert implicitly, and neither copies the edges.
   Edges(at::Tensor edge_index)  // NOLINT(google-explicit-constructor)
       : edge_index_(std::move(edge_index)) {}
   Edges(GraphPlan plan) : plan_(std::move(plan)) {}  // NOLINT(google-explicit-constructor)
+  /// @}
 
   /// Throws if a plan has other sizes. Without `num_targets`, a list has as many as sources.
   [[nodiscard]] GraphPlan plan(std::string_view op, const c10::SymInt& num_sources,
@@ -111,6 +118,7 @@ class WeightedGraph {
   /// `weight` is floating point, [E] or [E, H].
   WeightedGraph(GraphPlan plan, const at::Tensor& weight);
 
+  /// The edges, without their weights.
   [[nodiscard]] const GraphPlan& plan() const { return plan_; }
 
  private:
@@ -133,6 +141,7 @@ at::Tensor gather_reduce(const at::Tensor& x, const Edges& edges,
 /// The same for "sum".
 at::Tensor gather_reduce(const at::Tensor& x, const WeightedGraph& graph);
 
+/// @{
 /// The first again, and the int64 number of the edge that won: the lowest of those that tie, the
 /// first with a NaN, or E if there is none.
 std::tuple<at::Tensor, at::Tensor> gather_min(
@@ -141,6 +150,7 @@ std::tuple<at::Tensor, at::Tensor> gather_min(
 std::tuple<at::Tensor, at::Tensor> gather_max(
     const at::Tensor& x, const Edges& edges, const std::optional<at::Tensor>& weight = std::nullopt,
     std::optional<int64_t> num_targets = std::nullopt);
+/// @}
 
 /// Graph attention in one pass: y[i] = the sum of factor[e] * alpha[e] * x[j], where alpha is the
 /// softmax over the edges into i of leaky_relu(source_score[j] + target_score[i] + edge_score[e]).

@@ -10,8 +10,10 @@
 
 namespace offgrid::ops {
 
+/// One graph, or a batch of them.
 struct GraphData {
-  int64_t num_nodes = 0;
+  int64_t num_nodes = 0;  ///< by which the node numbers of later graphs are shifted
+  /// Tensors of nodes, of edges or of the whole graph. The name sets the default Join.
   std::map<std::string, at::Tensor> attributes;
 };
 
@@ -27,10 +29,12 @@ enum class Join : uint8_t {
   kGroups,
 };
 
+/// For `collate`.
 struct CollateOptions {
   /// Each of these gets NAME_batch and NAME_ptr, for the axis along which it is joined.
   std::vector<std::string> follow_batch = {};  // NOLINT(readability-redundant-member-init)
-  std::map<std::string, Join> joins = {};      // NOLINT(readability-redundant-member-init)
+  /// By an attribute's name, in place of its default.
+  std::map<std::string, Join> joins = {};  // NOLINT(readability-redundant-member-init)
 };
 
 /// One or more graphs as one. They must have the same names, and a name the same dtype, device and

@@ -28,9 +28,9 @@ class IndexPlan {
   /// Other streams must wait for that one, and a bad index is reported as by any other op.
   static IndexPlan enqueue(const at::Tensor& index, int64_t dim_size);
 
-  [[nodiscard]] int64_t rows() const;      ///< E
-  [[nodiscard]] int64_t dim_size() const;  ///< N, the number of groups
-  [[nodiscard]] at::Device device() const;
+  [[nodiscard]] int64_t rows() const;       ///< E
+  [[nodiscard]] int64_t dim_size() const;   ///< N, the number of groups
+  [[nodiscard]] at::Device device() const;  ///< that of the index
 
   /// A new int64 [N + 1] tensor: group i is sorted rows indptr[i] to indptr[i + 1] - 1.
   [[nodiscard]] at::Tensor indptr() const;
@@ -52,8 +52,11 @@ class IndexPlan {
 /// as `Groups::from_indptr(indptr)`.
 class Groups {
  public:
+  /// @{
+  /// Both convert implicitly. Nothing is checked until an op uses them.
   Groups(at::Tensor index) : index_(std::move(index)) {}  // NOLINT(google-explicit-constructor)
   Groups(IndexPlan plan) : plan_(std::move(plan)) {}      // NOLINT(google-explicit-constructor)
+  /// @}
 
   /// `indptr` is [N + 1], non-decreasing: group i is rows indptr[i] to indptr[i + 1] - 1.
   static Groups from_indptr(at::Tensor indptr) {
@@ -64,7 +67,9 @@ class Groups {
 
   /// The index, which is undefined for the other two kinds.
   [[nodiscard]] const at::Tensor& index() const { return index_; }
+  /// The offsets, if it came from `from_indptr`.
   [[nodiscard]] const std::optional<at::Tensor>& indptr() const { return indptr_; }
+  /// The plan, if it was made from one.
   [[nodiscard]] const std::optional<IndexPlan>& plan() const { return plan_; }
 
  private:
@@ -76,8 +81,9 @@ class Groups {
 /// Which of several equal members is the minimum or maximum. -0 and +0 are equal.
 enum class Tie : uint8_t { kFirst, kLast };
 
+/// For the reductions that have a choice to make.
 struct ReduceOptions {
-  Tie tie = Tie::kFirst;
+  Tie tie = Tie::kFirst;  ///< for min and max: it decides `arg`, and who gets the gradient
   /// The result of a group without members, in place of 0 (1 for mul and div).
   std::optional<at::Scalar> fill = std::nullopt;
 };

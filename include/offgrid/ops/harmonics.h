@@ -19,12 +19,15 @@ struct Harmonics;
 
 namespace offgrid::ops {
 
+/// How many harmonics a plan has, and how they are scaled.
 struct HarmonicOptions {
+  /// @{
   /// L is the smaller of the two, and at most 1800. By default lmax is the most for which the
   /// grid's rule is exact: nlat on "legendre-gauss", nlat - 1 on "lobatto", nlat / 2 on
   /// "driscoll-healy", and otherwise (nlat + 1) / 2. mmax is nlon / 2 + 1.
   std::optional<int64_t> lmax = std::nullopt;
   std::optional<int64_t> mmax = std::nullopt;
+  /// @}
   /// The orthonormal coefficients are multiplied by 1 for "ortho", sqrt(4 pi) for "unnorm", and
   /// sqrt(4 pi / (2 l + 1)) for "schmidt".
   std::string norm = "ortho";
@@ -34,8 +37,10 @@ struct HarmonicOptions {
 /// Shared as a SphereGrid is. The first call on each device, in each precision, builds its tables.
 class HarmonicPlan {
  public:
+  /// For fields on `grid`. Its size and rule set the default L.
   explicit HarmonicPlan(const SphereGrid& grid, const HarmonicOptions& options = {});
 
+  /// That of the fields.
   [[nodiscard]] const SphereGrid& grid() const;
   [[nodiscard]] int64_t degrees() const;  ///< L
 
@@ -52,9 +57,11 @@ at::Tensor sht(const at::Tensor& x, const HarmonicPlan& plan);
 /// The way back. It ignores the imaginary parts at m = 0.
 at::Tensor inverse_sht(const at::Tensor& coefficients, const HarmonicPlan& plan);
 
+/// @{
 /// Southward and eastward components [..., 2, nlat, nlon] to spheroidal and toroidal coefficients
 /// [..., 2, L, L], and back.
 at::Tensor vector_sht(const at::Tensor& x, const HarmonicPlan& plan);
 at::Tensor inverse_vector_sht(const at::Tensor& coefficients, const HarmonicPlan& plan);
+/// @}
 
 }  // namespace offgrid::ops

@@ -90,9 +90,12 @@ struct NormedMlp {
   std::vector<at::Tensor> weights;  ///< [out, in] each
   std::vector<at::Tensor> biases;   ///< [out] each
   std::string activation = "silu";  ///< or "relu"
+  /// @{
+  /// The LayerNorm's scale and shift, each as long as the last layer's result.
   at::Tensor norm_weight;
   at::Tensor norm_bias;
-  double eps = 1e-5;
+  /// @}
+  double eps = 1e-5;        ///< added to the LayerNorm's variance
   bool adds_input = false;  ///< to the result
 };
 

@@ -14,6 +14,7 @@
 
 namespace offgrid::ops {
 
+/// For `neighbor_list`.
 struct NeighborListOptions {
   /// The results then have this many edges, and nothing waits for the device, so a CUDA graph can
   /// capture the call. Spare edges go from atom 0 to itself, and belong to no group of the plan.
@@ -25,14 +26,15 @@ struct NeighborListOptions {
   bool allow_overflow = false;
 };
 
+/// The edges of a batch of systems, with what is needed to tell whether they fit a model.
 struct NeighborList {
   at::Tensor edge_index;  ///< int64 [2, E]: j, then i. Sorted by i, then j, then S
   at::Tensor shifts;      ///< int32 [E, 3], and 0 along open axes
   at::Tensor count;       ///< an int64 scalar: the pairs that there are
   GraphPlan plan;         ///< on the current stream, and without self loops
-  double cutoff;
-  int64_t systems;  ///< B
-  bool has_cell;
+  double cutoff;          ///< with which it was built
+  int64_t systems;        ///< B
+  bool has_cell;          ///< whether it was built with cells, which the shifts then refer to
 };
 
 /// Every (i, j, S) of one system whose vector is strictly shorter than `cutoff`, but (i, i, 0).

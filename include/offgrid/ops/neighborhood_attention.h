@@ -16,9 +16,11 @@ struct NeighborhoodOptions {
   std::vector<int64_t> kernel_size;
   /// So many neighbouring queries share one window. The output keeps its shape.
   std::vector<int64_t> stride = {1};
+  /// The step between the keys of a window.
   std::vector<int64_t> dilation = {1};
   /// The window then ends at the query, and is cut short at the start of the axis.
   std::vector<bool> is_causal = {false};
+  /// Multiplies the scores. By default 1 / sqrt(D).
   std::optional<double> scale = std::nullopt;
 };
 

@@ -20,11 +20,14 @@ namespace offgrid::ops {
 
 /// Multiplies what is not positive by `negative_slope`, which lies in [0, 1].
 struct Activation {
+  /// @{
+  /// The slopes 0, `negative_slope` and 1.
   static Activation relu() { return {0}; }
   static Activation leaky_relu(double negative_slope = 0.01) { return {negative_slope}; }
   static Activation none() { return {1}; }
+  /// @}
 
-  double negative_slope = 0;
+  double negative_slope = 0;  ///< 0 is ReLU, and 1 changes nothing
 };
 
 /// The differentiable sum of a tensor over several processes, such as train::all_reduce gives.
@@ -32,34 +35,39 @@ using ProcessSum = std::function<at::Tensor(const at::Tensor&)>;
 
 /// y = activation(gamma * normalise(weight x) + beta).
 struct MlpLayer {
+  /// By which mean and variance a layer normalises.
   enum class Statistics : uint8_t {
     kNone,     ///< nothing is normalised
     kRunning,  ///< BatchNorm in eval mode
     kBatch,    ///< BatchNorm in training: over every slot, repeats and empty balls included
   };
 
-  at::Tensor weight;  ///< [out, in] or [out, in, 1, 1]
-  at::Tensor gamma;   ///< [out], optional
-  at::Tensor beta;    ///< [out], optional
-  Statistics statistics = Statistics::kNone;
+  at::Tensor weight;                          ///< [out, in] or [out, in, 1, 1]
+  at::Tensor gamma;                           ///< [out], optional
+  at::Tensor beta;                            ///< [out], optional
+  Statistics statistics = Statistics::kNone;  ///< kRunning needs the next two
+  /// @{
   /// [out]. With kBatch they are optional, and are updated in place.
   at::Tensor running_mean;
   at::Tensor running_var;
-  double momentum = 0.1;
-  double eps = 1e-5;
-  at::Tensor num_batches_tracked;  ///< one int64, optional; kBatch adds 1 to it
-  Activation activation = Activation::relu();
+  /// @}
+  double momentum = 0.1;                       ///< the weight of the batch in that update
+  double eps = 1e-5;                           ///< added to the variance
+  at::Tensor num_batches_tracked;              ///< one int64, optional; kBatch adds 1 to it
+  Activation activation = Activation::relu();  ///< the last step
   /// If given, kBatch covers the rows of all processes. Each must make the same call, even on no
   /// rows, and run its backward pass. One with fewer than two rows waits for its device.
   ProcessSum process_sum;
 };
 
+/// Layers in the order in which they run. It is a view, and does not own them.
 using MlpLayers = c10::ArrayRef<MlpLayer>;
 
 /// The layers alone, on [.., channels], one at a time. Here and in pooled_mlp, a layer without a
 /// weight only normalises and activates.
 at::Tensor apply_mlp(const at::Tensor& x, MlpLayers layers);
 
+/// How the slots of a group become one.
 enum class SlotPool : uint8_t {
   kMax,   ///< the gradient goes to the first best slot
   kMean,  ///< repeated slots count
@@ -68,10 +76,11 @@ enum class SlotPool : uint8_t {
 /// The layers on [.., slots, channels], pooled over the slots, give [.., out].
 at::Tensor pooled_mlp(const at::Tensor& x, MlpLayers layers, SlotPool pool = SlotPool::kMax);
 
+/// For `grouped_mlp` and `stack_grouped_mlp`.
 struct GroupedMlpOptions {
-  SlotPool pool = SlotPool::kMax;
-  bool use_xyz = true;
-  double offset_scale = 1;
+  SlotPool pool = SlotPool::kMax;  ///< over each centre's slots
+  bool use_xyz = true;             ///< without it, the layers see only the features
+  double offset_scale = 1;         ///< such as 1 / radius
 };
 
 /// Runs the layers on each slot's [(xyz[idx] - new_xyz) * offset_scale, features[idx]], and pools

@@ -39,6 +39,7 @@ at::Tensor stack_farthest_point_sample(const at::Tensor& xyz, const at::Tensor& 
                                        const std::optional<at::Tensor>& start = std::nullopt,
                                        bool skip_holes = false);
 
+/// For `ball_query` and `stack_ball_query`.
 struct BallOptions {
   /// Leaves out points nearer than this, unless they are exactly at the centre.
   double min_radius = 0;
@@ -46,12 +47,14 @@ struct BallOptions {
   bool mark_empty = false;
 };
 
+/// The neighbours of each centre.
 struct Balls {
   at::Tensor idx;    ///< [.., M, S], counted from each cloud in both layouts
   at::Tensor count;  ///< [.., M] int32: the hits, up to S
   at::Tensor empty;  ///< [.., M] bool
 };
 
+/// @{
 /// The first `nsample` points, by index, that are strictly nearer than `radius` to each centre.
 /// Spare slots repeat the first.
 Balls ball_query(double radius, int64_t nsample, const at::Tensor& xyz, const at::Tensor& new_xyz,
@@ -59,7 +62,9 @@ Balls ball_query(double radius, int64_t nsample, const at::Tensor& xyz, const at
 Balls stack_ball_query(double radius, int64_t nsample, const at::Tensor& xyz,
                        const at::Tensor& xyz_cnt, const at::Tensor& new_xyz,
                        const at::Tensor& new_cnt, const BallOptions& options = {});
+/// @}
 
+/// @{
 /// The squared distances and indices of each centre's `k` nearest points, nearest first: [.., M, k]
 /// each. Spare slots hold infinity and the cloud's first point, or -1 if it has none. The distances
 /// are differentiable. In a stack, indices count from row 0.
@@ -67,13 +72,16 @@ std::tuple<at::Tensor, at::Tensor> knn(int64_t k, const at::Tensor& xyz, const a
 std::tuple<at::Tensor, at::Tensor> stack_knn(int64_t k, const at::Tensor& xyz,
                                              const at::Tensor& xyz_cnt, const at::Tensor& new_xyz,
                                              const at::Tensor& new_cnt);
+/// @}
 
+/// @{
 /// knn with k = 3 for each unknown point, but the distances are not squared and have no gradient.
 std::tuple<at::Tensor, at::Tensor> three_nn(const at::Tensor& unknown, const at::Tensor& known);
 std::tuple<at::Tensor, at::Tensor> stack_three_nn(const at::Tensor& unknown,
                                                   const at::Tensor& unknown_cnt,
                                                   const at::Tensor& known,
                                                   const at::Tensor& known_cnt);
+/// @}
 
 /// `idx` [B, M] gives [B, C, M].
 at::Tensor gather_points(const at::Tensor& features, const at::Tensor& idx);

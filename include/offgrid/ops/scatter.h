@@ -12,6 +12,9 @@
 // Values are float16, bfloat16, float32, float64, uint8 or int8 to int64, and results have their
 // dtype. 16-bit floats accumulate in float32 and round once; integers accumulate in int64 and wrap.
 // Every op is twice differentiable. For bad indices on CUDA, see offgrid::synchronize.
+//
+// The two softmaxes, logsumexp and std take floating-point values only. In them, a NaN spreads
+// through its own group alone.
 #pragma once
 
 #include <cstdint>
@@ -82,8 +85,6 @@ at::Tensor gather_groups(const at::Tensor& src, const Groups& index, int64_t dim
 /// result is grad's group index[e] where arg names e, and 0 elsewhere.
 at::Tensor index_backward(const at::Tensor& grad, const Groups& index, const at::Tensor& arg,
                           int64_t dim = -1);
-
-// The ops below take floating-point values only. A NaN spreads through its own group alone.
 
 /// Shaped like src. A group that is all -inf gives 0, with gradient 0.
 at::Tensor scatter_softmax(const at::Tensor& src, const Groups& index, int64_t dim = -1,

@@ -10,6 +10,9 @@
 //
 // The grouped axis of `src` is the last axis of index or indptr. Their leading sizes are src's
 // or 1.
+//
+// In the COO reductions, out's old value joins each group, as in scatter. In the CSR reductions and
+// the gathers, `out` is only a destination and is overwritten.
 #pragma once
 
 #include <cstdint>
@@ -23,16 +26,18 @@
 
 namespace offgrid::ops {
 
-// In the COO reductions, out's old value joins each group, as in scatter.
-
+/// scatter_sum for a sorted index. An empty group gives 0.
 at::Tensor segment_sum_coo(const at::Tensor& src, const Groups& index,
                            const std::optional<at::Tensor>& out = std::nullopt,
                            std::optional<int64_t> dim_size = std::nullopt);
 
+/// scatter_mean for a sorted index.
 at::Tensor segment_mean_coo(const at::Tensor& src, const Groups& index,
                             const std::optional<at::Tensor>& out = std::nullopt,
                             std::optional<int64_t> dim_size = std::nullopt);
 
+/// @{
+/// scatter_min and scatter_max for a sorted index. They return (values, arg).
 std::tuple<at::Tensor, at::Tensor> segment_min_coo(
     const at::Tensor& src, const Groups& index, const std::optional<at::Tensor>& out = std::nullopt,
     std::optional<int64_t> dim_size = std::nullopt, const ReduceOptions& options = {});
@@ -40,6 +45,7 @@ std::tuple<at::Tensor, at::Tensor> segment_min_coo(
 std::tuple<at::Tensor, at::Tensor> segment_max_coo(
     const at::Tensor& src, const Groups& index, const std::optional<at::Tensor>& out = std::nullopt,
     std::optional<int64_t> dim_size = std::nullopt, const ReduceOptions& options = {});
+/// @}
 
 /// `reduce` is any name that scatter takes.
 at::Tensor segment_coo(const at::Tensor& src, const Groups& index,
@@ -47,14 +53,17 @@ at::Tensor segment_coo(const at::Tensor& src, const Groups& index,
                        std::optional<int64_t> dim_size = std::nullopt,
                        std::string_view reduce = "sum", const ReduceOptions& options = {});
 
-// In the CSR reductions and the gathers, `out` is only a destination and is overwritten.
-
+/// @{
+/// The result has N groups, of which an empty one is 0.
 at::Tensor segment_sum_csr(const at::Tensor& src, const at::Tensor& indptr,
                            const std::optional<at::Tensor>& out = std::nullopt);
 
 at::Tensor segment_mean_csr(const at::Tensor& src, const at::Tensor& indptr,
                             const std::optional<at::Tensor>& out = std::nullopt);
+/// @}
 
+/// @{
+/// They return (values, arg) as scatter_min does, with `arg` counted from row 0 of `src`.
 std::tuple<at::Tensor, at::Tensor> segment_min_csr(
     const at::Tensor& src, const at::Tensor& indptr,
     const std::optional<at::Tensor>& out = std::nullopt, const ReduceOptions& options = {});
@@ -62,6 +71,7 @@ std::tuple<at::Tensor, at::Tensor> segment_min_csr(
 std::tuple<at::Tensor, at::Tensor> segment_max_csr(
     const at::Tensor& src, const at::Tensor& indptr,
     const std::optional<at::Tensor>& out = std::nullopt, const ReduceOptions& options = {});
+/// @}
 
 /// `reduce` is any name that scatter takes.
 at::Tensor segment_csr(const at::Tensor& src, const at::Tensor& indptr,

@@ -9,10 +9,11 @@
 
 namespace offgrid::ops {
 
+/// For `selected_attention`.
 struct SelectedOptions {
-  int64_t block_size = 64;  ///< 1 or more
-  bool causal = true;
-  std::optional<double> scale = std::nullopt;
+  int64_t block_size = 64;                     ///< 1 or more
+  bool causal = true;                          ///< hides later keys, even in a selected block
+  std::optional<double> scale = std::nullopt;  ///< by default 1 / sqrt(D)
   std::optional<at::Tensor> cu_seqlens = std::nullopt;  ///< as in AttentionOptions
 };
 
@@ -24,12 +25,16 @@ AttentionResult selected_attention(const at::Tensor& query, const at::Tensor& ke
                                    const at::Tensor& value, const at::Tensor& block_indices,
                                    const SelectedOptions& options = {});
 
+/// For `nsa_attention` and `nsa_block_indices`.
 struct NsaOptions {
-  int64_t block_size = 64;
+  int64_t block_size = 64;    ///< the keys in a block, both for the means and for the selection
   int64_t block_counts = 16;  ///< 3 or more
   int64_t window_size = 512;  ///< the keys in the window, with the query's own; 0 drops the branch
+  /// @{
+  /// As in AttentionOptions.
   std::optional<double> scale = std::nullopt;
   std::optional<at::Tensor> cu_seqlens = std::nullopt;
+  /// @}
 };
 
 /// Native Sparse Attention (Yuan et al., 2025), which is causal self-attention:
@@ -48,11 +53,15 @@ at::Tensor nsa_attention(const at::Tensor& query, const at::Tensor& key, const a
 at::Tensor nsa_block_indices(const at::Tensor& query, const at::Tensor& key,
                              const NsaOptions& options = {});
 
+/// For `moba_attention` and `moba_block_indices`.
 struct MobaOptions {
-  int64_t moba_chunk_size = 512;
-  int64_t moba_topk = 4;  ///< blocks, with the query's own
+  int64_t moba_chunk_size = 512;  ///< the keys in a block
+  int64_t moba_topk = 4;          ///< blocks, with the query's own
+  /// @{
+  /// As in AttentionOptions.
   std::optional<double> scale = std::nullopt;
   std::optional<at::Tensor> cu_seqlens = std::nullopt;
+  /// @}
 };
 
 /// Mixture of Block Attention (Lu et al., 2025): causal self-attention to moba_block_indices.

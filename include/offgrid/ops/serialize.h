@@ -13,6 +13,7 @@
 
 namespace offgrid::ops {
 
+/// For `serialize`.
 struct SerializeOptions {
   /// 1 to 8 of these names. The "-trans" curves swap x and y first.
   std::vector<std::string> curves{"z", "z-trans", "hilbert", "hilbert-trans"};
@@ -27,8 +28,8 @@ struct Serialization {
   at::Tensor code;     ///< b 8^depth + the site's place on the curve
   at::Tensor order;    ///< the rows by ascending code
   at::Tensor inverse;  ///< each row's position in `order`
-  int64_t depth;
-  int64_t batch_size;
+  int64_t depth;       ///< the bits of a coordinate
+  int64_t batch_size;  ///< B, the clouds
 
   /// The same with its curves in a random order, from libtorch's CPU generator.
   [[nodiscard]] Serialization shuffled() const;
@@ -50,11 +51,12 @@ PatchPadding patch_padding(const at::Tensor& counts, int64_t patch_size);
 
 /// That padding, joined with each curve's order.
 struct Patches {
-  at::Tensor rows;   ///< int64 [curves, slots]: the site in each slot
-  at::Tensor slots;  ///< int64 [curves, V]: each site's first slot
-  at::Tensor cu_seqlens;
+  at::Tensor rows;        ///< int64 [curves, slots]: the site in each slot
+  at::Tensor slots;       ///< int64 [curves, V]: each site's first slot
+  at::Tensor cu_seqlens;  ///< as in PatchPadding
 };
 
+/// Cuts each cloud into patches of `patch_size` sites along each curve.
 Patches serialized_patches(const Serialization& serialization, int64_t patch_size);
 
 /// Coarser voxels, whose points are the fine sites. They are numbered along the first curve.

@@ -23,21 +23,27 @@ namespace offgrid::ops {
 
 /// A number for each axis, or one for all.
 struct PerAxis {
+  /// @{
+  /// A number, a braced list and a vector all convert, as in `3` or `{3, 3, 1}`.
   PerAxis(int64_t all) : values{all} {}  // NOLINT(google-explicit-constructor)
   PerAxis(std::initializer_list<int64_t> each) : values(each) {}
   PerAxis(std::vector<int64_t> each)  // NOLINT(google-explicit-constructor)
       : values(std::move(each)) {}
+  /// @}
 
-  std::vector<int64_t> values;
+  std::vector<int64_t> values;  ///< in the order of the columns of the sites' indices
 };
 
 /// Through kernel offset j, the output site o reads the input site o stride - padding + j dilation.
 /// A kernel has at most 1024 offsets.
 struct Window {
+  /// @{
+  /// In cells of the input. The padding applies at both ends of an axis.
   PerAxis kernel_size;
   PerAxis stride = 1;
   PerAxis padding = 0;
   PerAxis dilation = 1;
+  /// @}
 };
 
 class KernelMap;
@@ -59,9 +65,10 @@ class Sites {
 
   [[nodiscard]] int64_t rows() const;        ///< V
   [[nodiscard]] at::Tensor indices() const;  ///< A new int32 [V, 1 + D] tensor
+  /// The cells along each of the D axes.
   [[nodiscard]] const std::vector<int64_t>& spatial_shape() const;
-  [[nodiscard]] int64_t batch_size() const;
-  [[nodiscard]] at::Device device() const;
+  [[nodiscard]] int64_t batch_size() const;  ///< the clouds, of which some may be empty
+  [[nodiscard]] at::Device device() const;   ///< that of the indices
 
   /// Onto these same sites, with a window that is centred on each. Kernel sizes must be odd.
   [[nodiscard]] KernelMap submanifold_map(const PerAxis& kernel_size,
@@ -87,8 +94,11 @@ class Sites {
 /// Which input row each output row reads through each kernel offset. It is immutable, as Sites are.
 class KernelMap {
  public:
+  /// The sites on which a convolution's features must lie.
   [[nodiscard]] const Sites& input() const { return input_; }
+  /// The sites of its result. For a submanifold map they are the input's.
   [[nodiscard]] const Sites& output() const { return output_; }
+  /// One for each axis. Their product is K.
   [[nodiscard]] const std::vector<int64_t>& kernel_size() const;
 
   /// The same pairs, from the output sites back to the input sites.
@@ -108,10 +118,12 @@ class KernelMap {
   std::shared_ptr<const voxels::MapData> data_;
 };
 
+/// Features in the occupied cells of a batch of grids.
 struct SparseTensor {
   at::Tensor features;  ///< [V, C]
-  Sites sites;
+  Sites sites;          ///< their row v is the cell of the features' row v
 
+  /// Other features [V, any C] on the same sites, which keep their maps.
   [[nodiscard]] SparseTensor with_features(at::Tensor other) const {
     return {std::move(other), sites};
   }

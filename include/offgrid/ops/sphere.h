@@ -21,12 +21,14 @@ namespace offgrid::ops {
 /// Where a grid's rows lie and what they weigh: a rule by its name, or the caller's own.
 class Latitudes {
  public:
+  /// @{
   /// "equiangular" (with both poles), "cell-centred" (with neither), "driscoll-healy" (without the
   /// south pole), "legendre-gauss", "lobatto" or "equiangular-trapezoidal" (even steps in the
   /// cosine).
   Latitudes(std::string kind) : kind_(std::move(kind)) {}  // NOLINT(google-explicit-constructor)
   Latitudes(std::string_view kind) : kind_(kind) {}        // NOLINT(google-explicit-constructor)
   Latitudes(const char* kind) : kind_(kind) {}             // NOLINT(google-explicit-constructor)
+  /// @}
 
   /// `colatitudes` is [nlat], in radians, and rises strictly within [0, pi]. With "area", a row
   /// weighs the band between the midpoints to its neighbours. With "interpolatory", the weights
@@ -48,9 +50,13 @@ class Latitudes {
 
 /// The rows of a grid from `begin` up to `end`.
 struct Rows {
+  /// @{
+  /// Row 0 is the northernmost, and `end` is not one of them.
   int64_t begin = 0;
   int64_t end = 0;
+  /// @}
 
+  /// 0 for an empty range.
   [[nodiscard]] int64_t size() const { return end - begin; }
 };
 
@@ -60,14 +66,19 @@ class SphereGrid {
   /// All kinds but "cell-centred" and "legendre-gauss" need nlat >= 2.
   SphereGrid(int64_t nlat, int64_t nlon, const Latitudes& latitudes = "equiangular");
 
+  /// @{
   /// Whether the rows, the weights and nlon are the same, under whatever name.
   bool operator==(const SphereGrid& other) const;
   bool operator!=(const SphereGrid& other) const { return !(*this == other); }
+  /// @}
 
+  /// @{
+  /// As the grid was made. `kind` is that of its latitudes.
   [[nodiscard]] const Latitudes& latitudes() const;
   [[nodiscard]] int64_t nlat() const;
   [[nodiscard]] int64_t nlon() const;
   [[nodiscard]] const std::string& kind() const;
+  /// @}
 
   /// A new float64 [nlat] CPU tensor that rises within [0, pi].
   [[nodiscard]] at::Tensor colatitudes() const;
@@ -91,6 +102,7 @@ at::Tensor quadrature_of_rows(const at::Tensor& x, const SphereGrid& grid, Rows 
 /// Where each cell of one grid lies among those of another. Shared as a SphereGrid is.
 class ResamplePlan {
  public:
+  /// For fields on `from`. Either grid may be the finer one, and their sizes need not divide.
   ResamplePlan(const SphereGrid& from, const SphereGrid& to);
 
   /// The rest is for the library's own use.

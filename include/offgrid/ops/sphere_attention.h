@@ -20,6 +20,7 @@ namespace offgrid::ops {
 /// as a SphereGrid is.
 class NeighborhoodPlanS2 {
  public:
+  /// Keys and values lie on `from`, and queries on `to`.
   NeighborhoodPlanS2(const SphereGrid& from, const SphereGrid& to,
                      std::optional<double> theta_cutoff = std::nullopt);
 

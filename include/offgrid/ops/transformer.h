@@ -13,18 +13,22 @@ namespace offgrid::ops {
 /// original_max_position_embeddings f / (2 pi), mapped from the two other factors to [0, 1] and
 /// clamped.
 struct Llama3Scaling {
-  double factor = 8;
-  double low_freq_factor = 1;
-  double high_freq_factor = 4;
+  double factor = 8;            ///< by which the lowest frequencies are divided
+  double low_freq_factor = 1;   ///< with fewer turns than this in the original length, u is 0
+  double high_freq_factor = 4;  ///< with more than this, u is 1
+  /// The length that the model was first trained on.
   int64_t original_max_position_embeddings = 8192;
 };
 
+/// The form of the rotation. The defaults are those of the first Llama.
 struct RotaryOptions {
+  /// The base of the wavelengths: a larger one turns the later pairs more slowly.
   double theta = 10000;
   /// The even number R of features that turn; by default, all. The rest pass through.
   std::optional<int64_t> rotary_dim = std::nullopt;
   /// Pair m is the features 2 m and 2 m + 1, in place of m and m + R / 2.
   bool interleaved = false;
+  /// Without it, the frequencies are used as they are.
   std::optional<Llama3Scaling> scaling = std::nullopt;
 };
 
@@ -34,9 +38,10 @@ struct RotaryOptions {
 at::Tensor rotary(const at::Tensor& x, const at::Tensor& position_ids,
                   const RotaryOptions& options = {});
 
+/// Both after the rotation.
 struct QueryAndKey {
-  at::Tensor query;
-  at::Tensor key;
+  at::Tensor query;  ///< [B, H, L, D]
+  at::Tensor key;    ///< [B, Hkv, L, D]
 };
 
 /// Both in one launch. They differ in nothing but their heads.
@@ -49,9 +54,10 @@ QueryAndKey rotary(const at::Tensor& query, const at::Tensor& key, const at::Ten
 /// below.
 at::Tensor rms_norm(const at::Tensor& x, const at::Tensor& weight, double eps = 1e-6);
 
+/// What add_rms_norm returns, both shaped like its `x`.
 struct NormedSum {
-  at::Tensor normed;
-  at::Tensor sum;
+  at::Tensor normed;  ///< the next layer's input
+  at::Tensor sum;     ///< the residual stream, for the next addition
 };
 
 /// sum = x + residual, which have one shape and may differ in dtype, and its rms_norm.

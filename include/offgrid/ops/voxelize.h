@@ -19,6 +19,7 @@
 
 namespace offgrid::ops {
 
+/// The V occupied cells, and which points lie in each.
 struct Voxels {
   at::Tensor indices;   ///< int32 [V, 4]: the cloud's number and the cell
   at::Tensor voxel_id;  ///< int64 [N]: each point's row of `indices`, or -1 if it was dropped
@@ -30,7 +31,7 @@ struct Voxels {
 /// An axis has round((max - min) / size) cells. A point's cell is floor((p - min) / size), all in
 /// float32, and a point outside the grid is dropped.
 struct VoxelGrid {
-  std::array<double, 3> vsize_xyz;
+  std::array<double, 3> vsize_xyz;        ///< a cell's edges, in the unit of the points
   std::array<double, 6> coors_range_xyz;  ///< three minima, then three maxima
 
   /// The cells along z, y and x.
@@ -41,12 +42,14 @@ struct VoxelGrid {
 /// OpenPCDet's DynamicMeanVFE.
 Voxels dynamic_voxelize(const at::Tensor& points, const at::Tensor& counts, const VoxelGrid& grid);
 
+/// For `point_to_voxel`. None has a default.
 struct PointToVoxelOptions {
-  VoxelGrid grid;
+  VoxelGrid grid;                    ///< points outside it are dropped
   int64_t max_num_voxels;            ///< of each cloud
   int64_t max_num_points_per_voxel;  ///< P
 };
 
+/// Voxels that keep a copy of up to P of their points.
 struct CappedVoxels : Voxels {
   at::Tensor voxels;      ///< [V, P, F]: the first points of each, padded with zeros
   at::Tensor num_points;  ///< int32 [V], at most P
@@ -60,12 +63,14 @@ struct CappedVoxels : Voxels {
 CappedVoxels point_to_voxel(const at::Tensor& points, const at::Tensor& counts,
                             const PointToVoxelOptions& options);
 
+/// For `voxel_grid_sample`.
 struct GridSampleOptions {
-  double grid_size;
+  double grid_size;  ///< the edge of a cubic cell, in the unit of the points
   /// Picks each voxel's point number part mod count. By default, libtorch's generator draws one.
   std::optional<int64_t> part = std::nullopt;
 };
 
+/// Voxels with a point that stands for each.
 struct SampledVoxels : Voxels {
   at::Tensor pick;  ///< int64 [V]: the row of one point of each voxel
 };

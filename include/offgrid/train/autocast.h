@@ -14,6 +14,7 @@ namespace offgrid::train {
 /// found, and drops the cast copies of weights, which would otherwise outlive an update.
 class AutocastGuard {
  public:
+  /// It affects only this thread, and only that kind of device.
   AutocastGuard(c10::DeviceType device, std::optional<c10::ScalarType> dtype);
   ~AutocastGuard();
   AutocastGuard(const AutocastGuard&) = delete;

@@ -19,8 +19,11 @@ class CapturedCall {
   /// `name` starts the message if the body cannot be captured.
   explicit CapturedCall(c10::Device device, std::string name = "CapturedCall");
   ~CapturedCall();
+  /// @{
+  /// The recording moves too.
   CapturedCall(CapturedCall&&) noexcept;
   CapturedCall& operator=(CapturedCall&&) noexcept;
+  /// @}
 
   /// Every call must pass the same work.
   void operator()(const std::function<void()>& body);

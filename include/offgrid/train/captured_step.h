@@ -24,6 +24,7 @@ namespace offgrid::train {
 /// A call first throws any bad data that earlier ones have met, as offgrid::synchronize describes.
 class CapturedStep {
  public:
+  /// `loss` runs the forward pass, and returns a scalar. It is not called yet.
   CapturedStep(std::vector<at::Tensor> parameters, std::function<at::Tensor()> loss);
 
   /// With world.backward(loss, parameters, weight). On NCCL the graph holds the messages too, so
@@ -32,6 +33,7 @@ class CapturedStep {
   CapturedStep(std::vector<at::Tensor> parameters, std::function<at::Tensor()> loss,
                const DataParallel& world, std::optional<double> weight = std::nullopt);
 
+  /// One step. Clone the result to keep it beyond the next.
   at::Tensor operator()();
 
  private:

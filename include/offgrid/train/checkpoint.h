@@ -13,17 +13,20 @@
 
 namespace offgrid::train {
 
+/// The `format_version` that save_checkpoint writes, and the newest that load_checkpoint reads.
 constexpr int64_t kCheckpointVersion = 1;
 
 /// The caller's objects. Only `model` is required. The optimiser is an Adam, AdamW, SGD, RMSprop or
 /// Adagrad, or derives from one, and its parameters are the model's.
 struct TrainingState {
-  torch::nn::Module* model = nullptr;
+  torch::nn::Module* model = nullptr;  ///< its parameters and buffers are stored by name
+  /// Its state for each parameter, and its learning rates.
   torch::optim::Optimizer* optimizer = nullptr;
-  LossScaler* scaler = nullptr;
-  DataOrder* order = nullptr;
+  LossScaler* scaler = nullptr;  ///< for training in float16
+  DataOrder* order = nullptr;    ///< its samples, batch size and seed
 };
 
+/// What a checkpoint holds besides the state of those objects.
 struct Progress {
   int64_t step = 0;      ///< the steps done
   io::TensorFile extra;  ///< any tensors and text of the caller's

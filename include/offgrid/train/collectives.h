@@ -28,10 +28,13 @@ at::Tensor reduce_scatter(const at::Tensor& x, int64_t dim, const ProcessGroup& 
 at::Tensor all_to_all(const at::Tensor& x, int64_t gather_dim, int64_t total, int64_t scatter_dim,
                       const ProcessGroup& group);
 
+/// The rows around a share that halo_exchange fetches from other members.
 struct Halo {
+  /// @{
   /// The rows to add on each side. They may reach over several members.
   int64_t before = 0;
   int64_t after = 0;
+  /// @}
   /// Whether the first row follows the last; neither side may then exceed the total. Otherwise a
   /// halo stops at the ends of the axis.
   bool periodic = false;

@@ -29,8 +29,11 @@ class DataParallel {
   DataParallel(const DataParallel&) = delete;
   DataParallel& operator=(const DataParallel&) = delete;
 
+  /// @{
+  /// As in ProcessGroup: 0 and 1 for a process that is alone.
   [[nodiscard]] int64_t rank() const { return group_.rank(); }
   [[nodiscard]] int64_t size() const { return group_.size(); }
+  /// @}
 
   /// This process's rows of a batch. Shares differ in size by at most 1.
   [[nodiscard]] at::Tensor share(const at::Tensor& batch) const;

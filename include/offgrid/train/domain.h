@@ -14,10 +14,16 @@ namespace offgrid::train {
 /// collectives.h. Without a group the sample is whole, and they return their argument.
 class Domain {
  public:
+  /// @{
+  /// The members of `group`, or by default this process with the whole sample.
   Domain() = default;
   Domain(const ProcessGroup& group);  // NOLINT(google-explicit-constructor)
+  /// @}
 
+  /// Whether the sample is divided among a group.
   [[nodiscard]] bool is_split() const { return members_.has_value(); }
+  /// @{
+  /// As in ProcessGroup. A whole sample has one member, whose share is all rows.
   [[nodiscard]] int64_t rank() const { return members_ ? members_->rank : 0; }
   [[nodiscard]] int64_t size() const { return members_ ? members_->size : 1; }
 
@@ -25,6 +31,7 @@ class Domain {
     return members_ ? (members_->group.*members_->share)(total, member) : Share{0, total};
   }
   [[nodiscard]] Share share(int64_t total) const { return share(total, rank()); }
+  /// @}
 
   /// This member's share of `whole` along `dim`, as a view.
   [[nodiscard]] at::Tensor part_of(const at::Tensor& whole, int64_t dim) const {
@@ -35,6 +42,8 @@ class Domain {
     return whole.narrow(dim, own.begin, own.size());
   }
 
+  /// @{
+  /// As in collectives.h, over the members.
   [[nodiscard]] at::Tensor all_reduce(const at::Tensor& x) const {
     return members_ ? members_->all_reduce(x, members_->group) : x;
   }
@@ -45,6 +54,7 @@ class Domain {
                                       int64_t scatter_dim) const {
     return members_ ? members_->all_to_all(x, gather_dim, total, scatter_dim, members_->group) : x;
   }
+  /// @}
   /// A halo of no rows sends nothing.
   [[nodiscard]] at::Tensor halo_exchange(const at::Tensor& x, int64_t dim, int64_t total,
                                          const Halo& halo) const {

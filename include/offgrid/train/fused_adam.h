@@ -13,12 +13,15 @@ namespace offgrid::train {
 class FusedAdam : public torch::optim::Adam {
  public:
   using Adam::Adam;
+  /// Skips the parameters without a gradient, and returns the loss of `closure` if there is one.
   at::Tensor step(LossClosure closure = nullptr) override;
 };
 
+/// To torch::optim::AdamW what FusedAdam is to Adam.
 class FusedAdamW : public torch::optim::AdamW {
  public:
   using AdamW::AdamW;
+  /// As FusedAdam::step, with the weight decay apart from the gradient.
   at::Tensor step(LossClosure closure = nullptr) override;
 };
 

@@ -8,11 +8,12 @@
 
 namespace offgrid::train {
 
+/// How a LossScaler looks for the largest scale that does not overflow.
 struct LossScalerOptions {
-  double initial_scale = 65536;
-  double growth = 2;     ///< the scale's factor after `growth_interval` good steps in a row
-  double backoff = 0.5;  ///< its factor after a step that overflowed
-  int64_t growth_interval = 2000;
+  double initial_scale = 65536;  ///< too large a one costs only a few skipped steps
+  double growth = 2;             ///< the scale's factor after `growth_interval` good steps in a row
+  double backoff = 0.5;          ///< its factor after a step that overflowed
+  int64_t growth_interval = 2000;  ///< in steps
 };
 
 ///     scaler.scale(loss).backward();
@@ -35,9 +36,11 @@ class LossScaler {
   /// overflowed that the scale is below 2^-64.
   bool step(torch::optim::Optimizer& optimizer);
 
+  /// @{
   /// The state, as 0-D tensors that change in place.
   [[nodiscard]] const at::Tensor& current_scale() const { return scale_; }
   [[nodiscard]] const at::Tensor& good_steps() const { return good_steps_; }
+  /// @}
 
  private:
   LossScalerOptions options_;

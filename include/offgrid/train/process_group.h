@@ -15,11 +15,11 @@ class Communicator;
 
 /// Where a process stands among the others.
 struct Rendezvous {
-  int64_t rank = 0;
-  int64_t world_size = 1;
+  int64_t rank = 0;        ///< this process's number, from 0
+  int64_t world_size = 1;  ///< the processes on all machines
   int64_t local_rank = 0;  ///< on this machine, and so the number of its GPU
   std::string address;     ///< of rank 0
-  int64_t port = 0;
+  int64_t port = 0;        ///< the TCP port on which rank 0 listens
 
   /// From RANK, WORLD_SIZE, LOCAL_RANK (0 if unset), MASTER_ADDR and MASTER_PORT, as torchrun sets
   /// them. None if neither of the first two is set.
@@ -28,9 +28,13 @@ struct Rendezvous {
 
 /// The rows from `begin` up to `end`.
 struct Share {
+  /// @{
+  /// They count from 0, and `end` is not one of them.
   int64_t begin = 0;
   int64_t end = 0;
+  /// @}
 
+  /// 0 for a member that has no rows.
   [[nodiscard]] int64_t size() const { return end - begin; }
 };
 
@@ -52,8 +56,8 @@ class ProcessGroup {
   ProcessGroup(const std::optional<Rendezvous>& rendezvous, at::Device device,
                std::chrono::milliseconds timeout = std::chrono::minutes(2));
 
-  [[nodiscard]] int64_t rank() const;
-  [[nodiscard]] int64_t size() const;
+  [[nodiscard]] int64_t rank() const;  ///< this member's number in the group, from 0
+  [[nodiscard]] int64_t size() const;  ///< the members; 1 for a process that is alone
 
   /// The group of the members that pass the same `colour`, in their order here. All must call it.
   [[nodiscard]] ProcessGroup split(int64_t colour) const;
@@ -61,6 +65,7 @@ class ProcessGroup {
   /// A member's part of `total` rows, as `tensor_split` deals them: the first total % size members
   /// have one more than the rest.
   [[nodiscard]] Share share(int64_t total, int64_t member) const;
+  /// This member's part.
   [[nodiscard]] Share share(int64_t total) const { return share(total, rank()); }
 
   /// So far, in this group and all that it was split from or into, DataParallel's among them. The

@@ -10,6 +10,7 @@
 
 namespace offgrid::train {
 
+/// What checkpoint_activations runs, and then runs again in the backward pass.
 using TensorFunction = std::function<std::vector<at::Tensor>(const std::vector<at::Tensor>&)>;
 
 namespace detail {

@@ -32,12 +32,16 @@ class OptimizerShards {
 
   /// For load_checkpoint: drops the state that other members keep.
   void keep_own_state();
+  /// False only if `parameter` has been given to another member.
   [[nodiscard]] bool may_own(const at::Tensor& parameter) const;
 
  protected:
+  /// `optimizer` must outlive this.
   OptimizerShards(torch::optim::Optimizer& optimizer, ProcessGroup group);
   ~OptimizerShards() = default;
 
+  /// Calls `step` with the gradients of other members' parameters hidden, and then exchanges the
+  /// new values.
   void step_own(const std::function<void()>& step);
 
  private:
@@ -70,6 +74,7 @@ class Sharded : public Base, public OptimizerShards {
   explicit Sharded(const ProcessGroup& group, Arguments&&... arguments)
       : Base(std::forward<Arguments>(arguments)...), OptimizerShards(*this, group) {}
 
+  /// Every member must call it. Afterwards all have the same parameters.
   at::Tensor step(torch::optim::Optimizer::LossClosure closure = nullptr) override {
     at::Tensor loss;
     if (closure != nullptr) {
@@ -80,6 +85,7 @@ class Sharded : public Base, public OptimizerShards {
     return loss;
   }
 
+  /// It throws unless `gather_state` came first.
   void save(torch::serialize::OutputArchive& archive) const override {
     check_gathered();
     Base::save(archive);

@@ -13,6 +13,7 @@
 
 namespace offgrid::train {
 
+/// By full name, such as "layers.0.weight", as in Python's state dicts.
 using NamedTensors = std::map<std::string, at::Tensor>;
 
 /// The parameters and buffers, detached. They share memory with the model.
@@ -27,6 +28,7 @@ std::vector<at::Tensor> unique_parameters(const torch::nn::Module& model);
 void save_weights(const torch::nn::Module& model, const std::filesystem::path& path,
                   std::map<std::string, std::string> metadata = {});
 
+/// How stored names are matched with the model's.
 struct LoadOptions {
   /// A missing or unexpected name is an error. A wrong shape or dtype always is, and so is a
   /// load in which no name matches.
@@ -41,6 +43,7 @@ struct LoadOptions {
   std::string prefix;
 };
 
+/// The names that found no partner. Both lists are empty after a strict load.
 struct LoadReport {
   std::vector<std::string> missing;     ///< the model's, which keep their values
   std::vector<std::string> unexpected;  ///< stored ones, after renaming
