@@ -106,7 +106,7 @@ set_target_properties(offgrid_tests PROPERTIES OFFGRID_UNIT_PER_FOLDER ON)
 
 include(docs/ExtractExamples.cmake)
 file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/docs/*.md
-  ${CMAKE_CURRENT_SOURCE_DIR}/docs/released_*.md)
+  ${PROJECT_SOURCE_DIR}/docs/tutorial/*.md ${CMAKE_CURRENT_SOURCE_DIR}/docs/released_*.md)
 offgrid_add_doc_examples(offgrid_tests ${pages})
 
 target_include_directories(offgrid_tests PRIVATE . ${PROJECT_SOURCE_DIR}/src)

@@ -25,6 +25,12 @@ cp -r "$source/examples/consumer" "$source/tests/package" .
 cmake -S consumer -B consumer/build --log-level=ERROR "-DCMAKE_PREFIX_PATH=$work/offgrid;$torch"
 env -u CMAKE_PREFIX_PATH cmake -S package -B package/build --log-level=ERROR \
   "-DCMAKE_PREFIX_PATH=$work/offgrid" "-DTorch_DIR=$torch/share/cmake/Torch"
+# The tutorial's program is compiled into offgrid_tests, so its project is only configured here.
+mkdir tutorial
+blocks() { awk -v kind="$1" '/^```/ { keep = $0 == "```" kind; next } keep' "$source/docs/tutorial.md"; }
+blocks cmake >tutorial/CMakeLists.txt
+blocks cpp >tutorial/main.cpp
+cmake -S tutorial -B tutorial/build --log-level=ERROR "-DCMAKE_PREFIX_PATH=$work/offgrid;$torch"
 for project in consumer package; do
   cmake --build $project/build --parallel 2
 done
