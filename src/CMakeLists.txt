@@ -16,6 +16,7 @@ add_library(offgrid_archive STATIC ${objects})
 add_library(offgrid::archive ALIAS offgrid_archive)
 set_target_properties(offgrid_archive PROPERTIES
   EXPORT_NAME archive OUTPUT_NAME offgrid ARCHIVE_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib
+  CUDA_STANDARD 17 # else it takes a parent's CMAKE_CXX_STANDARD, which CMake may not know for nvcc
   LINKER_LANGUAGE CXX EXCLUDE_FROM_ALL $<NOT:$<BOOL:${OFFGRID_INSTALL}>>)
 target_link_libraries(offgrid_archive PUBLIC offgrid::libtorch $<$<BOOL:${OFFGRID_CUDA}>:CUDA::cudart>)
 add_library(offgrid_static INTERFACE)
