@@ -53,28 +53,24 @@ bool DataParallel::sends_from_host() const {
 
 void DataParallel::sum_gradients(const Tensor& loss, const std::vector<Tensor>& parameters,
                                  std::optional<double> weight, bool all_are_used) const {
-  // The weight comes before the pass, in which a model's collectives carry gradients to processes
-  // with other weights. The division by the size comes after, so that float16 does not underflow.
-  const auto processes = static_cast<double>(size());
-  const double relative = weight.has_value() ? *weight * processes : 1;
-  for (const Tensor& parameter :
-       relative != 1 ? without_repeats(parameters) : std::vector<Tensor>()) {
-    if (parameter.requires_grad() && parameter.grad().defined()) {
-      parameter.mutable_grad() = parameter.grad() * relative;
-    }
-  }
-  const at::AutoGradMode recording(true);
-  const Tensor weighted = loss.defined() && relative != 1 ? loss * relative : loss;
   if (group_.communicator() == nullptr) {
     if (loss.defined()) {
-      weighted.backward();
+      loss.backward();
+    }
+    if (weight.value_or(1) != 1) {
+      for (const Tensor& parameter : without_repeats(parameters)) {
+        if (parameter.requires_grad() && parameter.grad().defined()) {
+          parameter.mutable_grad() = parameter.grad() * weight.value_or(1);
+        }
+      }
     }
     return;
   }
-  GradientSum sum(*group_.communicator(), parameters, 1 / processes);
+  GradientSum sum(*group_.communicator(), parameters,
+                  weight.value_or(1 / static_cast<double>(size())));
   try {
     if (loss.defined()) {
-      sum.overlap_with_backward(weighted);
+      sum.overlap_with_backward(loss);
     }
     sum.finish();
     if (!all_are_used) {

@@ -83,7 +83,25 @@ void GradientSum::overlap_with_backward(const Tensor& loss) {
         accumulator,
         accumulator->add_post_hook(std::make_unique<torch::autograd::utils::LambdaPostHook>(hook)));
   }
-  loss.backward();
+  weigh_first(loss).backward();
+}
+
+// A model's collectives carry gradients to processes with other weights, so the weight comes before
+// the pass. The division by the size stays after it, so that float16 does not underflow.
+Tensor GradientSum::weigh_first(const Tensor& loss) {
+  const double usual = 1 / static_cast<double>(members_->size());
+  const double relative = std::exchange(weight_, usual) / usual;
+  if (relative == 1) {
+    return loss;
+  }
+  separate_gradients(parameters_);
+  for (const Tensor& parameter : parameters_) {
+    if (parameter.grad().defined()) {
+      parameter.grad().detach().mul_(relative);
+    }
+  }
+  const at::AutoGradMode recording(true);
+  return loss * relative;
 }
 
 void GradientSum::accumulated(size_t parameter, const std::vector<Node*>& accumulators) {

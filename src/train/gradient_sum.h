@@ -33,6 +33,7 @@ class GradientSum {
     Communicator::Work work;
   };
 
+  at::Tensor weigh_first(const at::Tensor& loss);
   void accumulated(size_t parameter, const std::vector<torch::autograd::Node*>& accumulators);
   void mark_final(size_t parameter);
   [[nodiscard]] std::vector<at::Tensor> gradients_in(size_t bucket) const;

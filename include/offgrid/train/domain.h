@@ -63,6 +63,7 @@ class Domain {
                ? members_->halo_exchange(x, dim, total, halo, members_->group)
                : x;
   }
+  /// Throws `problem` unless all members have the same `x`.
   void check_same(const at::Tensor& x, const std::string& problem) const {
     if (members_) {
       members_->check_same(x, problem, members_->group);

@@ -1,9 +1,9 @@
 // An optimiser whose state is divided among the members of a process group.
 #pragma once
 
-#include <concepts>
 #include <cstdint>
 #include <functional>
+#include <type_traits>
 #include <unordered_map>
 #include <utility>
 
@@ -56,20 +56,22 @@ class OptimizerShards {
   bool is_gathered_ = false;
 };
 
-template <class Base, class... Kinds>
-concept DerivedFromAny = (std::derived_from<Base, Kinds> || ...);
-
 /// Each parameter belongs whole to one member, which keeps its state, updates it, and sends it to
 /// the others. All must have the same parameters and gradients, and call `step` together.
 ///
 ///     Sharded<FusedAdamW> optimizer(group, model->parameters(), AdamWOptions(1e-3));
 ///
 /// Its checkpoints are those of `Base`, so they load on any number of processes.
-template <DerivedFromAny<torch::optim::Adam, torch::optim::AdamW, torch::optim::SGD,
-                         torch::optim::RMSprop, torch::optim::Adagrad>
-              Base>
+template <class Base>
 // NOLINTNEXTLINE(misc-multiple-inheritance): it must be a Base, and be found without knowing which
 class Sharded : public Base, public OptimizerShards {
+  static_assert(std::is_base_of_v<torch::optim::Adam, Base> ||
+                    std::is_base_of_v<torch::optim::AdamW, Base> ||
+                    std::is_base_of_v<torch::optim::SGD, Base> ||
+                    std::is_base_of_v<torch::optim::RMSprop, Base> ||
+                    std::is_base_of_v<torch::optim::Adagrad, Base>,
+                "Sharded takes Adam, AdamW, SGD, RMSprop, Adagrad, or a class derived from one");
+
  public:
   /// The other arguments are those of `Base`.
   template <class... Arguments>
