@@ -117,6 +117,7 @@ offgrid_example(offgrid_bench
   benchmark/clouds.cpp
   benchmark/decoder_attention.cpp
   benchmark/decoder_networks.cpp
+  benchmark/dice.cpp
   benchmark/geometry.cpp
   benchmark/graph.cpp
   benchmark/main.cpp
@@ -128,6 +129,7 @@ offgrid_example(offgrid_bench
   benchmark/scatter.cpp
   benchmark/skewed.cpp
   benchmark/sphere.cpp
+  benchmark/sweep.cpp
   benchmark/voxels.cpp
   benchmark/weather.cpp
   benchmark/zipf.cpp)

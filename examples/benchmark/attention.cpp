@@ -157,6 +157,34 @@ Row attention_row(const std::string& name, int64_t block, const std::string& dty
           }};
 }
 
+// Each head sees a random `share` of its pairs of blocks. The rival is given the mask of tokens.
+Contest random_blocks(const AttentionWorkload& w, int64_t block, double share, at::ScalarType dtype,
+                      at::Device device) {
+  const int64_t blocks = (w.length + block - 1) / block;
+  const Tensor ranks = at::rand({w.batch, w.heads, blocks * blocks}, device).argsort(/*dim=*/-1L);
+  const Tensor listed = (ranks < std::ceil(share * static_cast<double>(blocks * blocks)))
+                            .unflatten(2, {blocks, blocks});
+  const Tensor block_of = at::arange(w.length, ranks.options()).floor_divide(block);
+  const Tensor seen = listed.index_select(2, block_of).index_select(3, block_of);
+  const auto tokens = [&] {
+    return at::randn({w.batch, w.heads, w.length, w.depth}, at::device(device).dtype(dtype));
+  };
+  return {.inputs = {tokens(), tokens(), tokens()},
+          .ours =
+              [layout = ops::BlockLayout::from_mask(listed, block)](const Inputs& in) {
+                return std::get<0>(ops::block_sparse_attention(in[0], in[1], in[2], layout));
+              },
+          .rivals = {{"masked attention",
+                      [=](const Inputs& in) {
+                        return at::scaled_dot_product_attention(in[0], in[1], in[2], seen);
+                      }}},
+          .reference =
+              [=](const Inputs& in) {
+                const Tensor scores = (in[0] * w.scale()).matmul(in[1].mT());
+                return (at::where(seen, scores, -1e30).softmax(3) * seen).matmul(in[2]);
+              }};
+}
+
 Contest primitive(const std::string& op, const Setting& setting) {
   const at::Device device = setting.device;
   const AttentionWorkload w = workload_named("doc4k_16", setting);
@@ -244,6 +272,28 @@ std::vector<Row> attention_rows() {
                     [=](const Setting& setting) { return primitive(op, setting); }});
   }
   return rows;
+}
+
+std::vector<Row> attention_shape_rows() {
+  return {{"shapes", "random1000_d32", "block_sparse_64", "bf16", [](const Setting& setting) {
+             return random_blocks(
+                 {.batch = 2, .heads = setting.scaled(4), .length = 1000, .depth = setting.off(32)},
+                 64, 0.25, at::kBFloat16, setting.device);
+           }}};
+}
+
+Contest draw_attention(Dice& dice) {
+  dice.op({"block_sparse"});
+  const at::ScalarType dtype = dice.dtype({at::kBFloat16, at::kHalf, at::kFloat});
+  const int64_t length = dice.count("l", 256, dice.device.is_cpu() ? 1024 : 4096);
+  const AttentionWorkload workload{
+      .batch = 1,
+      .heads = dice.size("h", 2, std::min<int64_t>(dice.most(200'000'000) / (length * length), 96)),
+      .length = length,
+      .depth = dice.named<int64_t>("d", {16, 32, 40, 48, 64, 80, 96, 128})};
+  const auto block = dice.named<int64_t>("block", {32, 64, 128});
+  return random_blocks(workload, block, 1 / static_cast<double>(dice.count("one_in", 3, 16)), dtype,
+                       dice.device);
 }
 
 }  // namespace offgrid::bench

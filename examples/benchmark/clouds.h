@@ -19,6 +19,11 @@ struct CloudWorkload {
   double radius;
   int64_t slots;
   std::vector<int64_t> mlp;
+  // A draw of the sweep sets these. Its rival on the CPU is libtorch too, and not the scan.
+  int64_t nearest = 16;
+  int64_t grouped_channels = 64;
+  int64_t interpolated_channels = 128;
+  bool has_scan_rival = true;
 };
 
 // "object", "object2", "indoor" or "lidar". A scale changes the number of objects, and the size of

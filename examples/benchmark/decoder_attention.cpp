@@ -55,9 +55,9 @@ Tensor masked_attention(const Tensor& query, const Tensor& key, const Tensor& va
   return logits.softmax(3).slice(3, 0, -1).matmul(value.repeat_interleave(group, 1));
 }
 
-Rival sdpa(bool causal) {
+Rival sdpa(bool causal, const std::optional<Tensor>& seen = std::nullopt) {
   return {"scaled_dot_product_attention", [=](const Inputs& in) {
-            return at::scaled_dot_product_attention(in[0], in[1], in[2], {}, 0, causal, {},
+            return at::scaled_dot_product_attention(in[0], in[1], in[2], seen, 0, causal, {},
                                                     /*enable_gqa=*/true);
           }};
 }
@@ -81,6 +81,7 @@ struct ExactMask {
   bool has_sinks = false;
   int64_t shortest_document = 0;  // 0 for one document
   int64_t document_spread = 1;
+  bool has_masked_rival = false;  // whose mask only a short sequence has room for
 };
 
 Contest exact(const DecoderShape& shape, const ExactMask& mask) {
@@ -104,14 +105,19 @@ Contest exact(const DecoderShape& shape, const ExactMask& mask) {
       .window_left = mask.window - 1,
       .cu_seqlens = mask.shortest_document > 0 ? cu_seqlens : Tensor(),
       .sinks = sinks};
-  const bool is_plain = mask.window == 0 && mask.shortest_document == 0;
+  std::vector<Rival> rivals;
+  if (mask.window == 0 && mask.shortest_document == 0) {
+    rivals.push_back(sdpa(true));
+  } else if (mask.has_masked_rival) {
+    rivals.push_back(sdpa(false, (places >= begin.unsqueeze(1)) & (places < end.unsqueeze(1))));
+  }
   return with_floors({.inputs = shape.operands(),
                       .parameters = mask.has_sinks ? Inputs{sinks} : Inputs{},
                       .ours =
                           [=](const Inputs& in) {
                             return ops::exact_attention(in[0], in[1], in[2], options).output;
                           },
-                      .rivals = is_plain ? std::vector{sdpa(true)} : std::vector<Rival>{},
+                      .rivals = rivals,
                       .reference =
                           [=](const Inputs& in) {
                             return masked_attention(
@@ -342,6 +348,27 @@ std::vector<Row> decoder_attention_rows() {
   add_grid("na3d_video", {1, 0, 24, 24, 128}, {{30, 48, 80}, {18, 24, 24}, {1, 1, 1}});
   add_grid("sta3d_video", {1, 0, 24, 24, 128}, {{30, 48, 80}, {18, 24, 24}, {6, 8, 8}});
   return rows;
+}
+
+// Dense attention has bars of its own, so each draw has a window or documents.
+Contest draw_decoder(Dice& dice) {
+  const bool has_window = dice.op({"window_attention", "document_attention"}) == "window_attention";
+  dice.dtype({at::kBFloat16});
+  const int64_t length = dice.count("l", 256, dice.device.is_cpu() ? 1024 : 4096);
+  const auto group = dice.named<int64_t>("group", {1, 1, 2, 4});
+  const int64_t key_heads =
+      dice.size("h", 1, std::min<int64_t>(dice.most(200'000'000) / (length * length), 96) / group);
+  const DecoderShape shape{1,
+                           length,
+                           group * key_heads,
+                           key_heads,
+                           dice.named<int64_t>("d", {32, 48, 64, 80, 96, 128}),
+                           dice.device};
+  const int64_t reach = dice.count("reach", 16, length / 2);
+  return exact(shape, {.window = has_window ? reach : 0,
+                       .shortest_document = has_window ? 0 : reach / 2,
+                       .document_spread = reach,
+                       .has_masked_rival = true});
 }
 
 }  // namespace offgrid::bench

@@ -63,20 +63,19 @@ Contest knn_contest(const models::Atoms& points, int64_t k) {
 }
 
 // The results are compared by their distances, since rounding may swap two neighbours.
-Contest feature_knn_contest(const Setting& setting) {
-  constexpr int64_t kNearest = 20;
-  const int64_t clouds = setting.scaled(32);
-  models::Atoms points = in_cubes(clouds, setting.off(1024), 1, setting.device);
-  points.pos = at::randn({points.z.numel(), 64}, setting.device);
-  const auto nearest = [x = points.pos.view({clouds, -1, 64})](const Inputs& /*in*/) {
-    return std::get<1>(at::cdist(x, x).topk(kNearest, 2, /*largest=*/false)) +
+Contest feature_knn_contest(int64_t clouds, int64_t size, int64_t channels, int64_t k,
+                            at::Device device) {
+  models::Atoms points = in_cubes(clouds, size, 1, device);
+  points.pos = at::randn({points.z.numel(), channels}, device);
+  const auto nearest = [k, x = points.pos.view({clouds, -1, channels})](const Inputs& /*in*/) {
+    return std::get<1>(at::cdist(x, x).topk(k, 2, /*largest=*/false)) +
            at::arange(x.size(0), x.options().dtype(at::kLong)).view({-1, 1, 1}) * x.size(1);
   };
-  Contest contest = knn_contest(points, kNearest);
+  Contest contest = knn_contest(points, k);
   contest.rivals = {{"cdist and topk", nearest}};
   contest.checked_instead = [=, ours = contest.ours] {
-    const auto distances = [x = points.pos](const Tensor& index) {
-      return (x.index({index.view({-1, kNearest})}) - x.unsqueeze(1)).norm(2, 2);
+    const auto distances = [k, x = points.pos](const Tensor& index) {
+      return (x.index({index.view({-1, k})}) - x.unsqueeze(1)).norm(2, 2);
     };
     return Contest{.ours = [=](const Inputs& in) { return distances(ours(in)[0]); },
                    .reference = [=](const Inputs& in) { return distances(nearest(in)); }};
@@ -121,14 +120,12 @@ struct PlainEdges {
 };
 
 Contest attention_contest(bool is_gatv2, int64_t nodes, int64_t edges, int64_t heads,
-                          const Setting& setting) {
-  const at::Device device = setting.device;
-  const Tensor lengths = zipf_lengths(sized(setting, nodes), sized(setting, edges), 0.5).to(device);
+                          int64_t channels, at::Device device) {
+  const Tensor lengths = zipf_lengths(nodes, edges, 0.5).to(device);
   const Tensor targets = at::repeat_interleave(lengths);
   const PlainEdges graph{at::stack({at::randint_like(targets, lengths.numel()), targets}),
                          lengths.numel()};
   const ops::GraphPlan plan(graph.list, graph.nodes, ops::Loops::kSkip);
-  const int64_t channels = setting.off(32);
   const auto contest_of = [&](auto layer, const auto& plain) {
     layer->to(device, at::kBFloat16);
     return Contest{
@@ -286,7 +283,8 @@ std::vector<Row> geometry_rows() {
     return radius_contest(in_cubes(s.scaled(512), s.off(32), 7, s.device), kAtomCutoff);
   });
   add("knn_graph_lidar", "knn_graph", "fp32", [](S s) { return knn_contest(lidar_scans(s), 16); });
-  add("knn_graph_features", "knn_graph", "fp32", feature_knn_contest);
+  add("knn_graph_features", "knn_graph", "fp32",
+      [](S s) { return feature_knn_contest(s.scaled(32), s.off(1024), 64, 20, s.device); });
   for (const int64_t count : {1000, 32'000, 100'000, 1'000'000}) {
     add(c10::str("periodic_", count), "neighbor_list", "fp64",
         [=](S s) { return periodic_contest(s.scaled(count), s.device); });
@@ -296,10 +294,14 @@ std::vector<Row> geometry_rows() {
   for (const bool is_gatv2 : {true, false}) {
     const std::string name = is_gatv2 ? "gatv2" : "transformer";
     const char* op = is_gatv2 ? "gatv2_conv" : "transformer_conv";
-    add(name + "_arxiv", op, "bf16",
-        [=](S s) { return attention_contest(is_gatv2, 169'343, 2'300'000, 8, s); });
-    add(name + "_large", op, "bf16",
-        [=](S s) { return attention_contest(is_gatv2, 500'000, 10'000'000, 4, s); });
+    add(name + "_arxiv", op, "bf16", [=](S s) {
+      return attention_contest(is_gatv2, sized(s, 169'343), sized(s, 2'300'000), 8, s.off(32),
+                               s.device);
+    });
+    add(name + "_large", op, "bf16", [=](S s) {
+      return attention_contest(is_gatv2, sized(s, 500'000), sized(s, 10'000'000), 4, s.off(32),
+                               s.device);
+    });
   }
   add("mgn_h128", "interaction", "bf16", [](S s) {
     return interaction_contest(
@@ -321,6 +323,23 @@ std::vector<Row> geometry_rows() {
   add("painn_box10k", "network", "fp32",
       [](S s) { return painn_contest(in_box(sized(s, 10'000), true, s.device)); });
   return hiding_launches(std::move(rows));
+}
+
+Contest draw_geometry(Dice& dice) {
+  const std::string op = dice.op({"knn_graph", "gatv2_conv", "transformer_conv"});
+  if (op == "knn_graph") {
+    const int64_t size = dice.count("n", 64, dice.device.is_cpu() ? 1024 : 4096);
+    const int64_t clouds =
+        dice.size("b", 1, std::min<int64_t>(dice.most(100'000'000) / (size * size), 64));
+    const int64_t channels = dice.width("c", 2, 128);
+    return feature_knn_contest(clouds, size, channels, dice.count("k", 4, 40), dice.device);
+  }
+  dice.dtype({at::kBFloat16});
+  const int64_t heads = dice.count("h", 1, 8);
+  const int64_t channels = dice.width("c", 4, 96);
+  const int64_t edges = dice.size("e", 5000, dice.most(50'000'000) / (heads * channels + 16));
+  return attention_contest(op == "gatv2_conv", edges / dice.count("degree", 3, 50), edges, heads,
+                           channels, dice.device);
 }
 
 }  // namespace offgrid::bench

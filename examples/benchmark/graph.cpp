@@ -21,8 +21,8 @@ struct Graph {
   Tensor targets;
   Tensor weight;
 
-  Graph(int64_t nodes, int64_t edges, at::ScalarType dtype, at::Device device) {
-    const Tensor lengths = zipf_lengths(nodes, edges, 0.5).to(device);
+  Graph(int64_t nodes, int64_t edges, double skew, at::ScalarType dtype, at::Device device) {
+    const Tensor lengths = zipf_lengths(nodes, edges, skew).to(device);
     indptr = offsets_of(lengths);
     sources = at::randint(nodes, {edges}, lengths.options());
     targets = at::repeat_interleave(lengths, std::optional(edges));
@@ -72,13 +72,18 @@ Computation ours_of(const std::string& op, const ops::GraphPlan& plan, const Ten
   return [=](const Inputs& in) { return ops::gather_reduce(in[0], plan, {}, "max"); };
 }
 
-Contest contest_of(const std::string& op, at::ScalarType dtype, const Setting& setting) {
-  const at::Device device = setting.device;
-  const int64_t channels = setting.off(128);
+struct GraphWorkload {
+  int64_t nodes;
+  int64_t edges;
+  int64_t channels;
+  double skew = 0.5;
+};
+
+Contest contest_of(const std::string& op, const GraphWorkload& size, at::ScalarType dtype,
+                   at::Device device, bool has_csr_rival) {
+  const int64_t channels = size.channels;
   const bool is_max = op == "gather_max";
-  const int64_t share = device.is_cpu() ? 10 : 1;
-  const Graph graph(setting.scaled(2'400'000 / share), setting.scaled(60'000'000 / share), dtype,
-                    device);
+  const Graph graph(size.nodes, size.edges, size.skew, dtype, device);
   const ops::GraphPlan plan(at::stack({graph.sources, graph.targets}), graph.nodes(),
                             ops::Loops::kSkip);
   const Tensor x = at::randn({graph.nodes(), channels}, graph.weight.options());
@@ -92,8 +97,7 @@ Contest contest_of(const std::string& op, at::ScalarType dtype, const Setting& s
       .forward_bytes = bytes,
       .train_bytes = is_max ? bytes + 3 * static_cast<double>(x.nbytes()) : 2 * bytes,
       .has_ties = is_max};
-  // On the CPU one row has both rivals, so that the others show embedding_bag alone.
-  if (device.is_cuda() ? !is_max : op == "gather_sum_new_weights") {
+  if (has_csr_rival) {
     contest.rivals.push_back({"CSR mm", [matrix = graph.matrix(false),
                                          transposed = graph.matrix(true)](const Inputs& in) {
                                 return KeptTranspose::apply(in[0], matrix, transposed);
@@ -102,16 +106,50 @@ Contest contest_of(const std::string& op, at::ScalarType dtype, const Setting& s
   return contest;
 }
 
-Row message(const std::string& op, at::ScalarType dtype) {
-  return {"graph", "message", op, dtype == at::kFloat ? "fp32" : "bf16",
-          [=](const Setting& setting) { return contest_of(op, dtype, setting); }};
+Row graph_row(const std::string& family, const std::string& name, const GraphWorkload& size,
+              const std::string& op, at::ScalarType dtype) {
+  return {family, name, op, dtype_name(dtype), [=](const Setting& setting) {
+            const bool is_cpu = setting.device.is_cpu();
+            const int64_t share = is_cpu ? 10 : 1;
+            // On the CPU one row has both rivals, so that the others show embedding_bag alone.
+            return contest_of(op,
+                              {setting.scaled(size.nodes / share),
+                               setting.scaled(size.edges / share), setting.off(size.channels)},
+                              dtype, setting.device,
+                              is_cpu ? op == "gather_sum_new_weights" : op != "gather_max");
+          }};
 }
 
 }  // namespace
 
 std::vector<Row> graph_rows() {
+  const auto message = [](const std::string& op, at::ScalarType dtype) {
+    return graph_row("graph", "message", {2'400'000, 60'000'000, 128}, op, dtype);
+  };
   return {message("gather_sum_weighted", at::kFloat), message("gather_sum_weighted", at::kBFloat16),
           message("gather_sum_new_weights", at::kFloat), message("gather_max", at::kFloat)};
+}
+
+std::vector<Row> graph_shape_rows() {
+  const auto shape = [](int64_t edges, int64_t channels, int64_t nodes) {
+    return graph_row("shapes", c10::str("e", edges, "_c", channels, "_n", nodes),
+                     {nodes, edges, channels}, "gather_sum_weighted", at::kFloat);
+  };
+  return {shape(2'300'000, 47, 169'343), shape(114'000'000, 41, 232'965), shape(13'264, 16, 2708)};
+}
+
+Contest draw_graph(Dice& dice) {
+  const std::string op = dice.op({"gather_sum_weighted", "gather_sum_weighted", "gather_max"});
+  const at::ScalarType dtype = dice.dtype({at::kFloat, at::kFloat, at::kBFloat16, at::kHalf});
+  const int64_t channels = dice.width("c", 1, 512);
+  const int64_t edges = dice.size("e", 2000, dice.most(500'000'000) / (channels + 24));
+  const GraphWorkload size{.nodes = std::max<int64_t>(edges / dice.count("degree", 2, 300), 16),
+                           .edges = edges,
+                           .channels = channels,
+                           .skew = dice.named<double>("zipf", {0, 0.5, 1})};
+  // On the CPU, libtorch's sparse product has no 16-bit kernels.
+  return contest_of(op, size, dtype, dice.device,
+                    op != "gather_max" && (dice.device.is_cuda() || dtype == at::kFloat));
 }
 
 }  // namespace offgrid::bench

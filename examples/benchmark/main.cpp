@@ -11,6 +11,7 @@
 #include "offgrid/runtime.h"
 
 #include "benchmark/report.h"
+#include "benchmark/sweep.h"
 #include "common/command_line.h"
 
 namespace offgrid::bench {
@@ -29,7 +30,11 @@ cxxopts::Options declare_options() {
            {"odd", "Use sizes just off the round ones, and ragged batches"},
            {"no-tf32", "Run the tf32 rows with float32 accuracy"},
            {"small-shared", "Keep each block within 99 KB of shared memory, as on RTX cards"},
-           {"no-rivals", "Neither time libtorch nor check against it"}});
+           {"no-rivals", "Neither time libtorch nor check against it"},
+           {"sweep", "Time this many random problems in place of the rows",
+            examples::number_value("0"), "N"},
+           {"seed", "Of the sweep's first problem", examples::number_value("0"), "N"},
+           {"count-launches", "Start the sweep's clock on an idle GPU"}});
   return options;
 }
 
@@ -43,6 +48,20 @@ int run_rows(const cxxopts::ParseResult& arguments) {
 
   set_small_shared_memory(arguments.count("small-shared") > 0);
 
+  if (const int64_t draws = examples::integer_option(arguments, "sweep", 0); draws > 0) {
+    for (const char* name : {"filter", "csv", "scale", "odd", "no-rivals"}) {
+      TORCH_CHECK(arguments.count(name) == 0, "--", name, " does not go with --sweep");
+    }
+    const int64_t failures =
+        sweep({.device = device,
+               .draws = draws,
+               .seed = static_cast<uint64_t>(examples::integer_option(arguments, "seed", 0)),
+               .family = text("family"),
+               .counts_launches = arguments.count("count-launches") > 0});
+    TORCH_CHECK(failures == 0, failures, " draws failed");
+    return EXIT_SUCCESS;
+  }
+
   std::vector<Row> rows = scatter_rows();
   std::ranges::move(graph_rows(), std::back_inserter(rows));
   std::ranges::move(geometry_rows(), std::back_inserter(rows));
@@ -55,6 +74,9 @@ int run_rows(const cxxopts::ParseResult& arguments) {
   std::ranges::move(decoder_attention_rows(), std::back_inserter(rows));
   std::ranges::move(decoder_network_rows(), std::back_inserter(rows));
   std::ranges::move(skewed_rows(), std::back_inserter(rows));
+  for (const auto shape_rows : {scatter_shape_rows, graph_shape_rows, attention_shape_rows}) {
+    std::ranges::move(hiding_launches(shape_rows()), std::back_inserter(rows));
+  }
   std::erase_if(rows, [&](const Row& row) {
     return (!text("family").empty() && row.family != text("family")) ||
            row.key().find(text("filter")) == std::string::npos;

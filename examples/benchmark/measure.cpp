@@ -26,6 +26,23 @@ namespace {
 using at::Tensor;
 using Work = std::function<void()>;
 
+struct Patience {
+  int fewest_rounds;
+  int most_rounds;
+  double budget_ms;   // for an entry's rounds, past the fewest
+  double warm_up_ms;  // on CUDA, where launches count
+  double busy_ms;     // for which the GPU is kept busy at least, where they do not
+};
+
+Patience patience_of(Effort effort, at::Device device) {
+  const bool is_cpu = device.is_cpu();
+  if (effort == Effort::kFull) {
+    return {3, 31, is_cpu ? 1500.0 : 100.0, 100, 2};
+  }
+  return effort == Effort::kGlance ? Patience{1, is_cpu ? 9 : 3, is_cpu ? 20.0 : 5.0, 2, 0.4}
+                                   : Patience{3, is_cpu ? 31 : 11, is_cpu ? 150.0 : 20.0, 10, 1};
+}
+
 // Something to time, and on how many CPU threads.
 struct Entry {
   Work work;
@@ -49,7 +66,8 @@ double host_time(const Work& work) {
 }
 
 // On CUDA the clock starts on an idle GPU, so launch time counts, unless the entry hides it.
-double time_once(const Entry& entry, [[maybe_unused]] at::Device device) {
+double time_once(const Entry& entry, [[maybe_unused]] at::Device device,
+                 [[maybe_unused]] const Patience& patience) {
 #if OFFGRID_CUDA
   if (device.is_cuda()) {
     at::cuda::CUDAEvent start(cudaEventDefault);
@@ -57,7 +75,7 @@ double time_once(const Entry& entry, [[maybe_unused]] at::Device device) {
     c10::cuda::device_synchronize();
     if (entry.hides_launches) {
       constexpr double kCyclesPerMs = 2e6;
-      at::cuda::sleep(std::llround(kCyclesPerMs * std::max(2.0, 2 * entry.host_ms)));
+      at::cuda::sleep(std::llround(kCyclesPerMs * std::max(patience.busy_ms, 2 * entry.host_ms)));
     }
     start.record();
     entry.work();
@@ -77,31 +95,31 @@ void use_threads(int threads) {
 
 // The first run fills caches and lays out plans. Host threads that have waited for a GPU then take
 // tens of milliseconds to come back to full speed.
-void warm_up(Entry& entry, at::Device device) {
-  time_once(entry, device);
+void warm_up(Entry& entry, at::Device device, const Patience& patience) {
+  time_once(entry, device, patience);
   if (device.is_cuda() && entry.hides_launches) {
     entry.host_ms = host_time(entry.work);
   }
-  for (double spent_ms = 0; device.is_cuda() && !entry.hides_launches && spent_ms < 100;) {
-    spent_ms += time_once(entry, device);
+  for (double spent_ms = 0;
+       device.is_cuda() && !entry.hides_launches && spent_ms < patience.warm_up_ms;) {
+    spent_ms += time_once(entry, device, patience);
   }
 }
 
-// The entries take turns, so that a busy moment on the machine slows them all alike. Each is timed
-// 31 times, or as few as 3 if it is slow.
-void time_in_turns(std::span<Entry> entries, at::Device device) {
-  const double budget_ms = device.is_cpu() ? 1500 : 100;
+// The entries take turns, so that a busy moment on the machine slows them all alike.
+void time_in_turns(std::span<Entry> entries, at::Device device, const Patience& patience) {
   const int usual_threads = at::get_num_threads();
-  for (int round = 0; round <= 31; ++round) {
+  for (int round = 0; round <= patience.most_rounds; ++round) {
     for (Entry& entry : entries) {
-      if (round > 3 && std::reduce(entry.times.begin(), entry.times.end()) > budget_ms) {
+      if (round > patience.fewest_rounds &&
+          std::reduce(entry.times.begin(), entry.times.end()) > patience.budget_ms) {
         continue;
       }
       use_threads(entry.threads);
       if (round == 0) {
-        warm_up(entry, device);
+        warm_up(entry, device, patience);
       } else {
-        entry.times.push_back(time_once(entry, device));
+        entry.times.push_back(time_once(entry, device, patience));
       }
     }
   }
@@ -110,10 +128,10 @@ void time_in_turns(std::span<Entry> entries, at::Device device) {
 
 // On CUDA each entry runs back to back, as the peers' figures were taken. After a slow rival's
 // turn, the host threads would start cold.
-void time_entries(std::span<Entry> entries, at::Device device) {
+void time_entries(std::span<Entry> entries, at::Device device, Effort effort) {
   const size_t together = device.is_cpu() ? entries.size() : 1;
   for (size_t first = 0; first < entries.size(); first += together) {
-    time_in_turns(entries.subspan(first, together), device);
+    time_in_turns(entries.subspan(first, together), device, patience_of(effort, device));
   }
 }
 
@@ -169,7 +187,7 @@ struct Contender {
 };
 
 std::vector<Times> time_all(const std::vector<Contender>& contenders, const Contest& contest,
-                            const Tensor& cotangent, at::Device device) {
+                            const Tensor& cotangent, at::Device device, Effort effort) {
   const std::vector<Tensor> leaves = leaves_of(contest.inputs, false);
   std::vector<Entry> forward;
   std::vector<Entry> train;
@@ -185,7 +203,7 @@ std::vector<Times> time_all(const std::vector<Contender>& contenders, const Cont
       Work& ours = entries->front().work;
       ours = [work = ours, call = std::make_shared<train::CapturedCall>(device)] { (*call)(work); };
     }
-    time_entries(*entries, device);
+    time_entries(*entries, device, effort);
   }
   std::vector<Times> times;
   times.reserve(contenders.size());
@@ -197,10 +215,11 @@ std::vector<Times> time_all(const std::vector<Contender>& contenders, const Cont
 }
 
 // `times` are those of the contest's rivals.
-void note_best_rivals(const Contest& contest, std::span<const Times> times, Measurement& result) {
+template <class Result>
+void note_best_rivals(const Contest& contest, std::span<const Times> times, Result& result) {
   const auto forward = std::ranges::min_element(times, {}, &Times::forward_ms);
   const auto train = std::ranges::min_element(times, {}, &Times::train_ms);
-  result.rival = {.forward_ms = forward->forward_ms, .train_ms = train->train_ms};
+  result.rival = Times{.forward_ms = forward->forward_ms, .train_ms = train->train_ms};
   result.rival_names = contest.rivals[forward - times.begin()].name;
   if (train->train_ms.has_value() && train != forward) {
     result.rival_names += " / " + contest.rivals[train - times.begin()].name;
@@ -245,7 +264,7 @@ PeakRates measure_peak_rates(at::Device device) {
                             ? at::randn({1024, 1024})
                             : at::randn({8192, 8192}, at::device(device).dtype(at::kBFloat16));
   std::vector<Entry> entries{{[&] { to.copy_(from); }}, {[&] { square.mm(square.t()); }}};
-  time_entries(entries, device);
+  time_entries(entries, device, Effort::kFull);
   return {.bytes_per_ms = 2.0 * static_cast<double>(from.nbytes()) / entries[0].median(),
           .flops_per_ms =
               2.0 * static_cast<double>(square.numel() * square.size(0)) / entries[1].median()};
@@ -307,7 +326,7 @@ Measurement measure(const Contest& contest, at::Device device, const PeakRates& 
   for (size_t i = 0; with_rivals && i < contest.rivals.size(); ++i) {
     contenders.push_back({&contest.rivals[i].run, threads});
   }
-  const std::vector<Times> times = time_all(contenders, contest, cotangent, device);
+  const std::vector<Times> times = time_all(contenders, contest, cotangent, device, Effort::kFull);
 
   const std::vector<Tensor> leaves = leaves_of(contest.inputs, false);
   const auto floor_ms = [&](double bytes, double flops) {
@@ -321,6 +340,21 @@ Measurement measure(const Contest& contest, at::Device device, const PeakRates& 
                 .train_ms = floor_ms(contest.train_bytes, contest.train_flops)}};
   if (with_rivals) {
     note_best_rivals(contest, std::span(times).subspan(first_rival), result);
+  }
+  return result;
+}
+
+Comparison compare_times(const Contest& contest, at::Device device, bool with_rivals,
+                         Effort effort) {
+  std::vector<Contender> contenders{{&contest.ours, at::get_num_threads()}};
+  for (size_t i = 0; with_rivals && i < contest.rivals.size(); ++i) {
+    contenders.push_back({&contest.rivals[i].run, at::get_num_threads()});
+  }
+  const std::vector<Times> times =
+      time_all(contenders, contest, make_cotangent(contest), device, effort);
+  Comparison result{.ours = times[0]};
+  if (with_rivals) {
+    note_best_rivals(contest, std::span(times).subspan(1), result);
   }
   return result;
 }

@@ -23,6 +23,15 @@ struct Measurement {
   Times floor;  // at the peak rates
 };
 
+struct Comparison {
+  Times ours;
+  Times rival;  // the best of the rivals in each column
+  std::string rival_names;
+};
+
+// How long timing may take. The sweep cannot afford a row's effort.
+enum class Effort : uint8_t { kGlance, kSecondLook, kFull };
+
 struct PeakRates {
   double bytes_per_ms;  // read plus written, by a large copy
   double flops_per_ms;  // of a large matrix product, on CUDA in bfloat16
@@ -41,5 +50,8 @@ void check_against_rival(const Contest& contest);
 
 Measurement measure(const Contest& contest, at::Device device, const PeakRates& peak,
                     bool with_rivals);
+
+Comparison compare_times(const Contest& contest, at::Device device, bool with_rivals,
+                         Effort effort);
 
 }  // namespace offgrid::bench

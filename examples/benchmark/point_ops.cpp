@@ -1,4 +1,5 @@
 // The rows for sampling, searching, grouping and interpolation.
+#include <map>
 #include <span>
 
 #include <ATen/ATen.h>
@@ -54,10 +55,12 @@ Contest search_contest(const Scene& scene, const SearchRow& row) {
     }
     return scene.join(parts, counted);
   };
-  return {.ours = row.ours,
-          .rivals = {result.is_cpu() ? Rival{"SIMD scan", scan} : Rival{"cdist, topk", libtorch}},
-          .reference = scan,
-          .forward_bytes = bytes_of({row.xyz, row.centres, result})};
+  return {
+      .ours = row.ours,
+      .rivals = {result.is_cpu() && scene.workload.has_scan_rival ? Rival{"SIMD scan", scan}
+                                                                  : Rival{"cdist, topk", libtorch}},
+      .reference = scan,
+      .forward_bytes = bytes_of({row.xyz, row.centres, result})};
 }
 
 // All clouds at once, cut to the shortest.
@@ -85,7 +88,7 @@ Contest sampling(const Scene& scene) {
               .counts_from_stack = true,
               .slots = 1,
               .scan = [](auto xyz, auto /*centres*/, auto picks) { scan_farthest(xyz, picks); }});
-  if (scene.xyz.is_cuda()) {
+  if (scene.xyz.is_cuda() || !scene.workload.has_scan_rival) {
     contest.rivals = {{"argmax loop", [=](const Inputs&) { return sample_in_libtorch(scene); }}};
   }
   return contest;
@@ -135,7 +138,7 @@ Contest nearest(const Scene& scene, const Computation& ours, const Tensor& xyz,
 }
 
 Contest knn16(const Scene& s) {
-  const int64_t k = s.setting.off(16);
+  const int64_t k = s.setting.off(s.workload.nearest);
   const Computation ours = [=](const Inputs&) {
     return std::get<1>(s.is_stack() ? ops::stack_knn(k, s.xyz, s.xyz_cnt, s.centres, s.new_cnt)
                                     : ops::knn(k, s.xyz, s.centres));
@@ -162,7 +165,7 @@ Tensor gather_channels(const Tensor& features, const Tensor& index) {
 Contest grouping(const Scene& s) {
   const Tensor idx = balls_of(s);
   const Tensor rows = s.join(s.split(idx.to(at::kLong)), s.xyz);
-  const Tensor features = s.features(s.xyz, s.setting.off(64));
+  const Tensor features = s.features(s.xyz, s.setting.off(s.workload.grouped_channels));
   const Computation ours = [=](const Inputs& x) {
     return s.is_stack() ? ops::stack_group_points(x[0], s.xyz_cnt, idx, s.new_cnt)
                         : ops::group_points(x[0], idx);
@@ -188,7 +191,7 @@ Contest interpolation(const Scene& s) {
   const Tensor closeness = 1 / (distance + 1e-8);
   const Tensor weight = closeness / closeness.sum(-1, /*keepdim=*/true);
   const Tensor rows = idx.to(at::kLong);
-  const Tensor features = s.features(s.centres, s.setting.off(128));
+  const Tensor features = s.features(s.centres, s.setting.off(s.workload.interpolated_channels));
   const Computation ours = [=](const Inputs& x) {
     return s.is_stack() ? ops::stack_three_interpolate(x[0], idx, weight)
                         : ops::three_interpolate(x[0], idx, weight);
@@ -227,6 +230,30 @@ std::vector<Row> point_op_rows() {
   add("group_points_c64", grouping, true);
   add("three_interpolate", interpolation, false);
   return rows;
+}
+
+Contest draw_points(Dice& dice) {
+  const std::map<std::string, Contest (*)(const Scene&)> contests{
+      {"fps", sampling},      {"ball_query", ball_query}, {"knn", knn16},
+      {"three_nn", three_nn}, {"group_points", grouping}, {"three_interpolate", interpolation}};
+  const std::string op = dice.op({"fps", "ball_query", "knn", "three_nn", "group_points",
+                                  "group_points", "three_interpolate", "three_interpolate"});
+  // The sizes at a scale of 1, of rooms in a batch and of scans in a stack.
+  const auto name = dice.named<std::string>("", {"indoor", "lidar"});
+  const double full_size = name == "indoor" ? 40'000 : 115'200;
+  const int64_t points = dice.size("n", 512, dice.most(50'000));
+  CloudWorkload workload{
+      .name = name,
+      .clouds = dice.count("b", 1, std::min<int64_t>(dice.most(200'000) / points, 32)),
+      .centres = dice.count("m", 16, std::min<int64_t>(points / 4, op == "fps" ? 256 : 2048)),
+      .radius = name == "indoor" ? 0.3 : 1.5,
+      .slots = dice.width("k", 4, 64),
+      .has_scan_rival = false};
+  workload.nearest = workload.slots;
+  if (op == "group_points" || op == "three_interpolate") {
+    workload.grouped_channels = workload.interpolated_channels = dice.width("c", 1, 256);
+  }
+  return contests.at(op)(Scene(workload, {dice.device, static_cast<double>(points) / full_size}));
 }
 
 }  // namespace offgrid::bench

@@ -11,6 +11,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "benchmark/dice.h"
+
 namespace offgrid::bench {
 
 // From the differentiable inputs to the result. Everything else is captured.
@@ -27,6 +29,13 @@ inline double bytes_of(const std::vector<at::Tensor>& tensors) {
 template <class T>
 std::span<T> span_of(const at::Tensor& tensor) {
   return {tensor.data_ptr<std::remove_const_t<T>>(), static_cast<size_t>(tensor.numel())};
+}
+
+inline const char* dtype_name(at::ScalarType dtype) {
+  if (dtype == at::kHalf || dtype == at::kBFloat16) {
+    return dtype == at::kHalf ? "fp16" : "bf16";
+  }
+  return dtype == at::kDouble ? "fp64" : "fp32";
 }
 
 struct Rival {
@@ -110,5 +119,19 @@ std::vector<Row> attention_rows();
 std::vector<Row> decoder_attention_rows();
 std::vector<Row> decoder_network_rows();
 std::vector<Row> skewed_rows();
+std::vector<Row> scatter_shape_rows();
+std::vector<Row> graph_shape_rows();
+std::vector<Row> attention_shape_rows();
+
+// A random problem of each family, for the sweep. All have a rival.
+Contest draw_scatter(Dice& dice);
+Contest draw_graph(Dice& dice);
+Contest draw_geometry(Dice& dice);
+Contest draw_points(Dice& dice);
+Contest draw_voxels(Dice& dice);
+Contest draw_sphere(Dice& dice);
+Contest draw_weather(Dice& dice);
+Contest draw_attention(Dice& dice);
+Contest draw_decoder(Dice& dice);
 
 }  // namespace offgrid::bench

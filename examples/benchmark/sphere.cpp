@@ -211,4 +211,28 @@ std::vector<Row> sphere_rows() {
   return rows;
 }
 
+Contest draw_sphere(Dice& dice) {
+  const bool transposes =
+      dice.op({"disco_conv", "disco_conv", "disco_conv_transpose"}) != "disco_conv";
+  const bool autocasts = dice.dtype({at::kFloat, at::kBFloat16}) == at::kBFloat16;
+  const int64_t ring = dice.width("ring", 24, dice.device.is_cpu() ? 64 : 256);
+  const nn::GridShape coarse{dice.count("lat", ring / 3, ring / 2 + 1), ring};
+  const auto stride = dice.named<int64_t>("stride", {1, 1, 2});
+  const nn::GridShape fine{stride * coarse[0], stride * ring};
+  const int64_t most_channels = dice.device.is_cpu() ? 48 : 160;
+  const int64_t in = dice.width("in", 1, most_channels);
+  const int64_t out = dice.width("out", 1, most_channels);
+  const SphereWorkload workload{
+      .options = Options(in, out, transposes ? coarse : fine, transposes ? fine : coarse, {3, 3})
+                     .basis_type("morlet")
+                     .theta_cutoff(2 * std::numbers::pi / static_cast<double>(coarse[0] - 1))
+                     .basis_norm_mode("mean")
+                     .bias(false),
+      .batch = dice.size("b", 1, 4),
+      .transposes = transposes};
+  return transposes ? layer_contest<nn::DiscreteContinuousConvTransposeS2>(workload, autocasts,
+                                                                           dice.device)
+                    : layer_contest<nn::DiscreteContinuousConvS2>(workload, autocasts, dice.device);
+}
+
 }  // namespace offgrid::bench

@@ -100,7 +100,7 @@ struct PlainConvolution : torch::autograd::Function<PlainConvolution> {
 };
 
 Contest submanifold(const std::string& name, int64_t channels, bool builds_map,
-                    const Setting& setting) {
+                    const Setting& setting, at::ScalarType gpu_dtype = at::kHalf) {
   const Clouds clouds(name, setting);
   const Tensor indices = clouds.sites();
   const int64_t side = clouds.grid.spatial_shape().front();
@@ -111,7 +111,7 @@ Contest submanifold(const std::string& name, int64_t channels, bool builds_map,
   const PairLists pairs = plain_pairs(indices, side);
   channels = setting.off(channels);
   const auto options =
-      at::device(setting.device).dtype(setting.device.is_cpu() ? at::kFloat : at::kHalf);
+      at::device(setting.device).dtype(setting.device.is_cpu() ? at::kFloat : gpu_dtype);
   const Tensor x = at::randn({indices.size(0), channels}, options);
   double flops = 0;
   for (const auto& offset : pairs) {
@@ -285,6 +285,19 @@ std::vector<Row> voxel_rows() {
   add("ptv3", "network", "fp16",
       [](const Setting& s) { return network(models::PointTransformerSegmenter(20), s); });
   return hiding_launches(std::move(rows));
+}
+
+Contest draw_voxels(Dice& dice) {
+  const std::string op =
+      dice.op({"subm_conv", "subm_conv", "subm_conv_with_map", "voxel_mean", "voxel_max"});
+  const auto name = dice.named<std::string>("", {"lidar", "rooms"});
+  const int64_t channels = dice.width("c", 3, 192);
+  const Setting setting{dice.device, static_cast<double>(dice.size("permille", 4, 250)) / 1000};
+  if (op.starts_with("voxel_")) {
+    return voxel_pooling(name, op.substr(op.find('_') + 1), channels, setting);
+  }
+  return submanifold(name, channels, op.ends_with("map"), setting,
+                     dice.dtype({at::kHalf, at::kFloat}));
 }
 
 }  // namespace offgrid::bench

@@ -314,4 +314,20 @@ std::vector<Row> weather_rows() {
   return hiding_launches(std::move(rows));
 }
 
+Contest draw_weather(Dice& dice) {
+  const std::string op = dice.op({"sht", "inverse_sht", "spectral_conv"});
+  const int64_t nlon = dice.width("ring", 32, dice.device.is_cpu() ? 160 : 512);
+  const int64_t nlat = dice.count("lat", nlon / 3, nlon / 2 + 1);
+  const SpectralWorkload size{
+      .channels = dice.size("c", 2, dice.device.is_cpu() ? 64 : 256),
+      .nlat = nlat,
+      .nlon = nlon,
+      .grid = dice.named<const char*>("", {"equiangular", "legendre-gauss"}),
+      .degrees = dice.count("l", nlat / 2, nlat - 1)};
+  if (op == "spectral_conv") {
+    return spectral_layer(size, dice.device);
+  }
+  return op == "sht" ? analysis(size, dice.device) : synthesis(size, dice.device);
+}
+
 }  // namespace offgrid::bench
