@@ -140,10 +140,15 @@ std::vector<Row> graph_shape_rows() {
 
 Contest draw_graph(Dice& dice) {
   const std::string op = dice.op({"gather_sum_weighted", "gather_sum_weighted", "gather_max"});
-  const at::ScalarType dtype = dice.dtype({at::kFloat, at::kFloat, at::kBFloat16, at::kHalf});
+  // On CUDA, embedding_bag's maximum has no gradient in bfloat16.
+  const at::ScalarType dtype = dice.dtype(
+      {at::kFloat, at::kFloat, op == "gather_max" ? at::kFloat : at::kBFloat16, at::kHalf});
+
   const int64_t channels = dice.width("c", 1, 512);
   const int64_t edges = dice.size("e", 2000, dice.most(500'000'000) / (channels + 24));
-  const GraphWorkload size{.nodes = std::max<int64_t>(edges / dice.count("degree", 2, 300), 16),
+  // cuSPARSE refuses more edges than pairs of nodes.
+  const auto fewest_nodes = static_cast<int64_t>(std::sqrt(edges)) + 1;
+  const GraphWorkload size{.nodes = std::max(edges / dice.count("degree", 2, 300), fewest_nodes),
                            .edges = edges,
                            .channels = channels,
                            .skew = dice.named<double>("zipf", {0, 0.5, 1})};

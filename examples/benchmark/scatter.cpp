@@ -253,6 +253,10 @@ Contest draw_scatter(Dice& dice) {
                                  .skew = dice.named<double>("zipf", {0, 0, 0.5, 1}),
                                  .is_sorted = op.ends_with("_csr") || op.ends_with("_coo")};
   Contest contest = grouped_contest(workload, op, dtype, dice.device);
+  if (op.ends_with("_coo")) {
+    contest.rivals
+        .pop_back();  // segment_reduce, which would be handed the offsets that we must find
+  }
   // In float32, libtorch's sum of a hub would be too rough to check ours.
   contest.reference = [plain = contest.rivals.front().run](const Inputs& x) {
     return plain({x[0].to(at::kDouble)}).to(at::kFloat);
