@@ -1,7 +1,7 @@
 // The problem that both segment engines solve, and what they ask of the arithmetic they run.
 //
 // Values are dense [slices, rows, width], results [slices, groups, width], and every slice is
-// grouped alike. W below is a lane policy (cpu::Simd, cuda::Unrolled or cuda::Spaced): a functor
+// grouped alike. W below is a lane policy (cpu::Simd, cuda::Unrolled or cuda::SpacedBy): a functor
 // handles W::kLanes columns at once, from the element `offset` on. Two threads may take the same
 // column, so results must not overwrite operands.
 //
@@ -21,6 +21,7 @@
 //   void complete(Row&, Lane, node, edge)        loads that depend on what `load` brought
 //   void prefetch(Lane, node), prefetch_edge(Lane, edge)
 //   kBatch                                       the rows that a GPU thread has registers for
+//   kIsLight                                     whether an edge costs about one multiply-add
 //   kRowsAhead                                   how far ahead it prefetches, or 0
 //
 // A mapper `M<T, W>{params}` writes each row from something that its group shares:

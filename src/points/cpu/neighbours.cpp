@@ -40,24 +40,77 @@ void resolve(const NeighbourIndices& indices, int* rows, const kernel::FaultSink
 
 // Calls body(lane policy, channel) on whole packs where channels are contiguous, then on the rest.
 template <class Body>
-void for_channels(const NeighbourIndices& indices, const Body& body) {
+void for_channels(int channels, bool are_contiguous, const Body& body) {
   int channel = 0;
-  for (; indices.slots == 1 && channel + kLanes <= indices.channels; channel += kLanes) {
+  for (; are_contiguous && channel + kLanes <= channels; channel += kLanes) {
     body(Simd{}, channel);
   }
-  for (; channel < indices.channels; ++channel) {
+  for (; channel < channels; ++channel) {
     body(Scalar{}, channel);
   }
 }
+
+// The rows that slots read, and their weights. Loops take a copy, which their stores cannot alias.
+template <class T, int kNeighbours>
+struct Taps {
+  using A = Accumulator<T>;
+
+  const int* rows;
+  const A* weights;
+
+  template <class Body>
+  void for_each(int64_t slot, const Body& body) const {
+#pragma GCC unroll 3
+    for (int neighbour = 0; neighbour < kNeighbours; ++neighbour) {
+      if (const int row = rows[slot * kNeighbours + neighbour]; row >= 0) [[likely]] {
+        body(row, kNeighbours > 1 ? weights[slot * kNeighbours + neighbour] : A{1});
+      }
+    }
+  }
+
+  template <class W>
+  auto blend(int64_t slot, const T* features, int64_t origin, int64_t row_stride) const {
+    typename W::template Pack<A> sum{};
+    for_each(slot, [&](int row, A weight) {
+      const auto part = W::template load<A>(features + (origin + row * row_stride));
+      sum = kNeighbours > 1 ? sum + weight * part : part;
+    });
+    return sum;
+  }
+
+  // One channel of `count` slots from `first` on.
+  static void blend_run(Taps taps, int64_t first, int64_t count, const T* features, int64_t origin,
+                        int64_t row_stride, T* out) {
+#pragma GCC unroll 4
+    for (int64_t slot = 0; slot < count; ++slot) {
+      Scalar::store(out + slot,
+                    taps.template blend<Scalar>(first + slot, features, origin, row_stride));
+    }
+  }
+
+  static void blend_row(Taps taps, int64_t slot, int channels, const T* features, T* out) {
+    for_channels(channels, true, [&]<class W>(W /*lanes*/, int channel) {
+      W::store(out + channel, taps.template blend<W>(slot, features, channel, channels));
+    });
+  }
+
+  static void add_run(Taps taps, int64_t first, int64_t count, const T* in, A* column) {
+    for (int64_t slot = 0; slot < count; ++slot) {
+      taps.for_each(first + slot,
+                    [&](int row, A weight) { column[row] += weight * Scalar::load<A>(in + slot); });
+    }
+  }
+};
 
 template <class T, int kNeighbours>
 class Map {
  public:
   using A = Accumulator<T>;
 
-  Map(const NeighbourIndices& indices, const kernel::CpuContext& context)
-      : indices_(indices), rows_(context.scratch->take<int>(indices.entries())) {
-    resolve(indices, rows_, context.faults);
+  Map(const NeighbourIndices& indices, const kernel::CpuContext& context) : indices_(indices) {
+    int* rows = context.scratch->take<int>(indices.entries());
+    resolve(indices, rows, context.faults);
+    taps_ = {rows, static_cast<const A*>(indices.weight)};
   }
 
   void gather(const T* features, T* values) const {
@@ -65,21 +118,20 @@ class Map {
     const int64_t slots = indices_.slots;
     if (indices_.channels_first) {
       for_cloud_channels([&](int64_t cloud, int64_t channel) {
-        const int64_t column = column_origin(cloud, channel);
-        T* out = values + (cloud * channels + channel) * slots;
-        for (int64_t slot = 0; slot < slots; ++slot) {
-          Scalar::store(out + slot, blend<Scalar>(cloud * slots + slot, features, column, 1));
-        }
+        OwnTaps::blend_run(taps_, cloud * slots, slots, features, column_origin(cloud, channel), 1,
+                           values + (cloud * channels + channel) * slots);
       });
       return;
     }
     in_parallel(indices_.items.rows, slots * channels, [&](int64_t item) {
-      for (int64_t slot = 0; slot < slots; ++slot) {
-        T* out = values + item * channels * slots + slot;
-        for_channels(indices_, [&]<class W>(W /*lanes*/, int channel) {
-          W::store(out + channel * slots,
-                   blend<W>(item * slots + slot, features, channel, channels));
-        });
+      T* out = values + item * channels * slots;
+      if (slots == 1) {
+        OwnTaps::blend_row(taps_, item, indices_.channels, features, out);
+        return;
+      }
+      for (int64_t channel = 0; channel < channels; ++channel) {
+        OwnTaps::blend_run(taps_, item * slots, slots, features, channel, channels,
+                           out + channel * slots);
       }
     });
   }
@@ -93,11 +145,8 @@ class Map {
         A* column = sums + column_origin(cloud, channel);
         const Span points = indices_.points.span(static_cast<int>(cloud));
         std::fill_n(column + points.begin, points.size(), A{0});
-        const T* in = values + (cloud * channels + channel) * slots;
-        for (int64_t slot = 0; slot < slots; ++slot) {
-          for_taps(cloud * slots + slot,
-                   [&](int row, A weight) { column[row] += weight * Scalar::load<A>(in + slot); });
-        }
+        OwnTaps::add_run(taps_, cloud * slots, slots, values + (cloud * channels + channel) * slots,
+                         column);
       });
       return;
     }
@@ -116,7 +165,7 @@ class Map {
     const int64_t stride = indices_.channels_first ? indices_.points.common_size : 1;
     in_parallel(indices_.entries(), channels, [&](int64_t entry) {
       const int64_t item = entry / kNeighbours / slots;
-      const int64_t row = rows_[entry];
+      const int64_t row = taps_.rows[entry];
       const int64_t first = indices_.channels_first ? column_origin(item, 0) + row : row * channels;
       const int64_t in = item * (channels - 1) * slots + entry / kNeighbours;
       A sum = 0;
@@ -129,6 +178,8 @@ class Map {
   }
 
  private:
+  using OwnTaps = Taps<T, kNeighbours>;
+
   template <class Body>
   static void in_parallel(int64_t count, int64_t elements_each, const Body& body) {
     parallel_for(count, grain_for(elements_each), [&](int64_t begin, int64_t end) {
@@ -152,37 +203,15 @@ class Map {
     return (cloud * (indices_.channels - 1) + channel) * indices_.points.common_size;
   }
 
-  template <class Body>
-  void for_taps(int64_t slot, const Body& body) const {
-#pragma GCC unroll 3
-    for (int neighbour = 0; neighbour < kNeighbours; ++neighbour) {
-      if (const int row = rows_[slot * kNeighbours + neighbour]; row >= 0) {
-        body(row, kNeighbours > 1
-                      ? static_cast<const A*>(indices_.weight)[slot * kNeighbours + neighbour]
-                      : A{1});
-      }
-    }
-  }
-
-  template <class W>
-  auto blend(int64_t slot, const T* features, int64_t origin, int64_t row_stride) const {
-    typename W::template Pack<A> sum{};
-    for_taps(slot, [&](int row, A weight) {
-      const auto part = W::template load<A>(features + (origin + row * row_stride));
-      sum = kNeighbours > 1 ? sum + weight * part : part;
-    });
-    return sum;
-  }
-
   void scatter_to_rows(const T* values, A* sums, Span own) const {
     const int64_t channels = indices_.channels;
     const int64_t slots = indices_.slots;
     for (int64_t item = 0; item < indices_.items.rows; ++item) {
       for (int64_t slot = 0; slot < slots; ++slot) {
         const T* in = values + item * channels * slots + slot;
-        for_taps(item * slots + slot, [&](int row, A weight) {
+        taps_.for_each(item * slots + slot, [&](int row, A weight) {
           if (own.holds(row)) {
-            for_channels(indices_, [&]<class W>(W /*lanes*/, int channel) {
+            for_channels(indices_.channels, slots == 1, [&]<class W>(W /*lanes*/, int channel) {
               A* sum = sums + row * channels + channel;
               W::store(sum, W::template load<A>(sum) +
                                 weight * W::template load<A>(in + channel * slots));
@@ -194,7 +223,7 @@ class Map {
   }
 
   NeighbourIndices indices_;
-  int* rows_;
+  OwnTaps taps_{};
 };
 
 }  // namespace

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
 #include <type_traits>
 
@@ -40,38 +39,29 @@ class SortedReduction {
       std::conditional_t<kFollowsEdges<Reducer>, EdgeRows<T, W, Reducer>, PlainRows<T, W, Reducer>>;
 
   void reduce_tile(const Reducer& reducer, int64_t task, const Packs<W>& packs) const {
-    constexpr int kBatch = 4;
     const Segments& segments = reducer.params.segments;
     const int64_t slice = tiling_.task(task).slice;
     const Tile tile = tiling_.tile(tiling_.task(task).tile);
     const Rows rows(reducer, slice, packs);
-    std::array<State, kMaxPacks> states;
 
     int64_t row = tile.first_row;
     for (int64_t slot = tile.first_slot; slot <= tile.last_slot; ++slot) {
       const int64_t begin = row;
       const int64_t end = slot < tile.last_slot ? segments.indptr[slot] : tile.end_row;
+      row = end;
       if (!segments.slot_is_group(slot)) {
-        row = end;
         continue;
       }
-      rows.open(slot - 1, states.data());
-      for (; rows.gains_from_batches() && row + kBatch <= end; row += kBatch) {
-        rows.template add<kBatch>(row, states.data());
-      }
-      for (; row < end; ++row) {
-        rows.template add<1>(row, states.data());
-      }
-      for (int64_t pack = 0; pack < packs.count; ++pack) {
-        if (slot == tile.last_slot) {
-          tails_[task * stride_ + pack] = states[pack];
-        } else if (slot == tile.first_slot) {
-          heads_[task * stride_ + pack] = states[pack];
+      const bool is_whole = slot != tile.first_slot && slot != tile.last_slot;
+      State* parts = (slot == tile.last_slot ? tails_ : heads_) + task * stride_;
+      const int64_t offset = segments.group_offset(slice, slot - 1);
+      rows.reduce(slot - 1, begin, end, [&](int64_t pack, const State& state) {
+        if (is_whole) {
+          reducer.finish(state, {slot - 1, offset + packs.column(pack), end - begin});
         } else {
-          const int64_t offset = segments.group_offset(slice, slot - 1) + packs.column(pack);
-          reducer.finish(states[pack], {slot - 1, offset, end - begin});
+          parts[pack] = state;
         }
-      }
+      });
     }
   }
 

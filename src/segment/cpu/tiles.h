@@ -117,12 +117,12 @@ class Tiling {
   explicit Tiling(const Segments& segments)
       : segments_(segments),
         blocks_(Packs<W>::blocks(segments.width)),
-        tile_items_(std::clamp<int64_t>(kTileElements / segments.width, 256, 8192)),
+        tile_items_(std::clamp<int64_t>(kTileElements / segments.width, 256, 4096)),
         tiles_(kernel::ceil_div(segments.items(), tile_items_)) {}
 
   [[nodiscard]] int64_t tasks() const { return segments_.slices * blocks_ * tiles_; }
   [[nodiscard]] int64_t elements_per_task() const {
-    return std::min(tile_items_, segments_.items()) * segments_.width / blocks_;
+    return std::min(tile_items_, segments_.items()) * (segments_.width / blocks_ + kRowElements);
   }
 
   // Column blocks run fastest, so that a thread reads whole rows.
@@ -146,6 +146,7 @@ class Tiling {
 
  private:
   static constexpr int64_t kTileElements = 1 << 16;
+  static constexpr int64_t kRowElements = 8;  // that take as long as finding a row does
 
   // The number of offsets among the first `item` items.
   [[nodiscard]] int64_t slot_at(int64_t item) const {
