@@ -13,4 +13,5 @@ offgrid_family(scatter
   CUDA
     cuda/deviation.cu
     cuda/exponential.cu
+    cuda/index_softmax.cu
     cuda/product.cu)

@@ -88,6 +88,20 @@ Tensor widen_integers(const Tensor& tensor) {
   return tensor.is_floating_point() || tensor.element_size() >= 4 ? tensor : tensor.to(at::kInt);
 }
 
+// A plan's order reads narrow rows at random, which is slower than going by its index once they
+// exceed the cache. But a plan's results repeat, so only an exact reduction may do that.
+segment::Grouping fastest_grouping(const Tensor& rows, segment::Grouping grouping,
+                                   std::string_view name) {
+  const bool is_exact = has_arg(name) || !rows.is_floating_point();
+  if (is_exact && grouping.index.defined() && grouping.order.defined() && !core::is_traced(rows) &&
+      core::known_above(8, grouping.width(rows)) &&
+      core::known_above(rows.sym_numel() * rows.element_size(),
+                        rows.is_cuda() ? 32 << 20 : 1 << 20)) {
+    grouping.indptr = grouping.order = Tensor();
+  }
+  return grouping;
+}
+
 }  // namespace
 
 Call unsorted(std::string_view op, const Tensor& src, const ops::Groups& index, int64_t dim,
@@ -149,7 +163,7 @@ std::tuple<Tensor, Tensor> reduce_with_arg(const Call& call, std::string_view na
   const Tensor rows = axis.rows_in(widen_integers(src));
   const segment::Reduced reduced =
       is_primitive(name)
-          ? segment::reduce(rows, axis.grouping(),
+          ? segment::reduce(rows, fastest_grouping(rows, axis.grouping(), name),
                             {.reduce = name,
                              .start = start,
                              .last_tie = options.tie == ops::Tie::kLast,

@@ -49,22 +49,24 @@ struct SumOfExponentials : SourceReader<T, W> {
                   is_empty ? Values::splat(p.fill.as<A>()) : state.highest + log_of(state.sum));
   }
 
-  // A group of -inf alone is not shifted, which makes its softmax 0. With +inf in it, the formula
-  // gives NaN throughout.
   [[nodiscard]] OFFGRID_KERNEL_FN typename Base::Shared conclude(const State& members,
                                                                  const Group& group) const {
     const StatisticParams& p = this->params;
-    const State state = with_start(members, group);
+    const Pack weight = p.grad != nullptr ? Values::load(p.grad, group.offset) : Values::splat(1);
+    return shift_and_scale(with_start(members, group), weight,
+                           p.statistic == Statistic::kLogSoftmax);
+  }
+
+  // A group of -inf alone is not shifted, which makes its softmax 0. With +inf in it, the formula
+  // gives NaN throughout.
+  static OFFGRID_KERNEL_FN typename Base::Shared shift_and_scale(const State& state, Pack weight,
+                                                                 bool takes_log) {
     const Pack infinity = Values::splat(kernel::kInfinity<A>);
     const Pack zero = Values::splat(0);
     const Pack shift = W::select(state.highest == zero - infinity, zero, state.highest);
     const Pack sum =
         W::select(state.highest == infinity, Values::splat(kernel::kNotANumber<A>), state.sum);
-    if (p.statistic == Statistic::kLogSoftmax) {
-      return {shift, log_of(sum)};
-    }
-    const Pack weight = p.grad != nullptr ? Values::load(p.grad, group.offset) : Values::splat(1);
-    return {shift, W::quick_divide(weight, sum)};
+    return {shift, takes_log ? log_of(sum) : W::quick_divide(weight, sum)};
   }
 
  private:

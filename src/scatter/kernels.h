@@ -1,5 +1,6 @@
 // Parameter structs and launchers of the reductions that need more than a sum or a comparison.
-// Shapes are those of segment::Segments, which must have an indptr.
+// Shapes are those of segment::Segments, which must have an indptr, but for a softmax that
+// has_index_softmax allows on CUDA.
 #pragma once
 
 #include <cstdint>
@@ -40,10 +41,15 @@ struct StatisticParams {
   kernel::FaultSink faults;
 };
 
+inline bool has_index_softmax(Statistic statistic, int64_t element_bytes) {
+  return statistic == Statistic::kSoftmax && element_bytes <= 4;
+}
+
 // The three families of statistics compile side by side.
 struct ProductParams : StatisticParams {};
 struct ExponentialParams : StatisticParams {};
 struct DeviationParams : StatisticParams {};
+struct IndexSoftmaxParams : StatisticParams {};
 
 void run(const ProductParams& params, const kernel::CpuContext& context);
 void run(const ExponentialParams& params, const kernel::CpuContext& context);
@@ -52,5 +58,6 @@ void run(const DeviationParams& params, const kernel::CpuContext& context);
 void run(const ProductParams& params, const kernel::CudaContext& context);
 void run(const ExponentialParams& params, const kernel::CudaContext& context);
 void run(const DeviationParams& params, const kernel::CudaContext& context);
+void run(const IndexSoftmaxParams& params, const kernel::CudaContext& context);
 
 }  // namespace offgrid::scatter

@@ -4,6 +4,8 @@
 #include <array>
 #include <utility>
 
+#include <ATen/Context.h>
+
 #include "core/checks.h"
 #include "core/launch.h"
 #include "core/op.h"
@@ -41,6 +43,18 @@ bool is_deviation(Statistic kind) {
   return kind == Statistic::kStd || kind == Statistic::kBiasedStd;
 }
 
+// A softmax with atomics reads its rows three times, and its groups at random. That beats a sort
+// while rows are narrow or few.
+bool needs_sorting(const Tensor& src, const Grouping& grouping, Statistic kind) {
+  if (!src.is_cuda() || core::is_traced(src) || !has_index_softmax(kind, src.element_size()) ||
+      at::globalContext().deterministicAlgorithms()) {
+    return true;
+  }
+  const int64_t width = core::fixed(grouping.width(src));
+  return src.numel() > (2 << 20) &&
+         (width >= 8 || core::fixed(grouping.groups) * width > (8 << 20));
+}
+
 struct Operands {
   Tensor src;
   Tensor start;
@@ -49,7 +63,7 @@ struct Operands {
 };
 
 // The forward pass, or the backward one if there is a grad.
-Tensor compute(const Grouping& grouping, Statistic kind, const Operands& given,
+Tensor compute(Grouping grouping, Statistic kind, const Operands& given,
                const std::optional<at::Scalar>& fill) {
   const std::string_view op = grouping.op;
   const Tensor& src = given.src;
@@ -59,7 +73,6 @@ Tensor compute(const Grouping& grouping, Statistic kind, const Operands& given,
   } else {
     core::check_floating(op, "src", src);
   }
-  TORCH_CHECK(grouping.indptr.defined(), op, ": grouping needs an indptr");
   const core::Sizes result_sizes =
       is_softmax(kind) ? grouping.row_sizes(src) : grouping.group_sizes(src);
   if (given.start.defined()) {
@@ -83,6 +96,9 @@ Tensor compute(const Grouping& grouping, Statistic kind, const Operands& given,
   if (is_backward && given.grad.numel() == 0) {
     return out.zero_();
   }
+  if (!grouping.indptr.defined() && needs_sorting(src, grouping, kind)) {
+    grouping = segment::with_indptr(grouping);
+  }
   const Operands dense{.src = src.contiguous(),
                        .start = core::dense(given.start),
                        .result = core::dense(given.result),
@@ -97,7 +113,9 @@ Tensor compute(const Grouping& grouping, Statistic kind, const Operands& given,
       .result = core::input_data(dense.result),
       .grad = core::input_data(dense.grad),
       .out = core::output_data(out)};
-  if (is_product(kind)) {
+  if (!grouping.indptr.defined()) {
+    launch.on_cuda(IndexSoftmaxParams{params});
+  } else if (is_product(kind)) {
     launch(ProductParams{params});
   } else if (is_deviation(kind)) {
     launch(DeviationParams{params});
@@ -182,12 +200,14 @@ TORCH_LIBRARY_FRAGMENT(offgrid, library) {
 
 Tensor statistic(const Tensor& src, const Grouping& grouping, std::string_view name,
                  const Tensor& start, const std::optional<at::Scalar>& fill) {
+  // Sorted here, the groups also serve the backward pass.
+  const Statistic kind = parse_statistic(grouping.op, name);
+  const bool sorts = !grouping.indptr.defined() && needs_sorting(src, grouping, kind);
   const Tensor out = core::call<segment_statistic>(
-      src, core::if_defined(start), segment::with_indptr(grouping).pack(), grouping.dim,
-      grouping.groups, grouping.op, name, fill);
+      src, core::if_defined(start), (sorts ? segment::with_indptr(grouping) : grouping).pack(),
+      grouping.dim, grouping.groups, grouping.op, name, fill);
   // The backward pass of a quotient reads its result, which the caller may change in place.
-  const bool is_saved =
-      out.requires_grad() && parse_statistic(grouping.op, name) == Statistic::kQuotient;
+  const bool is_saved = out.requires_grad() && kind == Statistic::kQuotient;
   return is_saved ? out.clone() : out;
 }
 

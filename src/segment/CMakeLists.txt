@@ -9,6 +9,7 @@ offgrid_family(segment
     cpu/indices.cpp
     cpu/reduce.cpp
   CUDA
+    cuda/choices.cu
     cuda/extreme.cu
     cuda/gather.cu
     cuda/indices.cu

@@ -11,7 +11,7 @@ namespace offgrid::segment {
 
 enum class Reduce : uint8_t { kSum, kMean, kMin, kMax };
 
-// Without an indptr the reduction goes by index, which has_index_kernel must allow.
+// Without an indptr the reduction goes by index.
 struct ReduceParams {
   Segments segments;
   kernel::DType dtype;
@@ -24,11 +24,6 @@ struct ReduceParams {
   int64_t* arg;   // min and max: the winner's position, or rows
   void* divisor;  // floating mean: max(count, 1) for each group, as an Accumulator
 };
-
-// On CUDA, min and max by index pack a value and a position into one 64-bit atomic.
-inline bool has_index_kernel(Reduce reduce, int64_t element_bytes) {
-  return reduce == Reduce::kSum || reduce == Reduce::kMean || element_bytes <= 4;
-}
 
 // out[row] = src[the row's group]. At most one of divisor and arg is given.
 struct GatherParams {

@@ -43,20 +43,23 @@ void check_positions_fit(const Grouping& grouping) {
 // costs as much as moving a narrow row, plus several launches on CUDA.
 bool sorting_pays(const Tensor& src, const Grouping& grouping, Reduce reduce) {
   const bool order_matters = !has_arg(reduce) && src.is_floating_point();
-  if (!has_index_kernel(reduce, src.element_size()) ||
-      (order_matters && at::globalContext().deterministicAlgorithms())) {
+  if (order_matters && at::globalContext().deterministicAlgorithms()) {
     return true;
   }
   const int64_t width = core::fixed(grouping.width(src));
   if (width < 8 || grouping.rows > kMaxPositions) {
     return false;
   }
-  const int64_t state_bytes = core::fixed(grouping.groups) * width * (has_arg(reduce) ? 8 : 4);
+  const bool is_wide = src.is_cuda() && src.element_size() == 8;
+  const int64_t state_bytes =
+      core::fixed(grouping.groups) * width * (has_arg(reduce) || is_wide ? 8 : 4);
   if (!src.is_cuda()) {
     return state_bytes > (1 << 20);
   }
-  const bool is_small = src.numel() <= (has_arg(reduce) ? 12 << 20 : 24 << 20);
-  return !is_small && (width > (has_arg(reduce) ? 8 : 16) || state_bytes > (24 << 20));
+  const bool is_cached = state_bytes <= (24 << 20);
+  const int64_t most_sums = is_cached ? 48 << 20 : 24 << 20;
+  const bool is_small = src.numel() <= (has_arg(reduce) || is_wide ? 12 << 20 : most_sums);
+  return !is_small && (width > (has_arg(reduce) ? 8 : 16) || !is_cached);
 }
 
 std::tuple<Tensor, Tensor> segment_reduce(const Tensor& src, const OptionalTensor& start,

@@ -21,6 +21,12 @@ class Gather : public DeviceTest {
     return at::stack({ends(kSources, 5), sorted ? std::get<0>(targets.sort()) : targets});
   }
 
+  // CUDA takes few edges by group, and many on the merge path.
+  static std::vector<int64_t> edge_counts(int64_t few, int64_t columns) {
+    const int64_t many = columns < 40 ? 90'000 : 42'000;
+    return device().is_cuda() ? std::vector<int64_t>{few, many} : std::vector{few};
+  }
+
   // The result and each gradient. `ours` gets the inputs on the device in `dtype`.
   static void expect_like_plain(const Function& ours, const Function& plain, const Tensors& inputs,
                                 at::ScalarType dtype, double rtol, double atol) {
@@ -48,30 +54,33 @@ class Gather : public DeviceTest {
 TEST_P(Gather, ReducesExactlyAtEveryWidth) {
   at::manual_seed(1);
   const std::vector<std::pair<int64_t, int64_t>> widths{
-      {1, 1}, {1, 3}, {1, 4}, {3, 2}, {2, 6}, {4, 8}, {1, 128}, {1, 301}, {5, 64}, {1, 68}};
+      {1, 1},  {1, 3},  {1, 4},  {3, 2},  {2, 6},  {4, 8},  {1, 128}, {1, 301},
+      {5, 64}, {1, 68}, {1, 13}, {1, 20}, {1, 33}, {1, 41}, {1, 54}};
   for (const auto& [heads, channels] : widths) {
-    const int64_t count = heads * channels > 100 ? 6000 : 20'000;
-    const Tensor list = skewed_edges(count, /*sorted=*/channels % 3 == 0);
-    const ops::GraphPlan plan(list.to(device()), kSources, kTargets);
-    const Tensors inputs{at::randint(-4, 5, {kSources, heads, channels}, at::kDouble),
-                         at::randint(-2, 3, {count, heads}, at::kDouble)};
-    for (const auto dtype : {at::kFloat, channels % 4 == 0 ? at::kBFloat16 : at::kDouble}) {
-      SCOPED_TRACE(c10::str(heads, " heads of ", channels, " in ", dtype));
-      expect_like_plain(
-          [&](const Tensors& in) { return Tensors{ops::gather_reduce(in[0], plan, in[1])}; },
-          [&](const Tensors& in) {
-            return plain::gather_reduce("sum", in[0], list, in[1], kTargets);
-          },
-          inputs, dtype, 0, 0);
-      expect_like_plain(
-          [&](const Tensors& in) {
-            const auto [values, winners] = ops::gather_max(in[0], plan, in[1]);
-            return Tensors{values, winners};
-          },
-          [&](const Tensors& in) {
-            return plain::gather_reduce("max", in[0], list, in[1], kTargets);
-          },
-          inputs, dtype, 0, 0);
+    for (const int64_t count :
+         edge_counts(heads * channels > 100 ? 6000 : 20'000, heads * channels)) {
+      const Tensor list = skewed_edges(count, /*sorted=*/channels % 3 == 0);
+      const ops::GraphPlan plan(list.to(device()), kSources, kTargets);
+      const Tensors inputs{at::randint(-4, 5, {kSources, heads, channels}, at::kDouble),
+                           at::randint(-2, 3, {count, heads}, at::kDouble)};
+      for (const auto dtype : {at::kFloat, channels % 4 == 0 ? at::kBFloat16 : at::kDouble}) {
+        SCOPED_TRACE(c10::str(heads, " heads of ", channels, " in ", dtype));
+        expect_like_plain(
+            [&](const Tensors& in) { return Tensors{ops::gather_reduce(in[0], plan, in[1])}; },
+            [&](const Tensors& in) {
+              return plain::gather_reduce("sum", in[0], list, in[1], kTargets);
+            },
+            inputs, dtype, 0, 0);
+        expect_like_plain(
+            [&](const Tensors& in) {
+              const auto [values, winners] = ops::gather_max(in[0], plan, in[1]);
+              return Tensors{values, winners};
+            },
+            [&](const Tensors& in) {
+              return plain::gather_reduce("max", in[0], list, in[1], kTargets);
+            },
+            inputs, dtype, 0, 0);
+      }
     }
   }
 }
@@ -129,30 +138,31 @@ TEST_P(Gather, RepeatsRecordedGradientsOfExtremes) {
 
 TEST_P(Gather, AttendsAtEveryWidth) {
   at::manual_seed(2);
-  constexpr int64_t kEdges = 9000;
   for (const auto& [heads, channels] :
-       {std::pair<int64_t, int64_t>{1, 1}, {1, 7}, {8, 8}, {3, 6}, {1, 69}, {2, 160}}) {
-    SCOPED_TRACE(c10::str(heads, " heads of ", channels));
-    const Tensor list = skewed_edges(kEdges, /*sorted=*/heads == 3);
-    const ops::GraphPlan plan(list.to(device()), kSources, kTargets);
-    // Sums of these are exact, so that no score crosses 0 by rounding.
-    const auto scores = [&](int64_t rows) {
-      return at::randint(-20, 21, {rows, heads}, at::kDouble) / 8;
-    };
-    const Tensor factor = at::rand({kEdges, heads}).lt(0.7).to(at::kFloat) * 2;
-    const Tensors inputs{at::randn({kSources, heads, channels}).to(at::kDouble), scores(kSources),
-                         scores(kTargets) + 128 * at::randint(2, {kTargets, 1}, at::kDouble),
-                         scores(kEdges)};
-    for (const auto& [dtype, tolerance] : {std::pair{at::kDouble, 1e-11}, {at::kFloat, 3e-4}}) {
-      expect_like_plain(
-          [&](const Tensors& in) {
-            return Tensors{
-                ops::gather_attention(in[0], plan, in[1], in[2], in[3], factor.to(device()))};
-          },
-          [&](const Tensors& in) {
-            return Tensors{plain::gather_attention(in[0], list, in[1], in[2], in[3], factor)};
-          },
-          inputs, dtype, tolerance, tolerance);
+       {std::pair<int64_t, int64_t>{1, 1}, {1, 7}, {8, 8}, {3, 6}, {1, 21}, {1, 69}, {2, 160}}) {
+    for (const int64_t count : edge_counts(9000, heads * channels)) {
+      SCOPED_TRACE(c10::str(heads, " heads of ", channels));
+      const Tensor list = skewed_edges(count, /*sorted=*/heads == 3);
+      const ops::GraphPlan plan(list.to(device()), kSources, kTargets);
+      // Sums of these are exact, so that no score crosses 0 by rounding.
+      const auto scores = [&](int64_t rows) {
+        return at::randint(-20, 21, {rows, heads}, at::kDouble) / 8;
+      };
+      const Tensor factor = at::rand({count, heads}).lt(0.7).to(at::kFloat) * 2;
+      const Tensors inputs{at::randn({kSources, heads, channels}).to(at::kDouble), scores(kSources),
+                           scores(kTargets) + 128 * at::randint(2, {kTargets, 1}, at::kDouble),
+                           scores(count)};
+      for (const auto& [dtype, tolerance] : {std::pair{at::kDouble, 1e-11}, {at::kFloat, 3e-4}}) {
+        expect_like_plain(
+            [&](const Tensors& in) {
+              return Tensors{
+                  ops::gather_attention(in[0], plan, in[1], in[2], in[3], factor.to(device()))};
+            },
+            [&](const Tensors& in) {
+              return Tensors{plain::gather_attention(in[0], list, in[1], in[2], in[3], factor)};
+            },
+            inputs, dtype, tolerance, tolerance);
+      }
     }
   }
 }

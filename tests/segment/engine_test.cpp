@@ -7,6 +7,7 @@
 
 #include "scatter/plain.h"
 #include "support/gradcheck.h"
+#include "support/kernels_run.h"
 
 namespace offgrid::test {
 namespace {
@@ -34,6 +35,9 @@ Tensor skewed_lengths(int64_t rows) {
                   some(300, rows / 900), some(1, 3)});
 }
 
+// Groups so long on average that CUDA takes them on the merge path.
+Tensor long_groups() { return at::tensor({12'001, 2, 0, 11'000}).to(at::kLong); }
+
 class Engine : public DeviceTest {
  protected:
   struct Problem {
@@ -41,6 +45,13 @@ class Engine : public DeviceTest {
     int64_t groups;
     std::vector<std::pair<std::string, Groups>> forms;
   };
+
+  // CUDA takes few rows by group, and many on the merge path.
+  static constexpr int64_t kManyRows = 100'000;
+
+  static std::vector<int64_t> few_and_many(int64_t few) {
+    return device().is_cuda() ? std::vector<int64_t>{few, kManyRows} : std::vector{few};
+  }
 
   static Problem make_problem(const Tensor& lengths, bool shuffled) {
     Tensor index = at::repeat_interleave(lengths);
@@ -115,20 +126,65 @@ TEST_P(Engine, HandlesEveryWidth) {
   }
 }
 
+TEST_P(Engine, HandlesEveryWidthOnTheMergePath) {
+  if (device().is_cpu()) {
+    GTEST_SKIP() << "the CPU has one path for all sizes";
+  }
+  for (const int64_t width : {2, 3, 4, 7, 8, 12, 13, 17, 34, 63, 64, 65, 127, 260, 271, 520}) {
+    const Tensor lengths = width < 100 ? skewed_lengths(kManyRows) : long_groups();
+    const Names kernels = kernels_of([&] {
+      check_exact_ops(make_problem(lengths, width % 5 != 0), width < 5 ? 2 : 1, width, at::kFloat);
+    });
+    EXPECT_TRUE(has_kernel(kernels, "reduce_wide_tiles")) << width;
+  }
+}
+
+// Groups that fill a tile, that are all empty, that fall in length, and one that has every row.
+TEST_P(Engine, DealsTeamsToGroupsOfAnyLengths) {
+  const Tensor ranks = at::arange(1, 1500, at::kLong);
+  for (const Tensor& lengths :
+       {at::ones_like(ranks), 1499 * (ranks == 700), at::full_like(ranks, 1200).floor_divide(ranks),
+        at::tensor({2000}).to(at::kLong)}) {
+    for (const int64_t width : {1, 4, 5, 33, 132}) {
+      const Names kernels = kernels_of(
+          [&] { check_exact_ops(make_problem(lengths, width == 4), 2, width, at::kFloat); });
+      EXPECT_EQ(static_cast<bool>(has_kernel(kernels, "reduce_groups")), device().is_cuda());
+    }
+  }
+}
+
+TEST_P(Engine, LeavesOutRowsOfNoGroup) {
+  for (const int64_t rows : few_and_many(3000)) {
+    const Tensor indptr = at::linspace(rows / 7, rows - rows / 5, 300, at::kLong);
+    const Tensor index = plain::index_of(indptr, rows);
+    for (const int64_t width : {1, 8, 13}) {
+      const Tensor x = at::randint(-9, 10, {rows, width}, at::kFloat);
+      const Tensor sum = ops::segment_sum_csr(x.to(device()), indptr.to(device()));
+      EXPECT_TRUE(close(sum, plain::scatter("sum", x, index, 0, 299)[0], 0, 0));
+      const Deterministic poisons_new_tensors;
+      EXPECT_TRUE(close(ops::gather_csr(sum, indptr.to(device()), {}, rows),
+                        plain::gather(sum.cpu(), index, 0), 0, 0));
+    }
+  }
+}
+
 TEST_P(Engine, HandlesEveryElementSize) {
   for (const at::ScalarType dtype :
        {at::kBFloat16, at::kHalf, at::kDouble, at::kInt, at::kLong, at::kChar}) {
-    for (const int64_t width : {1, 6, 16, 83}) {
+    for (const int64_t width : {1, 6, 16, 21, 83}) {
       check_exact_ops(make_problem(skewed_lengths(9000), width != 6), 1, width, dtype);
+      check_exact_ops(make_problem(long_groups(), width != 6), 1, width, dtype);
     }
   }
 }
 
 TEST_P(Engine, HandlesGroupsThatEndOnTileEdges) {
   for (const int64_t length : {1, 7, 31, 127, 255, 256, 1023, 8191}) {
-    const Problem problem = make_problem(at::full({17'000 / length}, length, at::kLong), false);
-    check_exact_ops(problem, 1, 1, at::kFloat);
-    check_exact_ops(problem, 1, 8, at::kFloat);
+    for (const int64_t rows : few_and_many(17'000)) {
+      const Problem problem = make_problem(at::full({rows / length}, length, at::kLong), false);
+      check_exact_ops(problem, 1, 1, at::kFloat);
+      check_exact_ops(problem, 1, 8, at::kFloat);
+    }
   }
 }
 
@@ -203,9 +259,16 @@ TEST_P(Engine, SumsRowsWithUnsortedHubs) {
 }
 
 TEST_P(Engine, ComputesStatisticsAcrossTiles) {
-  for (const int64_t width : {1, 5, 24, 67}) {
+  for (const int64_t width : {1, 5, 13, 24, 67}) {
     check_statistics(make_problem(skewed_lengths(width == 1 ? 30'000 : 9000), width != 5), width);
   }
+}
+
+TEST_P(Engine, ComputesStatisticsOnTheMergePath) {
+  for (const int64_t width : {1, 5, 13, 24}) {
+    check_statistics(make_problem(skewed_lengths(few_and_many(2000).back()), width != 5), width);
+  }
+  check_statistics(make_problem(long_groups(), true), 67);
 }
 
 TEST_P(Engine, HasPortableKernelsThatAgree) {
@@ -248,15 +311,20 @@ TEST_P(Engine, ConvertsEvery16BitValue) {
 
 // Garbage must give an error and stay in bounds, which the sanitizers check.
 TEST_P(Engine, SurvivesRandomIndices) {
-  for (const int64_t width : {1, 3, 32}) {
-    const Tensor x = at::randn({20'000, width}, device());
+  for (const auto& [count, width] : {std::pair{20'000, 1},
+                                     {20'000, 3},
+                                     {20'000, 32},
+                                     {100'000, 1},
+                                     {100'000, 3},
+                                     {100'000, 32}}) {
+    const Tensor x = at::randn({count, width}, device());
     for (const int64_t low : {0, -30'000}) {
       const Tensor junk =
           at::randint(low, 20'000 - low, {9000}, at::device(device()).dtype(at::kLong));
       const Tensor rows = x.slice(0, 0, junk.numel());
       EXPECT_TRUE(fails_with([&] { ops::segment_max_csr(x, junk); }, {"indptr"}));
       EXPECT_TRUE(
-          fails_with([&] { ops::gather_csr(rows.slice(0, 1), junk, {}, 20'000); }, {"indptr"}));
+          fails_with([&] { ops::gather_csr(rows.slice(0, 1), junk, {}, x.size(0)); }, {"indptr"}));
       EXPECT_TRUE(
           fails_with([&] { ops::scatter_softmax(x, Groups::from_indptr(junk), 0); }, {"indptr"}));
       EXPECT_TRUE(fails_with([&] { ops::segment_mean_coo(rows, junk, {}, 20'000); }, {"index"}));

@@ -49,14 +49,14 @@ __global__ void __launch_bounds__(kThreads)
   counts[thread] = 0;
   hot.clear();
   __syncthreads();
-  fold_runs(accumulation, grid, grid.place</*kOneColumn=*/true>(), faults,
-            [&](int64_t group, float value, unsigned /*rows*/) {
-              const int bucket = static_cast<int>(group) >> buckets.key_bits;
+  fold_runs(accumulation, grid, grid.place</*kOneColumn=*/true>(),
+            {0, static_cast<int>(accumulation.segments().groups)}, faults,
+            [&](int group, float value, unsigned /*rows*/) {
+              const int bucket = group >> buckets.key_bits;
               if (const int turn = atomicAdd(counts + bucket, 1); turn < buckets.room) {
                 values[bucket * buckets.room + turn] = value;
-                keys[bucket * buckets.room + turn] =
-                    static_cast<int>(group) - (bucket << buckets.key_bits);
-              } else if (hot.add(static_cast<int>(group), value) < 0) {
+                keys[bucket * buckets.room + turn] = group - (bucket << buckets.key_bits);
+              } else if (hot.add(group, value) < 0) {
                 atomicAdd(sums + group, value);
               }
             });
@@ -161,7 +161,7 @@ bool sum_in_buckets(const Accumulation& accumulation, float* sums,
   constexpr int kEntryBytes = sizeof(float) + sizeof(uint16_t);
   static_assert(kThreadRows * kBytesPerRow >= kEntryBytes * Buckets::kGrain,
                 "a tile must have room for every bucket");
-  const Segments& segments = accumulation.reducer.params.segments;
+  const Segments& segments = accumulation.segments();
   const kernel::cuda::DeviceLimits& limits = kernel::cuda::device_limits();
   int key_bits = 0;
   while (int64_t{kWantedBuckets} << key_bits < segments.groups &&

@@ -43,12 +43,12 @@ class SharedStates {
   Word words_[kWords][kCount];
 };
 
-template <class Reducer>
+template <class Reducer, int kCount = kThreads>
 struct TailScan {
   using State = typename Reducer::State;
 
-  SharedStates<State> tails;
-  uint16_t slots[kThreads];
+  SharedStates<State, kCount> tails;
+  uint16_t slots[kCount];
 
   // Called by the whole block. Returns what this and earlier teams added to the slot that this one
   // left open; other teams' results are then in `tails`.

@@ -4,6 +4,7 @@
 
 #include <type_traits>
 
+#include "segment/cuda/by_group.cuh"
 #include "segment/cuda/map_by_index.cuh"
 #include "segment/cuda/map_flat.cuh"
 #include "segment/cuda/map_sorted.cuh"
@@ -20,24 +21,39 @@ struct Engine {
   template <template <class, class> class Reducer, class T, class Params>
   void reduce(const Params& params) const {
     using Scalar = Reducer<T, Unrolled<1>>;
+    if (visit_aligned<Scalar, typename Scalar::State, T>(params.segments, [&](auto policy) {
+          using W = decltype(policy);
+          return run_by_group(reduce_groups<Reducer<T, W>>, Reducer<T, W>{params},
+                              tile_groups<T, W>(params.segments, /*maps=*/false), context);
+        })) {
+      return;
+    }
     const bool is_done =
         visit_packs<Scalar, typename Scalar::State, T>(params.segments, [&](auto policy) {
           using W = decltype(policy);
           reduce_wide<W>(Reducer<T, W>{params}, context);
         });
     if (!is_done) {
-      reduce_scalars(Scalar{params});
+      reduce_narrow<Reducer, T>(params);
     }
   }
 
   template <template <class, class> class Mapper, class T, class Params>
   void map(const Params& params) const {
     using Scalar = Mapper<T, Unrolled<1>>;
+    if (!maps_by_index(params.segments, sizeof(T)) &&
+        visit_aligned<Scalar, typename Scalar::Shared, T>(params.segments, [&](auto policy) {
+          using W = decltype(policy);
+          return run_by_group(map_groups<Mapper<T, W>>, Mapper<T, W>{{params}},
+                              tile_groups<T, W>(params.segments, /*maps=*/true), context);
+        })) {
+      return;
+    }
     const bool is_done =
         visit_packs<Scalar, typename Scalar::Shared, T>(params.segments, [&](auto policy) {
           using W = decltype(policy);
           const Mapper<T, W> mapper{{params}};
-          if (goes_by_index<T>(params.segments)) {
+          if (maps_by_index(params.segments, sizeof(T))) {
             map_by_index<W>(mapper, context);
           } else if constexpr (std::is_same_v<W, Spaced>) {
             map_scalars<T>(Scalar{{params}});
@@ -58,7 +74,9 @@ struct Engine {
     using W = Unrolled<kWidth>;
     // For long rows, reading them once saves more than their two ragged sectors cost.
     const bool is_long = params.segments.width >= 8 * kWidth;
-    if (fits(params.segments, kWidth) && (is_long || !goes_by_index<T>(params.segments))) {
+    if (fits(params.segments, kWidth) &&
+        !tile_groups<T, W>(params.segments, /*maps=*/false).has_value() &&
+        (is_long || !maps_by_index(params.segments, sizeof(T)))) {
       reduce_and_map<W, Mapper<T, W>>(Reducer<T, W>{params}, context);
     } else {
       reduce<Reducer, T>(params);
@@ -79,6 +97,17 @@ struct Engine {
   }
 
  private:
+  // Returns visitor(W{}), for vectors if they fit and else for single columns.
+  template <class Scalar, class Kept, class T, class Visitor>
+  static bool visit_aligned(const Segments& segments, const Visitor& visitor) {
+    if constexpr (Scalar::kVectorizes) {
+      if (constexpr int kWidth = vector_width<T>(sizeof(Kept)); fits(segments, kWidth)) {
+        return visitor(Unrolled<kWidth>{});
+      }
+    }
+    return visitor(Unrolled<1>{});
+  }
+
   // Calls visitor(W{}) with the best policy of several lanes, or returns false if none fits. `Kept`
   // is what the functor holds for each column.
   template <class Scalar, class Kept, class T, class Visitor>
@@ -99,28 +128,32 @@ struct Engine {
     return false;
   }
 
-  // Rows written through `order` should fill whole sectors, or each costs reads as well.
-  template <class T>
-  static bool goes_by_index(const Segments& segments) {
-    const bool is_ragged = segments.width * static_cast<int64_t>(sizeof(T)) % kSectorBytes != 0;
-    return !segments.indptr || (segments.index && segments.order != nullptr && is_ragged);
-  }
-
-  template <class Reducer>
-  void reduce_scalars(const Reducer& reducer) const {
-    if constexpr (Reducer::kVectorizes && !kFollowsEdges<Reducer>) {
-      if (reducer.params.segments.width == 1) {
-        reduce_column(reducer, context);
+  template <template <class, class> class Reducer, class T, class Params>
+  void reduce_narrow(const Params& params) const {
+    using Scalar = Reducer<T, Unrolled<1>>;
+    const Segments& segments = params.segments;
+    if constexpr (Scalar::kVectorizes &&
+                  vector_width<T>(sizeof(typename Scalar::State)) >= Unaligned::kLanes) {
+      // A row takes the L1 cache four turns, which single columns beat if there are few.
+      constexpr int64_t kFewestColumns = kFollowsEdges<Scalar> ? 12 : 7;
+      if (segments.width >= kFewestColumns && segments.width <= segments.widest_pack) {
+        reduce_wide<Unaligned>(Reducer<T, Unaligned>{params}, context);
         return;
       }
     }
-    reduce_wide<Unrolled<1>>(reducer, context);
+    if constexpr (Scalar::kVectorizes && !kFollowsEdges<Scalar>) {
+      if (segments.width == 1) {
+        reduce_column(Scalar{params}, context);
+        return;
+      }
+    }
+    reduce_wide<Unrolled<1>>(Scalar{params}, context);
   }
 
   template <class T, class Mapper>
   void map_scalars(const Mapper& mapper) const {
     const Segments& segments = mapper.params.segments;
-    if (goes_by_index<T>(segments)) {
+    if (maps_by_index(segments, sizeof(T))) {
       map_by_index<Unrolled<1>>(mapper, context);
     } else if (segments.width == 1 && segments.order == nullptr) {
       map_sorted<Unrolled<1>, true>(mapper, context);

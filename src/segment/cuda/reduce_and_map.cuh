@@ -96,7 +96,8 @@ __global__ void __launch_bounds__(kThreads, 4)
 template <class W, class Mapper, class Reducer>
 void reduce_and_map(const Reducer& reducer, const kernel::CudaContext& context) {
   const Segments& segments = reducer.params.segments;
-  const Grid grid = wide_grid<Reducer>(segments, kPackingOf<W>, context);
+  const Grid grid =
+      wide_grid<Reducer>(segments, kPackingOf<W>, MapGroups<Mapper>::kBlocksPerSm, context);
   reduce_and_join(reduce_wide_tiles<Reducer, MapGroups<Mapper>>, reducer, grid, context);
   kernel::cuda::launch(map_edge_rows<Mapper>, grid.blocks(segments.slices), kThreads, context,
                        Mapper{{reducer.params}}, grid, context.faults);

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "segment/cuda/carries.cuh"
+#include "segment/cuda/choices.h"
 #include "segment/cuda/walks.cuh"
 
 namespace offgrid::segment::cuda {
@@ -117,18 +118,24 @@ __global__ void __launch_bounds__(kThreads, Closer::kBlocksPerSm)
 }
 
 template <class Reducer>
-Grid wide_grid(const Segments& segments, Packing packing, const kernel::CudaContext& context) {
+Grid wide_grid(const Segments& segments, Packing packing, int blocks_per_sm,
+               const kernel::CudaContext& context) {
   constexpr int kMaxTeamItems = 128;
   const Grid across = Grid::across(segments.width, packing);
   const int most =
       std::min(kMaxWideItems / Walk<Reducer>::kWordsPerRow / across.teams, kMaxTeamItems);
-  return with_edges(across.split(segments.items(), segments.slices, 16, most), segments, context);
+  const int items = team_items(segments.items() * segments.slices * across.chunks, across.teams,
+                               most, blocks_per_sm);
+  return with_edges(across.split(segments.items(), segments.slices, items, items), segments,
+                    context);
 }
 
 template <class W, class Reducer>
 void reduce_wide(const Reducer& reducer, const kernel::CudaContext& context) {
   reduce_and_join(reduce_wide_tiles<Reducer, FinishGroups>, reducer,
-                  wide_grid<Reducer>(reducer.params.segments, kPackingOf<W>, context), context);
+                  wide_grid<Reducer>(reducer.params.segments, kPackingOf<W>,
+                                     FinishGroups::kBlocksPerSm, context),
+                  context);
 }
 
 }  // namespace offgrid::segment::cuda

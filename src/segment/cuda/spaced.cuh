@@ -1,6 +1,5 @@
-// The lane policy for rows that 16-byte accesses do not fit. A pack's columns lie kSpacing apart,
-// so that neighbouring threads still read neighbouring elements, and share a row's bookkeeping
-// among as many columns as a vector would.
+// The lane policies for rows that 16-byte accesses do not fit. A pack is read an element at a time,
+// and shares a row's bookkeeping among as many columns as a vector would.
 #pragma once
 
 #include <cstdint>
@@ -10,9 +9,8 @@
 
 namespace offgrid::segment::cuda {
 
-struct Spaced : kernel::cuda::Unrolled<4> {
-  static constexpr int kSpacing = 16;
-
+template <int kSpacing>
+struct SpacedBy : kernel::cuda::Unrolled<4> {
   // A register for each element, since packing them would wait for their loads.
   template <class T>
   using Raw = Pack<std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>>;
@@ -56,5 +54,10 @@ struct Spaced : kernel::cuda::Unrolled<4> {
     return {{static_cast<typename One::Raw<T>::Word>(raw.lane[i])}};
   }
 };
+
+// Neighbouring threads still read neighbouring elements, but a row needs 64 columns.
+using Spaced = SpacedBy<16>;
+// For narrower rows, which leave it to the L1 cache to join a thread's four loads.
+using Unaligned = SpacedBy<1>;
 
 }  // namespace offgrid::segment::cuda

@@ -51,7 +51,9 @@ struct Packing {
 };
 
 template <class W>
-constexpr Packing kPackingOf{W::kLanes, std::is_same_v<W, Spaced> ? Spaced::kSpacing : 1};
+constexpr Packing kPackingOf{W::kLanes, 1};
+template <int kSpacing>
+constexpr Packing kPackingOf<SpacedBy<kSpacing>>{SpacedBy<kSpacing>::kLanes, kSpacing};
 
 struct Grid {
   int lanes;
@@ -66,7 +68,9 @@ struct Grid {
 
   // Teams and chunks for rows of `width` columns. split() completes it.
   static Grid across(int64_t width, Packing packing, int threads = kThreads) {
-    const int64_t max_lanes = packing.columns == 1 ? 128 : 64;
+    return across(width, packing, threads, packing.columns == 1 ? 128 : 64);
+  }
+  static Grid across(int64_t width, Packing packing, int threads, int64_t max_lanes) {
     Grid grid{};
     grid.packing = packing;
     grid.packs = packing.packs(width);
@@ -77,10 +81,11 @@ struct Grid {
     return grid;
   }
 
-  // Gives each team between `fewest` and `most` of the items.
-  [[nodiscard]] Grid split(int64_t items, int64_t slices, int fewest, int most) const {
+  // Gives each team between `fewest` and `most` of the items, in whole batches.
+  [[nodiscard]] Grid split(int64_t items, int64_t slices, int fewest, int most,
+                           int batch = 1) const {
     Grid grid = *this;
-    const int64_t even = items * slices * chunks / (kEnoughBlocks * teams);
+    const int64_t even = items * slices * chunks / (kEnoughBlocks * teams) / batch * batch;
     grid.team_items = static_cast<int>(std::min<int64_t>(std::max<int64_t>(even, fewest), most));
     grid.tiles = ceil_div<int64_t>(items, grid.tile_items());
     return grid;
