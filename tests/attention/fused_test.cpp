@@ -78,6 +78,19 @@ TEST_P(FusedAttention, TakesEachHeadSize) {
   }
 }
 
+// Few blocks of small heads run in Hopper's kernel for heads of 64.
+TEST_P(FusedAttention, TakesSmallHeadsInBlocksOf64) {
+  for (const auto& [head_dim, head_dim_v] : {std::pair{32, 32}, {8, 24}, {1, 3}}) {
+    check({.queries = 200,
+           .keys = 300,
+           .head_dim = head_dim,
+           .head_dim_v = head_dim_v,
+           .block = 64,
+           .causal = head_dim == 8,
+           .masks = head_dim == 32});
+  }
+}
+
 // Hopper has kernels of its own for these heads and blocks.
 TEST_P(FusedAttention, AgreesOnNativeAndPortableKernels) {
   const auto restore = c10::make_scope_exit([] { set_portable_kernels(false); });

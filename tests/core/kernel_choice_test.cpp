@@ -70,7 +70,8 @@ TEST_F(CudaKernelChoice, GivesAttentionIn16BitsItsFastestPipeline) {
   for (const auto& [head_dim, padded] :
        {std::pair{32, 32}, {33, 64}, {64, 64}, {65, 128}, {128, 128}, {129, 256}}) {
     for (const int64_t block : {16, 32, 64, 128}) {
-      const bool uses_tma = is_on_hopper() && block >= 32 && head_dim > 32 && head_dim <= 128;
+      const bool uses_tma =
+          is_on_hopper() && block >= 32 && (head_dim > 32 || block == 64) && head_dim <= 128;
       const bool specializes = is_on_hopper() && block == 128 && !small_shared_memory();
       if (specializes) {
         const std::string sizes = c10::str(">, ", std::max(padded, 64), ", true, .*Variant.0>");
@@ -83,14 +84,23 @@ TEST_F(CudaKernelChoice, GivesAttentionIn16BitsItsFastestPipeline) {
       }
       const Names passes = specializes ? Names{"Dq", "Dkv"} : Names{"Forward", "Dq", "Dkv"};
       // Two tiles to a step are what wgmma multiplies.
-      const std::string sizes = uses_tma ? c10::str(", ", padded, ", ", block >= 64 ? 2 : 1, ">")
-                                         : c10::str(">, ", padded, ">");
+      const std::string sizes =
+          uses_tma ? c10::str(", ", std::max(padded, 64), ", ", block >= 64 ? 2 : 1, ">")
+                   : c10::str(">, ", padded, ">");
       expect_attention(at::kHalf, head_dim, block, uses_tma ? "sm90" : "sm80", ":Half" + sizes,
                        passes);
       expect_attention(at::kBFloat16, head_dim, block, uses_tma ? "sm90" : "sm80",
                        "BFloat16" + sizes, passes);
     }
   }
+}
+
+TEST_F(CudaKernelChoice, GivesManySmallHeadsTheirOwnSize) {
+  const Tensor x = values({8, 16, 256, 32}, at::kHalf);
+  const auto layout = ops::BlockLayout::global_tokens({256, 256, 64, at::kCUDA}, 256);
+  expect_kernels(
+      [&] { return std::get<0>(ops::block_sparse_attention(x, x, x, layout)); },
+      {"attention_sm80<.*ForwardParams,.*>, 32>", "attention_sm80<.*DkvParams,.*>, 32>"});
 }
 
 TEST_F(CudaKernelChoice, KeepsAttentionInFloat32OnTensorCores) {
@@ -149,14 +159,43 @@ TEST_F(CudaKernelChoice, SearchesOnlyLargeCloudsInABvh) {
   EXPECT_TRUE(has_kernel(large, "find_balls"));
 }
 
+TEST_F(CudaKernelChoice, FindsFewNearestInABvhIfTheCloudIsLong) {
+  const auto nearest = [](int64_t points) {
+    const Tensor xyz = values({1, points, 3}).detach();
+    return kernels_of([&] { ops::knn(8, xyz, xyz.slice(1, 0, 50)); });
+  };
+  EXPECT_FALSE(has_kernel(nearest(3000), "fill_bvh"));
+  EXPECT_TRUE(has_kernel(nearest(10'000), "fill_bvh"));
+}
+
 TEST_F(CudaKernelChoice, ReducesSortedRowsInVectorsWhereTheyFit) {
-  const Tensor index = std::get<0>(indices(5000, 100).sort());
+  const Tensor index = std::get<0>(indices(100'000, 100).sort());
   const auto sum = [&](int64_t width) {
-    return [=] { return ops::segment_sum_coo(values({5000, width}), index); };
+    return [=] { return ops::segment_sum_coo(values({100'000, width}), index); };
   };
   expect_kernels(sum(64), {"reduce_wide_tiles<.*Unrolled<4>", "map_tiles<.*Unrolled<4>"});
-  expect_kernels(sum(67), {"reduce_wide_tiles<.*Spaced"});
+  expect_kernels(sum(67), {"reduce_wide_tiles<.*SpacedBy<16>"});
+  expect_kernels(sum(33), {"reduce_wide_tiles<.*SpacedBy<1>"});
   expect_kernels(sum(1), {"reduce_column_tiles"});
+}
+
+TEST_F(CudaKernelChoice, ReducesFewSortedRowsInOneLaunch) {
+  const Tensor indptr = at::arange(0, 3001, 20, at::TensorOptions(at::kCUDA).dtype(at::kLong));
+  const Tensor x = values({3000, 64});
+  const Names kernels = kernels_of([&] { ops::segment_sum_csr(x, indptr).sum().backward(); });
+  EXPECT_EQ(kernels.size(), 2);
+  EXPECT_TRUE(has_kernel(kernels, "reduce_groups<.*Unrolled<4>"));
+  EXPECT_TRUE(has_kernel(kernels, "map_groups<.*Unrolled<4>"));
+}
+
+TEST_F(CudaKernelChoice, AddsTheGradientsOfFewGatheredPointsDirectly) {
+  const auto group = [](int64_t centres) {
+    return [=] {
+      return ops::group_points(values({1, 7, 5000}), indices(16 * centres, 5000).view({1, -1, 16}));
+    };
+  };
+  expect_kernels(group(100), {"gather_channels<.*false>", "scatter_elements"});
+  expect_kernels(group(20'000), {"gather_channels<.*true>", "scatter_to_rows", "deliver"});
 }
 
 TEST_F(CudaKernelChoice, FusesThePointMlpUpTo1024Channels) {

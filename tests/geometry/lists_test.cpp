@@ -64,6 +64,15 @@ TEST_P(NearPairs, RankFeaturesFarFromTheOrigin) {
                    plain::near_pairs(x, x, {}, {}, {.most = 5, .drops_loops = true})));
 }
 
+// On CUDA, a warp takes more centres as there are more.
+TEST_P(NearPairs, RankFeaturesForFewAndManyCentres) {
+  const Tensor x = points(150, 5);
+  for (const int64_t centres : {101, 3001, 12'001}) {
+    const Tensor y = points(centres, 5);
+    EXPECT_TRUE(same(ops::knn(x, y, 35), plain::near_pairs(x, y, {}, {}, {.most = 35})));
+  }
+}
+
 TEST_P(NearPairs, PutZeroVectorsAtRightAnglesToAll) {
   const Tensor x = floats({-1, 0, 0, 0, 1, 3}).view({3, 2});
   EXPECT_TRUE(

@@ -90,6 +90,18 @@ TEST_P(PointNeighbours, HandlesEveryPatchShape) {
   check(8, 33, 10, 8, at::kDouble);
 }
 
+// On CUDA, fewer entries are neither staged nor summed in patches.
+TEST_P(PointNeighbours, HandlesEveryPatchShapeWithManyEntries) {
+  if (device().is_cpu()) {
+    GTEST_SKIP() << "the CPU has one path for all sizes";
+  }
+  for (const int64_t channels : {7, 12}) {
+    for (const int64_t slots : {1, 3, 36}) {
+      check(channels, 5001, 120'000 / slots + 1, slots, slots == 3 ? at::kDouble : at::kFloat);
+    }
+  }
+}
+
 // A channel fills shared memory, then exceeds it. The backward pass takes the channels in parts.
 // Clouds that are read densely are turned into rows.
 // CUDA keeps copies of the hubs' sums, in the features or in a workspace for some of the channels.

@@ -190,25 +190,31 @@ void launch_by_channel(const GatherParams& params, const kernel::CudaContext& co
   const int64_t size = indices.points.common_size;
   const int64_t channel_bytes = std::max<int64_t>(size, 1) * sizeof(T);
   // Staging reads every point, so it needs about as many reads as there are sectors.
-  const bool is_staged =
-      channel_bytes <= limits.shared_bytes && indices.slots * kNeighbours * 4 >= size;
+  // A small gather is over before a block could have staged anything.
+  constexpr int64_t kFewReads = 1 << 20;
+  const int64_t reads = indices.entries() * indices.channels;
+  const bool is_staged = channel_bytes <= limits.shared_bytes &&
+                         indices.slots * kNeighbours * 4 >= size && reads > kFewReads;
 
   ChannelGrid grid{};
   grid.channels = static_cast<int>(std::min<int64_t>(
-      indices.channels, is_staged
-                            ? std::clamp<int64_t>(kUsualStage / channel_bytes, 1, kMaxChannels)
-                            : kMaxChannels));
+      indices.channels,
+      is_staged ? std::clamp<int64_t>(kUsualStage / channel_bytes, 1, kMaxChannels)
+                : std::clamp<int64_t>(kMaxChannels * reads / kFewReads / kSlots, 1, kMaxChannels)));
   grid.channel_blocks = ceil_div(indices.channels, grid.channels);
   const int64_t shared_bytes = is_staged ? grid.channels * channel_bytes : 0;
   const int threads = shared_bytes > (100 << 10) ? kMaxChannelThreads : kMaxChannelThreads / 2;
 
-  // One wave of blocks that fills the SMs, if each then writes more than it stages.
+  // One wave of blocks that fills the SMs, if each then writes more than it stages, or SMs would
+  // else be idle.
   const int64_t columns = int64_t{indices.points.count} * grid.channel_blocks;
   const int64_t step = int64_t{threads} * kSlots;
   const int resident = (kNeighbours > 1 ? 1024 : 2048) / threads;  // by registers
   const int64_t wanted = std::max<int64_t>(1, resident * limits.sm_count / columns);
-  grid.slots =
-      ceil_div(std::max(ceil_div(indices.slots, wanted), is_staged ? 4 * size : 0), step) * step;
+  const int64_t for_every_sm =
+      ceil_div(indices.slots, std::max<int64_t>(1, limits.sm_count / columns));
+  const int64_t fewest = is_staged ? std::min(4 * size, for_every_sm) : 0;
+  grid.slots = ceil_div(std::max(ceil_div(indices.slots, wanted), fewest), step) * step;
   grid.slot_blocks = ceil_div(indices.slots, grid.slots);
   grid.slots = ceil_div(ceil_div(indices.slots, grid.slot_blocks), int64_t{128}) * 128;
   launch(is_staged ? gather_channels<T, kNeighbours, kSlots, true>

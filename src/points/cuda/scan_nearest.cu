@@ -1,7 +1,7 @@
 // The nearest neighbours in any dimension, by measuring all pairs of a set.
 //
-// A warp owns eight centres, whose coordinates it keeps in shared memory, and each lane measures
-// four points against all eight. Each centre has a list of warp_lists.cuh. For more than 32
+// A warp owns up to eight centres, whose coordinates it keeps in shared memory, and each lane
+// measures four points against them all. Each centre has a list of warp_lists.cuh. For more than 32
 // neighbours it scans again, beyond the last that it wrote.
 #include "points/cuda/warp_lists.cuh"
 #include "points/edges/kernels.h"
@@ -14,18 +14,14 @@ using kernel::cuda::Lanes;
 using kernel::cuda::Unrolled;
 
 constexpr int kWarps = 4;
-constexpr int kCentres = 8;
 constexpr int kPoints = 4;
 constexpr int kStagedDimensions = 64;
 
-template <class T>
-using Centres = Lanes<T, kCentres>;
-
 // The squared distances of the points from `first` on. Those past the last tile repeat it.
-template <class T>
+template <class T, int kCentres>
 __device__ __forceinline__ void measure(const ScanNearestParams<T>& p, int64_t first_centre,
-                                        int64_t first, Centres<T>* staged, bool is_staged,
-                                        Centres<T> (&sums)[kPoints]) {
+                                        int64_t first, Lanes<T, kCentres>* staged, bool is_staged,
+                                        Lanes<T, kCentres> (&sums)[kPoints]) {
   static_assert(ScanSet<T>::kStep == kWarpSize);
   const ScanSet<T>& scan = p.scan;
   const int64_t own = first + int64_t{kPoints} * lane_id();
@@ -34,7 +30,7 @@ __device__ __forceinline__ void measure(const ScanNearestParams<T>& p, int64_t f
     const auto count = static_cast<int>(min<int64_t>(scan.dimensions - from, kStagedDimensions));
     __syncwarp();
     for (int d = lane_id(); d < count && !is_staged; d += kWarpSize) {
-      staged[d] = Centres<T>::generate([&](int c) {
+      staged[d] = Lanes<T, kCentres>::generate([&](int c) {
         return scan.centres[min(first_centre + c, p.centres - 1) * scan.dimensions + from + d];
       });
     }
@@ -44,11 +40,11 @@ __device__ __forceinline__ void measure(const ScanNearestParams<T>& p, int64_t f
         ((min(own / kWarpSize, last_tile) * scan.dimensions + from) * kWarpSize + own % kWarpSize);
 #pragma unroll 8
     for (int d = 0; d < count; ++d) {
-      const Centres<T> centres = staged[d];
+      const Lanes<T, kCentres> centres = staged[d];
       const auto points = Unrolled<kPoints>::load<T>(column + d * kWarpSize);
 #pragma unroll
       for (int i = 0; i < kPoints; ++i) {
-        const Centres<T> gaps = Unrolled<kCentres>::splat(points.lane[i]) - centres;
+        const Lanes<T, kCentres> gaps = Unrolled<kCentres>::splat(points.lane[i]) - centres;
         sums[i] = sums[i] + gaps * gaps;
       }
     }
@@ -85,10 +81,10 @@ struct Progress {
   int end;
 };
 
-template <class T>
+template <class T, int kCentres>
 __global__ void __launch_bounds__(kWarps* kWarpSize)
     scan_nearest(const __grid_constant__ ScanNearestParams<T> p) {
-  __shared__ Centres<T> all_staged[kWarps][kStagedDimensions];
+  __shared__ Lanes<T, kCentres> all_staged[kWarps][kStagedDimensions];
   __shared__ Progress<T> all_progress[kWarps][kCentres];
   const ScanSet<T>& scan = p.scan;
   const int64_t first_centre = kernel::cuda::thread_in_grid() / kWarpSize * kCentres;
@@ -113,7 +109,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
       centre.best[lane_id()] = WarpTopK<T, true>::nothing();
     }
     for (int first = lowest; first < highest; first += kPoints * kWarpSize) {
-      Centres<T> sums[kPoints]{};
+      Lanes<T, kCentres> sums[kPoints]{};
       measure(p, first_centre, first, all_staged[kernel::cuda::warp_id()],
               scan.dimensions <= kStagedDimensions && first > lowest, sums);
       // The centres take turns in the first lanes of the sums, which keeps the code short.
@@ -128,7 +124,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
           points[i] = row >= centre.begin && row < centre.end && centre.floor.is_nearer_than(point)
                           ? point
                           : list.nothing();
-          sums[i] = Centres<T>::generate([&](int c) { return sums[i].lane[(c + 1) % kCentres]; });
+          sums[i] =
+              Lanes<T, kCentres>::generate([&](int c) { return sums[i].lane[(c + 1) % kCentres]; });
         }
         offer_best_first(list, points);
         centre.best[lane_id()] = list.own();
@@ -158,9 +155,19 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
 template <class T>
 void run(const ScanNearestParams<T>& params, const kernel::CudaContext& context) {
   using namespace cuda;
-  kernel::cuda::launch(scan_nearest<T>,
-                       kernel::ceil_div<int64_t>(params.centres, kWarps * kCentres),
-                       kWarps * kWarpSize, context, params);
+  const auto start = [&](auto* entry, int centres) {
+    kernel::cuda::launch(entry, kernel::ceil_div<int64_t>(params.centres, kWarps * centres),
+                         kWarps * kWarpSize, context, params);
+  };
+  // More centres to a warp share more loads, but leave fewer warps to fill the device.
+  const int64_t per_sm = params.centres / kernel::cuda::device_limits().sm_count;
+  if (per_sm < 16) {
+    start(scan_nearest<T, 1>, 1);
+  } else if (per_sm < 64) {
+    start(scan_nearest<T, 2>, 2);
+  } else {
+    start(scan_nearest<T, 8>, 8);
+  }
 }
 
 template void run(const ScanNearestParams<float>&, const kernel::CudaContext&);

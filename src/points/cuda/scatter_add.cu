@@ -1,4 +1,4 @@
-// The backward pass of gathering, grouping and interpolation. Sums are always taken in rows, where
+// The backward pass of gathering, grouping and interpolation. All but small ones sum in rows, where
 // one atomic instruction adds a whole sector.
 #include <algorithm>
 #include <cstdint>
@@ -113,6 +113,45 @@ __global__ void __launch_bounds__(kPatchThreads)
   }
 }
 
+// A thread owns one channel of an entry, and adds it straight to the features. Neighbouring threads
+// take neighbouring channels if the features are rows.
+template <class A, int kNeighbours>
+__global__ void __launch_bounds__(kPatchThreads)
+    scatter_elements(const ScatterAddParams params, const kernel::FaultSink faults) {
+  const NeighbourIndices& indices = params.indices;
+  const auto element = static_cast<int>(kernel::cuda::thread_in_grid());
+  const auto entries = static_cast<int>(indices.entries());
+  if (element >= entries * indices.channels) {
+    return;
+  }
+  const int entry = indices.channels_first ? element % entries : element / indices.channels;
+  const int channel = indices.channels_first ? element / entries : element % indices.channels;
+  const auto slots = static_cast<int>(indices.slots);
+  const int item = entry / kNeighbours / slots;
+  const A value = static_cast<const A*>(
+      params.values)[(item * (indices.channels - 1) + channel) * slots + entry / kNeighbours];
+  const A weight = kNeighbours > 1 ? static_cast<const A*>(indices.weight)[entry] : 1;
+  const Span cloud = indices.cloud_of(item);
+  if (const int64_t row = indices.row(entry, cloud, faults); row >= 0) {
+    const int64_t offset = indices.channels_first ? int64_t{cloud.begin} * (indices.channels - 1) +
+                                                        int64_t{channel} * cloud.size() + row
+                                                  : row * indices.channels + channel;
+    atomicAdd(static_cast<A*>(params.features) + offset, weight * value);
+  }
+}
+
+// Whether passes over a workspace, or patches that no vector fits, would cost more than they save.
+// So few entries cannot make a long queue at a hub.
+bool goes_by_element(const NeighbourIndices& indices) {
+  const int64_t elements = indices.entries() * indices.channels;
+  const bool has_vectors =
+      !indices.channels_first && indices.aligned && indices.channels % kWide == 0;
+  return !has_vectors && elements > 0 && indices.entries() < 1 << 18 &&
+         (elements < 3 << 18 ||
+          (elements < 1 << 30 &&
+           (indices.channels_first ? 4 : 1) * indices.entries() < indices.points.rows));
+}
+
 constexpr int kTilePoints = 128;
 constexpr int kTileChannels = 16;
 
@@ -187,6 +226,15 @@ void scatter_add(const ScatterAddParams& params, const kernel::CudaContext& cont
   using A = Accumulator<T>;
   const NeighbourIndices& indices = params.indices;
   const int64_t rows = indices.points.rows;
+  if constexpr (std::is_same_v<T, A>) {
+    if (goes_by_element(indices)) {
+      kernel::cuda::fill_zero(static_cast<A*>(params.features), rows * indices.channels, context);
+      launch(scatter_elements<A, kNeighbours>,
+             ceil_div<int64_t>(indices.entries() * indices.channels, kPatchThreads), kPatchThreads,
+             context, params, context.faults);
+      return;
+    }
+  }
   const bool has_whole_rows = indices.aligned && indices.channels % kWide == 0;
   const auto add_up = [&](const Sums<A>& sums) {
     const auto start = [&](auto* entry, int slots, int channels) {

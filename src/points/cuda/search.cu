@@ -257,10 +257,11 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// Building a BVH takes as long as scanning some 30 million pairs, or one warp a long cloud.
-bool tree_pays(const Search& search) {
+// Building a BVH takes as long as scanning some 30 million pairs, or one warp a cloud of
+// `long_cloud` points.
+bool tree_pays(const Search& search, int64_t long_cloud) {
   const int64_t mean = search.points.mean_size();
-  return search.points.size_bound() > 32 * kBranchSize ||
+  return search.points.size_bound() > 32 * kBranchSize || mean > long_cloud ||
          (mean >= kBranchSize / 4 && mean * search.centres.rows > 30'000'000);
 }
 
@@ -283,7 +284,7 @@ void run(const BallParams& params, const kernel::CudaContext& context) {
   const Search& search = params.search;
   visit_coordinates(search.is_double, [&](auto coordinate) {
     using T = decltype(coordinate);
-    if (tree_pays(search)) {
+    if (tree_pays(search, 32 * kBranchSize)) {
       const Bvh<T> bvh = with_trunks(tree_for<T>(search, context), search.points, context);
       const auto for_few =
           bvh.trunks != nullptr ? find_balls<T, true, false> : find_balls<T, false, false>;
@@ -304,7 +305,7 @@ void run(const NearestParams& params, const kernel::CudaContext& context) {
   visit_coordinates(search.is_double, [&](auto coordinate) {
     using T = decltype(coordinate);
     const int blocks = ceil_div(search.centres.rows, kWarps);
-    if (!tree_pays(search)) {
+    if (!tree_pays(search, 6 * kBranchSize)) {
       launch(find_nearest<T, false>, blocks, kThreads, context, params, Bvh<T>{});
     } else if (has_many_centres_for_few_points(search)) {
       launch(find_few_nearest<T>, ceil_div(search.centres.rows, kFewThreads),

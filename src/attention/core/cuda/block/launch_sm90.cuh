@@ -69,13 +69,22 @@ bool run_sm90_as(const Params& params, const kernel::CudaContext& context) {
   });
 }
 
+// Where blocks are too few to hide each other's waits, longer steps and a deeper pipeline are worth
+// the empty half of a small head's rows.
+template <class Params>
+bool suits_sm90(const Params& params) {
+  return kernel::max(params.head_dim, params.head_dim_v) >= kMinSm90HeadDim ||
+         (params.layout.block_size == kMaxResidentTokens &&
+          TileScheduler<Params>(params, kMaxResidentTokens).blocks(params) <=
+              2 * device_limits().sm_count);
+}
+
 template <class Params>
 bool run_block_sm90(const Params& params, const kernel::CudaContext& context) {
   const DType dtype = params.arithmetic.dtype;
   if ((dtype != DType::kHalf && dtype != DType::kBFloat16) || !device_limits().has_clusters ||
-      params.layout.block_size < kTile ||
-      kernel::max(params.head_dim, params.head_dim_v) < kMinSm90HeadDim ||
-      params.queries.length == 0 || params.keys.length == 0) {
+      params.layout.block_size < kTile || !suits_sm90(params) || params.queries.length == 0 ||
+      params.keys.length == 0) {
     return false;
   }
   return dtype == DType::kHalf ? run_sm90_as<kernel::Half>(params, context)
