@@ -23,6 +23,17 @@ using at::Tensor;
 
 constexpr std::string_view kBest = "best/";
 
+// Unlike libtorch's, it does not wait for the device.
+void clip_gradients(const std::vector<Tensor>& parameters, double limit) {
+  std::vector<Tensor> gradients;
+  for (const Tensor& parameter : parameters) {
+    if (parameter.grad().defined()) {
+      gradients.push_back(parameter.grad());
+    }
+  }
+  at::_foreach_mul_(gradients, (limit / at::flatten_dense_tensors(gradients).norm()).clamp_max(1));
+}
+
 }  // namespace
 
 Trainer::Loop::Loop(Trainer& trainer, const Task& task)
@@ -155,6 +166,12 @@ void Trainer::Loop::take_step() {
   }
   train::set_learning_rate(optimizer, task_->learning_rate(step_, steps_));
   compute_gradients(members, batch.numel());
+  if (const std::optional<double> limit = task_->max_gradient_norm) {
+    if (scaler_.has_value()) {
+      scaler_->unscale(optimizer);
+    }
+    clip_gradients(train::unique_parameters(*task_->model), *limit);
+  }
   if (scaler_.has_value()) {
     scaler_->step(optimizer);
   } else {

@@ -43,6 +43,8 @@ struct Task {
   // `patience` epochs without a gain.
   std::function<Validation()> validate;
   int64_t patience = 0;
+  // A gradient that is longer than this is scaled down to it.
+  std::optional<double> max_gradient_norm;
 };
 
 // A file that shows what a model does.

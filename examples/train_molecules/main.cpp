@@ -17,15 +17,17 @@ struct Recipe {
   int64_t epochs;
   double learning_rate;
   double weight_decay;
+  bool shared_interactions = false;
+  std::optional<double> max_gradient_norm;
 };
 
-// A wide network learns few structures by heart, and does worse on others.
+// A network with many weights learns few structures by heart, and does worse on others.
 Recipe usual_recipe(const ForceData& data, bool is_generated) {
   constexpr int64_t kManyStructures = 500;
   if (is_generated || data.train.size() >= kManyStructures) {
     return {128, is_generated ? 10 : 300, 0.001, 0.01};
   }
-  return {32, 150, 0.003, 0.1};
+  return {64, 150, 0.003, 0.6, true, 1};
 }
 
 cxxopts::Options declare_options() {
@@ -43,8 +45,8 @@ cxxopts::Options declare_options() {
         "N"},
        {"lr", "AdamW's highest learning rate (default: 0.001; under 500 structures 0.003)", text(),
         "X"},
-       {"weight-decay", "AdamW's (default: 0.01; under 500 structures 0.1)", text(), "X"},
-       {"hidden", "Channels (default: 128; under 500 structures 32)", text(), "N"},
+       {"weight-decay", "AdamW's (default: 0.01; under 500 structures 0.6)", text(), "X"},
+       {"hidden", "Channels (default: 128; under 500 structures 64)", text(), "N"},
        {"layers", "Interactions (default: 3)", text(), "N"},
        {"basis", "Radial functions (default: 20, or 50 with schnet)", text(), "N"},
        {"cutoff", "In the data's unit of length (default: 5; for generated data 8)", text(), "X"},
@@ -138,7 +140,7 @@ int run(const cxxopts::ParseResult& arguments) {
   const ForceData data =
       folder.has_value() ? read_data(config, *folder, cutoff) : generate_data(trainer);
   const Recipe usual = usual_recipe(data, !folder.has_value());
-  Network network(config, {cutoff, usual.hidden}, trainer.device());
+  Network network(config, {cutoff, usual.hidden, usual.shared_interactions}, trainer.device());
   constexpr int64_t kUsualAtoms = 250;
   const int64_t usual_batch =
       std::clamp<int64_t>(kUsualAtoms * data.train.size() / data.train.z.numel(), 1, 10);
@@ -147,7 +149,8 @@ int run(const cxxopts::ParseResult& arguments) {
       {.epochs = config.integer(Part::kSchedule, "epochs", 0, usual.epochs),
        .batch_size = config.integer(Part::kBatching, "batch-size", 1, usual_batch),
        .learning_rate = config.positive(Part::kSchedule, "lr", usual.learning_rate),
-       .weight_decay = config.positive(Part::kSchedule, "weight-decay", usual.weight_decay)});
+       .weight_decay = config.positive(Part::kSchedule, "weight-decay", usual.weight_decay),
+       .max_gradient_norm = usual.max_gradient_norm});
   return EXIT_SUCCESS;
 }
 

@@ -23,9 +23,10 @@ models::PaiNN make_painn(Configuration& config, const Network::Usual& sizes) {
   using models::RadialBasis;
   const train::NamedTensors* weights = foreign_weights(config);
   const models::PaiNNConfig usual =
-      weights != nullptr
-          ? models::PaiNNConfig::of(*weights)
-          : models::PaiNNConfig{.n_atom_basis = sizes.hidden, .cutoff = sizes.cutoff};
+      weights != nullptr ? models::PaiNNConfig::of(*weights)
+                         : models::PaiNNConfig{.n_atom_basis = sizes.hidden,
+                                               .cutoff = sizes.cutoff,
+                                               .shared_interactions = sizes.shared_interactions};
   const bool is_bessel = config.inherit("bessel", usual.radial_basis == RadialBasis::kBessel);
   return models::PaiNN(models::PaiNNConfig{
       .n_atom_basis = config.integer(Part::kModel, "hidden", 2, usual.n_atom_basis),

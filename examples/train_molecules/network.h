@@ -19,6 +19,7 @@ class Network {
   struct Usual {
     double cutoff;
     int64_t hidden = 128;
+    bool shared_interactions = false;
   };
 
   Network(Configuration& config, const Usual& usual, at::Device device);

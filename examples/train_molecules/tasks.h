@@ -23,6 +23,7 @@ struct ForceSettings {
   int64_t batch_size;
   double learning_rate;
   double weight_decay;
+  std::optional<double> max_gradient_norm;
 };
 
 void learn_forces(Trainer& trainer, Network& network, const ForceData& data,

@@ -96,7 +96,8 @@ void learn_forces(Trainer& trainer, Network& network, const ForceData& data,
                          network, batches.join(members, pads ? batches.largest_size(members.numel())
                                                              : batches.exact_size(members)));
                    },
-               .steady_from = pads ? std::optional<int64_t>(0) : std::nullopt});
+               .steady_from = pads ? std::optional<int64_t>(0) : std::nullopt,
+               .max_gradient_norm = settings.max_gradient_norm});
   if (settings.epochs > 0) {
     fit_elements(network, data.train, batches, settings.batch_size);
   }

@@ -18,30 +18,6 @@ class SplitTrainer : public TrainerTest {
     require_gloo();
   }
 
-  // All on the first GPU, if on any. One alone there uses NCCL.
-  [[nodiscard]] std::list<Process> start(int size, const std::string& options) const {
-    const int port = free_port();
-    std::list<Process> ranks;
-    for (int rank = 0; rank < size; ++rank) {
-      ranks.emplace_back(
-          folder.path(), c10::str("rank", rank),
-          c10::str("RANK=", rank, " WORLD_SIZE=", size, " MASTER_ADDR=127.0.0.1 MASTER_PORT=", port,
-                   " OMP_NUM_THREADS=1 NVIDIA_TF32_OVERRIDE=0 ", command(options),
-                   size > 1 ? " --backend gloo" : ""));
-    }
-    return ranks;
-  }
-
-  // The leader's line of JSON.
-  [[nodiscard]] nlohmann::json finish(int size, const std::string& options) const {
-    std::list<Process> ranks = start(size, options);
-    for (Process& rank : ranks) {
-      TORCH_CHECK(rank.wait() == 0, options, ": ", rank.errors());
-    }
-    const std::string output = ranks.front().output();
-    return nlohmann::json::parse(output.substr(output.find('{')));
-  }
-
   void expect_same_weights(const std::string& actual, const std::string& expected,
                            double tolerance) const {
     const io::TensorFile ours = model_in(actual);
@@ -54,8 +30,9 @@ class SplitTrainer : public TrainerTest {
   // Adam turns rounding errors in the smallest gradients into steps.
   void expect_as_one(int size, int split, const std::string& options, const char* score) const {
     SCOPED_TRACE(options);
-    const nlohmann::json alone = finish(1, options + " --out one");
-    const nlohmann::json together = finish(size, c10::str(options, " --out many --split ", split));
+    const nlohmann::json alone = result_of_ranks(1, options + " --out one");
+    const nlohmann::json together =
+        result_of_ranks(size, c10::str(options, " --out many --split ", split));
     expect_same_weights("many", "one", 1e-4);
     for (const char* name : {"train_loss", score}) {
       const auto number = [&](const nlohmann::json& all) {
@@ -96,14 +73,14 @@ TEST_P(SplitSphere, TrainsInAGroupOfOne) {
 
 TEST_P(SplitSphere, ResumesOnAnotherNumberOfProcesses) {
   const std::string longer = options + "--epochs 12 --checkpoint-every 0.01 ";
-  static_cast<void>(finish(1, longer + "--out one"));
-  std::list<Process> ranks = start(3, longer + "--out many --split 3");
+  static_cast<void>(result_of_ranks(1, longer + "--out one"));
+  std::list<Process> ranks = start_ranks(3, longer + "--out many --split 3");
   ASSERT_TRUE(writes_checkpoint("many")) << ranks.front().errors();
   ranks.back().send(SIGTERM);
   for (Process& rank : ranks) {
     ASSERT_EQ(rank.wait(), 128 + SIGTERM) << rank.errors();
   }
-  static_cast<void>(finish(2, longer + "--out many --split 2 --resume"));
+  static_cast<void>(result_of_ranks(2, longer + "--out many --split 2 --resume"));
   EXPECT_NE(text_of("rank0.err").find("resuming from"), std::string::npos);
   expect_same_weights("many", "one", 1e-4);
 }

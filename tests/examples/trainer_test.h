@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <list>
 #include <map>
 #include <string>
 
@@ -25,6 +26,30 @@ class TrainerTest : public ProgramTest {
   }
 
   void succeed(const std::string& options) const { static_cast<void>(result_of(options)); }
+
+  // All on the first GPU, if on any. One alone there uses NCCL.
+  [[nodiscard]] std::list<Process> start_ranks(int size, const std::string& options) const {
+    const int port = free_port();
+    std::list<Process> ranks;
+    for (int rank = 0; rank < size; ++rank) {
+      ranks.emplace_back(
+          folder.path(), c10::str("rank", rank),
+          c10::str("RANK=", rank, " WORLD_SIZE=", size, " MASTER_ADDR=127.0.0.1 MASTER_PORT=", port,
+                   " OMP_NUM_THREADS=1 NVIDIA_TF32_OVERRIDE=0 ", command(options),
+                   size > 1 ? " --backend gloo" : ""));
+    }
+    return ranks;
+  }
+
+  // The leader's line of JSON.
+  [[nodiscard]] nlohmann::json result_of_ranks(int size, const std::string& options) const {
+    std::list<Process> ranks = start_ranks(size, options);
+    for (Process& rank : ranks) {
+      TORCH_CHECK(rank.wait() == 0, options, ": ", rank.errors());
+    }
+    const std::string output = ranks.front().output();
+    return nlohmann::json::parse(output.substr(output.find('{')));
+  }
 
   [[nodiscard]] bool said(const std::string& words) const {
     return text_of("run.err").find(words) != std::string::npos;

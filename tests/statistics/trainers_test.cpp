@@ -1,5 +1,4 @@
 // The trainers whose models have BatchNorm, in several real processes.
-#include <list>
 
 #include "examples/trainer_test.h"
 
@@ -14,19 +13,7 @@ class SharedBatchTest : public TrainerTest {
 
   // Returns the line of JSON. The results are in "many".
   [[nodiscard]] nlohmann::json result_in(int size, const std::string& options) const {
-    const int port = free_port();
-    std::list<Process> ranks;
-    for (int rank = 0; rank < size; ++rank) {
-      ranks.emplace_back(
-          folder.path(), c10::str("rank", rank),
-          c10::str("RANK=", rank, " WORLD_SIZE=", size, " MASTER_ADDR=127.0.0.1 MASTER_PORT=", port,
-                   " OMP_NUM_THREADS=1 ", command(options + " --out many")));
-    }
-    for (Process& rank : ranks) {
-      TORCH_CHECK(rank.wait() == 0, rank.errors());
-    }
-    const std::string output = ranks.front().output();
-    return nlohmann::json::parse(output.substr(output.find('{')));
+    return result_of_ranks(size, options + " --out many");
   }
 
   void expect_same_tensors(const std::function<bool(const std::string&)>& counts,
