@@ -15,7 +15,8 @@ using at::Tensor;
 Tensor norm_over_bands(const torch::nn::InstanceNorm2dImpl& norm, const Tensor& x, int64_t nlat,
                        const train::Domain& domain) {
   const Tensor wide = x.to(at::promote_types(x.scalar_type(), at::kFloat));
-  const auto [own_variance, own_mean] = at::var_mean(wide, {2, 3}, /*correction=*/0, true);
+  const auto [own_variance, own_mean] =
+      at::var_mean(wide, {2, 3}, /*unbiased=*/false, /*keepdim=*/true);
   const Tensor centre = own_mean.to(at::kDouble);
   const std::vector<Tensor> moments =
       domain

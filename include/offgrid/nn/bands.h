@@ -28,6 +28,7 @@ at::Tensor inverse_vector_sht(const at::Tensor& x, const ops::HarmonicPlan& plan
 template <class Plan>
 struct Band {
   Plan plan;
+  // NOLINTNEXTLINE(readability-redundant-member-init): else g++ warns when it is left out
   train::Domain domain = {};
   train::Halo halo = {};
 };
