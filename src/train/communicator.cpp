@@ -1,9 +1,11 @@
 #include "train/communicator.h"
 
+#include <mutex>
 #include <numeric>
 #include <utility>
 
 #include <ATen/ATen.h>
+#include <c10/util/FunctionRef.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "train/backends.h"
@@ -26,6 +28,14 @@ auto reporting(int64_t rank, const char* action, const Body& body) {
     cause = error.what();
   }
   C10_THROW_ERROR(Error, c10::str("rank ", rank, " ", action, ": ", cause));
+}
+
+// libtorch notes a group's first call in a map of the whole process, without a lock, so threads
+// with a group each could corrupt it. Gloo only queues the call; NCCL may wait for other processes.
+Communicator::Work queued(at::Device device, c10::function_ref<Communicator::Work()> call) {
+  static std::mutex mutex;
+  const auto lock = device.is_cpu() ? std::unique_lock(mutex) : std::unique_lock<std::mutex>();
+  return call();
 }
 
 constexpr const char* kApart = "cannot join the other processes";
@@ -73,14 +83,16 @@ void Communicator::broadcast(const Tensor& values, int64_t root) const {
   options.rootRank = root;
   counters_->broadcast += root == rank() ? static_cast<int64_t>(values.nbytes()) : 0;
   Tensors list{values};
-  reporting(rank(), kLost, [&] { backend_->broadcast(list, options)->wait(); });
+  reporting(rank(), kLost,
+            [&] { queued(device_, [&] { return backend_->broadcast(list, options); })->wait(); });
 }
 
 Communicator::Work Communicator::start_sum(const Tensor& values) const {
   counters_->summed += static_cast<int64_t>(values.nbytes());
   // Gloo's thread may drop this last. It must not own a graph, which would own the backend.
   Tensors list{values.detach()};
-  return reporting(rank(), kLost, [&] { return backend_->allreduce(list); });
+  return reporting(rank(), kLost,
+                   [&] { return queued(device_, [&] { return backend_->allreduce(list); }); });
 }
 
 void Communicator::wait(const Work& work) const {
@@ -112,7 +124,9 @@ Tensor Communicator::exchange(const Tensor& values, std::vector<int64_t> sent,
     received[member] *= values.element_size();
     counters_->exchanged += member == rank() ? 0 : sent[member];
   }
-  reporting(rank(), kLost, [&] { backend_->alltoall_base(to, from, received, sent)->wait(); });
+  reporting(rank(), kLost, [&] {
+    queued(device_, [&] { return backend_->alltoall_base(to, from, received, sent); })->wait();
+  });
   return result.to(values.device());
 }
 
@@ -124,7 +138,7 @@ Tensor Communicator::differing(const Tensor& own, const std::string& call) const
   all[rank()].copy_(number);
   Tensors list{all};
   reporting(rank(), c10::str(kLost, " or not have called ", call).c_str(),
-            [&] { backend_->allreduce(list)->wait(); });
+            [&] { queued(device_, [&] { return backend_->allreduce(list); })->wait(); });
   return all.ne(number);
 }
 
