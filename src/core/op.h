@@ -9,7 +9,9 @@
 // allocate its results, and return before it reads a size as a number. See core/sizes.h.
 #pragma once
 
+#include <algorithm>
 #include <initializer_list>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -27,6 +29,21 @@ namespace offgrid::core {
 using torch::autograd::AutogradContext;
 using torch::autograd::Function;
 using torch::autograd::variable_list;
+
+// Whether autograd must see a call with this argument. Making its node takes as long as a small op.
+template <class Argument>
+bool is_tracked(const Argument& argument) {
+  if constexpr (std::is_same_v<Argument, at::Tensor>) {
+    return argument.defined() && ((argument.requires_grad() && c10::GradMode::is_enabled()) ||
+                                  argument._fw_grad(/*level=*/0).defined());
+  } else if constexpr (std::is_same_v<Argument, std::optional<at::Tensor>>) {
+    return argument.has_value() && is_tracked(*argument);
+  } else if constexpr (std::is_convertible_v<Argument, at::TensorList>) {
+    return std::ranges::any_of(argument, is_tracked<at::Tensor>);
+  } else {
+    return false;
+  }
+}
 
 template <auto kHost>
 struct Op;
@@ -47,6 +64,10 @@ struct Op<kHost> {
 
   template <class Derivative>
   static Result differentiate(Args... args) {
+    if (!(is_tracked(args) || ...)) {
+      const at::AutoDispatchBelowADInplaceOrView guard;
+      return call(args...);
+    }
     if constexpr (std::is_same_v<Result, at::Tensor>) {
       return Derivative::apply(args...);
     } else {
