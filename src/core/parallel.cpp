@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <vector>
 
 #include <ATen/Parallel.h>
 
@@ -19,11 +20,27 @@ void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t
 void balanced_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body) {
   // Parts stay long, so that threads seldom fault in the same huge page.
   constexpr int64_t kPartsPerThread = 8;
-  const int64_t step = std::max(grain, count / (kPartsPerThread * thread_count()));
-  std::atomic<int64_t> next{0};
-  at::parallel_for(0, at::divup(count, step), 1, [&](int64_t /*first*/, int64_t /*last*/) {
-    for (int64_t begin = next.fetch_add(step); begin < count; begin = next.fetch_add(step)) {
-      body(begin, std::min(begin + step, count));
+  const int64_t threads =
+      std::min<int64_t>(thread_count(), at::divup(count, std::max<int64_t>(grain, 1)));
+  if (threads <= 1) {
+    parallel_for(count, count, body);
+    return;
+  }
+  const int64_t share = at::divup(count, threads);
+  const int64_t step = std::max(grain, share / kPartsPerThread);
+  // A thread starts on the share that libtorch's ops would give it, which its cache may still hold.
+  struct alignas(64) Taken {
+    std::atomic<int64_t> items{0};
+  };
+  std::vector<Taken> taken(threads);
+  at::parallel_for(0, threads, 1, [&](int64_t own, int64_t /*last*/) {
+    for (int64_t turn = 0; turn < threads; ++turn) {
+      const int64_t owner = (own + turn) % threads;
+      const int64_t end = std::min((owner + 1) * share, count);
+      const auto take = [&] { return owner * share + taken[owner].items.fetch_add(step); };
+      for (int64_t begin = take(); begin < end; begin = take()) {
+        body(begin, std::min(begin + step, end));
+      }
     }
   });
 }
@@ -32,7 +49,8 @@ int thread_count() { return at::in_parallel_region() ? 1 : at::get_num_threads()
 
 bool use_avx2() {
 #ifdef __x86_64__
-  static const bool supported = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  static const bool supported = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                                __builtin_cpu_supports("f16c");
 #else
   const bool supported = false;
 #endif

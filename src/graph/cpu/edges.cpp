@@ -45,8 +45,8 @@ void run(const SddmmParams& params, const kernel::CpuContext& /*context*/) {
     using T = decltype(element);
     segment::cpu::visit_lanes<T, true>(params.channels, [&](auto lanes) {
       using W = decltype(lanes);
-      segment::cpu::run_tasks<W, T>(params.edges, params.heads * params.channels,
-                                    [&](int64_t place) { sddmm_kernel<T, W>(params, place); });
+      segment::cpu::run_tasks<W>(params.edges, params.heads * params.channels,
+                                 [&](int64_t place) { sddmm_kernel<T, W>(params, place); });
     });
   });
 }

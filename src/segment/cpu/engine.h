@@ -11,6 +11,8 @@
 namespace offgrid::segment::cpu {
 
 struct Engine {
+  using Scalar = kernel::cpu::Simd<1>;
+
   kernel::CpuContext context;
 
   // Needs an indptr.
@@ -28,23 +30,21 @@ struct Engine {
 
   template <template <class, class> class Mapper, class T, class Params>
   void map(const Params& params) const {
-    const Segments& segments = params.segments;
-    // Going by index writes rows in order, at the price of scattered reads of the groups.
-    const bool narrow = segments.width * static_cast<int64_t>(sizeof(T)) < kCacheLine;
-    const bool by_index =
-        !segments.indptr || (segments.index && segments.order != nullptr && narrow);
-    if (!by_index && !check_indptr(segments, context.faults)) {
-      return;
-    }
-    visit_lanes<T, Mapper<T, Scalar>::kVectorizes>(segments.width, [&](auto lanes) {
-      using W = decltype(lanes);
-      const Mapper<T, W> mapper{{params}};
-      if (by_index) {
-        map_by_index<T, W>(mapper, context.faults);
-      } else {
-        map_sorted<T, W>(mapper);
-      }
+    visit_lanes<T, Mapper<T, Scalar>::kVectorizes>(params.segments.width, [&](auto lanes) {
+      map_with<decltype(lanes)>(Mapper<T, decltype(lanes)>{{params}}, sizeof(T));
     });
+  }
+
+  template <class W, class Mapper>
+  void map_with(const Mapper& mapper, int64_t element_bytes) const {
+    const Segments& segments = mapper.params.segments;
+    // Going by index writes rows in order, at the price of scattered reads of the groups.
+    const bool narrow = segments.width * element_bytes < kCacheLine;
+    if (!segments.indptr || (segments.index && segments.order != nullptr && narrow)) {
+      map_by_index<W>(mapper, context.faults);
+    } else if (check_indptr(segments, context.faults)) {
+      map_sorted<W>(mapper, element_bytes);
+    }
   }
 
   template <template <class, class> class Reducer, template <class, class> class Mapper, class T,
@@ -58,12 +58,9 @@ struct Engine {
   template <template <class, class> class Mapper, class T, class Params>
   void map_column(const Params& params) const {
     if (check_indptr(params.segments, context.faults)) {
-      map_sorted<T, Scalar>(Mapper<T, Scalar>{{params}});
+      map_sorted<Scalar>(Mapper<T, Scalar>{{params}}, sizeof(T));
     }
   }
-
- private:
-  using Scalar = kernel::cpu::Simd<1>;
 };
 
 }  // namespace offgrid::segment::cpu

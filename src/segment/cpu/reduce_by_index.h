@@ -1,5 +1,6 @@
 // Reduction over an unsorted index, for results that stay in cache. Each task folds a range of rows
-// into its own copy of the states; a second pass merges the copies in order.
+// into its own copy of the states; a second pass merges the copies in order. Threads that this
+// leaves idle share the groups of each copy.
 #pragma once
 
 #include <algorithm>
@@ -18,20 +19,22 @@ class IndexedReduction {
         faults_(context.faults),
         packs_(Packs<W>::whole_row(segments().width)),
         parts_(part_count(segments())),
+        shares_(share_count()),
         states_(context.scratch->take<State>(tasks() * segments().groups * packs_.count)),
         counts_(reducer.needs_count() ? context.scratch->take<int64_t>(tasks() * segments().groups)
                                       : nullptr) {}
 
   void run() const {
-    run_tasks<W, T>(tasks(), segments().rows * segments().width / parts_, [this](int64_t task) {
+    const int64_t work = segments().rows * segments().width / parts_;
+    run_tasks<W>(tasks() * shares_, work / shares_, [this](int64_t task) {
       specialize(reducer_, packs_, [&](const Reducer& reducer, const Packs<W>& packs) {
-        fold_rows(reducer, task, packs);
+        fold_rows(reducer, task / shares_, task % shares_, packs);
       });
     });
     const int64_t block = kernel::ceil_div(kGrainElements, parts_ * segments().width);
     const int64_t blocks = kernel::ceil_div(segments().groups, block);
     const int64_t elements = std::min(block, segments().groups) * parts_ * segments().width;
-    run_tasks<W, T>(segments().slices * blocks, elements, [&](int64_t task) {
+    run_tasks<W>(segments().slices * blocks, elements, [&](int64_t task) {
       specialize(reducer_, packs_, [&](const Reducer& reducer, const Packs<W>& packs) {
         const int64_t first = task % blocks * block;
         for (int64_t group = first; group < std::min(first + block, segments().groups); ++group) {
@@ -52,35 +55,47 @@ class IndexedReduction {
     return std::clamp<int64_t>(segments.rows / least_rows, 1, threads);
   }
 
+  // Each share reads the whole index, and mispredicts which rows are its own.
+  [[nodiscard]] int64_t share_count() const {
+    constexpr int64_t kPacksPerShare = 8;
+    return std::clamp<int64_t>(packs_.count / kPacksPerShare, 1,
+                               std::max<int64_t>(kernel::cpu::thread_count() / tasks(), 1));
+  }
+
   [[nodiscard]] const Segments& segments() const { return reducer_.params.segments; }
   [[nodiscard]] int64_t tasks() const { return segments().slices * parts_; }
 
-  void fold_rows(const Reducer& reducer, int64_t task, const Packs<W>& packs) const {
+  void fold_rows(const Reducer& reducer, int64_t task, int64_t share, const Packs<W>& packs) const {
     const Segments& local = reducer.params.segments;
     const auto input = reducer.input();
     State* states = states_ + task * local.groups * packs.count;
     int64_t* counts = counts_ == nullptr ? nullptr : counts_ + task * local.groups;
-    std::fill_n(states, local.groups * packs.count, Reducer::identity());
+    const int64_t first = local.groups * share / shares_;
+    const int64_t owned = local.groups * (share + 1) / shares_ - first;
+    std::fill_n(states + first * packs.count, owned * packs.count, Reducer::identity());
     if (counts != nullptr) {
-      std::fill_n(counts, local.groups, 0);
+      std::fill_n(counts + first, owned, 0);
     }
 
-    const int64_t share = kernel::ceil_div(local.rows, parts_);
+    const int64_t part_rows = kernel::ceil_div(local.rows, parts_);
     const int64_t slice = task / parts_;
-    const int64_t begin = task % parts_ * share;
-    const int64_t end = std::min(begin + share, local.rows);
+    const int64_t begin = task % parts_ * part_rows;
+    const int64_t end = std::min(begin + part_rows, local.rows);
     // The loop is so short that each test left inside it shows.
     kernel::visit_integer(local.index.is_int64, [&](auto key) {
       const auto* keys = static_cast<const decltype(key)*>(local.index.data);
       for (int64_t row = begin; row < end && local.check_group(row, keys[row], faults_); ++row) {
-        const auto soon = static_cast<uint64_t>(keys[std::min(row + kRowsAhead, end - 1)]);
-        kernel::prefetch(states + std::min<uint64_t>(soon, local.groups) * packs.count);
         const int64_t group = keys[row];
-        const int64_t offset = local.row_offset(slice, row);
-        for (int64_t pack = 0; pack < packs.count; ++pack) {
-          reducer.add(states[group * packs.count + pack], input.load(offset + packs.column(pack)),
-                      static_cast<uint32_t>(row));
+        if (packs.count > 1 && !kernel::in_range(group - first, owned)) {
+          continue;
         }
+        const auto soon = static_cast<uint64_t>(keys[std::min(row + kRowsAhead, end - 1)]);
+        kernel::prefetch(states + (first + std::min<uint64_t>(soon - first, owned)) * packs.count);
+        const int64_t offset = local.row_offset(slice, row);
+        packs.for_each([&](int64_t pack, int64_t column) {
+          reducer.add(states[group * packs.count + pack], input.load(offset + column),
+                      static_cast<uint32_t>(row));
+        });
         if (counts != nullptr) {
           ++counts[group];
         }
@@ -111,6 +126,7 @@ class IndexedReduction {
   kernel::FaultSink faults_;
   Packs<W> packs_;
   int64_t parts_;
+  int64_t shares_;
   State* states_;
   int64_t* counts_;
 };

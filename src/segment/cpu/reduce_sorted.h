@@ -3,10 +3,12 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <type_traits>
 
 #include "core/kernel/context.h"
+#include "segment/cpu/edge_rows.h"
 #include "segment/cpu/rows.h"
 #include "segment/cpu/tiles.h"
 
@@ -23,14 +25,13 @@ class SortedReduction {
         tails_(heads_ + tiling_.tasks() * stride_) {}
 
   void run() const {
-    run_tasks<W, T>(tiling_.tasks(), tiling_.elements_per_task(), [this](int64_t task) {
+    run_tasks<W>(tiling_.tasks(), tiling_.elements_per_task(), [this](int64_t task) {
       specialize(reducer_, tiling_.task(task).packs,
                  [&](const Reducer& reducer, const Packs<W>& packs) {
                    reduce_tile(reducer, task, packs);
                  });
     });
-    run_tasks<W, T>(tiling_.tasks(), stride_ * W::kLanes,
-                    [this](int64_t task) { finish_head(task); });
+    run_tasks<W>(tiling_.tasks(), stride_ * W::kLanes, [this](int64_t task) { finish_head(task); });
   }
 
  private:
@@ -44,24 +45,24 @@ class SortedReduction {
     const Tile tile = tiling_.tile(tiling_.task(task).tile);
     const Rows rows(reducer, slice, packs);
 
-    int64_t row = tile.first_row;
-    for (int64_t slot = tile.first_slot; slot <= tile.last_slot; ++slot) {
-      const int64_t begin = row;
-      const int64_t end = slot < tile.last_slot ? segments.indptr[slot] : tile.end_row;
-      row = end;
-      if (!segments.slot_is_group(slot)) {
-        continue;
+    // The group that closes first, the whole ones, and the one that is still open.
+    const std::array slots{tile.first_slot, std::min(tile.first_slot + 1, tile.last_slot),
+                           tile.last_slot, tile.last_slot + 1};
+    const std::array<State*, 3> parts{heads_ + task * stride_, nullptr, tails_ + task * stride_};
+#pragma GCC unroll 1
+    for (size_t i = 0; i < parts.size(); ++i) {
+      const int64_t first = std::max<int64_t>(slots[i] - 1, 0);
+      const int64_t end = std::min(slots[i + 1] - 1, segments.groups);
+      if (first < end) {
+        rows.reduce({first, end, std::max(segments.indptr[first], tile.first_row), tile.end_row},
+                    [&, to = parts[i]](const Group& group, int64_t pack, const State& state) {
+                      if (to == nullptr) {
+                        reducer.finish(state, group);
+                      } else {
+                        to[pack] = state;
+                      }
+                    });
       }
-      const bool is_whole = slot != tile.first_slot && slot != tile.last_slot;
-      State* parts = (slot == tile.last_slot ? tails_ : heads_) + task * stride_;
-      const int64_t offset = segments.group_offset(slice, slot - 1);
-      rows.reduce(slot - 1, begin, end, [&](int64_t pack, const State& state) {
-        if (is_whole) {
-          reducer.finish(state, {slot - 1, offset + packs.column(pack), end - begin});
-        } else {
-          parts[pack] = state;
-        }
-      });
     }
   }
 

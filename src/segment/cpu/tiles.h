@@ -6,9 +6,9 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <type_traits>
 
-#include "core/kernel/cpu/parallel.h"
-#include "core/kernel/cpu/simd.h"
+#include "core/kernel/cpu/avx2.h"
 #include "segment/segments.h"
 
 namespace offgrid::segment::cpu {
@@ -17,8 +17,12 @@ constexpr int kMaxPacks = 64;                // a task's states stay in the L1 c
 constexpr int64_t kGrainElements = 1 << 15;  // less is not worth waking a thread
 constexpr int64_t kCacheLine = 64;
 
-template <class W, class T>
-constexpr bool kNeedsAvx2 = W::kLanes * sizeof(kernel::Comparable<T>) == 32;
+using kernel::cpu::kNeedsAvx2;
+
+// The lane policy of a functor that takes all of a row at once.
+struct WholeRow {
+  static constexpr int64_t kLanes = kMaxWidth;
+};
 
 // Calls visitor(W{}) with the widest lane policy that the processor and `width` allow.
 template <class T, bool kVectorizes, class Visitor>
@@ -26,10 +30,17 @@ void visit_lanes(int64_t width, const Visitor& visitor) {
   constexpr int kNarrow = 16 / sizeof(kernel::Comparable<T>);
   if constexpr (kVectorizes) {
     if (width >= 2 * kNarrow && kernel::cpu::use_avx2()) {
-      visitor(kernel::cpu::Simd<2 * kNarrow>{});
+      visitor(kernel::cpu::Avx2<2 * kNarrow>{});
       return;
     }
-    if (width >= kNarrow) {
+    // Without F16C, each conversion of a half takes a dozen instructions. The few processors that
+    // lack it take single lanes.
+    if constexpr (std::is_same_v<T, kernel::Half>) {
+      if (kernel::cpu::use_avx2()) {
+        width >= kNarrow ? visitor(kernel::cpu::Avx2<kNarrow>{}) : visitor(kernel::cpu::Avx2<1>{});
+        return;
+      }
+    } else if (width >= kNarrow) {
       visitor(kernel::cpu::Simd<kNarrow>{});
       return;
     }
@@ -38,7 +49,7 @@ void visit_lanes(int64_t width, const Visitor& visitor) {
 }
 
 // Runs body(task) for every task, compiled for the instruction set that W needs.
-template <class W, class T, class Body>
+template <class W, class Body>
 void run_tasks(int64_t tasks, int64_t elements_per_task, const Body& body) {
   const int64_t grain = kernel::ceil_div(kGrainElements, std::max<int64_t>(elements_per_task, 1));
   kernel::cpu::balanced_for(tasks, grain, [&](int64_t begin, int64_t end) {
@@ -47,7 +58,7 @@ void run_tasks(int64_t tasks, int64_t elements_per_task, const Body& body) {
         body(task);
       }
     };
-    if constexpr (kNeedsAvx2<W, T>) {
+    if constexpr (kNeedsAvx2<W>) {
       kernel::cpu::with_avx2(loop);
     } else {
       kernel::cpu::with_baseline(loop);
@@ -64,13 +75,15 @@ struct Packs {
   int64_t count;
 
   static int64_t in_row(int64_t width) { return kernel::ceil_div<int64_t>(width, W::kLanes); }
-  static Packs whole_row(int64_t width) { return {0, width - W::kLanes, in_row(width)}; }
+  static Packs whole_row(int64_t width) { return {0, last_of(width), in_row(width)}; }
 
-  // The last two packs may overlap, so they stay in one block.
-  static int64_t blocks(int64_t width) { return (in_row(width) - 2) / kStride + 1; }
+  // The last block takes the rest, since the last two packs may overlap.
+  static int64_t blocks(int64_t width) {
+    return std::max<int64_t>((in_row(width) - 1) / kStride, 1);
+  }
   static Packs block(int64_t width, int64_t block) {
     const int64_t first = block * kStride;
-    return {first * W::kLanes, width - W::kLanes,
+    return {first * W::kLanes, last_of(width),
             block + 1 < blocks(width) ? kStride : in_row(width) - first};
   }
 
@@ -78,8 +91,19 @@ struct Packs {
     return std::min(first_column + pack * W::kLanes, last_column);
   }
 
+  // Calls body(pack, column) for each, with no test for the last one inside the loop.
+  template <class Body>
+  void for_each(const Body& body) const {
+    for (int64_t pack = 0; pack < count - 1; ++pack) {
+      body(pack, first_column + pack * W::kLanes);
+    }
+    body(count - 1, column(count - 1));
+  }
+
  private:
   static constexpr int64_t kStride = kMaxPacks / 2;
+
+  static int64_t last_of(int64_t width) { return std::max<int64_t>(width - W::kLanes, 0); }
 };
 
 // Calls body(functor, packs), inlined twice. Rows of a single pack in their own order get a copy
@@ -87,7 +111,10 @@ struct Packs {
 // value, since a local one cannot alias what it writes.
 template <class W, class Functor, class Body>
 void specialize(const Functor& functor, const Packs<W>& packs, const Body& body) {
-  if (functor.params.segments.width == W::kLanes && functor.params.segments.order == nullptr) {
+  if constexpr (std::is_same_v<W, WholeRow>) {
+    body(Functor(functor), Packs<W>{0, 0, 1});
+  } else if (functor.params.segments.width == W::kLanes &&
+             functor.params.segments.order == nullptr) {
     Functor known = functor;
     known.params.segments.width = W::kLanes;
     known.params.segments.order = nullptr;
@@ -105,6 +132,25 @@ struct Tile {
   int64_t end_row;
 };
 
+// Consecutive groups, of which only the rows [first_row, end_row) count.
+struct GroupSpan {
+  int64_t first_group;
+  int64_t end_group;
+  int64_t first_row;
+  int64_t end_row;
+
+  // Calls body(group, begin, end) with each group's rows.
+  template <class Body>
+  void for_each(const Segments& segments, const Body& body) const {
+    int64_t begin = first_row;
+    for (int64_t group = first_group; group < end_group; ++group) {
+      const int64_t end = std::min(segments.indptr[group + 1], end_row);
+      body(group, begin, end);
+      begin = end;
+    }
+  }
+};
+
 template <class W>
 class Tiling {
  public:
@@ -117,7 +163,8 @@ class Tiling {
   explicit Tiling(const Segments& segments)
       : segments_(segments),
         blocks_(Packs<W>::blocks(segments.width)),
-        tile_items_(std::clamp<int64_t>(kTileElements / segments.width, 256, 4096)),
+        tile_items_(std::clamp<int64_t>(
+            std::max(kTileElements / segments.width, segments.items() / kEnoughTiles), 256, 4096)),
         tiles_(kernel::ceil_div(segments.items(), tile_items_)) {}
 
   [[nodiscard]] int64_t tasks() const { return segments_.slices * blocks_ * tiles_; }
@@ -146,6 +193,7 @@ class Tiling {
 
  private:
   static constexpr int64_t kTileElements = 1 << 16;
+  static constexpr int64_t kEnoughTiles = 256;
   static constexpr int64_t kRowElements = 8;  // that take as long as finding a row does
 
   // The number of offsets among the first `item` items.
@@ -173,23 +221,34 @@ class Tiling {
 inline bool check_indptr(const Segments& segments, const kernel::FaultSink& faults) {
   std::atomic<bool> valid{true};
   kernel::cpu::parallel_for(segments.groups + 1, kGrainElements, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) {
-      if (!segments.check_offset(i, segments.indptr[i], faults)) {
+    const auto fails = [&](int64_t i) {
+      return !segments.check_offset(i, segments.indptr[i], faults);
+    };
+    // Sorted offsets between two good ones are good.
+    bool is_sorted = false;
+    kernel::visit_integer(segments.indptr.is_int64, [&](auto offset) {
+      const auto* offsets = static_cast<const decltype(offset)*>(segments.indptr.data);
+      is_sorted = std::is_sorted(offsets + begin, offsets + end);
+    });
+    if (is_sorted && kernel::in_range(segments.indptr[end - 1], segments.rows + 1)) {
+      if (fails(begin) || fails(end - 1)) {
         valid = false;
-        return;
       }
+      return;
     }
+    for (int64_t i = begin; i < end && !fails(i); ++i) {
+    }
+    valid = false;
   });
   return valid;
 }
 
 // The offset of a row that is needed soon, to prefetch. The hardware cannot guess rows that are
 // reached through `order`, and stops following the others at each page.
-template <class T>
 class Lookahead {
  public:
-  explicit Lookahead(const Segments& segments)
-      : rows_(std::clamp<int64_t>(kBytes / (segments.width * sizeof(T)), 4,
+  Lookahead(const Segments& segments, int64_t element_bytes)
+      : rows_(std::clamp<int64_t>(kBytes / (segments.width * element_bytes), 4,
                                   segments.order != nullptr ? 24 : kBytes)) {}
 
   [[nodiscard]] int64_t offset(const Segments& segments, int64_t slice, int64_t row) const {

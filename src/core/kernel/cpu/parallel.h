@@ -4,6 +4,12 @@
 #include <cstdint>
 #include <functional>
 
+#ifdef __x86_64__
+#define OFFGRID_AVX2 [[gnu::target("avx2,fma,f16c")]]
+#else
+#define OFFGRID_AVX2
+#endif
+
 namespace offgrid::kernel::cpu {
 
 // Calls body(begin, end) on disjoint parts of [0, count), of `grain` or more items each, on
@@ -15,7 +21,7 @@ void balanced_for(int64_t count, int64_t grain, const std::function<void(int64_t
 
 int thread_count();
 
-// Whether the processor has AVX2 and FMA, and portable kernels are not being forced.
+// Whether the processor has AVX2, FMA and F16C, and portable kernels are not being forced.
 bool use_avx2();
 
 // The two wrappers inline all that `body` calls, so one source serves both instruction sets and no
@@ -26,10 +32,7 @@ template <class Body>
 }
 
 template <class Body>
-#ifdef __x86_64__
-[[gnu::target("avx2,fma")]]
-#endif
-[[gnu::flatten, gnu::noinline]] void with_avx2(const Body& body) {
+OFFGRID_AVX2 [[gnu::flatten, gnu::noinline]] void with_avx2(const Body& body) {
   body();
 }
 

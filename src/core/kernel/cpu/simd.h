@@ -156,6 +156,8 @@ struct Simd {
   static P exp_nonpositive(P x) {
     if constexpr (kCount > 1 && std::is_same_v<P, Floats>) {
       return exp_floats(x);
+    } else if constexpr (kCount > 2) {
+      return exp_doubles(x);
     } else {
       return each(x, [](auto lane) { return std::exp(lane); });
     }
@@ -219,6 +221,25 @@ struct Simd {
     series = series * r + 1.0F;
     const Floats power = as_floats((as_words(shifted) + 127U) << 23U);
     return select(x < -87.3F, Floats{}, series * power);
+  }
+
+  // The same to r^13.
+  static Pack<double> exp_doubles(Pack<double> x) {
+    using Doubles = Pack<double>;
+    constexpr double kRounder = 0x1.8p52;
+    const Doubles shifted = x * std::numbers::log2e + kRounder;
+    const Doubles n = shifted - kRounder;
+    const Doubles r = (x - n * 0x1.62e42feep-1) - n * 0x1.a39ef35793c76p-33;
+    double coefficient = 1.0 / 6227020800;
+    Doubles series = Doubles{} + coefficient;
+#pragma GCC unroll 13
+    for (int order = 13; order > 0; --order) {
+      coefficient = order > 2 ? coefficient * order : 1;
+      series = series * r + coefficient;
+    }
+    const auto power =
+        __builtin_bit_cast(Doubles, (__builtin_bit_cast(Pack<uint64_t>, shifted) + 1023U) << 52U);
+    return select(x < -708.39, Doubles{}, series * power);
   }
 };
 
