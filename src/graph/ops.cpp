@@ -31,6 +31,16 @@ Tensor per_head(std::string_view op, std::string_view name, const OptionalTensor
              : Tensor();
 }
 
+// [E], or [E, H] for an x of [M, H, ..]; undefined if there are none.
+Tensor edge_weights(std::string_view op, const Tensor& weight, const Tensor& x,
+                    const GraphPlan& plan) {
+  const bool has_heads = x.dim() > 1 && weight.dim() == 2;
+  return per_head(op, "weight", weight,
+                  core::SizesRef({plan.adjacency().edges(), x.sym_size(has_heads ? 1 : 0)})
+                      .slice(0, has_heads ? 2 : 1),
+                  "[E], or [E, H] for an x of [M, H, ..]", x);
+}
+
 // `x` as the primitives take it, with its plan and the result's sizes.
 struct Gathering {
   Gathering(std::string_view op, const Tensor& x, const Edges& edges, const Tensor& weight,
@@ -49,15 +59,6 @@ struct Gathering {
     return x.sym_size(0);
   }
 
-  // [E, H], or undefined.
-  [[nodiscard]] Tensor weights(std::string_view op, const Tensor& weight) const {
-    const Tensor wide = per_head(
-        op, "weight", weight,
-        core::SizesRef({plan.adjacency().edges(), rows.sym_size(1)}).slice(0, has_heads ? 2 : 1),
-        "[E], or [E, H] for an x of [M, H, ..]", rows);
-    return wide.defined() && !has_heads ? wide.unsqueeze(1) : wide;
-  }
-
   GraphPlan plan;
   bool has_heads;
   Tensor rows;
@@ -69,8 +70,9 @@ std::tuple<Tensor, Tensor> gather(std::string_view op, const Tensor& x, const Ed
                                   const OptionalTensor& weight, std::string_view reduce,
                                   const core::OptionalSize& num_targets) {
   const Gathering gathering(op, x, edges, weight.value_or(Tensor()), num_targets);
-  const Tensor weights = gathering.weights(op, weight.value_or(Tensor()));
   const auto& [plan, has_heads, rows, sizes] = gathering;
+  const Tensor given = edge_weights(op, weight.value_or(Tensor()), x, plan);
+  const Tensor weights = given.defined() && !has_heads ? given.unsqueeze(1) : given;
   if (reduce == "min" || reduce == "max") {
     const auto [values, winners] =
         graph::gather_extreme(op, rows, weights, plan.adjacency(), reduce == "min");
@@ -194,10 +196,10 @@ WeightedGraph::WeightedGraph(GraphPlan plan, const Tensor& weight) : plan_(std::
 
 Tensor gather_reduce(const Tensor& x, const WeightedGraph& graph) {
   constexpr std::string_view kOp = "gather_reduce";
-  const Gathering gathering(kOp, x, graph.plan_, graph.by_target_, std::nullopt);
-  return graph::gather_sorted_sum(kOp, gathering.rows, gathering.weights(kOp, graph.by_target_),
-                                  gathering.weights(kOp, graph.by_source_), graph.plan_.adjacency())
-      .view_symint(gathering.sizes);
+  const GraphPlan plan =
+      Edges(graph.plan_).plan(kOp, Gathering::checked_rows(kOp, x), std::nullopt);
+  return graph::gather_sorted_sum(kOp, x, edge_weights(kOp, graph.by_target_, x, plan),
+                                  edge_weights(kOp, graph.by_source_, x, plan), plan.adjacency());
 }
 
 std::tuple<Tensor, Tensor> gather_min(const Tensor& x, const Edges& edges,

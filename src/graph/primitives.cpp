@@ -2,8 +2,10 @@
 #include "graph/primitives.h"
 
 #include <ATen/ATen.h>
+#include <c10/util/accumulate.h>
 
 #include "core/checks.h"
+#include "core/faults.h"
 #include "core/launch.h"
 #include "core/op.h"
 #include "core/precision.h"
@@ -118,21 +120,39 @@ struct Sum : core::Function<Sum> {
   }
 };
 
+// Autograd would spend longer on a view than a small graph's sum takes, so these lie below it.
+Tensor sorted_sum(std::string_view op, const Tensor& x, const Tensor& weight,
+                  const Adjacency& graph) {
+  core::keep_for_current_stream(weight);
+  const bool has_heads = weight.dim() == 2;
+  const Tensor rows =
+      x.reshape_symint({x.sym_size(0), has_heads ? x.sym_size(1) : SymInt(1),
+                        c10::multiply_integers(x.sym_sizes().slice(has_heads ? 2 : 1))});
+  core::Sizes sizes(x.sym_sizes());
+  sizes[0] = graph.targets();
+  return at::_unsafe_view_symint(
+      core::call<launch_sum>(rows, has_heads ? weight : weight.unsqueeze(1), graph.pack(), false,
+                             OptionalTensor(), op),
+      sizes);
+}
+
 // The graph has no orders, so an edge's number is its place on whichever side is read.
 struct SortedSum : core::Function<SortedSum> {
   static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& by_target,
                         const Tensor& by_source, const Adjacency& graph, std::string_view op) {
-    const Call call{.graph = Adjacency::unpack(op, graph.pack(), x)};
-    SavedCall::put(context, call);
+    SavedCall::put(context, {.graph = graph});
     context->save_for_backward({by_target, by_source});
-    core::keep_for_current_stream(by_target);
-    return call.sum(x, by_target, false);
+    return sorted_sum(op, x, by_target, graph);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     const Call& call = SavedCall::get(context);
     const variable_list saved = context->get_saved_variables();
-    return {apply(grads[0], saved[1], saved[0], call.graph.reversed(), call.op()), {}, {}, {}, {}};
+    return {gather_sorted_sum(call.op(), grads[0], saved[1], saved[0], call.graph.reversed()),
+            {},
+            {},
+            {},
+            {}};
   }
 };
 
@@ -280,7 +300,9 @@ Tensor gather_sorted_sum(std::string_view op, const Tensor& x, const Tensor& by_
                          const Tensor& by_source, Adjacency graph) {
   graph.by_target.edges.order.reset();
   graph.by_source.edges.order.reset();
-  return SortedSum::apply(x, by_target, by_source, graph, op);
+  graph.by_target.edges.op = graph.by_source.edges.op = core::lasting_name(op);
+  return core::is_tracked(x) ? SortedSum::apply(x, by_target, by_source, graph, op)
+                             : sorted_sum(op, x, by_target, graph);
 }
 
 std::tuple<Tensor, Tensor> gather_extreme(std::string_view op, const Tensor& x,

@@ -17,7 +17,8 @@ at::Tensor spmm(std::string_view op, const at::Tensor& x, const at::Tensor& weig
 at::Tensor sddmm(std::string_view op, const at::Tensor& sources, const at::Tensor& targets,
                  const Adjacency& graph);
 
-// With constant weights, which are already in the order of each of the graph's two sides.
+// With constant weights, which are already in the order of each of the graph's two sides. They are
+// [E] for an `x` of [M, ..], or [E, H] for one of [M, H, ..], in the dtype of its sums.
 at::Tensor gather_sorted_sum(std::string_view op, const at::Tensor& x, const at::Tensor& by_target,
                              const at::Tensor& by_source, Adjacency graph);
 
