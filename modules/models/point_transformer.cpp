@@ -79,8 +79,10 @@ Tensor run_block(const Module& block, const Level& level, Tensor x, const Tensor
   const auto linear = [&](const char* name, const Tensor& in) {
     return module_at<Linear>(block, name).forward(in);
   };
+  // CUDA's autocast widens this input, but the CPU's would add up gradients in 16 bits.
   const auto norm = [&](const char* name, const Tensor& in) {
-    return module_at<LayerNorm>(block, name).forward(in);
+    auto& layer = module_at<LayerNorm>(block, name);
+    return layer.forward(in.is_cpu() ? in.to(layer.weight.scalar_type()) : in);
   };
   const auto add = [&](const Tensor& update) {
     x = drop_rate > 0

@@ -45,12 +45,22 @@ struct AddNorm : core::Function<AddNorm> {
   }
 };
 
+// On the CPU, libtorch adds up the gradients of the weight and bias in the rows' dtype. In 16 bits,
+// that loses much of a sum over thousands of rows.
+Tensor plain_layer_norm(const Tensor& z, const ops::NormedMlp& mlp) {
+  const auto wide = [](const Tensor& tensor) {
+    return tensor.is_cpu() ? tensor.to(core::sum_dtype(tensor.scalar_type())) : tensor;
+  };
+  const Tensor y = at::layer_norm_symint(wide(z), {z.sym_size(1)}, wide(mlp.norm_weight),
+                                         wide(mlp.norm_bias), mlp.eps);
+  return z.is_cpu() ? y.to(z.scalar_type()) : y;
+}
+
 Tensor normed(const MlpCall& call, const Tensor& z) {
   const ops::NormedMlp& mlp = call.mlp;
   const Tensor residual = mlp.adds_input ? call.x : Tensor();
   if (!suits_fused_kernels({z, mlp.norm_weight, mlp.norm_bias}) || z.size(1) % kPackLanes != 0) {
-    const Tensor y =
-        at::layer_norm_symint(z, {z.sym_size(1)}, mlp.norm_weight, mlp.norm_bias, mlp.eps);
+    const Tensor y = plain_layer_norm(z, mlp);
     return residual.defined() ? y + residual : y;
   }
   const at::ScalarType dtype =
