@@ -21,13 +21,14 @@ struct Recipe {
   std::optional<double> max_gradient_norm;
 };
 
-// A network with many weights learns few structures by heart, and does worse on others.
-Recipe usual_recipe(const ForceData& data, bool is_generated) {
+// A network with many weights learns few structures by heart, and does worse on others. But
+// the strong decay that prevents this would wear away pretrained weights.
+Recipe usual_recipe(const ForceData& data, bool is_generated, bool is_tuning) {
   constexpr int64_t kManyStructures = 500;
   if (is_generated || data.train.size() >= kManyStructures) {
     return {128, is_generated ? 10 : 300, 0.001, 0.01};
   }
-  return {64, 150, 0.003, 0.6, true, 1};
+  return {64, 150, is_tuning ? 0.0003 : 0.003, is_tuning ? 0.01 : 0.6, true, 1};
 }
 
 cxxopts::Options declare_options() {
@@ -43,9 +44,12 @@ cxxopts::Options declare_options() {
         text(), "N"},
        {"batch-size", "Structures in a step (default: 10, or fewer to stay near 250 atoms)", text(),
         "N"},
-       {"lr", "AdamW's highest learning rate (default: 0.001; under 500 structures 0.003)", text(),
-        "X"},
-       {"weight-decay", "AdamW's (default: 0.01; under 500 structures 0.6)", text(), "X"},
+       {"lr",
+        "AdamW's highest learning rate (default: 0.001; under 500 structures 0.003, or 0.0003 with "
+        "--weights)",
+        text(), "X"},
+       {"weight-decay", "AdamW's (default: 0.01; 0.6 under 500 structures without --weights)",
+        text(), "X"},
        {"hidden", "Channels (default: 128; under 500 structures 64)", text(), "N"},
        {"layers", "Interactions (default: 3)", text(), "N"},
        {"basis", "Radial functions (default: 20, or 50 with schnet)", text(), "N"},
@@ -139,7 +143,7 @@ int run(const cxxopts::ParseResult& arguments) {
       Network::cutoff_for(config, folder.has_value() ? kUsualCutoff : kArgonCutoff);
   const ForceData data =
       folder.has_value() ? read_data(config, *folder, cutoff) : generate_data(trainer);
-  const Recipe usual = usual_recipe(data, !folder.has_value());
+  const Recipe usual = usual_recipe(data, !folder.has_value(), config.is_tuning());
   Network network(config, {cutoff, usual.hidden, usual.shared_interactions}, trainer.device());
   constexpr int64_t kUsualAtoms = 250;
   const int64_t usual_batch =
