@@ -24,8 +24,10 @@ ProgressBar::~ProgressBar() { std::cerr << (is_open_ ? "\n" : ""); }
 
 bool ProgressBar::is_due(int64_t done) const {
   constexpr int64_t kPipeLines = 4;
-  return is_terminal_ ? done == total_ || Clock::now() - shown_ > std::chrono::milliseconds(100)
-                      : kPipeLines * done / total_ > kPipeLines * (done - 1) / total_;
+  const auto silence = Clock::now() - shown_;
+  return is_terminal_ ? done == total_ || silence > std::chrono::milliseconds(100)
+                      : kPipeLines * done / total_ > kPipeLines * (done - 1) / total_ ||
+                            silence > std::chrono::seconds(30);
 }
 
 void ProgressBar::show(int64_t done, const std::string& status) {

@@ -7,7 +7,8 @@
 
 namespace offgrid::examples {
 
-// On a terminal, one line that is redrawn. In a pipe, a plain line for every quarter of the work.
+// On a terminal, one line that is redrawn. In a pipe, a plain line for every quarter of the work,
+// and after 30 s of silence.
 class ProgressBar {
  public:
   // `later` steps, of other bars, count towards the time left.
