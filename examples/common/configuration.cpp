@@ -43,8 +43,11 @@ std::string spelt(const std::string& option, const Json& value) {
 Configuration::Configuration(const cxxopts::ParseResult& arguments, std::optional<SavedRun> saved)
     : arguments_(&arguments), saved_(std::move(saved)) {
   if (saved_.has_value()) {
-    record_.run["started_from"] =
+    const Json origin =
         resumes() ? saved_->record.run.value("started_from", Json()) : Json(saved_->fingerprint());
+    if (!origin.is_null()) {
+      record_.run["started_from"] = origin;
+    }
   }
 }
 
@@ -212,7 +215,7 @@ void Configuration::check_started_from(const SavedRun& weights) {
   if (saved_value(Part::kData, "fingerprint") == nullptr) {
     record_.run["started_from"] = weights.fingerprint();  // A checkpoint of offgrid 0.1 cannot say.
   }
-  TORCH_CHECK(record_.run.at("started_from") == weights.fingerprint(), file(),
+  TORCH_CHECK(record_.run.value("started_from", Json()) == weights.fingerprint(), file(),
               ": is of a run that did not start from --weights ", weights.file,
               ". Leave out --weights to go on with that run, or --resume to start a new one");
 }

@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "offgrid/io/npy.h"
+#include "offgrid/io/point_cloud.h"
 
 #include "examples/trainer_test.h"
 
@@ -31,6 +32,23 @@ class LoopTest : public TrainerTest {
       return fs::last_write_time(folder.path() / out / "checkpoint.safetensors", absent);
     };
     return eventually([&, before = written()] { return written() != before; });
+  }
+
+  // It saves after every step, so that many kills land in a write.
+  void expect_same_after_kills(const std::string& options, int kills) const {
+    succeed(options + "--out whole");
+    std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed): tests repeat
+    const std::string killed = options + "--out killed --resume";
+    for (int kill = 0; kill < kills; ++kill) {
+      Process trainer(folder.path(), "part", command(killed + " --checkpoint-every 1e-9"));
+      ASSERT_TRUE(saves("killed")) << trainer.errors();
+      std::this_thread::sleep_for(std::chrono::microseconds(random() % 30'000));
+      trainer.send(SIGKILL);
+      ASSERT_EQ(trainer.wait(), 128 + SIGKILL) << trainer.errors();
+    }
+    succeed(killed);
+    EXPECT_TRUE(said("resuming from"));
+    EXPECT_TRUE(text_of("killed/model.safetensors") == text_of("whole/model.safetensors"));
   }
 };
 
@@ -64,20 +82,8 @@ TEST_P(Resume, AfterEachSignalGivesTheSameBits) {
   EXPECT_EQ(std::ranges::count(text_of("rest/metrics.csv"), '\n'), 9);
 }
 
-// It saves after every step, so that many kills land in a write.
 TEST_P(Resume, AfterTwentyKillsGivesTheSameBits) {
-  ASSERT_EQ(run(options + "--out whole"), 0) << text_of("run.err");
-  std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed): tests repeat
-  const std::string killed = options + "--out killed --resume";
-  for (int kill = 0; kill < 20; ++kill) {
-    Process trainer(folder.path(), "part", command(killed + " --checkpoint-every 1e-9"));
-    ASSERT_TRUE(saves("killed")) << trainer.errors();
-    std::this_thread::sleep_for(std::chrono::microseconds(random() % 30'000));
-    trainer.send(SIGKILL);
-    ASSERT_EQ(trainer.wait(), 128 + SIGKILL) << trainer.errors();
-  }
-  ASSERT_EQ(run(killed), 0) << text_of("run.err");
-  expect_same_model("killed", "whole", 0);
+  expect_same_after_kills(options, 20);
   EXPECT_EQ(std::distance(fs::directory_iterator(folder.path() / "killed"), {}), 4);
 }
 
@@ -110,6 +116,54 @@ TEST_P(Resume, KeepsWhatItCannotUseAndSaysWhy) {
 
 OFFGRID_ON_EACH_DEVICE(Resume);
 
+struct KilledMolecules : LoopTest {
+  KilledMolecules() : LoopTest("train_molecules") {}
+};
+
+TEST_P(KilledMolecules, ResumeToTheSameFile) {
+  expect_same_after_kills("--deterministic --hidden 8 --layers 1 --batch-size 20 --epochs 2 ", 2);
+}
+
+OFFGRID_ON_EACH_DEVICE(KilledMolecules);
+
+struct KilledPoints : LoopTest {
+  KilledPoints() : LoopTest("train_points") {}
+};
+
+// Its crops and their augmentation are random.
+TEST_P(KilledPoints, ResumeToTheSameFile) {
+  at::manual_seed(0);
+  for (const char* part : {"train", "test"}) {
+    fs::create_directories(folder.path() / "data" / part);
+    const Tensor xyz = at::rand({300, 3}) * at::tensor({60.0F, 4.0F, 4.0F});
+    io::write_ply(folder.path() / "data" / part / "a.ply", xyz, std::nullopt,
+                  xyz.select(1, 2).gt(2).to(at::kInt));
+  }
+  expect_same_after_kills(
+      "--deterministic --task segment --data data --voxel-size 1 --epochs 3 --samples 8 "
+      "--batch-size 2 --votes 1 ",
+      2);
+}
+
+OFFGRID_ON_EACH_DEVICE(KilledPoints);
+
+struct KilledSphere : LoopTest {
+  KilledSphere() : LoopTest("train_sphere") {}
+};
+
+// An ensemble draws noise in each step.
+TEST_P(KilledSphere, ResumeToTheSameFile) {
+  at::manual_seed(0);
+  io::write_npy(folder.path() / "fields.npy", at::randn({40, 1, 12, 24}).cumsum(0));
+  expect_same_after_kills(
+      "--deterministic --data fields.npy --model fcn3 --layers 2 --width 4 --ensemble 2 --rollout "
+      "2 "
+      "--lead 1 --epochs 4 ",
+      2);
+}
+
+OFFGRID_ON_EACH_DEVICE(KilledSphere);
+
 class CapturedResume : public LoopTest {
  protected:
   CapturedResume() : LoopTest("train_text") {}
@@ -125,6 +179,13 @@ TEST_P(CapturedResume, GivesTheSameBits) {
   ASSERT_EQ(trainer.wait(), 128 + SIGTERM) << trainer.errors();
   ASSERT_EQ(run(options + "--out parts --resume"), 0) << text_of("run.err");
   expect_same_model("parts", "whole", 0);
+}
+
+TEST_P(CapturedResume, AfterKillsGivesTheSameFile) {
+  expect_same_after_kills(
+      "--deterministic --task causal --attention nsa --length 200 --window 30 --hidden 32 "
+      "--layers 1 --epochs 1 --batch-size 8 ",
+      2);
 }
 
 OFFGRID_ON_EACH_DEVICE(CapturedResume);
