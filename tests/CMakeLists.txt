@@ -1,8 +1,6 @@
 offgrid_example(offgrid_tests
-  large_test.cpp
   op_table_test.cpp
   reference_test.cpp
-  stress_test.cpp
   attention/fused_test.cpp
   attention/plain.cpp
   attention/reference_ops.cpp
@@ -80,6 +78,10 @@ offgrid_example(offgrid_tests
   statistics/networks.cpp
   statistics/shared_test.cpp
   statistics/trainers_test.cpp
+  stress/large_test.cpp
+  stress/memory_test.cpp
+  stress/problems.cpp
+  stress/random_test.cpp
   support/gradcheck.cpp
   support/gradcheck_test.cpp
   support/kernels_run.cpp

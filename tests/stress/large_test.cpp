@@ -1,9 +1,10 @@
-// Tensors of more than 2^31 elements. These need OFFGRID_LARGE=1 and a GPU with 40 GB.
+// Tensors of more than 2^31 elements. These need OFFGRID_LARGE=1 and a GPU with 80 GB.
+#include <c10/util/accumulate.h>
 #include <torch/csrc/autograd/autograd.h>
 
 #include "offgrid/offgrid.h"
 
-#include "support/testing.h"
+#include "stress/problems.h"
 
 namespace offgrid::test {
 namespace {
@@ -166,6 +167,45 @@ TEST_F(Large, AttentionOverManyHeads) {
   EXPECT_TRUE(close(y[-1][-1], attend(alone)[0][0], 0.01, 0.01));
   EXPECT_TRUE(close(gradient(y, x)[-1][-1], gradient(attend(alone), alone)[0][0], 0.02, 0.02));
 }
+
+// One sample passes the limit by itself. The last queries see only the last keys.
+TEST_F(Large, AttentionInAWindowOfOneLongSequence) {
+  constexpr int64_t kWindow = 300;
+  const Problem window{.samples = {{32, 560'000, 128}}, .run = [](const Tensors& x) {
+                         return ops::exact_attention(x[0], x[0], x[0],
+                                                     {.causal = true, .window_left = kWindow})
+                             .output.slice(2, -kWindow);
+                       }};
+  const Tensor x = window.inputs(1, of(at::kBFloat16)).front();
+  const Tensors whole = result_and_gradients(window, {x});
+  const Tensors end = result_and_gradients(window, {x.slice(2, -2 * kWindow).contiguous()});
+  EXPECT_TRUE(agree(whole[0], end[0], 0.02));
+  EXPECT_TRUE(agree(whole[1].slice(2, -2 * kWindow), end[1], 0.02));
+}
+
+class LargeProblems : public Large, public testing::WithParamInterface<int> {};
+
+TEST_P(LargeProblems, GiveTheirLastSampleAsIfAlone) {
+  const Problem problem = draw_problem(GetParam(), 0, Sizes::kWide);
+  SCOPED_TRACE(problem.label());
+  const at::TensorOptions options = of(problem.has_16_bits ? at::kBFloat16 : at::kFloat);
+  int64_t most = problem.run(problem.inputs(1, options)).numel();
+  for (const std::vector<int64_t>& shape : problem.samples) {
+    most = std::max(most, c10::multiply_integers(shape));
+  }
+  Tensors inputs = problem.inputs((int64_t{1} << 31) / most + 2, options);
+  const Tensors actual = result_and_gradients(problem, inputs);
+  for (size_t i = 0; i < problem.samples.size(); ++i) {
+    inputs[i] = inputs[i].slice(0, -1).clone();
+  }
+  const Tensors expected = result_and_gradients(problem, inputs);
+  for (size_t i = 0; i <= problem.samples.size(); ++i) {
+    EXPECT_TRUE(agree(actual[i].slice(0, -1), expected[i], problem.has_16_bits ? 0.02 : 3e-5)) << i;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, LargeProblems, testing::Range(0, problem_kinds()),
+                         [](const auto& test) { return problem_name(test.param); });
 
 }  // namespace
 }  // namespace offgrid::test

@@ -9,7 +9,7 @@
 #include "offgrid/offgrid.h"
 #include "offgrid/train/fused_adam.h"
 
-#include "support/testing.h"
+#include "stress/problems.h"
 
 namespace offgrid::test {
 namespace {
@@ -133,8 +133,8 @@ class CudaOutOfMemory : public testing::Test {
   void SetUp() override { require_device(at::kCUDA); }
 };
 
-// Whether a large step fits in `bytes` more than are in use.
-bool fits(const Model& model, double bytes) {
+// Whether a step fits in `bytes` more than are in use.
+bool fits(const std::function<void()>& step, double bytes) {
   namespace allocator = c10::cuda::CUDACachingAllocator;
   allocator::emptyCache();
   size_t unused = 0;
@@ -144,7 +144,7 @@ bool fits(const Model& model, double bytes) {
   allocator::setMemoryFraction((reserved + bytes) / static_cast<double>(total), 0);
   const auto lift = c10::make_scope_exit([] { allocator::setMemoryFraction(1, 0); });
   try {
-    model.forward(4096, at::kCUDA).square().mean().backward();
+    step();
     return true;
   } catch (const c10::OutOfMemoryError&) {
     return false;
@@ -162,13 +162,36 @@ TEST_F(CudaOutOfMemory, LeavesTheNextSmallerCallRight) {
     const Tensors expected = small_step(on(at::kCUDA, make));
     const Model model = on(at::kCUDA, make);
     SCOPED_TRACE(model.module->name());
+    const auto large_step = [&] { model.forward(4096, at::kCUDA).square().mean().backward(); };
     int failures = 0;
-    for (; !fits(model, 2e7 * std::pow(1.15, failures)); ++failures) {
+    for (; !fits(large_step, 2e7 * std::pow(1.15, failures)); ++failures) {
       const Tensors actual = small_step(model);
       EXPECT_TRUE(close(actual[0], expected[0], 1e-4, 1e-4));
       EXPECT_TRUE(close(actual[1], expected[1], 1e-3, 1e-3));
     }
     EXPECT_GT(failures, 3);
+  }
+  synchronize();
+}
+
+// The tables that a plan builds on first use are among the allocations that fail.
+TEST_F(CudaOutOfMemory, LeavesEachProblemRight) {
+  for (int kind = 0; kind < problem_kinds(); ++kind) {
+    SCOPED_TRACE(problem_name(kind));
+    const Problem problem = draw_problem(kind, 1, Sizes::kWide);
+    const auto options = at::device(at::kCUDA).dtype(problem.has_16_bits ? at::kHalf : at::kFloat);
+    const Tensors one = problem.inputs(1, options);
+    const Tensors many = problem.inputs(30'000'000 / one.front().numel(), options);
+    int failures = 0;
+    while (!fits([&] { result_and_gradients(problem, many); }, 1e6 * std::pow(1.3, failures))) {
+      ++failures;
+    }
+    EXPECT_GT(failures, 3);
+    const Tensors actual = result_and_gradients(problem, one);
+    const Tensors expected = result_and_gradients(draw_problem(kind, 1, Sizes::kWide), one);
+    for (size_t i = 0; i < expected.size(); ++i) {
+      EXPECT_TRUE(agree(actual[i], expected[i], 2e-3)) << i;
+    }
   }
   synchronize();
 }
