@@ -27,7 +27,7 @@ void balanced_for(int64_t count, int64_t grain, const std::function<void(int64_t
     return;
   }
   const int64_t share = at::divup(count, threads);
-  const int64_t step = std::max(grain, share / kPartsPerThread);
+  const int64_t step = std::max(grain, at::divup(share, kPartsPerThread));
   // A thread starts on the share that libtorch's ops would give it, which its cache may still hold.
   struct alignas(64) Taken {
     std::atomic<int64_t> items{0};

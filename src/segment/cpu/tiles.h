@@ -164,7 +164,8 @@ class Tiling {
       : segments_(segments),
         blocks_(Packs<W>::blocks(segments.width)),
         tile_items_(std::clamp<int64_t>(
-            std::max(kTileElements / segments.width, segments.items() / kEnoughTiles), 256, 4096)),
+            std::max(kTileElements / segments.width, segments.items() / kEnoughTiles), kLeastItems,
+            4096)),
         tiles_(kernel::ceil_div(segments.items(), tile_items_)) {}
 
   [[nodiscard]] int64_t tasks() const { return segments_.slices * blocks_ * tiles_; }
@@ -194,6 +195,8 @@ class Tiling {
  private:
   static constexpr int64_t kTileElements = 1 << 16;
   static constexpr int64_t kEnoughTiles = 256;
+  // Threads can share wide rows only by columns, unless the functor takes them whole.
+  static constexpr int64_t kLeastItems = std::is_same_v<W, WholeRow> ? 1 : 256;
   static constexpr int64_t kRowElements = 8;  // that take as long as finding a row does
 
   // The number of offsets among the first `item` items.
