@@ -183,6 +183,7 @@ TEST_F(Large, AttentionInAWindowOfOneLongSequence) {
   EXPECT_TRUE(agree(whole[1].slice(2, -2 * kWindow), end[1], 0.02));
 }
 
+// NOLINTNEXTLINE(misc-multiple-inheritance): GoogleTest gives a fixture parameters in this way
 class LargeProblems : public Large, public testing::WithParamInterface<int> {};
 
 TEST_P(LargeProblems, GiveTheirLastSampleAsIfAlone) {

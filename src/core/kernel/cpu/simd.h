@@ -229,7 +229,8 @@ struct Simd {
     constexpr double kRounder = 0x1.8p52;
     const Doubles shifted = x * std::numbers::log2e + kRounder;
     const Doubles n = shifted - kRounder;
-    const Doubles r = (x - n * 0x1.62e42feep-1) - n * 0x1.a39ef35793c76p-33;
+    constexpr double kLead = 0xb17217f7 * 0x1p-32;  // the first 32 bits of ln(2)
+    const Doubles r = (x - n * kLead) - n * 0x1.a39ef35793c76p-33;
     double coefficient = 1.0 / 6227020800;
     Doubles series = Doubles{} + coefficient;
 #pragma GCC unroll 13
