@@ -47,6 +47,9 @@ void micro_kernel(const RowOfC& row_of_c, const RowOfA& row_of_a, int64_t step_o
 template <class A, class RowOfC, class RowOfA>
 void multiply(const RowOfC& row_of_c, const RowOfA& row_of_a, int64_t step_of_a, const A* b,
               GemmSizes sizes) {
+  if (sizes.k == 0) {
+    return;  // and the factors may be null
+  }
   for (int64_t column = 0; column < sizes.n; column += kVectors * Vector<A>::kLanes) {
     for (int64_t row = 0; row < sizes.m; row += 3) {
       const auto of_c = [&](int r) { return row_of_c(row + r) + column; };
