@@ -39,6 +39,7 @@ offgrid_family(sphere
     cuda/channel_gemm.cu
     cuda/crps.cu
     cuda/entry_list.cu
+    cuda/fold_spectra.cu
     cuda/harmonics.cu
     cuda/ragged_gemm/sm80.cu
     cuda/ring_fft.cu

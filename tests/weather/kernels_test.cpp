@@ -161,6 +161,15 @@ TEST_F(WeatherKernels, LeaveOtherRingsToLibtorch) {
   }
 }
 
+TEST_F(WeatherKernels, FoldSeveralTilesOfLibtorchsSpectra) {
+  for (const auto& [nlat, nlon] : {std::pair(39, 74), {36, 143}}) {
+    const Names kernels = expect_transforms(
+        ops::HarmonicPlan({nlat, nlon, "legendre-gauss"}, {nlat - 1, nlat - 1}), 35);
+    EXPECT_TRUE(has_kernel(kernels, "fold_spectra<false>"));
+    EXPECT_TRUE(has_kernel(kernels, "fold_spectra<true>"));
+  }
+}
+
 TEST_F(WeatherKernels, TransformSmallGridsOfEachKind) {
   expect_transforms(ops::HarmonicPlan({34, 70, "legendre-gauss"}, {.norm = "schmidt"}), 67);
   expect_transforms(ops::HarmonicPlan({33, 32}, {.csphase = false}), 2, /*is_vector=*/true);

@@ -1,7 +1,7 @@
 // The stages of a float32 transform on CUDA, and the mix between two transforms.
 //
 //   fields [planes, nlat, nlon]
-//      | RingFftParams
+//      | RingFftParams, or libtorch's FFT and FoldParams
 //   halves [rows, orders, 2 parities, plane_pitch]     sums and differences of mirrored rows
 //      | LegendreParams
 //   triangle [l, m <= l, planes]                       which MixParams maps to another
@@ -41,7 +41,8 @@ struct FftPass {
   int first_twiddle;  // of its [radix - 1, span]
 };
 
-struct RingFftParams {
+// Between the halves and the rings' spectra [planes, nlat, nlon / 2 + 1].
+struct FoldParams {
   bool synthesises;
   int64_t planes;
   int64_t plane_pitch;
@@ -49,15 +50,19 @@ struct RingFftParams {
   int nlon;
   int rows;  // the first nlat - rows have a mirror image
   int orders;
-  float mirror_sign;  // of that image, in the first parity
+  float mirror_sign;    // of that image, in the first parity
+  const float* by_row;  // [nlat] and [orders]: what the spectra are multiplied by
+  const float* by_order;
+  const float* in;
+  float* out;
+};
+
+// The same with the FFT, so that the fields take the place of the spectra.
+struct RingFftParams : FoldParams {
   int pass_count;
   FftPass passes[kMaxFftPasses];
   const float* twiddles;  // complex
   const int* places;      // [nlon / 2 + 1, 2]: where the passes leave the frequencies m and -m
-  const float* by_row;    // [nlat] and [orders]: what the spectra are multiplied by
-  const float* by_order;
-  const float* in;
-  float* out;
 };
 
 struct LegendreParams {
@@ -104,6 +109,7 @@ struct MixParams {
   float* out;
 };
 
+void run(const FoldParams& params, const kernel::CudaContext& context);
 void run(const RingFftParams& params, const kernel::CudaContext& context);
 void run(const LegendreParams& params, const kernel::CudaContext& context);
 void run(const TriangleParams& params, const kernel::CudaContext& context);

@@ -68,37 +68,31 @@ const std::vector<Tensor>& fft_tables(const Harmonics& plan, at::Device device) 
   return plan.twiddles.on(device, 0, make, /*host_tables=*/1);
 }
 
-// False if it cannot take these rings.
-bool launch_ring_fft(const Harmonics& plan, const LegendreStage& stage, bool synthesises,
-                     const Tensor& fields, const Tensor& halves) {
-  const std::vector<Tensor>& tables = fft_tables(plan, fields.device());
-  if (tables.empty()) {
-    return false;
-  }
-  const Tensor in = synthesises ? halves : fields.resolve_neg().contiguous();
-  RingFftParams params{.synthesises = synthesises,
-                       .planes = fields.size(0),
-                       .plane_pitch = halves.size(3),
-                       .nlat = static_cast<int>(plan.grid.nlat()),
-                       .nlon = static_cast<int>(plan.grid.nlon()),
-                       .rows = static_cast<int>(plan.rows),
-                       .orders = static_cast<int>(plan.orders),
-                       .mirror_sign = stage.mirror_sign(),
-                       .pass_count = static_cast<int>(tables[0].nbytes() / sizeof(FftPass)),
-                       .twiddles = table_data<float>(tables[1]),
-                       .places = table_data<int>(tables[2]),
-                       .by_row = table_data<float>(stage.by_row),
-                       .by_order = table_data<float>(stage.by_order),
-                       .in = in.const_data_ptr<float>(),
-                       .out = core::output_as<float>(synthesises ? fields : halves)};
-  std::copy_n(table_data<FftPass>(tables[0]), params.pass_count, params.passes);
-  core::Launch(stage.op, fields.device()).on_cuda(params);
-  return true;
+// `rings` are dense fields, or their spectra as pairs.
+FoldParams fold_params(const Harmonics& plan, const LegendreStage& stage, bool synthesises,
+                       const Tensor& rings, const Tensor& halves) {
+  return {.synthesises = synthesises,
+          .planes = rings.size(0),
+          .plane_pitch = halves.size(3),
+          .nlat = static_cast<int>(plan.grid.nlat()),
+          .nlon = static_cast<int>(plan.grid.nlon()),
+          .rows = static_cast<int>(plan.rows),
+          .orders = static_cast<int>(plan.orders),
+          .mirror_sign = stage.mirror_sign(),
+          .by_row = table_data<float>(stage.by_row),
+          .by_order = table_data<float>(stage.by_order),
+          .in = (synthesises ? halves : rings).const_data_ptr<float>(),
+          .out = core::output_as<float>(synthesises ? rings : halves)};
 }
 
-// Complex [planes, rows, orders] for one parity.
-Tensor parity_of(const Tensor& halves, int64_t parity, int64_t planes) {
-  return at::view_as_complex(halves).select(2, parity).narrow(2, 0, planes).permute({2, 0, 1});
+RingFftParams with_fft(const FoldParams& fold, const std::vector<Tensor>& tables) {
+  RingFftParams params{fold,
+                       static_cast<int>(tables[0].nbytes() / sizeof(FftPass)),
+                       {},
+                       table_data<float>(tables[1]),
+                       table_data<int>(tables[2])};
+  std::copy_n(table_data<FftPass>(tables[0]), params.pass_count, params.passes);
+  return params;
 }
 
 }  // namespace
@@ -110,42 +104,28 @@ Tensor new_halves(const Harmonics& plan, int64_t planes, const Tensor& like) {
 
 Tensor halves_of_fields(const Harmonics& plan, const LegendreStage& stage, const Tensor& fields) {
   Tensor halves = new_halves(plan, fields.size(0), fields);
-  if (launch_ring_fft(plan, stage, /*synthesises=*/false, fields, halves)) {
-    return halves;
-  }
-  const Tensor spectra =
-      at::fft_rfft(fields).narrow(2, 0, plan.orders).mul_(at::outer(stage.by_row, stage.by_order));
-  const Tensor south = spectra.slice(1, plan.rows).flip(1);
-  for (const int64_t parity : {0, 1}) {
-    parity_of(halves, parity, fields.size(0))
-        .copy_(spectra.narrow(1, 0, plan.rows))
-        .narrow(1, 0, south.size(1))
-        .add_(south, parity == 0 ? stage.mirror_sign() : -stage.mirror_sign());
-  }
+  const std::vector<Tensor>& tables = fft_tables(plan, fields.device());
+  const Tensor rings =
+      (tables.empty() ? at::view_as_real(at::fft_rfft(fields)) : fields.resolve_neg()).contiguous();
+  const FoldParams fold = fold_params(plan, stage, /*synthesises=*/false, rings, halves);
+  core::Launch launch(stage.op, fields.device());
+  tables.empty() ? launch.on_cuda(fold) : launch.on_cuda(with_fft(fold, tables));
   return halves;
 }
 
 void fields_of_halves(const Harmonics& plan, const LegendreStage& stage, const Tensor& halves,
-                      const Tensor& fields) {
-  if (launch_ring_fft(plan, stage, /*synthesises=*/true, fields, halves)) {
+                      Tensor fields) {
+  const std::vector<Tensor>& tables = fft_tables(plan, fields.device());
+  core::Launch launch(stage.op, fields.device());
+  if (!tables.empty()) {
+    launch.on_cuda(
+        with_fft(fold_params(plan, stage, /*synthesises=*/true, fields, halves), tables));
     return;
   }
-  const Tensor even = parity_of(halves, 0, fields.size(0));
-  const Tensor odd = parity_of(halves, 1, fields.size(0));
-  const Tensor spectra = even.new_zeros({fields.size(0), fields.size(1), fields.size(2) / 2 + 1});
-  const Tensor held = spectra.narrow(2, 0, plan.orders);
-  held.narrow(1, 0, plan.rows).copy_(even + odd);
-  held.slice(1, plan.rows)
-      .copy_((even - odd).narrow(1, 0, fields.size(1) - plan.rows).flip(1) * stage.mirror_sign());
-  held.mul_(at::outer(stage.by_row, stage.by_order));
-  rings_of_spectra(spectra, fields);
-}
-
-void rings_of_spectra(const Tensor& spectra, Tensor fields) {
-  // cuFFT is free to use the imaginary parts that a real field cannot have.
   const int64_t nlon = fields.size(2);
-  at::imag(spectra).slice(2, 0, std::nullopt, nlon % 2 == 0 ? nlon / 2 : nlon).zero_();
-  at::fft_irfft_out(fields, spectra, nlon, -1, "forward");
+  const Tensor spectra = fields.new_empty({fields.size(0), fields.size(1), nlon / 2 + 1, 2});
+  launch.on_cuda(fold_params(plan, stage, /*synthesises=*/true, spectra, halves));
+  at::fft_irfft_out(fields, at::view_as_complex(spectra), nlon, -1, "forward");
 }
 
 }  // namespace offgrid::sphere

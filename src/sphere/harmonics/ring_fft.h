@@ -12,10 +12,6 @@ at::Tensor new_halves(const Harmonics& plan, int64_t planes, const at::Tensor& l
 at::Tensor halves_of_fields(const Harmonics& plan, const LegendreStage& stage,
                             const at::Tensor& fields);
 void fields_of_halves(const Harmonics& plan, const LegendreStage& stage, const at::Tensor& halves,
-                      const at::Tensor& fields);
-
-// libtorch's inverse FFT, without a factor, of complex [planes, nlat, nlon / 2 + 1]. It may change
-// the spectra.
-void rings_of_spectra(const at::Tensor& spectra, at::Tensor fields);
+                      at::Tensor fields);
 
 }  // namespace offgrid::sphere

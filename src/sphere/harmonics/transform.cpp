@@ -95,7 +95,7 @@ void synthesise_by_triangles(const Harmonics& plan, LegendreStage stage, const T
 }
 
 void synthesise(const Harmonics& plan, LegendreStage stage, const Tensor& coefficients,
-                const Tensor& out) {
+                Tensor out) {
   if (takes_triangles(out)) {
     synthesise_by_triangles(plan, stage, coefficients, out);
     return;
@@ -107,7 +107,10 @@ void synthesise(const Harmonics& plan, LegendreStage stage, const Tensor& coeffi
     stage.function = LegendreKind::kOverSine;
     spectra.add_(sum_over_degrees(plan, stage, over_sine_part(coefficients, 1)));
   }
-  rings_of_spectra(spectra, out);
+  // cuFFT is free to use the imaginary parts that a real field cannot have.
+  const int64_t nlon = out.size(2);
+  at::imag(spectra).slice(2, 0, std::nullopt, nlon % 2 == 0 ? nlon / 2 : nlon).zero_();
+  at::fft_irfft_out(out, spectra, nlon, -1, "forward");
 }
 
 // `x` is float32 or float64, and coefficients have a last axis of 2.
