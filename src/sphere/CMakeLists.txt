@@ -37,6 +37,7 @@ offgrid_family(sphere
   CUDA
     cuda/attention.cu
     cuda/channel_gemm.cu
+    cuda/copy_rings.cu
     cuda/crps.cu
     cuda/entry_list.cu
     cuda/fold_spectra.cu
@@ -54,8 +55,11 @@ offgrid_family(sphere
 
 # wgmma exists only in sm_90a, which libtorch's "9.0" does not ask for.
 if(offgrid_builds_hopper)
-  target_sources(offgrid_sphere_kernels PRIVATE cuda/ragged_gemm/sm90.cu)
-  set_source_files_properties(cuda/ragged_gemm/sm90.cu PROPERTIES
+  set(hopper_sources cuda/ragged_gemm/sm90.cu cuda/toeplitz_sm90.cu cuda/wide_gemm_sm90.cu)
+  target_sources(offgrid_sphere_kernels PRIVATE ${hopper_sources})
+  set_source_files_properties(${hopper_sources} PROPERTIES
     COMPILE_OPTIONS "-gencode=arch=compute_90a,code=sm_90a")
-  set_source_files_properties(cuda/ragged_gemm/sm80.cu PROPERTIES COMPILE_DEFINITIONS OFFGRID_HOPPER=1)
+  set_source_files_properties(cuda/channel_gemm.cu cuda/ragged_gemm/sm80.cu cuda/toeplitz.cu
+    cuda/weight_gradient.cu
+    PROPERTIES COMPILE_DEFINITIONS OFFGRID_HOPPER=1)
 endif()

@@ -10,6 +10,7 @@
 #include <c10/util/accumulate.h>
 
 #include "core/precision.h"
+#include "sphere/padding.h"
 
 namespace offgrid::sphere {
 namespace {
@@ -18,6 +19,7 @@ using at::Tensor;
 using kernel::ceil_div;
 
 constexpr int64_t kBlasTile = 48;
+constexpr int64_t kBlasAlignment = 8;
 
 int64_t padded(int64_t columns) { return ceil_div<int64_t>(columns, kGemmStep) * kGemmStep; }
 
@@ -42,8 +44,7 @@ bool is_thin(const Tensor& a, const Tensor& b) {
 // tensor cores.
 bool takes_own_kernel(const Work& work, const Tensor& a, const Tensor& b, bool suits_blas) {
   return work.device.is_cuda() && work.dtype != at::kDouble &&
-         (work.exact || is_thin(a, b) || is_small(work, a, b) || !suits_blas) && is_in_vec4s(a) &&
-         is_in_vec4s(b);
+         (work.exact || is_thin(a, b) || !suits_blas) && is_in_vec4s(a) && is_in_vec4s(b);
 }
 
 Fields fields_of(const Tensor& tensor) {
@@ -65,13 +66,13 @@ GemmShape shape_of(const Work& work, const Tensor& fields) {
 // In the work's dtype, and with rows of zeros added where BLAS needs them.
 Tensor for_blas(const Work& work, const Tensor& fields) {
   const int64_t rows = fields.size(2);
-  if (blas_rows(work, rows) == rows) {
+  if (blas_rows(work, rows) == rows && (!work.device.is_cuda() || fields.dtype() == work.dtype)) {
     return fields.to(work.dtype);
   }
   const Tensor copy =
       core::allocate({fields.size(0), fields.size(1), blas_rows(work, rows), fields.size(3)},
                      work.dtype, work.device);
-  copy.slice(2, 0, rows).copy_(fields);
+  copy_rings(work, fields, copy.slice(2, 0, rows));
   copy.slice(2, rows).zero_();
   return copy;
 }
@@ -87,13 +88,35 @@ void multiply(const Tensor& a, const Tensor& b, Tensor result) {
   }
 }
 
+Tensor own_weight_gradient(const Work& work, const Tensor& left, const Tensor& right) {
+  const int64_t groups = left.size(1);
+  // Warps for a few waves, or for one where the partial sums would outweigh the operands. Fixed
+  // numbers make results alike on all cards.
+  const int64_t when_wide = is_small(work, left, right) ? 1024 : 12288;
+  const int64_t warps = is_thin(left, right) ? 8192 : when_wide;
+  constexpr int64_t kMinPoints = 256;
+  const Shape tile = weight_gradient_tile(left.size(2), right.size(2));
+  const int64_t tiles =
+      groups * ceil_div(left.size(2), tile.rows) * ceil_div(right.size(2), tile.columns);
+  const int64_t parts =
+      std::min(ceil_div(warps, tiles), ceil_div(left.size(0) * left.size(3), kMinPoints));
+  const Tensor partial =
+      core::allocate({parts, groups, left.size(2), right.size(2)}, at::kFloat, work.device);
+  core::Launch(work.op, work.device)
+      .on_cuda(WeightGradientParams{.shape = shape_of(work, left),
+                                    .left = fields_of(left),
+                                    .right = fields_of(right),
+                                    .parts = parts,
+                                    .partial = core::output_as<float>(partial)});
+  return partial.sum(0);
+}
+
 }  // namespace
 
 int64_t blas_rows(const Work& work, int64_t rows) {
-  constexpr int64_t kAlignment = 8;
   const bool is_padded =
       work.device.is_cuda() && work.dtype != at::kDouble && !work.exact && rows >= kBlasTile;
-  return is_padded ? ceil_div(rows, kAlignment) * kAlignment : rows;
+  return is_padded ? ceil_div(rows, kBlasAlignment) * kBlasAlignment : rows;
 }
 
 ChannelGemm::ChannelGemm(const Work& work, Tensor weights, int row_dims)
@@ -133,7 +156,7 @@ void ChannelGemm::apply(Range groups, Range rows, const Tensor& source, const Te
                         const Tensor& bias) {
   // Rows are cut only within one group, so the part is as dense as the whole.
   const auto part = [&](at::ScalarType dtype) { return rows.of(groups.of(matrix(dtype), 0), 1); };
-  if (takes_own_kernel(work_, source, target, /*suits_blas=*/true)) {
+  if (takes_own_kernel(work_, source, target, /*suits_blas=*/!is_small(work_, source, target))) {
     ChannelGemmParams params{.shape = shape_of(work_, source),
                              .bias = table_data<float>(bias),
                              .source = fields_of(source),
@@ -159,26 +182,17 @@ void ChannelGemm::apply(Range groups, Range rows, const Tensor& source, const Te
 
 Tensor weight_gradient(const Work& work, const Tensor& left, const Tensor& right) {
   const int64_t groups = left.size(1);
-  // A call to BLAS for each sample pays only if the samples are large.
-  if (takes_own_kernel(work, left, right, groups == 1 && left.size(3) >= 8192)) {
-    // Warps for a few waves, or for one where the partial sums would outweigh the operands. Fixed
-    // numbers make results alike on all cards.
-    const int64_t warps = is_small(work, left, right) && !is_thin(left, right) ? 1024 : 8192;
-    constexpr int64_t kMinPoints = 256;
-    const Shape tile = weight_gradient_tile(left.size(2), right.size(2));
-    const int64_t tiles =
-        groups * ceil_div(left.size(2), tile.rows) * ceil_div(right.size(2), tile.columns);
-    const int64_t parts =
-        std::min(ceil_div(warps, tiles), ceil_div(left.size(0) * left.size(3), kMinPoints));
-    const Tensor partial =
-        core::allocate({parts, groups, left.size(2), right.size(2)}, at::kFloat, work.device);
-    core::Launch(work.op, work.device)
-        .on_cuda(WeightGradientParams{.shape = shape_of(work, left),
-                                      .left = fields_of(left),
-                                      .right = fields_of(right),
-                                      .parts = parts,
-                                      .partial = core::output_as<float>(partial)});
-    return partial.sum(0);
+  // A call to BLAS for each sample pays only if the samples are large, and the more so for a small
+  // matrix.
+  const int64_t points = left.size(3);
+  const bool is_large = is_small(work, left, right)
+                            ? left.size(2) * points >= 1 << 25 && points % kBlasAlignment == 0
+                            : points >= 8192;
+  if (takes_own_kernel(work, left, right, /*suits_blas=*/groups == 1 && is_large)) {
+    // The kernel on wgmma makes two copies of its right operand, so that must be the smaller.
+    const bool swaps = work.exact && !is_thin(left, right) && right.size(2) > left.size(2);
+    const Tensor sums = own_weight_gradient(work, swaps ? right : left, swaps ? left : right);
+    return swaps ? sums.mT() : sums;
   }
   const Tensor operand = for_blas(work, right);
   Tensor total;

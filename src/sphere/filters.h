@@ -59,11 +59,14 @@ struct StageOptions {
   int64_t first_row = 0;  // of `target`, which may hold only some rows when expanding
   at::Tensor bias;        // [channels], in the dtype of the sums
   int64_t first_channel = 0;
-  int64_t target_padding = 0;  // on CUDA: unused cells after each plane
 };
 
-// `source` and `target` end in [rows, columns], and are contiguous but for `target_padding`. On
-// CUDA a source whose rings are not whole vec4s may have any strides.
+// Readable planes [..., rows, columns] as the sparse stage takes them, [..., cells]. Cells may be
+// repeated, so the channel GEMM can come between this and the stage.
+at::Tensor stage_source(const Work& work, const Direction& direction, const at::Tensor& planes);
+
+// `source` ends in those cells, and `target` in [rows, columns]. Both are contiguous. On CUDA the
+// target's rings may be padded to a multiple of kSegment, and then begin to repeat.
 void run_stage(const Work& work, const Stage& stage, const at::Tensor& source,
                const at::Tensor& target, const StageOptions& options = {});
 

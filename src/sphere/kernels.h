@@ -117,16 +117,24 @@ constexpr int kSegment = 8;
 constexpr int kStepVectors = 4;
 constexpr int kStepValues = kSegment * kStepVectors * kVec4;  // for each strip
 
-struct SourceVec4 {
-  int32_t ring;   // kernel * rows + row
-  int32_t start;  // for segment 0; a multiple of kVec4
+struct alignas(8) SourceVec4 {
+  uint32_t offset;  // for segment 0, within a plane's source kernels; a multiple of kVec4
+  uint32_t seam;    // a segment that lies so many cells farther east has wrapped around its ring
 };
+
+// Tables for wgmma have an even number of steps in each band, and so many more at their end.
+constexpr int kSpareSteps = 16;
 
 struct alignas(16) Strip {
   int32_t kernel;
   int32_t row;     // negative for a strip that only fills up its band
   int32_t column;  // for segment 0
-  float scale;     // undoes the scaling that keeps small weights within float16
+  float scale;     // undoes the scaling that keeps small weights within float16; 0 if it has none
+};
+
+// Whether the sparse stage can run on wgmma here.
+struct WgmmaQuery {
+  bool* answer;
 };
 
 struct ToeplitzParams {
@@ -134,22 +142,48 @@ struct ToeplitzParams {
   Arithmetic arithmetic;
   DType source_dtype;  // these two are the arithmetic's, or float32
   DType target_dtype;
-  int strips_per_band;  // 3, 6 or 9
+  bool on_wgmma;
+  int strips_per_band;  // 3, 6 or 9, and twice that on wgmma in 16 bits
   int first_band;
   int end_band;
   const int32_t* host_step_starts;
   const int32_t* step_starts;  // [bands + 1]
   const Strip* strips;
   const SourceVec4* vec4s;
-  const void* weights;  // [steps][strips_per_band][kSegment][kStepVectors][kVec4]
-  int segments;         // of a ring
-  int64_t source_plane;
-  int source_pitch;    // at which longitudes wrap; a multiple of kVec4
+  // For each step and strip, B as [kSegment][kStepVectors][kVec4], which is each lane's registers
+  // in turn. On wgmma it is each register of all the lanes in turn.
+  const void* weights;
+  int segments;           // of a ring
+  uint32_t source_plane;  // the cells of all its kernels
+  int source_columns;
   int source_advance;  // from one segment to the next
   int target_kernels;
-  uint32_t target_plane;  // from one kernel's rows to the next's
-  int target_columns;
+  uint32_t target_plane;
+  int target_columns;  // even on wgmma; any beyond the grid's own repeat the start of the ring
   int target_advance;
+};
+
+// Where a ring lies in a plane whose rings go on beyond their ends.
+struct RingSpan {
+  int64_t start;
+  int32_t first_column;
+  int32_t length;
+};
+
+// Moves rings to another pitch. The source has the target's dtype, or float32.
+struct CopyRingsParams {
+  DType source_dtype;
+  DType target_dtype;
+  int64_t planes;
+  Shape source_shape;
+  int64_t source_plane;
+  int64_t source_pitch;
+  int64_t target_plane;
+  int64_t target_pitch;
+  int64_t target_columns;  // rings are cut to this length, or filled up with zeros
+  const RingSpan* spans;   // if not null, one for each row, in place of those two
+  const void* source;
+  void* target;
 };
 
 // ---- The channel GEMM on tensor cores, for what cuBLAS does slowly: thin matrices, and float32
@@ -260,7 +294,9 @@ void run(const SeparableParams& params, const kernel::CpuContext& context);
 
 void run(const DecodeParams& params, const kernel::CudaContext& context);
 void run(const EntryListParams& params, const kernel::CudaContext& context);
+void run(const WgmmaQuery& query, const kernel::CudaContext& context);
 void run(const ToeplitzParams& params, const kernel::CudaContext& context);
+void run(const CopyRingsParams& params, const kernel::CudaContext& context);
 void run(const ChannelGemmParams& params, const kernel::CudaContext& context);
 void run(const WeightGradientParams& params, const kernel::CudaContext& context);
 void run(const TransposeParams& params, const kernel::CudaContext& context);

@@ -1,5 +1,5 @@
 // The GPU's fast products take rows of points that start on 16 bytes. Rings that are not whole
-// vec4s would break that, so the channel GEMM then works on padded rows.
+// vec4s would break that, so the sparse stage then writes padded rings for the channel GEMM.
 #pragma once
 
 #include <cstdint>
@@ -9,65 +9,67 @@
 
 namespace offgrid::sphere {
 
+// On CUDA, between views that end in [rows, dense columns], and whose planes are evenly spaced. The
+// target's rings are cut short or filled up with zeros. With `spans` it has one row, which those
+// divide.
+inline void copy_rings(const Work& work, const at::Tensor& source, const at::Tensor& target,
+                       const RingSpan* spans = nullptr) {
+  const at::Tensor from = source.view({-1, source.size(-2), source.size(-1)});
+  const at::Tensor to = target.view({-1, target.size(-2), target.size(-1)});
+  core::Launch(work.op, work.device)
+      .on_cuda(CopyRingsParams{.source_dtype = core::kernel_dtype(from.scalar_type()),
+                               .target_dtype = core::kernel_dtype(to.scalar_type()),
+                               .planes = from.size(0),
+                               .source_shape = {.rows = from.size(1), .columns = from.size(2)},
+                               .source_plane = from.stride(0),
+                               .source_pitch = from.stride(1),
+                               .target_plane = to.stride(0),
+                               .target_pitch = to.stride(1),
+                               .target_columns = to.size(2),
+                               .spans = spans,
+                               .source = from.const_data_ptr(),
+                               .target = to.mutable_data_ptr()});
+}
+
+// Fields here are [samples, groups, channels, rows, columns], and the GEMM's operands have their
+// padded points in place of the last two.
 class Padding {
  public:
   Padding(const Work& work, int64_t columns)
       : work_(work),
-        is_needed_(work.device.is_cuda() && work.dtype != at::kDouble && columns % kVec4 != 0) {}
+        is_needed_(work.device.is_cuda() && work.dtype != at::kDouble && columns % kVec4 != 0),
+        pitch_(is_needed_ ? kernel::ceil_div<int64_t>(columns, kSegment) * kSegment : columns) {}
 
-  [[nodiscard]] int64_t pitch(int64_t points) const {
-    constexpr int64_t kAlignment = 8;
-    return is_needed_ ? kernel::ceil_div(points, kAlignment) * kAlignment : points;
-  }
-
-  // The start of `workspace`, as [samples, groups, rows, pitch].
-  [[nodiscard]] at::Tensor rows_in(const at::Tensor& workspace, int64_t samples, int64_t groups,
-                                   int64_t rows, int64_t points) const {
-    const int64_t row = pitch(points);
-    return workspace.as_strided({samples, groups, rows, row},
-                                {groups * rows * row, rows * row, row, 1});
-  }
-
-  // Those rows as planes, for the sparse stage.
-  [[nodiscard]] static at::Tensor planes_of(const at::Tensor& rows, Shape shape) {
-    return rows.as_strided({rows.numel() / rows.size(3), shape.rows, shape.columns},
-                           {rows.size(3), shape.columns, 1});
-  }
-
-  void clear(const at::Tensor& rows, int64_t points) const {
-    if (is_needed_) {
-      rows.slice(3, points).zero_();
-    }
-  }
+  [[nodiscard]] int64_t pitch() const { return pitch_; }
 
   [[nodiscard]] at::Tensor source(const at::Tensor& fields) const {
     if (!is_needed_) {
-      return fields;
+      return fields.flatten(3);
     }
-    const at::Tensor rows = rows_for(fields);
-    rows.slice(3, 0, fields.size(3)).copy_(fields);
-    clear(rows, fields.size(3));
-    return rows;
+    const at::Tensor rings = rings_for(fields, work_.dtype);
+    copy_rings(work_, fields, rings);
+    return rings.flatten(3);
   }
 
-  // Calls write(rows), and leaves the result in `fields`.
+  // Calls write(operand), and leaves the result in `fields`.
   template <class Write>
   void fill(const at::Tensor& fields, const Write& write) const {
-    const at::Tensor rows = is_needed_ ? rows_for(fields) : fields;
-    write(rows);
+    const at::Tensor rings = is_needed_ ? rings_for(fields, fields.scalar_type()) : fields;
+    write(rings.flatten(3));
     if (is_needed_) {
-      fields.copy_(rows.slice(3, 0, fields.size(3)));
+      copy_rings(work_, rings, fields);
     }
   }
 
  private:
-  [[nodiscard]] at::Tensor rows_for(const at::Tensor& fields) const {
-    return core::allocate({fields.size(0), fields.size(1), fields.size(2), pitch(fields.size(3))},
-                          fields.scalar_type(), work_.device);
+  [[nodiscard]] at::Tensor rings_for(const at::Tensor& fields, at::ScalarType dtype) const {
+    return core::allocate({fields.size(0), fields.size(1), fields.size(2), fields.size(3), pitch_},
+                          dtype, work_.device);
   }
 
   const Work& work_;
   bool is_needed_;
+  int64_t pitch_;
 };
 
 }  // namespace offgrid::sphere

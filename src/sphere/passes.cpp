@@ -20,6 +20,12 @@ struct Slab {
   Range parts;
 
   [[nodiscard]] Tensor of(const Tensor& field) const { return groups.of(samples.of(field, 0), 1); }
+
+  // The start of `workspace`, as [samples, groups, rows, points].
+  [[nodiscard]] Tensor in(const Tensor& workspace, int64_t rows, int64_t points) const {
+    return workspace.as_strided({samples.count, groups.count, rows, points},
+                                {groups.count * rows * points, rows * points, points, 1});
+  }
 };
 
 // On the CPU a slab stays in the cache. On a GPU it must fill the card, and may be as large as the
@@ -83,30 +89,25 @@ Tensor expand_first(const Work& work, const Layer& layer, const Tensor& x, const
   const int64_t planes = x.size(2) * layer.direction.kernels();
   ChannelGemm gemm(work, layer.weights, 1);
   const Padding padding(work, target.columns);
-  const int64_t ring = padding.pitch(target.columns);
+  const int64_t ring = padding.pitch();
+  const Tensor cells = stage_source(work, layer.direction, x);
   Tensor sums;
   each_slab(
       work, x, y.defined() ? y : grad_y, target.rows, planes * ring,
       (blas_rows(work, planes) - planes) * ring, [&](const Slab& slab, const Tensor& workspace) {
-        const Shape band{.rows = slab.parts.count, .columns = target.columns};
-        const Tensor expanded = padding.rows_in(workspace, slab.samples.count, slab.groups.count,
-                                                planes, band.points());
-        padding.clear(expanded, band.points());
-        run_stage(
-            work, stage, slab.of(x), Padding::planes_of(expanded, band),
-            {.first_row = slab.parts.first, .target_padding = expanded.size(3) - band.points()});
-        const auto points_of = [&](const Tensor& field) {
-          return slab.parts.of(slab.of(field), 3).flatten(3);
-        };
+        const Tensor expanded = slab.in(workspace, planes, slab.parts.count * ring);
+        run_stage(work, stage, slab.of(cells), expanded.unflatten(3, {-1, ring}),
+                  {.first_row = slab.parts.first});
+        const auto rows_of = [&](const Tensor& field) { return slab.parts.of(slab.of(field), 3); };
         if (y.defined()) {
-          padding.fill(points_of(y), [&](const Tensor& rows) {
+          padding.fill(rows_of(y), [&](const Tensor& rows) {
             gemm.apply(slab.groups, {.first = 0, .count = y.size(2)},
                        with_spare_rows(work, expanded), rows,
                        bias.defined() ? slab.groups.of(bias, 0) : Tensor());
           });
         }
         if (grad_y.defined()) {
-          const Tensor part = weight_gradient(work, expanded, padding.source(points_of(grad_y)));
+          const Tensor part = weight_gradient(work, expanded, padding.source(rows_of(grad_y)));
           if (!sums.defined() && slab.groups.count == x.size(1)) {
             sums = part;
           } else {
@@ -121,21 +122,17 @@ Tensor expand_first(const Work& work, const Layer& layer, const Tensor& x, const
 void gemm_first(const Work& work, const Layer& layer, const Tensor& x, const Tensor& y,
                 const Tensor& bias) {
   const Stage stage{.direction = layer.direction, .expands = false};
-  const Shape source = layer.direction.source();
   const int64_t kernels = layer.direction.kernels();
   ChannelGemm gemm(work, layer.weights.transpose(2, 3), 2);
-  const Padding padding(work, source.columns);
-  const Tensor rows = padding.source(x.flatten(3));
-  each_slab(
-      work, x, y, y.size(2), kernels * rows.size(3), /*spare_size=*/0,
-      [&](const Slab& slab, const Tensor& workspace) {
-        const Tensor product = padding.rows_in(workspace, slab.samples.count, slab.groups.count,
-                                               slab.parts.count * kernels, source.points());
-        gemm.apply(slab.groups, slab.parts.times(kernels), slab.of(rows), product);
-        run_stage(
-            work, stage, Padding::planes_of(product, source), slab.parts.of(slab.of(y), 2),
-            {.bias = bias, .first_channel = slab.groups.first * y.size(2) + slab.parts.first});
-      });
+  const Tensor cells = stage_source(work, layer.direction, x);
+  each_slab(work, x, y, y.size(2), kernels * cells.size(3), /*spare_size=*/0,
+            [&](const Slab& slab, const Tensor& workspace) {
+              const Tensor product = slab.in(workspace, slab.parts.count * kernels, cells.size(3));
+              gemm.apply(slab.groups, slab.parts.times(kernels), slab.of(cells), product);
+              run_stage(work, stage, product, slab.parts.of(slab.of(y), 2),
+                        {.bias = bias,
+                         .first_channel = slab.groups.first * y.size(2) + slab.parts.first});
+            });
 }
 
 // Rough times for one sample and group, in multiply-adds of the channel GEMM.

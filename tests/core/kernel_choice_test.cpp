@@ -216,9 +216,9 @@ TEST_F(CudaKernelChoice, ConvolvesOnTheSphereOnTensorCores) {
   nn::DiscreteContinuousConvS2 layer(
       nn::DiscreteContinuousConvS2Options(64, 64, {16, 32}, {16, 32}));
   layer->to(at::kCUDA);
-  expect_kernels(
-      [&] { return layer(values({2, 64, 16, 32})); },
-      {"toeplitz<.*Mma3xFp16", "::channel_gemm<.*MmaTf32<true>", "weight_gradient_gemm"});
+  expect_kernels([&] { return layer(values({2, 64, 16, 32})); },
+                 {"toeplitz<.*Mma3xFp16", "::channel_gemm<.*MmaTf32<true>|wide_gemm<64, false>",
+                  "weight_gradient_gemm|wide_gemm<64, true>"});
   layer->to(at::kBFloat16);
   expect_kernels([&] { return layer(values({2, 64, 16, 32}, at::kBFloat16)); },
                  {"toeplitz<.*MmaHalf", "resident_channel_gemm"});

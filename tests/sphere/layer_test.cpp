@@ -8,6 +8,7 @@
 #include "offgrid/runtime.h"
 
 #include "sphere/plain.h"
+#include "support/kernels_run.h"
 
 namespace offgrid::test {
 namespace {
@@ -41,6 +42,7 @@ struct LayerCase {
   ops::KernelShape kernel_shape = 3;
   double cutoff = 0.6;
   at::MemoryFormat format = at::MemoryFormat::Contiguous;
+  bool is_misaligned = false;
 };
 
 class SphereLayer : public DeviceTest {
@@ -71,6 +73,13 @@ class SphereLayer : public DeviceTest {
     const Tensors inputs{noise({c.batch, c.inputs, from[0], from[1]}),
                          noise({c.outputs, c.inputs / c.groups, plan.kernel_size()}),
                          noise({c.outputs}) / 64};
+    const auto laid_out = [&](const Tensor& field, at::ScalarType dtype) {
+      return c.is_misaligned ? at::empty({field.numel() + 1}, field.options().dtype(dtype))
+                                   .slice(0, 1)
+                                   .view(field.sizes())
+                                   .copy_(field)
+                             : field.to(dtype).contiguous(c.format);
+    };
     const Tensor cotangent = noise({c.batch, c.outputs, to[0], to[1]});
     const ops::Psi psi = plain::on(plan.psi(), device());
     const Tensors expected = both_ways(
@@ -91,8 +100,8 @@ class SphereLayer : public DeviceTest {
               return (transposes ? ops::disco_conv_transpose : ops::disco_conv)(in[0], in[1], in[2],
                                                                                 plan);
             },
-            {inputs[0].to(stored).contiguous(c.format), inputs[1].to(stored), inputs[2].to(stored)},
-            cotangent.to(precision.dtype).contiguous(c.format));
+            {laid_out(inputs[0], stored), inputs[1].to(stored), inputs[2].to(stored)},
+            laid_out(cotangent, precision.dtype));
       });
       for (size_t i = 0; i < expected.size(); ++i) {
         EXPECT_EQ(actual[i].scalar_type(), i == 0 ? precision.dtype : stored);
@@ -237,10 +246,123 @@ TEST_P(SphereLayer, WorksInSlabs) {
   }
 }
 
+TEST_P(SphereLayer, TakesMisalignedFields) {
+  for (const int64_t columns : {12, 13}) {
+    check({.inputs = 50,
+           .outputs = 49,
+           .fine = {5, columns},
+           .coarse = {5, columns},
+           .is_misaligned = true},
+          {kFloat32, kAutocast});
+  }
+}
+
+TEST_P(SphereLayer, TakesALazilyNegatedField) {
+  const ops::SphereGrid grid(5, 13);
+  const auto plan = ops::DiscoPlan::shared(grid, grid, "morlet", 2, {.theta_cutoff = 0.9});
+  const Tensor weight = at::randn({2, 3, plan.kernel_size()}, device());
+  for (const auto format : {at::MemoryFormat::Contiguous, at::MemoryFormat::ChannelsLast}) {
+    const Tensor x = at::randn({2, 3, 5, 13}, device()).contiguous(format);
+    EXPECT_TRUE(same(ops::disco_conv(at::_neg_view(x), weight, {}, plan),
+                     ops::disco_conv(-x, weight, {}, plan)));
+  }
+}
+
 TEST_P(SphereLayer, RunsWithPortableKernels) {
   set_portable_kernels(true);
   const auto restore = c10::make_scope_exit([] { set_portable_kernels(false); });
   check({.inputs = 5, .outputs = 2, .fine = {12, 72}, .coarse = {7, 36}});
+  check({.batch = 20, .inputs = 60, .outputs = 50, .fine = {5, 21}, .coarse = {5, 21}},
+        {kFloat32, kAutocast});
+}
+
+// Layers that are large enough for the kernels on wgmma.
+class WideSphereLayer : public SphereLayer {
+ protected:
+  static void expect_on_hopper(const std::string& kernel, const std::function<void()>& action) {
+    const Names kernels = kernels_of(action);
+    EXPECT_EQ(static_cast<bool>(has_kernel(kernels, kernel)),
+              can_run_hopper_kernels() && !portable_kernels() &&
+                  (kernel.starts_with("wgmma") || !small_shared_memory()))
+        << kernel;
+  }
+};
+INSTANTIATE_TEST_SUITE_P(, WideSphereLayer, testing::Values(at::kCUDA),
+                         [](const auto&) { return "cuda"; });
+
+TEST_P(WideSphereLayer, TakesAnyRingsAndFilters) {
+  for (const LayerCase& c :
+       {LayerCase{.batch = 701, .fine = {7, 20}, .coarse = {7, 20}},
+        {.batch = 1100, .fine = {4, 3}, .coarse = {5, 3}, .kernel_shape = 1},
+        {.batch = 700, .outputs = 7, .fine = {11, 26}, .coarse = {6, 13}, .kernel_shape = {2, 3}},
+        {.batch = 999, .inputs = 17, .outputs = 2, .fine = {8, 36}, .coarse = {7, 12}},
+        {.batch = 40, .fine = {33, 410}, .coarse = {33, 410}, .kernel_shape = 4, .cutoff = 0.15}}) {
+    expect_on_hopper("wgmma_toeplitz", [&] { check(c); });
+  }
+}
+
+// Each width of band, whether the stage reads the layer's input or the channel GEMM's result.
+TEST_P(WideSphereLayer, TakesEachWidthOfBand) {
+  for (const int64_t rings : {1, 2, 3}) {
+    check({.batch = 400, .fine = {9, 24}, .coarse = {9, 24}, .kernel_shape = {rings, 3}});
+  }
+}
+
+TEST_P(WideSphereLayer, HandsASmallGradientOfALargeSampleToBlas) {
+  const Shape grid{180, 360};
+  check({.batch = 1, .inputs = 65, .outputs = 67, .fine = grid, .coarse = grid, .cutoff = 0.03},
+        {kAutocast});
+}
+
+// They take more than one launch.
+TEST_P(WideSphereLayer, TakesThousandsOfBands) {
+  const Shape grid{1900, 8};
+  check({.batch = 3100,
+         .inputs = 1,
+         .outputs = 1,
+         .fine = grid,
+         .coarse = grid,
+         .kernel_shape = 4,
+         .cutoff = 0.003},
+        {kFloat32});
+}
+
+TEST_P(WideSphereLayer, KeepsANaNFromBandsWithoutWeights) {
+  const Shape grid{40, 24};
+  ops::Psi psi = plain::random_psi(5, grid, grid, 0.02);
+  psi.val = psi.val / 7.0 * ((psi.row_idx >= 12) & (psi.row_idx < 20));
+  const ops::DiscoPlan plan(psi, grid, grid);
+  for (const bool transposes : {false, true}) {
+    expect_on_hopper("wgmma_toeplitz",
+                     [&] { check({.batch = 400}, plan, transposes, {kFloat32, kAutocast}); });
+  }
+  for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16}) {
+    const Tensor y = ops::disco_contract(
+        at::full({400, 3, grid[0], grid[1]}, kNan, at::device(device()).dtype(dtype)), plan);
+    EXPECT_FALSE(y.slice(3, 0, 12).any().item<bool>() || y.slice(3, 20).any().item<bool>());
+  }
+}
+
+// Each width of tile, with ragged edges, and with more tiles than SMs.
+TEST_P(WideSphereLayer, MultipliesChannelsWithFloat32Accuracy) {
+  for (const auto& [channels, width] : {std::pair(61, 64), {91, 96}, {250, 128}, {267, 136}}) {
+    for (const char* sums_points : {"false", "true"}) {
+      const bool is_grouped = sums_points[0] == 't';
+      const int64_t total = int64_t{channels} * (is_grouped ? 2 : 1);
+      expect_on_hopper(c10::str("wide_gemm<", width, ", ", sums_points), [&] {
+        check({.batch = 3,
+               .inputs = total,
+               .outputs = total,
+               .groups = is_grouped ? 2 : 1,
+               .fine = {37, 84},
+               .coarse = {37, 84},
+               .kernel_shape = {1, 3},
+               .cutoff = 0.1},
+              {kFloat32});
+      });
+    }
+  }
+  check({.inputs = 7, .outputs = 150}, {kFloat32});
 }
 
 }  // namespace

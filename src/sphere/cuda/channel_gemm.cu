@@ -2,6 +2,7 @@
 // for each point. A warp owns a tile of the result, and a lane loads four neighbouring points.
 #include <cstdint>
 
+#include "sphere/cuda/hopper.cuh"
 #include "sphere/cuda/thin_gemm.cuh"
 
 namespace offgrid::sphere {
@@ -39,9 +40,15 @@ __device__ __forceinline__ void store_rows(const ChannelGemmParams& p, unsigned 
   });
 }
 
+// A thin product is bound by memory, and a 16-bit source leaves registers for more loads in flight.
+template <class Mma, class Source>
+constexpr int gemm_blocks_per_sm(int tiles) {
+  return tiles == 1 && sizeof(Source) == 2 ? 6 : blocks_per_sm<Mma>(tiles);
+}
+
 // A warp owns 16 kTiles target rows at kPanels panels of points.
 template <class Mma, class Source, int kTiles, int kPanels>
-__global__ void __launch_bounds__(kWarps* kWarpSize, blocks_per_sm<Mma>(kTiles))
+__global__ void __launch_bounds__(kWarps* kWarpSize, (gemm_blocks_per_sm<Mma, Source>(kTiles)))
     channel_gemm(const __grid_constant__ ChannelGemmParams p, int row_blocks, int point_blocks) {
   const int row_base = static_cast<int>(blockIdx.x % row_blocks) * kTiles * kMmaM + group_id();
   const unsigned place = blockIdx.x / row_blocks;
@@ -246,6 +253,11 @@ void launch_resident(const ChannelGemmParams& p, const kernel::CudaContext& cont
 }  // namespace
 
 void run(const ChannelGemmParams& params, const kernel::CudaContext& context) {
+#if OFFGRID_HOPPER
+  if (run_sm90(params, context)) {
+    return;
+  }
+#endif
   visit_mma(params.shape.arithmetic, params.source.dtype, [&](auto mma, auto source) {
     using Mma = decltype(mma);
     using Source = decltype(source);

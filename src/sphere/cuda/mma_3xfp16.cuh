@@ -15,6 +15,7 @@ struct Mma3xFp16 {
   using Element = float;
   using Sum = float;
   using Float4 = kernel::cuda::Float4;
+  using Raw = kernel::cuda::RawVec4<float>;
   using Halves = kernel::cuda::MmaHalf<kernel::Half>;
   struct FragB {
     Halves::FragB high;
@@ -38,11 +39,35 @@ struct Mma3xFp16 {
   template <class Source>
   static __device__ __forceinline__ FragA frag_a(kernel::cuda::RawVec4<Source> upper,
                                                  kernel::cuda::RawVec4<Source> lower) {
+    return split(upper, lower, largest_of_rows(largest(upper), largest(lower)));
+  }
+
+  // A lane's largest magnitude.
+  static __device__ __forceinline__ float largest(Raw raw) {
+    const auto vec4 = kernel::cuda::bit_cast<Float4>(raw);
+    return fmaxf(fmaxf(fabsf(vec4.lane[0]), fabsf(vec4.lane[1])),
+                 fmaxf(fabsf(vec4.lane[2]), fabsf(vec4.lane[3])));
+  }
+
+  // Each row's largest over its lanes, cut to bfloat16 so that both share their shuffles.
+  static __device__ __forceinline__ uint32_t largest_of_rows(float upper, float lower) {
+    using kernel::cuda::bit_cast;
+    uint32_t both = __byte_perm(__float_as_uint(upper), __float_as_uint(lower), 0x7632);
+#pragma unroll
+    for (int bit = 1; bit < kernel::kVec4; bit *= 2) {
+      const uint32_t other = __shfl_xor_sync(kernel::cuda::kWholeWarp, both, bit);
+      both = bit_cast<uint32_t>(
+          __hmax2(bit_cast<__nv_bfloat162>(both), bit_cast<__nv_bfloat162>(other)));
+    }
+    return both;
+  }
+
+  // Steps that are split for the same `both` can be added up before they are joined.
+  static __device__ __forceinline__ FragA split(Raw upper, Raw lower, uint32_t both) {
     using kernel::cuda::bit_cast;
     constexpr uint32_t kOne = 1U << 23U;  // in a float's exponent
     constexpr uint32_t kTop = 14;  // float16's highest exponent that cannot round to infinity
     const Float4 rows[]{bit_cast<Float4>(upper), bit_cast<Float4>(lower)};
-    const uint32_t both = largest_of_rows(rows[0], rows[1]);
     FragA result;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -70,25 +95,6 @@ struct Mma3xFp16 {
   static __device__ __forceinline__ Float4 joined(const Float4& acc, const Float4& step,
                                                   const FragA& a) {
     return Float4::generate([&](int i) { return fmaf(step.lane[i], a.units[i / 2], acc.lane[i]); });
-  }
-
- private:
-  // Each row's largest magnitude, cut to bfloat16 so that both share their shuffles.
-  static __device__ __forceinline__ uint32_t largest_of_rows(const Float4& upper,
-                                                             const Float4& lower) {
-    using kernel::cuda::bit_cast;
-    const auto largest = [](const Float4& vec4) {
-      return __float_as_uint(fmaxf(fmaxf(fabsf(vec4.lane[0]), fabsf(vec4.lane[1])),
-                                   fmaxf(fabsf(vec4.lane[2]), fabsf(vec4.lane[3]))));
-    };
-    uint32_t both = __byte_perm(largest(upper), largest(lower), 0x7632);
-#pragma unroll
-    for (int bit = 1; bit < kernel::kVec4; bit *= 2) {
-      const uint32_t other = __shfl_xor_sync(kernel::cuda::kWholeWarp, both, bit);
-      both = bit_cast<uint32_t>(
-          __hmax2(bit_cast<__nv_bfloat162>(both), bit_cast<__nv_bfloat162>(other)));
-    }
-    return both;
   }
 };
 

@@ -11,9 +11,9 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "core/kernel/fast_divisor.h"
+#include "sphere/cuda/hopper.cuh"
 #include "sphere/cuda/mma_3xfp16.cuh"
-#include "sphere/kernels.h"
+#include "sphere/cuda/segments.cuh"
 
 namespace offgrid::sphere {
 namespace {
@@ -54,58 +54,6 @@ struct TileSizes {
       kernel::max<int>(2 * kChunkBytes, kWarps * kWarpSize * kTiles * sizeof(Acc));
 };
 
-// The segments of one team.
-struct TeamRows {
-  kernel::FastDivisor segments;
-  int first_plane;
-  int first_segment;
-  int planes_left;  // not positive for a team beyond the end
-
-  // Calls body(i, plane, segment) for the lane's rows of each tile. Planes count from the first.
-  template <int kRows, class Body>
-  __device__ __forceinline__ void each_segment(const Body& body) const {
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      const int place = first_segment + group_id() + i * kMmaM / 2;
-      const int plane = segments.quotient(place);
-      body(i, plane, place - plane * segments.value);
-    }
-  }
-};
-
-template <class Source, int kRows>
-class SourceLoader {
- public:
-  __device__ SourceLoader(const ToeplitzParams& p, const TeamRows& rows)
-      : base_(keep_in_register(static_cast<const Source*>(p.planes.source) +
-                               rows.first_plane * p.source_plane)) {
-    rows.each_segment<kRows>([&](int i, int plane, int segment) {
-      positions_[i] = keep_in_register(segment * p.source_advance);
-      offsets_[i] = keep_in_register((plane < rows.planes_left ? plane : 0) *
-                                         static_cast<uint32_t>(p.source_plane) +
-                                     positions_[i]);
-    });
-  }
-
-  __device__ __forceinline__ void fetch(const ToeplitzParams& p, int2 vec4) {
-    const uint32_t before_seam = static_cast<uint32_t>(vec4.x) * p.source_pitch + vec4.y;
-    const uint32_t after_seam = before_seam - p.source_pitch;
-    const uint32_t seam = p.source_pitch - vec4.y;
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      raw[i] =
-          Vec4::fetch(base_ + (offsets_[i] + (positions_[i] < seam ? before_seam : after_seam)));
-    }
-  }
-
-  RawVec4<Source> raw[kRows];
-
- private:
-  const Source* base_;
-  uint32_t offsets_[kRows];
-  uint32_t positions_[kRows];
-};
-
 template <class Sizes, int kStrips>
 __device__ __forceinline__ void reduce_team(typename Sizes::Acc (&acc)[kStrips][Sizes::kTiles],
                                             int team_warps) {
@@ -130,19 +78,10 @@ __device__ __forceinline__ void reduce_team(typename Sizes::Acc (&acc)[kStrips][
   }
 }
 
-template <class Target, class Sum>
-__device__ __forceinline__ Lanes<Target, 2> rounded(Sum first, Sum second) {
-  if constexpr (kernel::kIsHalfWidth<Target>) {
-    return bit_cast<Lanes<Target, 2>>(round_pair<Target>(first, second));
-  } else {
-    return {{first, second}};
-  }
-}
-
 // Undoes the scaling of float16 weights, and adds the bias.
 template <class Mma, class Sizes, int kStrips>
 __device__ __forceinline__ void scale_and_add_bias(
-    const ToeplitzParams& p, const TeamRows& rows, const Strip (&strips)[kStrips],
+    const ToeplitzParams& p, const WarpRows& rows, const Strip (&strips)[kStrips],
     typename Sizes::Acc (&acc)[kStrips][Sizes::kTiles]) {
   using Sum = kernel::Accumulator<typename Sizes::Element>;
   constexpr bool kIsScaled = std::is_same_v<Mma, Mma3xFp16>;
@@ -152,11 +91,7 @@ __device__ __forceinline__ void scale_and_add_bias(
     return;
   }
   rows.each_segment<2 * Sizes::kTiles>([&](int i, int plane, int) {
-    const auto channel = static_cast<uint32_t>(p.planes.first_channel + rows.first_plane + plane);
-    const Sum bias = p.planes.bias == nullptr
-                         ? 0
-                         : static_cast<const Sum*>(
-                               p.planes.bias)[channel % static_cast<uint32_t>(p.planes.channels)];
+    const Sum bias = rows.bias<Sum>(p, plane);
 #pragma unroll
     for (int e = 0; e < 2 * kStrips; ++e) {
       Sum& sum = acc[e / 2][i / 2].lane[i % 2 * 2 + e % 2];
@@ -166,7 +101,7 @@ __device__ __forceinline__ void scale_and_add_bias(
 }
 
 template <class Target, bool kInPairs, class Acc, int kStrips, int kTiles>
-__device__ __forceinline__ void store(const ToeplitzParams& p, const TeamRows& rows,
+__device__ __forceinline__ void store(const ToeplitzParams& p, const WarpRows& rows,
                                       const Strip (&strips)[kStrips],
                                       const Acc (&acc)[kStrips][kTiles]) {
   const uint32_t plane_size = p.target_plane * p.target_kernels;
@@ -174,11 +109,9 @@ __device__ __forceinline__ void store(const ToeplitzParams& p, const TeamRows& r
   int columns[kStrips];
 #pragma unroll
   for (int s = 0; s < kStrips; ++s) {
-    const Strip& strip = strips[s];
-    starts[s] = strip.kernel * p.target_plane +
-                static_cast<uint32_t>(strip.row - p.planes.first_row) * p.target_columns +
-                strip.column;
-    columns[s] = strip.row < 0 ? p.target_columns : strip.column;
+    const StripPlace place = place_of(p, strips[s]);
+    starts[s] = place.offset;
+    columns[s] = place.column;
   }
   rows.each_segment<2 * kTiles>([&](int i, int plane, int segment) {
     const int column = segment * p.target_advance + 2 * thread_in_group();
@@ -226,10 +159,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, (TileSizes<Mma, kStrips>::k
   const int team_warps = 1 << run.team_bits;
   const int warp = (block - bands_before * run.blocks_per_band.value) * kWarps + warp_id();
   const int member = warp & (team_warps - 1);
-  const int first_segment = (warp >> run.team_bits) * kTiles * kMmaM;
-  const int first_plane = runs.segments.quotient(first_segment);
-  const TeamRows rows{runs.segments, first_plane, first_segment - first_plane * p.segments,
-                      static_cast<int>(p.planes.count) - first_plane};
+  const WarpRows rows(p, runs.segments, (warp >> run.team_bits) * kTiles * kMmaM);
 
   char* shared = dynamic_shared<char>();
   const char* weights =
@@ -246,16 +176,17 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, (TileSizes<Mma, kStrips>::k
   stage(0);
 
   // The source is fetched one step ahead, and its addresses two.
-  const int2* vec4s = reinterpret_cast<const int2*>(p.vec4s) +
-                      (int64_t{first_step} * kStepVectors + thread_in_group());
+  const uint2* vec4s = reinterpret_cast<const uint2*>(p.vec4s) +
+                       (int64_t{first_step} * kStepVectors + thread_in_group());
   const auto vec4_at = [&](int at) { return __ldg(vec4s + min(at, steps - 1) * kStepVectors); };
   int step = rows.planes_left > 0 ? member : steps;
-  SourceLoader<Source, 2 * kTiles> loader(p, rows);
-  int2 vec4{};
+  const SourceLoader<Source, 2 * kTiles> loader(p, rows);
+  RawVec4<Source> raw[2 * kTiles];
+  uint2 vec4{};
   if (step < steps) {
-    const int2 first = vec4_at(step);
+    const uint2 first = vec4_at(step);
     vec4 = vec4_at(step + team_warps);
-    loader.fetch(p, first);
+    loader.fetch(p, first, raw);
   }
 
   typename Sizes::Acc acc[kStrips][kTiles]{};
@@ -268,10 +199,10 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, (TileSizes<Mma, kStrips>::k
       typename Mma::FragA a[kTiles];
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
-        a[tile] = Mma::template frag_a<Source>(loader.raw[2 * tile], loader.raw[2 * tile + 1]);
+        a[tile] = Mma::template frag_a<Source>(raw[2 * tile], raw[2 * tile + 1]);
       }
       if (step + team_warps < steps) {
-        loader.fetch(p, vec4);
+        loader.fetch(p, vec4, raw);
         vec4 = vec4_at(step + 2 * team_warps);
       }
       const auto* own =
@@ -362,7 +293,21 @@ void launch_strips(const ToeplitzParams& p, const kernel::CudaContext& context) 
 
 }  // namespace
 
+void run(const WgmmaQuery& query, [[maybe_unused]] const kernel::CudaContext& context) {
+#if OFFGRID_HOPPER
+  *query.answer = has_wgmma_toeplitz(context);
+#else
+  *query.answer = false;
+#endif
+}
+
 void run(const ToeplitzParams& params, const kernel::CudaContext& context) {
+#if OFFGRID_HOPPER
+  if (params.on_wgmma) {
+    run_wgmma_toeplitz(params, context);
+    return;
+  }
+#endif
   const auto with = [&](auto mma, auto source) {
     using Mma =
         std::conditional_t<std::is_same_v<decltype(mma), MmaTf32<true>>, Mma3xFp16, decltype(mma)>;

@@ -2,6 +2,7 @@
 // owns a tile of the result for one part of the points, and the host adds up the parts in order.
 #include <cstdint>
 
+#include "sphere/cuda/hopper.cuh"
 #include "sphere/cuda/thin_gemm.cuh"
 
 namespace offgrid::sphere {
@@ -108,6 +109,11 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, blocks_per_sm<Mma>(kDown))
 }  // namespace
 
 void run(const WeightGradientParams& params, const kernel::CudaContext& context) {
+#if OFFGRID_HOPPER
+  if (run_sm90(params, context)) {
+    return;
+  }
+#endif
   const Shape tile = weight_gradient_tile(params.left.rows, params.right.rows);
   const auto down = static_cast<int>(kernel::ceil_div<int64_t>(params.left.rows, tile.rows));
   const auto across = static_cast<int>(kernel::ceil_div<int64_t>(params.right.rows, tile.columns));

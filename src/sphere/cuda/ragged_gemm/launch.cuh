@@ -6,22 +6,11 @@
 // eight. So one warpgroup's loads, sums and stores run under the other's products.
 #pragma once
 
+#include "sphere/cuda/hopper.cuh"
 #include "sphere/cuda/ragged_gemm/consumer.cuh"
 #include "sphere/cuda/ragged_gemm/producer.cuh"
 
-namespace offgrid::sphere {
-
-// False without a Hopper.
-bool run_sm90(const LegendreParams& params, const kernel::CudaContext& context);
-bool run_sm90(const MixParams& params, const kernel::CudaContext& context);
-
-namespace ragged {
-
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL) || !defined(__CUDA_ARCH__)
-constexpr bool kHasWgmma = true;
-#else
-constexpr bool kHasWgmma = false;
-#endif
+namespace offgrid::sphere::ragged {
 
 constexpr int kThreads = 2 * kRoleWarps * kWarpSize;
 
@@ -78,5 +67,4 @@ void launch_products(const Params& params, const kernel::CudaContext& context) {
   });
 }
 
-}  // namespace ragged
-}  // namespace offgrid::sphere
+}  // namespace offgrid::sphere::ragged

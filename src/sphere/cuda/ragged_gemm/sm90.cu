@@ -6,15 +6,11 @@ namespace {
 template <class Params>
 bool try_hopper(const Params& params, const kernel::CudaContext& context) {
   using AnyConfig = ragged::Config<LegendreProducts<false>, true, true>;
-  cudaFuncAttributes loaded{};
-  if (kernel::cuda::device_limits().has_clusters) {
-    kernel::cuda::check_status(cudaFuncGetAttributes(&loaded, ragged::ragged_gemm<AnyConfig>),
-                               context);
+  if (!runs_on_hopper(ragged::ragged_gemm<AnyConfig>, context)) {
+    return false;
   }
-  if (loaded.binaryVersion == 90) {
-    ragged::launch_products</*kHopper=*/true>(params, context);
-  }
-  return loaded.binaryVersion == 90;
+  ragged::launch_products</*kHopper=*/true>(params, context);
+  return true;
 }
 
 }  // namespace
