@@ -37,13 +37,13 @@ bool Work::takes(at::ScalarType other) const {
 
 Tensor Work::readable(const Tensor& tensor) const {
   if (takes(tensor.scalar_type()) && tensor.is_contiguous()) {
-    return tensor;
+    return tensor.resolve_neg();
   }
   Tensor copy = core::allocate(tensor.sym_sizes(), dtype, device);
   if (device.is_cuda() && takes(tensor.scalar_type()) &&
       tensor.is_contiguous(at::MemoryFormat::ChannelsLast)) {
-    transpose(*this, tensor, {.rows = tensor.size(2) * tensor.size(3), .columns = tensor.size(1)},
-              copy);
+    transpose(*this, tensor.resolve_neg(),
+              {.rows = tensor.size(2) * tensor.size(3), .columns = tensor.size(1)}, copy);
     return copy;
   }
   return copy.copy_(tensor);
