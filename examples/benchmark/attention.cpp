@@ -39,7 +39,10 @@ AttentionWorkload workload_named(const std::string& name, const Setting& setting
   const std::vector<AttentionWorkload> all{
       {"short512_4", 32, 12, 512, 64, 4},    {"doc4k_4", 4, 12, 4096, 64, 4},
       {"doc4k_16", 4, 12, 4096, 64, 16},     {"doc4k_16_priors", 4, 12, 4096, 64, 16, 5, 3},
-      {"long32k_32", 1, 16, 32768, 128, 32}, {"long256k_32", 1, 8, 262144, 64, 32}};
+      {"long32k_32", 1, 16, 32768, 128, 32}, {"long256k_32", 1, 8, 262144, 64, 32},
+      {"short512_16", 32, 12, 512, 64, 16},  {"doc1k_4", 16, 12, 1024, 64, 4},
+      {"doc1k_16", 16, 12, 1024, 64, 16},    {"doc2k_4", 8, 12, 2048, 64, 4},
+      {"doc2k_16", 8, 12, 2048, 64, 16}};
   AttentionWorkload workload = *std::ranges::find(all, name, &AttentionWorkload::name);
   if (setting.device.is_cpu()) {
     workload.batch = 1;
@@ -262,8 +265,13 @@ std::vector<Row> attention_rows() {
       rows.push_back(attention_row(name, block, dtype));
     }
   };
-  add({"short512_4", "doc4k_4", "doc4k_16", "long32k_32", "long256k_32"}, 0, "bf16");
-  add({"doc4k_4", "doc4k_16", "long32k_32"}, 0, "fp32");
+  // Up to 4096, each length has as many tokens in all, which shows where MRA-2 starts to pay.
+  for (const char* dtype : {"bf16", "fp32"}) {
+    add({"short512_4", "short512_16", "doc1k_4", "doc1k_16", "doc2k_4", "doc2k_16", "doc4k_4",
+         "doc4k_16", "long32k_32"},
+        0, dtype);
+  }
+  add({"long256k_32"}, 0, "bf16");
   add({"doc4k_4", "doc4k_16", "doc4k_16_priors", "long32k_32"}, 32, "bf16");
   add({"doc4k_16", "long32k_32"}, 64, "bf16");
   add({"long32k_32"}, 128, "bf16");

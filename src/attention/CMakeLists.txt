@@ -44,6 +44,7 @@ offgrid_family(attention
     core/cuda/statistics.cu
     cuda/for_each.cu
     layout/cuda/bits.cu
+    mra/cuda/coarse_attention.cu
     mra/cuda/coarse_weights.cu
     mra/cuda/primitives.cu
     mra/cuda/select.cu

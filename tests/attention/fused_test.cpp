@@ -231,9 +231,49 @@ TEST_P(FusedAttention, GivesMra2InEachDtype) {
   }
 }
 
+// On CUDA, these have no table of coarse weights. The reference is the same op in float64, which
+// has one.
+TEST_P(FusedAttention, GivesMra2OfLongSequencesIn16Bits) {
+  if (!device().is_cuda()) {
+    GTEST_SKIP();
+  }
+  const auto restore = c10::make_scope_exit([] { set_small_shared_memory(false); });
+  for (const auto& [length, head_dim, budget] :
+       {std::tuple{8193, 20, 3000}, {8320, 64, 0}, {9001, 80, 40'000}, {8400, 128, 0}}) {
+    SCOPED_TRACE(c10::str(length, " tokens of ", head_dim));
+    const auto operand = [&] { return tokens({2, length, 2, head_dim}).transpose(1, 2); };
+    // Large logits would show a mean that was rounded to 16 bits.
+    const auto themed = [&] { return tokens({2, 2, length, head_dim}); };
+    const Tensors inputs{8 * themed(), themed(), operand()};
+    const Tensor places = at::arange(length, device());
+    const Tensor mask = (places < longs({length, 5000}).unsqueeze(1)) & (places % 1000 > 70);
+    const Function ours = [&](const Tensors& in) {
+      return Tensors{ops::mra2_attention(in[0], in[1], in[2], mask, budget, "full")};
+    };
+    const Tensors exact = both_ways(ours, inputs, at::kDouble);
+    for (const auto& [dtype, rounding] : {std::pair{at::kHalf, 0x1p-11}, {at::kBFloat16, 0x1p-8}}) {
+      const bool is_small = dtype == at::kHalf && head_dim == 80;
+      set_small_shared_memory(is_small);
+      Tensors actual;
+      const Names kernels = kernels_of([&] { actual = both_ways(ours, inputs, dtype); });
+      if (head_dim <= 64 || is_small) {
+        EXPECT_EQ(static_cast<bool>(has_kernel(kernels, "coarse_attention<")), !is_small);
+      }
+      if (budget == 0) {
+        EXPECT_TRUE(close(actual[0], exact[0], rounding, 2e-4)) << dtype;
+      }
+      for (size_t i = 0; i < exact.size(); ++i) {
+        EXPECT_LT(((actual[i] - exact[i]).norm() / exact[i].norm()).item<double>(), 2 * rounding)
+            << dtype << ", result " << i;
+      }
+    }
+    set_small_shared_memory(false);
+  }
+}
+
 // Whole numbers make every score exact, and many of them equal.
 TEST_P(FusedAttention, SelectsExactlyAndBreaksTiesByIndex) {
-  for (const int64_t n : {1, 5, 33, 128, 150}) {
+  for (const int64_t n : {1, 5, 33, 128, 150, device().is_cuda() ? 1101 : 2}) {
     const auto blocks = [&] {
       return at::randint(-9, 10, {2, 2, n, 4}, device()).to(at::kFloat).repeat_interleave(32, 2);
     };

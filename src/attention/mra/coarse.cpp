@@ -26,6 +26,15 @@ void multiply(const Tensor& result, const Tensor& a, const Tensor& b, double fac
   result.baddbmm_(a, b, /*beta=*/0, /*alpha=*/factor);
 }
 
+// Whether CoarseAttentionParams is accurate enough for these tokens, and they are known to be so
+// many that it is faster than products with the table.
+bool suits_fusing(const Tensor& tokens) {
+  const int64_t kMaxTableTokens = getenv("WC_FUSE") ? atoi(getenv("WC_FUSE")) : 8192;
+  return tokens.is_cuda() && tokens.element_size() == 2 &&
+         core::fixed_size(tokens, 3) <= kMaxFusedFeatures &&
+         core::known_above(tokens.sym_size(2), kMaxTableTokens);
+}
+
 // The coarse level's arrays, which cross the dispatcher as a list.
 struct Level {
   Tensor bits;
@@ -41,6 +50,27 @@ struct Level {
   static Level of(at::TensorList list) {
     return {core::dense(list.at(0)), core::dense(list.at(1)), core::dense(list.at(2)),
             core::dense(list.at(3)), core::dense(list.at(4)), core::dense(list.at(5))};
+  }
+
+  [[nodiscard]] bool is_fused([[maybe_unused]] const Tensor& tokens) const {
+#if OFFGRID_CUDA
+    return output.numel() > 0 && weights.numel() == 0 && suits_fusing(tokens) &&
+           has_room_for_coarse_attention(static_cast<int>(means.size(3)));
+#else
+    return false;
+#endif
+  }
+
+  [[nodiscard]] CoarseAttentionParams fused_params(double scale) const {
+    return {.matrices = counts.size(0),
+            .tiles = static_cast<int>(counts.size(1)),
+            .features = static_cast<int>(means.size(3)),
+            .scale = static_cast<float>(scale),
+            .counts = core::output_as<int32_t>(counts),
+            .bits = core::output_as<uint32_t>(bits),
+            .means = core::output_as<float>(means),
+            .out = core::output_as<float>(output),
+            .lse = core::output_as<float>(lse)};
   }
 
   // Calls body(of_slab, logits, table), where of_slab cuts an array down to the slab's heads.
@@ -119,17 +149,21 @@ std::vector<Tensor> coarse_forward(const Tensor& query, const Tensor& key,
                     .features = static_cast<int>(query.size(3)),
                     .means = core::output_data(level.means),
                     .counts = core::output_as<int32_t>(level.counts)});
+  const bool is_fused = level.is_fused(query);
+  const bool weighs_table = value.has_value() && !is_fused;
   level.each_slab(scale, [&](const auto& of_slab, const Tensor& logits, const Table& table) {
-    launch(
-        SelectParams{.table = table,
-                     .budget = core::fixed(pairs),
-                     .first_blocks = first_blocks,
-                     .diagonal_blocks = diagonal_blocks,
-                     .lse = value.has_value() ? core::output_data(of_slab(level.lse)) : nullptr});
-    if (value.has_value()) {
+    launch(SelectParams{.table = table,
+                        .budget = core::fixed(pairs),
+                        .first_blocks = first_blocks,
+                        .diagonal_blocks = diagonal_blocks,
+                        .lse = weighs_table ? core::output_data(of_slab(level.lse)) : nullptr});
+    if (weighs_table) {
       multiply(of_slab(level.output), logits, of_slab(level.means[2]));
     }
   });
+  if (is_fused) {
+    launch.on_cuda(level.fused_params(scale));
+  }
   return level.list();
 }
 
@@ -158,6 +192,14 @@ std::tuple<Tensor, Tensor> coarse_backward(at::TensorList arrays, const Tensor& 
   launch(CoarseGradientParams{results.params(statistics), sequence_of(output, is_real),
                               core::input_data(level.lse), core::output_data(grad_sums),
                               core::output_data(delta_sums)});
+  if (level.is_fused(output)) {
+    CoarseAttentionParams params = level.fused_params(scale);
+    params.grad_sums = core::output_as<float>(grad_sums);
+    params.delta_sums = core::output_as<float>(delta_sums);
+    params.grads = core::output_as<float>(grads);
+    launch.on_cuda(params);
+    return {statistics, grads};
+  }
   // Dividing by the tiles' tokens takes a launch, unless all are full.
   const bool are_tiles_full = !is_real.defined() && output.size(2) % kTile == 0;
   const double per_token = are_tiles_full ? 1.0 / kTile : 1;
@@ -199,7 +241,8 @@ bool can_keep_weights(const Tensor& query) {
   const SymInt n = core::ceil_div(query.sym_size(2), kTile);
   const SymInt bytes = query.sym_size(0) * query.sym_size(1) * n * n *
                        static_cast<int64_t>(at::elementSize(core::sum_dtype(query.scalar_type())));
-  return core::is_known(bytes.sym_le((query.sym_numel() * query.element_size()).min(kTableBytes)));
+  return !suits_fusing(query) &&
+         core::is_known(bytes.sym_le((query.sym_numel() * query.element_size()).min(kTableBytes)));
 }
 
 }  // namespace

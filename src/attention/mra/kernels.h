@@ -58,6 +58,28 @@ struct CoarseWeightsParams {
   void* lse;
 };
 
+// Attention between the means of the pairs that were not selected, without a table. It keeps 16
+// bits, and has no CPU twin.
+struct CoarseAttentionParams {
+  int64_t matrices;
+  int tiles;
+  int features;
+  float scale;
+  const int32_t* counts;
+  const uint32_t* bits;
+  const float* means;
+  float* out;  // the forward pass writes these two
+  float* lse;
+  const float* grad_sums;
+  const float* delta_sums;
+  float* grads;  // [3, matrices, tiles, features], for each token of a tile; null going forward
+};
+
+constexpr int kMaxFusedFeatures = 128;
+
+// In the shared memory of the current CUDA device.
+bool has_room_for_coarse_attention(int features);
+
 // ---- MRA's primitives. Dense operands are [matrices, blocks, features, kTile], and sparse ones
 // [matrices, entries, kTile, kTile].
 
@@ -102,6 +124,7 @@ void run(const PoolParams& params, const kernel::CudaContext& context);
 void run(const CoarseGradientParams& params, const kernel::CudaContext& context);
 void run(const SelectParams& params, const kernel::CudaContext& context);
 void run(const CoarseWeightsParams& params, const kernel::CudaContext& context);
+void run(const CoarseAttentionParams& params, const kernel::CudaContext& context);
 void run(const EntryRowsParams& params, const kernel::CudaContext& context);
 void run(const PrimitiveParams& params, const kernel::CudaContext& context);
 

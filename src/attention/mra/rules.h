@@ -30,15 +30,24 @@ OFFGRID_KERNEL_FN BlockPair pair_at(const Entries& entries, int64_t i,
   return {index / entries.columns, index % entries.columns, true};
 }
 
+// How many of MRA-2's priors favour any of a row's columns from `first` to `last`.
+OFFGRID_KERNEL_FN int priors_of(const SelectParams& p, int row, int first, int last) {
+  const int distance = kernel::max(first - row, row - last);
+  return (row < p.first_blocks ? 1 : 0) + (first < p.first_blocks ? 1 : 0) +
+         (p.diagonal_blocks > 0 && distance <= p.diagonal_blocks / 2 ? 1 : 0);
+}
+
 // A live pair's rank in MRA-2's selection. It is never 0, which stands for a pair that is not live.
+template <class A>
+OFFGRID_KERNEL_FN kernel::Bits<sizeof(A)> selection_key(A logit, A row_max, int priors) {
+  constexpr A kPriorBonus = 5000;
+  return kernel::ordered_key(logit - row_max + kPriorBonus * static_cast<A>(priors));
+}
+
 template <class A>
 OFFGRID_KERNEL_FN kernel::Bits<sizeof(A)> selection_key(const SelectParams& p, int row, int column,
                                                         A logit, A row_max) {
-  constexpr A kPriorBonus = 5000;
-  const int distance = row < column ? column - row : row - column;
-  const int priors = (row < p.first_blocks ? 1 : 0) + (column < p.first_blocks ? 1 : 0) +
-                     (p.diagonal_blocks > 0 && distance <= p.diagonal_blocks / 2 ? 1 : 0);
-  return kernel::ordered_key(logit - row_max + kPriorBonus * static_cast<A>(priors));
+  return selection_key(logit, row_max, priors_of(p, row, column, column));
 }
 
 }  // namespace offgrid::attention

@@ -63,6 +63,9 @@ class Threshold {
     return cut_.wanted != cut_.present;
   }
 
+  // No key below this is taken.
+  [[nodiscard]] __device__ __forceinline__ Key floor() const { return key_; }
+
   // Adds a key that agrees with the decided digits to the counts of the next.
   __device__ __forceinline__ void count(Key key, uint32_t* histogram) const {
     if (const Key bin = (key ^ key_) >> shift(); key != 0 && bin < (Key{1} << (open_ - shift()))) {

@@ -1,6 +1,9 @@
 // MRA-2's choice of pairs in a large head. A warp owns a row. Each phase is a launch, so that the
 // head's blocks can share their counts: one for each digit, one that counts ties, and one that
 // writes the bits.
+//
+// A launch before them finds the peak, or highest logit, of each word of 32 columns. The budget's
+// last key is no lower than the last of as many peaks, so the phases skip the words below that.
 #include <cstdint>
 
 #include "attention/mra/cuda/radix_select.cuh"
@@ -12,140 +15,235 @@ namespace {
 
 using namespace kernel::cuda;
 
-constexpr int kMaxWarps = 32;
+constexpr int kWarps = 16;
+constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kBatch = 8;  // loads that a lane has under way
+
+template <class A>
+using KeyOf = kernel::Bits<sizeof(A)>;
 
 template <class A>
 struct Workspace {
   A* maxima;  // both are [matrices, rows]
   uint32_t* tie_counts;
-  uint32_t* histograms;  // [matrices, digits, kBins], zeroed
+  KeyOf<A>* peaks;   // [matrices, rows, words], as ordered keys; 0 without a live pair
+  uint32_t* counts;  // [matrices, kCounts], zeroed
+
+  // A histogram for each digit and one of the peaks' first digits, and then the live rows.
+  static constexpr int kCounts = (kDigits<A> + 1) * kBins + 1;
+
+  [[nodiscard]] __device__ __forceinline__ uint32_t* histogram(int64_t head, int digit) const {
+    return counts + (head * kCounts + digit * kBins);
+  }
+  [[nodiscard]] __device__ __forceinline__ uint32_t* peak_histogram(int64_t head) const {
+    return histogram(head, kDigits<A>);
+  }
+  [[nodiscard]] __device__ __forceinline__ uint32_t* live_rows(int64_t head) const {
+    return histogram(head, kDigits<A> + 1);
+  }
 };
+
+__device__ __forceinline__ uint32_t highest_key(uint32_t key) {
+  return __reduce_max_sync(kWholeWarp, key);
+}
+__device__ __forceinline__ uint64_t highest_key(uint64_t key) {
+  const uint64_t high = highest_key(static_cast<uint32_t>(key >> 32U));
+  return high << 32U | highest_key(key >> 32U == high ? static_cast<uint32_t>(key) : 0);
+}
 
 template <class A>
 struct Row {
-  using Key = kernel::Bits<sizeof(A)>;
+  using Key = KeyOf<A>;
 
-  const SelectParams& p;
-  int64_t first_of_head;
-  int index;  // may lie beyond the last, and then has no keys
-  A highest;
+  __device__ __forceinline__ Row(const SelectParams& params, const Workspace<A>& shared)
+      : p(params),
+        head(blockIdx.x / kernel::ceil_div(p.table.tiles, kWarps)),
+        index(static_cast<int>(blockIdx.x % kernel::ceil_div(p.table.tiles, kWarps)) * kWarps +
+              warp_id()),
+        words(index < p.table.tiles ? static_cast<int>(tiles_in(p.table.tiles)) : 0),
+        place(head * p.table.tiles + index),
+        counts(p.table.counts + head * p.table.tiles),
+        logits(static_cast<const A*>(p.table.logits) + place * p.table.tiles),
+        peaks(shared.peaks + place * words) {}
 
   [[nodiscard]] __device__ __forceinline__ bool leads() const {
-    return lane_id() == 0 && index < p.table.tiles;
+    return lane_id() == 0 && words > 0;
   }
 
-  // Calls body(word, logit, is_live) on all lanes, for each 32 columns in turn.
+  // The lane's column of a word.
+  struct Entry {
+    A logit;
+    int32_t tokens;
+  };
+  [[nodiscard]] __device__ __forceinline__ Entry load(int word) const {
+    const int column = word * kWarpSize + lane_id();
+    return column < p.table.tiles ? Entry{__ldg(logits + column), __ldg(counts + column)} : Entry{};
+  }
+
+  // Calls body(word, key) on all lanes, in order, for each of the 32 words from `first` on that may
+  // hold a key of `floor` or more.
   template <class Body>
-  __device__ __forceinline__ void each_logit(const Body& body) const {
-    const int n = index < p.table.tiles ? p.table.tiles : 0;
-    const int32_t* counts = p.table.counts + first_of_head;
-    const A* logits = static_cast<const A*>(p.table.logits) + (first_of_head + index) * n;
-    const bool is_live_row = n > 0 && __ldg(counts + index) > 0;
-    for (int first = 0; first < n; first += kBatch * kWarpSize) {
-      A values[kBatch];
-      int32_t tokens[kBatch];
+  __device__ __forceinline__ void each_key(int first, Key floor, const Body& body) const {
+    const int own = first + lane_id();
+    const Key peak = own < words ? __ldg(peaks + own) : 0;
+    const Key bound =
+        selection_key(kernel::from_ordered_key<A>(peak), highest,
+                      priors_of(p, index, own * kWarpSize, own * kWarpSize + kWarpSize - 1));
+    for (uint32_t pending = ballot(peak != 0 && bound >= floor); pending != 0;) {
+      Entry entries[kBatch];
+      uint32_t ahead = pending;
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int column = first + i * kWarpSize + lane_id();
-        values[i] = column < n ? __ldg(logits + column) : 0;
-        tokens[i] = column < n ? __ldg(counts + column) : 0;
+      for (Entry& entry : entries) {
+        entry = ahead != 0 ? load(first + lowest_bit(ahead)) : Entry{};
+        ahead &= ahead - 1;
       }
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (first + i * kWarpSize < n) {
-          body(first / kWarpSize + i, values[i], is_live_row && tokens[i] > 0);
+      for (const Entry& entry : entries) {
+        if (pending != 0) {
+          const int word = first + lowest_bit(pending);
+          const Key key =
+              selection_key(p, index, word * kWarpSize + lane_id(), entry.logit, highest);
+          body(word, entry.tokens > 0 ? key : 0);
         }
+        pending &= pending - 1;
       }
     }
   }
 
   template <class Body>
-  __device__ __forceinline__ void each_key(const Body& body) const {
-    each_logit([&](int word, A logit, bool is_live) {
-      body(word, is_live ? selection_key(p, index, word * kWarpSize + lane_id(), logit, highest)
-                         : Key{0});
-    });
+  __device__ __forceinline__ void each_key(Key floor, const Body& body) const {
+    for (int first = 0; first < words; first += kWarpSize) {
+      each_key(first, floor, body);
+    }
+  }
+
+  const SelectParams& p;
+  int64_t head;
+  int index;
+  int words;  // none beyond the last row
+  int64_t place;
+  const int32_t* counts;
+  const A* logits;
+  Key* peaks;
+  A highest = -kernel::kInfinity<A>;
+};
+
+// The block's counts, in shared memory. All its threads call each function.
+struct Histogram {
+  uint32_t bins[kBins];
+
+  // Null gives zeros.
+  __device__ __forceinline__ void load(const uint32_t* source) {
+#pragma unroll
+    for (int first = 0; first < kBins; first += kThreads) {
+      bins[first + thread_in_block()] = source != nullptr ? source[first + thread_in_block()] : 0;
+    }
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ void add_to(uint32_t* target) const {
+    __syncthreads();
+    for (int bin = thread_in_block(); bin < kBins; bin += kThreads) {
+      if (bins[bin] > 0) {
+        atomicAdd(target + bin, bins[bin]);
+      }
+    }
   }
 };
 
-template <class Body>
-__device__ __forceinline__ void each_bin(const Body& body) {
-  for (int bin = thread_in_block(); bin < kBins; bin += static_cast<int>(blockDim.x)) {
-    body(bin);
-  }
-  __syncthreads();
-}
-
-// Decides the digits that earlier phases have counted. Returns false in a phase that has only added
-// its rows to the next digit's counts.
-template <class A, class Key>
-__device__ __forceinline__ bool find_threshold(const Row<A>& row, uint32_t* histograms, int phase,
-                                               Threshold<Key>& threshold) {
-  __shared__ uint32_t histogram[kBins];
-  for (int digit = 0; digit < kDigits<Key> && threshold.splits_a_bin(); ++digit) {
-    each_bin(
-        [&](int bin) { histogram[bin] = digit < phase ? histograms[digit * kBins + bin] : 0; });
-    if (digit == phase) {
-      row.each_key([&](int, Key key) { threshold.count(key, histogram); });
-      __syncthreads();
-      each_bin([&](int bin) {
-        if (histogram[bin] > 0) {
-          atomicAdd(histograms + (digit * kBins + bin), histogram[bin]);
-        }
-      });
-      return false;
+template <class A>
+__global__ void __launch_bounds__(kThreads)
+    find_peaks(const __grid_constant__ SelectParams p, Workspace<A> shared) {
+  using Key = KeyOf<A>;
+  __shared__ Histogram histogram;
+  histogram.load(nullptr);
+  Row<A> row(p, shared);
+  const bool is_live = row.words > 0 && row.counts[row.index] > 0;
+  for (int first = 0; first < row.words; first += kWarpSize) {
+    Key peak = 0;
+    for (int done = 0; is_live && done < kernel::min(row.words - first, kWarpSize);
+         done += kBatch) {
+      typename Row<A>::Entry entries[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        entries[i] = row.load(first + done + i);
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const bool counts = entries[i].tokens > 0;
+        row.highest = counts ? fmax(row.highest, entries[i].logit) : row.highest;
+        const Key of_word = highest_key(counts ? kernel::ordered_key(entries[i].logit) : Key{0});
+        peak = lane_id() == done + i ? of_word : peak;
+      }
     }
-    threshold.decide(histogram);
+    if (first + lane_id() < row.words) {
+      row.peaks[first + lane_id()] = peak;
+    }
   }
-  return true;
+  row.highest = warp_max(row.highest);
+  if (row.leads()) {
+    shared.maxima[row.place] = row.highest;
+  }
+  // Priors can only raise a key. Words without a live pair fill the lowest bin.
+  for (int word = lane_id(); word < row.words; word += kWarpSize) {
+    const Key peak = row.peaks[word];
+    const Key key = selection_key(kernel::from_ordered_key<A>(peak), row.highest, 0);
+    atomicAdd(histogram.bins + (peak != 0 ? key >> (8 * sizeof(Key) - kDigitBits) : 0), 1U);
+  }
+  histogram.add_to(shared.peak_histogram(row.head));
+  if (const int live = __syncthreads_count(is_live && row.leads() ? 1 : 0);
+      thread_in_block() == 0) {
+    atomicAdd(shared.live_rows(row.head), live);
+  }
 }
 
 template <class A>
-__global__ void __launch_bounds__(kMaxWarps* kWarpSize)
-    select(const __grid_constant__ SelectParams p, Workspace<A> shared, unsigned blocks_per_head,
-           int phase) {
-  using Key = typename Row<A>::Key;
+__global__ void __launch_bounds__(kThreads)
+    select(const __grid_constant__ SelectParams p, Workspace<A> shared, int phase) {
+  using Key = KeyOf<A>;
+  __shared__ Histogram histogram;
   const int n = p.table.tiles;
-  const int64_t head = blockIdx.x / blocks_per_head;
-  Row<A> row{p, head * n, static_cast<int>(blockIdx.x % blocks_per_head) * kMaxWarps + warp_id(),
-             -kernel::kInfinity<A>};
-  if (phase == 0) {
-    row.each_logit([&](int, A logit, bool is_live) {
-      row.highest = is_live ? fmax(row.highest, logit) : row.highest;
-    });
-    row.highest = warp_max(row.highest);
-    if (row.leads()) {
-      shared.maxima[head * n + row.index] = row.highest;
-    }
-  } else if (row.index < n) {
-    row.highest = shared.maxima[head * n + row.index];
+  Row<A> row(p, shared);
+  if (row.words > 0) {
+    row.highest = shared.maxima[row.place];
   }
-  int64_t live = 0;
-  for (int first = 0; first < n; first += static_cast<int>(blockDim.x)) {
-    const int other = first + thread_in_block();
-    live += __syncthreads_count(other < n && p.table.counts[head * n + other] > 0 ? 1 : 0);
+  Threshold<Key> threshold(p.budget, *shared.live_rows(row.head));
+  for (int digit = 0; digit < kernel::min(phase, kDigits<Key>) && threshold.splits_a_bin();
+       ++digit) {
+    histogram.load(shared.histogram(row.head, digit));
+    threshold.decide(histogram.bins);
   }
 
-  Threshold<Key> threshold(p.budget, live);
-  if (!find_threshold(row, shared.histograms + head * kDigits<Key> * kBins, phase, threshold)) {
-    return;
-  }
-  uint32_t* tie_counts = shared.tie_counts + head * n;
-  if (phase == kDigits<Key> && threshold.splits_a_bin()) {
+  uint32_t* tie_counts = shared.tie_counts + row.head * n;
+  if (phase < kDigits<Key> && threshold.splits_a_bin()) {
+    Threshold<Key> lowest = threshold;
+    if (phase == 0 && p.budget <= n * tiles_in(n)) {
+      histogram.load(shared.peak_histogram(row.head));
+      lowest.decide(histogram.bins);
+    }
+    histogram.load(nullptr);
+    row.each_key(lowest.floor(), [&](int, Key key) {
+      threshold.count(key >= lowest.floor() ? key : 0, histogram.bins);
+    });
+    histogram.add_to(shared.histogram(row.head, phase));
+  } else if (phase == kDigits<Key> && threshold.splits_a_bin()) {
     uint32_t ties = 0;
-    row.each_key([&](int, Key key) { ties += threshold.ties(key); });
+    row.each_key(threshold.floor(), [&](int, Key key) { ties += threshold.ties(key); });
     if (row.leads()) {
       tie_counts[row.index] = ties;
     }
   } else if (phase > kDigits<Key>) {
     uint32_t ties_before = threshold.ties_above(kernel::min(row.index, n), tie_counts);
-    row.each_key([&](int word, Key key) {
-      const uint32_t bits = ballot(threshold.takes(key, ties_before));
-      if (row.leads()) {
-        p.table.bits[(row.first_of_head + row.index) * tiles_in(n) + word] = bits;
+    for (int first = 0; first < row.words; first += kWarpSize) {
+      uint32_t own_bits = 0;
+      row.each_key(first, threshold.floor(), [&](int word, Key key) {
+        const uint32_t bits = ballot(threshold.takes(key, ties_before));
+        own_bits = word == first + lane_id() ? bits : own_bits;
+      });
+      if (first + lane_id() < row.words) {
+        p.table.bits[row.place * row.words + first + lane_id()] = own_bits;
       }
-    });
+    }
   }
 }
 
@@ -153,15 +251,15 @@ template <class A>
 void launch_select(const SelectParams& p, const kernel::CudaContext& context) {
   constexpr int kPhases = kDigits<A> + 2;
   const int64_t rows = p.table.matrices * p.table.tiles;
-  const int64_t bins = p.table.matrices * kDigits<A> * kBins;
-  const auto blocks_per_head = static_cast<unsigned>(kernel::ceil_div(p.table.tiles, kMaxWarps));
+  const int64_t counts = p.table.matrices * Workspace<A>::kCounts;
+  const int64_t blocks = p.table.matrices * kernel::ceil_div(p.table.tiles, kWarps);
   const Workspace<A> shared{context.scratch->take<A>(rows), context.scratch->take<uint32_t>(rows),
-                            context.scratch->take<uint32_t>(bins)};
-  fill_zero(shared.histograms, bins, context);
+                            context.scratch->take<KeyOf<A>>(rows * tiles_in(p.table.tiles)),
+                            context.scratch->take<uint32_t>(counts)};
+  fill_zero(shared.counts, counts, context);
+  launch(find_peaks<A>, blocks, kThreads, context, p, shared);
   for (int phase = 0; phase < kPhases; ++phase) {
-    launch(select<A>, p.table.matrices * blocks_per_head,
-           kernel::min(p.table.tiles, kMaxWarps) * kWarpSize, context, p, shared, blocks_per_head,
-           phase);
+    launch(select<A>, blocks, kThreads, context, p, shared, phase);
   }
 }
 
