@@ -29,10 +29,15 @@ void multiply(const Tensor& result, const Tensor& a, const Tensor& b, double fac
 // Whether CoarseAttentionParams is accurate enough for these tokens, and they are known to be so
 // many that it is faster than products with the table.
 bool suits_fusing(const Tensor& tokens) {
-  const int64_t kMaxTableTokens = getenv("WC_FUSE") ? atoi(getenv("WC_FUSE")) : 8192;
-  return tokens.is_cuda() && tokens.element_size() == 2 &&
-         core::fixed_size(tokens, 3) <= kMaxFusedFeatures &&
-         core::known_above(tokens.sym_size(2), kMaxTableTokens);
+  constexpr int64_t kMinTiles = 128;
+  // A thread block takes about a row for each feature, and fewer blocks leave a GPU idle.
+  constexpr int64_t kMinBlocks = 48;
+  const int64_t features = core::fixed_size(tokens, 3);
+  const SymInt n = core::ceil_div(tokens.sym_size(2), kTile);
+  return tokens.is_cuda() && tokens.scalar_type() == at::kBFloat16 &&
+         features <= kMaxFusedFeatures && core::is_known(n.sym_ge(kMinTiles)) &&
+         core::is_known(
+             (tokens.sym_size(0) * tokens.sym_size(1) * n).sym_ge(kMinBlocks * features));
 }
 
 // The coarse level's arrays, which cross the dispatcher as a list.
@@ -152,7 +157,9 @@ std::vector<Tensor> coarse_forward(const Tensor& query, const Tensor& key,
   const bool is_fused = level.is_fused(query);
   const bool weighs_table = value.has_value() && !is_fused;
   level.each_slab(scale, [&](const auto& of_slab, const Tensor& logits, const Table& table) {
-    launch(SelectParams{.table = table,
+    // A launch of its own gives its scratch memory back before the next slab.
+    core::Launch select(op, query.device());
+    select(SelectParams{.table = table,
                         .budget = core::fixed(pairs),
                         .first_blocks = first_blocks,
                         .diagonal_blocks = diagonal_blocks,

@@ -1,6 +1,6 @@
 // MRA-2's coarse level: block means, the choice of exact pairs, and attention between the means for
 // the rest. Its n x n tables exist for a few heads at a time, and are saved only if they are no
-// larger than the queries. Long sequences in 16 bits on CUDA need a table only to choose.
+// larger than the queries. Long sequences in bfloat16 on CUDA need a table only to choose.
 #pragma once
 
 #include <string_view>

@@ -33,8 +33,13 @@ OFFGRID_KERNEL_FN BlockPair pair_at(const Entries& entries, int64_t i,
 // How many of MRA-2's priors favour any of a row's columns from `first` to `last`.
 OFFGRID_KERNEL_FN int priors_of(const SelectParams& p, int row, int first, int last) {
   const int distance = kernel::max(first - row, row - last);
-  return (row < p.first_blocks ? 1 : 0) + (first < p.first_blocks ? 1 : 0) +
-         (p.diagonal_blocks > 0 && distance <= p.diagonal_blocks / 2 ? 1 : 0);
+  // In 32 bits, for a GPU's loops.
+  const auto leading = static_cast<int>(kernel::min<int64_t>(p.first_blocks, p.table.tiles));
+  const int reach =
+      p.diagonal_blocks > 0
+          ? static_cast<int>(kernel::min<int64_t>(p.diagonal_blocks / 2, p.table.tiles))
+          : INT32_MIN;
+  return (row < leading ? 1 : 0) + (first < leading ? 1 : 0) + (distance <= reach ? 1 : 0);
 }
 
 // A live pair's rank in MRA-2's selection. It is never 0, which stands for a pair that is not live.

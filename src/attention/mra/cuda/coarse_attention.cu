@@ -3,7 +3,8 @@
 // warp owns 16 resident tokens, and all of the other side stream past its block, 32 to a step.
 //
 // Every factor is split into a high and a low bfloat16, and a b becomes a_low b_high + a_high b_low
-// + a_high b_high. That keeps 16 bits and float32's range, at twice the rate of 3xTF32.
+// + a_high b_high. That keeps 16 bits of each term, at twice the rate of 3xTF32. It suits results
+// in bfloat16; with large logits, float16 would show the error.
 #include <cstdint>
 #include <type_traits>
 

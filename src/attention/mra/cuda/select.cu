@@ -9,6 +9,7 @@
 #include "attention/mra/cuda/radix_select.cuh"
 #include "attention/mra/cuda/select_small.h"
 #include "attention/mra/rules.h"
+#include "core/kernel/cuda/ptx.cuh"
 
 namespace offgrid::attention {
 namespace {
@@ -62,22 +63,24 @@ struct Row {
               warp_id()),
         words(index < p.table.tiles ? static_cast<int>(tiles_in(p.table.tiles)) : 0),
         place(head * p.table.tiles + index),
-        counts(p.table.counts + head * p.table.tiles),
-        logits(static_cast<const A*>(p.table.logits) + place * p.table.tiles),
+        counts(keep_in_register(p.table.counts + head * p.table.tiles)),
+        logits(keep_in_register(static_cast<const A*>(p.table.logits) + place * p.table.tiles)),
         peaks(shared.peaks + place * words) {}
 
   [[nodiscard]] __device__ __forceinline__ bool leads() const {
     return lane_id() == 0 && words > 0;
   }
 
-  // The lane's column of a word.
+  // The lane's column of a word. Any word may be asked for, which spares the loads their branches.
   struct Entry {
     A logit;
     int32_t tokens;
   };
   [[nodiscard]] __device__ __forceinline__ Entry load(int word) const {
-    const int column = word * kWarpSize + lane_id();
-    return column < p.table.tiles ? Entry{__ldg(logits + column), __ldg(counts + column)} : Entry{};
+    const unsigned column = word * kWarpSize + lane_id();
+    const unsigned last = p.table.tiles - 1;
+    const int32_t tokens = __ldg(counts + kernel::min(column, last));
+    return {__ldg(logits + kernel::min(column, last)), column <= last ? tokens : 0};
   }
 
   // Calls body(word, key) on all lanes, in order, for each of the 32 words from `first` on that may
@@ -94,7 +97,7 @@ struct Row {
       uint32_t ahead = pending;
 #pragma unroll
       for (Entry& entry : entries) {
-        entry = ahead != 0 ? load(first + lowest_bit(ahead)) : Entry{};
+        entry = load(ahead != 0 ? first + lowest_bit(ahead) : -1);
         ahead &= ahead - 1;
       }
 #pragma unroll
