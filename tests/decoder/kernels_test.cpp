@@ -147,6 +147,22 @@ TEST_P(PatternKernels, TakeNarrowWindowsInTallTiles) {
             is_large && can_run_hopper_kernels() && !portable_kernels() && !small_shared_memory());
 }
 
+// The short documents decide the kernel, and the long one takes it many steps.
+TEST_P(PatternKernels, TakeMostlyShortDocumentsInTallTiles) {
+  if (!device().is_cuda()) {
+    GTEST_SKIP();
+  }
+  const Tensor offsets = at::cat({at::arange(0, 250, 5, longs({}).options()), longs({901})});
+  for (const bool causal : {false, true}) {
+    const Names kernels = kernels_of([&] {
+      check_exact({.queries = 901, .keys = 901, .heads = 16, .key_heads = 16},
+                  {.causal = causal, .cu_seqlens = offsets});
+    });
+    EXPECT_EQ(static_cast<bool>(has_kernel(kernels, R"(Variant\)1>)")),
+              can_run_hopper_kernels() && !portable_kernels() && !small_shared_memory());
+  }
+}
+
 TEST_P(PatternKernels, TakeDocumentsRangesAndMasks) {
   for (const int64_t head_dim : head_dims()) {
     check_exact({.queries = 450, .keys = 450, .head_dim = head_dim},

@@ -37,6 +37,23 @@ __device__ __forceinline__ void exponentiate(AccTile<Config::kColumns>& s,
   }
 }
 
+// O += P V. Four warpgroups have no registers for all of a rounded P beside S and O, and ptxas
+// would answer by making every wgmma of the kernel wait for the one before. So they take it in
+// parts.
+template <class Config>
+__device__ __forceinline__ void add_values(AccTile<Config::kHeadDim>& acc_o,
+                                           const AccTile<Config::kColumns>& p,
+                                           const typename Config::StreamedTile& v) {
+  constexpr int kPart = Config::kRows == 4 * kWgmmaSize ? kTile : Config::kColumns;
+#pragma unroll
+  for (int first = 0; first < Config::kColumns; first += kPart) {
+    const auto part = AccTile<kPart>::generate(
+        [&](AccIndex i) { return p[{first / kMmaN + i.tile, i.element}]; });
+    Config::Gemm::nn(acc_o, part, v.from(first), 0);
+    Config::Gemm::template wait<0>(acc_o);
+  }
+}
+
 // One thing follows the other.
 template <class Config>
 __device__ __forceinline__ void serial_loop(const ForwardParams& params, Consumer<Config>& consumer,
@@ -58,8 +75,7 @@ __device__ __forceinline__ void serial_loop(const ForwardParams& params, Consume
                       [&](const float (&factors)[2]) { acc_o.scale_rows(factors); });
       const auto v = consumer.acquire(stage, 1);
       consumer.order_gather();
-      Config::Gemm::nn(acc_o, s, v, 0);
-      Config::Gemm::template wait<0>(acc_o);
+      add_values<Config>(acc_o, s, v);
     }
     consumer.release(stage, 1);
   }

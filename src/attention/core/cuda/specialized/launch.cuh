@@ -121,19 +121,24 @@ bool try_hopper(const typename Config::Params& params, const kernel::CudaContext
   return true;
 }
 
-// Whether tiles of Variant::kShortTiles have few steps, visit no more keys than those of `usual`,
-// and fill the device.
-inline bool has_short_tiles(const ForwardParams& params, SpecializedSizes usual) {
-  constexpr int kMaxSteps = 4;
+// Whether tiles of Variant::kShortTiles have few steps, and fill the device. Longer ones must fill
+// it several times, so that the last wave weighs little.
+inline bool has_short_tiles(const AttentionParams& params) {
+  constexpr int kFewSteps = 4;
+  constexpr int kMaxSteps = 32;
+  constexpr int kWavesOfLonger = 4;
   if (params.pattern != PatternKind::kRanges || params.layout.bits != nullptr) {
     return false;
   }
   constexpr SpecializedSizes kTall = hopper_sizes(Pass::kForward, 64, Variant::kShortTiles);
   const Tiling tall = make_tiling(params, Pass::kForward, kTall.rows, kTall.columns);
-  const Tiling other = make_tiling(params, Pass::kForward, usual.rows, usual.columns);
-  return tall.max_steps <= kMaxSteps &&
-         tall.max_steps * tall.columns <= other.max_steps * other.columns &&
-         params.queries.length >= tall.tokens && tall.work_tiles() >= device_limits().sm_count;
+  // Only the device knows each document's length, so their mean stands in.
+  const int mean_keys = params.keys.length / kernel::max(params.documents.keys.count, 1);
+  const auto steps =
+      kernel::min<int64_t>(tall.max_steps, kernel::ceil_div(mean_keys, kTall.columns));
+  const int waves = tall.max_steps <= kFewSteps ? 1 : kWavesOfLonger;
+  return steps <= kMaxSteps && params.queries.length >= tall.tokens &&
+         tall.work_tiles() >= int64_t{waves} * device_limits().sm_count;
 }
 
 template <class T, class Params>
@@ -148,7 +153,7 @@ bool run_specialized_sm90_as(const Params& params, const kernel::CudaContext& co
            }
            if constexpr (Params::kPass == Pass::kForward && kDim == 64) {
              using Short = Config<Params, MmaHalf<T>, kDim, /*kHopper=*/true, Variant::kShortTiles>;
-             if (has_short_tiles(params, Plain::kSizes) && try_hopper<Short>(params, context)) {
+             if (has_short_tiles(params) && try_hopper<Short>(params, context)) {
                return true;
              }
            }
