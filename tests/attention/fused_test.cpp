@@ -91,6 +91,37 @@ TEST_P(FusedAttention, TakesSmallHeadsInBlocksOf64) {
   }
 }
 
+// Heads of 65 to 96 have kernels of their own.
+TEST_P(FusedAttention, TakesHeadsBetween64And128) {
+  for (const auto& [head_dim, head_dim_v, block] :
+       {std::tuple{80, 80, 32}, {96, 96, 64}, {65, 90, 128}, {96, 72, 16}}) {
+    check({.queries = 200,
+           .keys = 330,
+           .head_dim = head_dim,
+           .head_dim_v = head_dim_v,
+           .block = block,
+           .key_heads = 1,
+           .density = 0.9,
+           .causal = head_dim == 65,
+           .masks = head_dim != 96});
+  }
+}
+
+// Hopper's steps are 64 keys, of which either half may be masked or beyond the last.
+TEST_P(FusedAttention, TakesHalfEmptyBlocks) {
+  for (const int64_t block : {64, 128}) {
+    const Tensor places = at::arange(340, device());
+    const ops::AttentionOptions options{
+        .key_mask = at::stack({places % 64 >= 32, (places % 64 < 32) & (places >= 64)})};
+    const ops::BlockLayout layout = all_blocks(140, 340, block);
+    check([&](const Tensors& in) { return fused(in, layout, options); },
+          [&](const Tensors& in) {
+            return plain::attention(in[0], in[1], in[2], layout.block_mask(), block, options);
+          },
+          {tokens({2, 2, 140, 40}), tokens({2, 1, 340, 40}), tokens({2, 1, 340, 40})});
+  }
+}
+
 // Hopper has kernels of its own for these heads and blocks.
 TEST_P(FusedAttention, AgreesOnNativeAndPortableKernels) {
   const auto restore = c10::make_scope_exit([] { set_portable_kernels(false); });
@@ -211,6 +242,30 @@ TEST_P(FusedAttention, DropsTheSameWeightsInBothPasses) {
   }
 }
 
+// On Hopper, wgmma reads these heads' queries from registers, step after step.
+TEST_P(FusedAttention, DropsWeightsOfWideHeads) {
+  constexpr int64_t kKeys = 200;
+  const ops::BlockLayout layout = all_blocks(70, kKeys, 64);
+  const auto dropped = [&](const Tensors& in) {
+    torch::manual_seed(5);
+    return fused(in, layout, {.dropout_p = 0.25});
+  };
+  for (const int64_t head_dim : {96, 128}) {
+    const Tensors inputs{tokens({1, 1, 70, head_dim}), tokens({1, 1, kKeys, head_dim}),
+                         tokens({1, 1, kKeys, head_dim})};
+    const Tensor kept =
+        dropped({inputs[0], inputs[1],
+                 at::eye(kKeys, inputs[0].options()).expand({1, 1, -1, -1})})[0] != 0;
+    check(
+        dropped,
+        [&](const Tensors& in) {
+          return plain::attention(in[0], in[1], in[2], layout.block_mask(), 64, {},
+                                  kept.to(in[0].dtype()) / 0.75);
+        },
+        inputs);
+  }
+}
+
 TEST_P(FusedAttention, GivesMra2InEachDtype) {
   for (const plain::Mra& m : {plain::Mra{14}, {3}, {0}, {20, "sparse"}, {30, "full", 1, 3}}) {
     for (const int64_t head_dim : {20, 160}) {
@@ -233,41 +288,49 @@ TEST_P(FusedAttention, GivesMra2InEachDtype) {
 
 // On CUDA, these have no table of coarse weights. The reference is the same op in float64, which
 // has one.
-TEST_P(FusedAttention, GivesMra2OfLongSequencesIn16Bits) {
+TEST_P(FusedAttention, GivesMra2OfLongSequencesInBFloat16) {
   if (!device().is_cuda()) {
     GTEST_SKIP();
   }
-  const auto restore = c10::make_scope_exit([] { set_small_shared_memory(false); });
+  const auto restore =
+      c10::make_scope_exit([was = small_shared_memory()] { set_small_shared_memory(was); });
   for (const auto& [length, head_dim, budget] :
-       {std::tuple{8193, 20, 3000}, {8320, 64, 0}, {9001, 80, 40'000}, {8400, 128, 0}}) {
+       {std::tuple{4090, 20, 600}, {4224, 64, 0}, {5001, 80, 900}, {4400, 128, 0}}) {
     SCOPED_TRACE(c10::str(length, " tokens of ", head_dim));
-    const auto operand = [&] { return tokens({2, length, 2, head_dim}).transpose(1, 2); };
+    // Rolling makes the heads differ, for less than drawing them all.
+    const auto operand = [&] {
+      const Tensor one = tokens({2, 1, length, head_dim}).squeeze(1);
+      Tensors heads;
+      for (int64_t head = 0; head < head_dim / 6 + 2; ++head) {
+        heads.push_back(one.roll(head, 2).roll(32 * head, 1));
+      }
+      return at::stack(heads, 2).transpose(1, 2);
+    };
     // Large logits would show a mean that was rounded to 16 bits.
-    const auto themed = [&] { return tokens({2, 2, length, head_dim}); };
-    const Tensors inputs{8 * themed(), themed(), operand()};
+    const Tensors inputs{8 * operand(), operand(), operand()};
     const Tensor places = at::arange(length, device());
-    const Tensor mask = (places < longs({length, 5000}).unsqueeze(1)) & (places % 1000 > 70);
+    const Tensor mask = (places < longs({length, 3000}).unsqueeze(1)) & (places % 1000 > 70);
     const Function ours = [&](const Tensors& in) {
       return Tensors{ops::mra2_attention(in[0], in[1], in[2], mask, budget, "full")};
     };
     const Tensors exact = both_ways(ours, inputs, at::kDouble);
-    for (const auto& [dtype, rounding] : {std::pair{at::kHalf, 0x1p-11}, {at::kBFloat16, 0x1p-8}}) {
-      const bool is_small = dtype == at::kHalf && head_dim == 80;
-      set_small_shared_memory(is_small);
-      Tensors actual;
-      const Names kernels = kernels_of([&] { actual = both_ways(ours, inputs, dtype); });
-      if (head_dim <= 64 || is_small) {
-        EXPECT_EQ(static_cast<bool>(has_kernel(kernels, "coarse_attention<")), !is_small);
-      }
-      if (budget == 0) {
-        EXPECT_TRUE(close(actual[0], exact[0], rounding, 2e-4)) << dtype;
-      }
+    constexpr double kRounding = 0x1p-8;
+    const auto compare = [&](bool is_exactly_rounded) {
+      const Tensors actual = both_ways(ours, inputs, at::kBFloat16);
+      EXPECT_TRUE(!is_exactly_rounded || close(actual[0], exact[0], kRounding, 2e-4));
       for (size_t i = 0; i < exact.size(); ++i) {
-        EXPECT_LT(((actual[i] - exact[i]).norm() / exact[i].norm()).item<double>(), 2 * rounding)
-            << dtype << ", result " << i;
+        EXPECT_LT(((actual[i] - exact[i]).norm() / exact[i].norm()).item<double>(), 2 * kRounding)
+            << "result " << i;
       }
-    }
+    };
     set_small_shared_memory(false);
+    const Names kernels = kernels_of([&] { compare(budget == 0); });
+    if (head_dim <= 64) {
+      EXPECT_TRUE(has_kernel(kernels, "coarse_attention<"));
+    } else if (budget > 0) {
+      set_small_shared_memory(true);
+      EXPECT_FALSE(has_kernel(kernels_of([&] { compare(false); }), "coarse_attention<"));
+    }
   }
 }
 

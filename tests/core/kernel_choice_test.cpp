@@ -68,13 +68,15 @@ class CudaKernelChoice : public testing::Test {
 
 TEST_F(CudaKernelChoice, GivesAttentionIn16BitsItsFastestPipeline) {
   for (const auto& [head_dim, padded] :
-       {std::pair{32, 32}, {33, 64}, {64, 64}, {65, 128}, {128, 128}, {129, 256}}) {
+       {std::pair{32, 32}, {33, 64}, {64, 64}, {65, 96}, {97, 128}, {128, 128}, {129, 256}}) {
+    const int power_of_two = padded == 96 ? 128 : padded;
     for (const int64_t block : {16, 32, 64, 128}) {
       const bool uses_tma =
           is_on_hopper() && block >= 32 && (head_dim > 32 || block == 64) && head_dim <= 128;
       const bool specializes = is_on_hopper() && block == 128 && !small_shared_memory();
       if (specializes) {
-        const std::string sizes = c10::str(">, ", std::max(padded, 64), ", true, .*Variant.0>");
+        const std::string sizes =
+            c10::str(">, ", std::max(power_of_two, 64), ", true, .*Variant.0>");
         const Names passes = uses_tma ? Names{"Forward"} : Names{"Forward", "Dq", "Dkv"};
         expect_attention(at::kHalf, head_dim, block, "specialized", ":Half" + sizes, passes);
         expect_attention(at::kBFloat16, head_dim, block, "specialized", "BFloat16" + sizes, passes);
@@ -86,7 +88,7 @@ TEST_F(CudaKernelChoice, GivesAttentionIn16BitsItsFastestPipeline) {
       // Two tiles to a step are what wgmma multiplies.
       const std::string sizes =
           uses_tma ? c10::str(", ", std::max(padded, 64), ", ", block >= 64 ? 2 : 1, ">")
-                   : c10::str(">, ", padded, ">");
+                   : c10::str(">, ", power_of_two, ">");
       expect_attention(at::kHalf, head_dim, block, uses_tma ? "sm90" : "sm80", ":Half" + sizes,
                        passes);
       expect_attention(at::kBFloat16, head_dim, block, uses_tma ? "sm90" : "sm80",
@@ -105,6 +107,7 @@ TEST_F(CudaKernelChoice, GivesManySmallHeadsTheirOwnSize) {
 
 TEST_F(CudaKernelChoice, KeepsAttentionInFloat32OnTensorCores) {
   expect_attention(at::kFloat, 64, 64, "sm80", "MmaTf32<true>, 64>");
+  expect_attention(at::kFloat, 80, 32, "sm80", "MmaTf32<true>, 96>");
   expect_attention(at::kFloat, 128, 32, "sm80", "MmaTf32<true>, 128>");
   expect_attention(at::kFloat, 136, 32, "simt", "float>");
   expect_attention(at::kDouble, 64, 32, "simt", "double>");

@@ -194,6 +194,7 @@ struct DkvParams : BackwardParams {
   Gradient dv;
   void* key_bias_gradient;      // [batch, query heads, keys] of zeros to add to, or null
   const Interval* query_hulls;  // with a key_range: the result of QueryHullParams
+  bool follows_dq;  // at once, in its stream. It reads nothing of that pass, so may run beside it
 };
 
 // Finds, for each tile of keys, the hull of the queries whose key_range may touch it.

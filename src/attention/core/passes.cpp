@@ -172,7 +172,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> launch_backward(
     launch_pass(
         launch, in,
         DkvParams{shared, gradient(1), gradient(2), for_bias ? core::output_data(of_bias) : nullptr,
-                  static_cast<const Interval*>(core::input_data(hulls))});
+                  static_cast<const Interval*>(core::input_data(hulls)),
+                  /*follows_dq=*/for_query && !hulls.defined()});
   }
   return {results[0], results[1], results[2], of_bias};
 }

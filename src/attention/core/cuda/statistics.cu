@@ -1,4 +1,5 @@
 #include "attention/core/cuda/statistics.cuh"
+#include "core/kernel/cuda/early_launch.cuh"
 
 namespace offgrid::attention {
 
@@ -7,6 +8,7 @@ namespace {
 template <class T>
 __global__ void __launch_bounds__(kTileWarps* kWarpSize)
     attention_statistics(const __grid_constant__ StatisticsParams p) {
+  allow_early_start();
   if (const WarpTile place(p.heads, p.length); place.sample < p.batch) {
     write_statistics<T>(p, place);
   }

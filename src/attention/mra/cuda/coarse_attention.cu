@@ -326,7 +326,7 @@ __device__ __forceinline__ void mainloop(const CoarseAttentionParams& p,
                                          const MeansBlock<kPass, kWidth>& block) {
   constexpr bool kIsDkv = kPass == Pass::kDkv;
   AccTile<kWidth> acc_dq_or_dk{};
-  [[maybe_unused]] AccTile<kWidth> acc_dv{};
+  [[maybe_unused]] AccTile<kWidth> acc_dv{};  // NOLINT(misc-const-correctness): one pass adds
   const auto q_or_k = block.resident(0);
   const auto dout_or_v = block.resident(1);
   block.for_each_step([&](const auto& exponents, const auto& delta, const auto& k_or_q,

@@ -41,6 +41,7 @@ __device__ __forceinline__ void mainloop(const DqParams& params, const WorkTile&
   const auto [q, dout] = pipeline.wait_for_resident().operands;
   for (; pipeline.has_step(); pipeline.release()) {
     const auto [tiles, k, v] = pipeline.acquire();
+    const KeepMask keep_mask(params, work, tiles);
     Scores s;
     Scores dp;
     Gemm::nt(s, q, k);
@@ -55,7 +56,7 @@ __device__ __forceinline__ void mainloop(const DqParams& params, const WorkTile&
 
     // dP = (dO V^T) * Z, and dS = P * (dP - delta)
     Gemm::template wait<0>(dp);
-    KeepMask(params, work, tiles).apply(dp);
+    keep_mask.apply(dp);
     const auto ds = Scores::generate([&](AccIndex i) { return p[i] * (dp[i] - delta[i.half()]); });
 
     // dQ += dS K
@@ -80,7 +81,7 @@ __device__ __forceinline__ void mainloop(const DkvParams& params, const WorkTile
   const auto [k, v] = pipeline.wait_for_resident().operands;
   for (; pipeline.has_step(); pipeline.release()) {
     const auto [tiles, q, dout] = pipeline.acquire();
-    const Statistics<float>* statistics = pipeline.statistics();
+    const KeepMask keep_mask(params, work, tiles);
     Scores s_t;
     Scores dp_t;
     Gemm::nt(s_t, k, q);
@@ -91,14 +92,13 @@ __device__ __forceinline__ void mainloop(const DkvParams& params, const WorkTile
     Gemm::template wait<1>(s_t);
     const float unit = modify_and_mask(s_t, params, work, tiles);
     auto p_t = Scores::generate(
-        [&](AccIndex i) { return exp2_approx(s_t[i] * unit - of_column(statistics, i).lse); });
+        [&](AccIndex i) { return exp2_approx(s_t[i] * unit - pipeline.statistics(i).lse); });
 
     // dP^T = (V dO^T) * Z^T, and dS^T = P^T * (dP^T - delta)
     Gemm::template wait<0>(dp_t);
-    const KeepMask keep_mask(params, work, tiles);
     keep_mask.apply(dp_t);
     const auto ds_t = Scores::generate(
-        [&](AccIndex i) { return p_t[i] * (dp_t[i] - of_column(statistics, i).delta); });
+        [&](AccIndex i) { return p_t[i] * (dp_t[i] - pipeline.statistics(i).delta); });
 
     // dK += dS^T Q. It goes first, since that frees the registers of dS.
     Gemm::nn(acc_dk, ds_t, q, work.first_feature);

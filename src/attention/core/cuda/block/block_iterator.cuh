@@ -15,23 +15,32 @@ constexpr uint32_t kAllTokens = ~0U;
 struct StreamedTile {
   int query_head;
   int first_token;
-  uint32_t visible;  // a bit for each token that is real and listed; none after the last tile
+  uint32_t visible;  // a bit for each token that is real and listed
 };
 
 // The tiles of one step of a main loop, which are the columns of its scores from left to right.
 template <int kCount>
 struct StreamedTiles {
   StreamedTile tile[kCount];
+
+  // False after the last step.
+  [[nodiscard]] __device__ __forceinline__ bool exist() const {
+    return (tile[0].visible | tile[kCount - 1].visible) != 0;
+  }
 };
 
-template <class Params>
+// A step is kTiles neighbouring tiles. Two must lie in one block of the layout. A warp that has an
+// SM's scheduler to itself waits out every branch, so kBlockIsTile removes those on the block size.
+template <class Params, int kTiles = 1, bool kBlockIsTile = false>
 class BlockIterator {
+  static constexpr int kStepTokens = kTiles * kTile;
+
  public:
   __device__ BlockIterator(const Params& params, const WorkTile& work, int resident_tokens)
       : params_(params),
         sample_(work.sample),
         rows_{work.first_token, work.first_token + resident_tokens - 1},
-        block_bits_(lowest_bit(params.layout.block_size)),
+        block_bits_(params.layout.block_bits),
         query_head_(work.head * Role::query_heads(params)),
         end_query_head_(query_head_ + Role::query_heads(params)),
         words_(static_cast<int>(words_for(
@@ -40,24 +49,34 @@ class BlockIterator {
   // Before the first `next`. It waits for memory, so loads that need no layout should come first.
   __device__ __forceinline__ void start() { load_words(); }
 
-  __device__ __forceinline__ StreamedTile next() {
+  __device__ __forceinline__ StreamedTiles<kTiles> next() {
     const Sequence& streamed = Role::streamed(params_);
     while (true) {
-      uint32_t visible = kAllTokens;
-      if (tiles_left_ == 0) {
+      uint32_t listed = kAllTokens;
+      if (kBlockIsTile || tokens_left_ <= 0) {
         if (bits_ == 0 && !next_word()) {
-          return {0, 0, 0};
+          return {};
         }
-        visible = next_block();
+        listed = next_block();
       }
       const int token = token_;
-      token_ += kTile;
-      --tiles_left_;
-      if (streamed.mask != nullptr || token + kTile > streamed.length) {
-        visible &= ballot(streamed.is_real(sample_, token + lane_id()));
+      token_ += kStepTokens;
+      tokens_left_ -= kStepTokens;
+      StreamedTiles<kTiles> step;
+#pragma unroll
+      for (int t = 0; t < kTiles; ++t) {
+        step.tile[t] = {query_head_, token + t * kTile, listed};
       }
-      if (visible != 0 && !Role::hides_all(params_, rows_, {token, token + kTile - 1})) {
-        return {query_head_, token, visible};
+      if (streamed.mask != nullptr || token + kStepTokens > streamed.length) {
+#pragma unroll
+        for (StreamedTile& tile : step.tile) {
+          tile.visible &= ballot(streamed.is_real(sample_, tile.first_token + lane_id()));
+          // A tile beyond the last has no statistics to load.
+          tile.first_token = tile.first_token < streamed.length ? tile.first_token : token;
+        }
+      }
+      if (step.exist() && !Role::hides_all(params_, rows_, {token, token + kStepTokens - 1})) {
+        return step;
       }
     }
   }
@@ -71,7 +90,7 @@ class BlockIterator {
     uint32_t listed = kAllTokens;
     int bit = lowest_bit(bits_);
     bits_ &= bits_ - 1;
-    if (params_.layout.block_size < kTile) {
+    if (kTiles == 1 && !kBlockIsTile && params_.layout.block_size < kTile) {
       constexpr uint32_t kLowHalf = 0xffffU;
       constexpr uint32_t kHighHalf = ~kLowHalf;
       const uint32_t next_bit = (bits_ >> bit & 2U) / 2;
@@ -80,7 +99,7 @@ class BlockIterator {
       bits_ &= ~(2U << bit);
     }
     token_ = (first_block_ + bit) << block_bits_;
-    tiles_left_ = kernel::max(params_.layout.block_size / kTile, 1);
+    tokens_left_ = params_.layout.block_size;
     return listed;
   }
 
@@ -127,7 +146,7 @@ class BlockIterator {
   uint32_t bits_ = 0;     // what is left of the current word
   int first_block_ = 0;   // of the current word
   int token_ = 0;
-  int tiles_left_ = 0;  // of the current block
+  int tokens_left_ = 0;  // of the current block
 };
 
 }  // namespace offgrid::attention

@@ -1,7 +1,7 @@
 // The pipeline for any GPU since Ampere: double buffering with cp.async, for mma.sync. A step is
 // one tile. Shared memory holds
 //
-//   stage 0, stage 1   each a tile of both streamed operands, and its statistics
+//   stage 0, stage 1   each a tile of both streamed operands, with its statistics in the padding
 //   resident tokens    over stage 1 if they move into registers, else after it
 #pragma once
 
@@ -20,8 +20,7 @@ class CpAsyncPipeline {
   static constexpr bool kInRegisters = kSizes.resident_in_registers;
   static_assert(kSizes.max_stages == 2);
   static constexpr int kRowBytes = Tile::kPitch * sizeof(T);
-  static constexpr int kStageBytes =
-      2 * kTile * kRowBytes + (Role::kTransposed ? kTile * sizeof(Statistics<float>) : 0);
+  static constexpr int kStageBytes = 2 * kTile * kRowBytes;
   static constexpr int kResidentOffset = (kInRegisters ? 1 : 2) * kStageBytes;
 
  public:
@@ -44,8 +43,9 @@ class CpAsyncPipeline {
 #pragma unroll
     for (int operand = 0; operand < Role::kResidentOperands; ++operand) {
       const Tokens& tokens = Role::resident_operand(params, operand);
-      resident_tile(operand).load(tokens.at<const T>(work.sample, work.head, work.first_of_warp()),
-                                  tokens.token_stride, Role::head_dim(params, operand), real);
+      load_rows(resident_tile(operand),
+                tokens.at<const T>(work.sample, work.head, work.first_of_warp()),
+                tokens.token_stride, Role::head_dim(params, operand), real);
     }
     iterator_.start();
     // Streamed queries change heads, so `load` adds theirs.
@@ -54,7 +54,7 @@ class CpAsyncPipeline {
         keep_in_register(Role::streamed_operand(params, 0).template at<const T>(sample_, head, 0));
     base_1_ =
         keep_in_register(Role::streamed_operand(params, 1).template at<const T>(sample_, head, 0));
-    current_ = iterator_.next();
+    current_ = iterator_.next().tile[0];
     load(current_, 0);
   }
 
@@ -69,13 +69,16 @@ class CpAsyncPipeline {
   [[nodiscard]] __device__ __forceinline__ bool has_step() const { return current_.visible != 0; }
 
   __device__ __forceinline__ Step<Tile, 1> acquire() {
-    next_ = iterator_.next();
+    next_ = iterator_.next().tile[0];
     load(next_, stage_ ^ 1);
     return {{{current_}}, streamed_tile(stage_, 0), streamed_tile(stage_, 1)};
   }
 
-  [[nodiscard]] __device__ __forceinline__ const Statistics<float>* statistics() const {
-    return staged_statistics(stage_);
+  [[nodiscard]] __device__ __forceinline__ Statistics<float> statistics(AccIndex i) const {
+    // of_column adds the lane's place in the first 8 columns.
+    const AccIndex first{0, i.element};
+    return of_column(
+        staged_pair(stage_, i.tile * kMmaN / 2 + thread_in_group()) - 2 * thread_in_group(), first);
   }
 
   // mma.sync does not run in the background, so `acquire` has started the loads already.
@@ -105,8 +108,19 @@ class CpAsyncPipeline {
   static __device__ __forceinline__ Tile streamed_tile(int stage, int operand) {
     return tile_at(stage * kStageBytes).from(operand * kTile);
   }
-  static __device__ __forceinline__ const Statistics<float>* staged_statistics(int stage) {
-    return reinterpret_cast<const Statistics<float>*>(streamed_tile(stage, 2).data);
+  // The padding of a row has room for two queries' statistics.
+  static __device__ __forceinline__ const Statistics<float>* staged_pair(int stage, int pair) {
+    return reinterpret_cast<const Statistics<float>*>(streamed_tile(stage, 0).from(pair).data +
+                                                      kHeadDim);
+  }
+
+  // Only the lanes that make up whole rows take part.
+  static __device__ __forceinline__ void load_rows(const Tile& tile, const T* first,
+                                                   uint32_t stride, int columns, uint32_t rows) {
+    constexpr int kSpareLanes = kWarpSize % (kHeadDim / Tile::kVector);
+    if (kSpareLanes == 0 || lane_id() < kWarpSize - kSpareLanes) {
+      tile.load(first, stride, columns, rows);
+    }
   }
 
   __device__ __forceinline__ void load(const StreamedTile& tile, int stage) const {
@@ -121,15 +135,14 @@ class CpAsyncPipeline {
       const Tokens& tokens = Role::streamed_operand(params_, operand);
       const T* head = (operand == 0 ? base_0_ : base_1_) +
                       (Role::kTransposed ? tile.query_head * tokens.head_stride : 0);
-      streamed_tile(stage, operand)
-          .from(row)
-          .load(
-              head + uint64_t{tokens.token_stride} * static_cast<uint32_t>(tile.first_token + row),
-              tokens.token_stride, Role::head_dim(params_, operand), tile.visible >> row);
+      load_rows(
+          streamed_tile(stage, operand).from(row),
+          head + uint64_t{tokens.token_stride} * static_cast<uint32_t>(tile.first_token + row),
+          tokens.token_stride, Role::head_dim(params_, operand), tile.visible >> row);
     }
     if constexpr (Role::kTransposed) {
       if (thread_in_block() < kTile / 2) {
-        cp_async(shared_address(staged_statistics(stage) + 2 * thread_in_block()),
+        cp_async(shared_address(staged_pair(stage, thread_in_block())),
                  params_.template statistics_of<float>(sample_, tile.query_head) +
                      (tile.first_token + 2 * thread_in_block()));
       }

@@ -24,6 +24,7 @@ __device__ __forceinline__ void mainloop(const ForwardParams& params, const Work
   const auto [q] = pipeline.wait_for_resident().operands;
   for (; pipeline.has_step(); pipeline.release()) {
     const auto [tiles, k, v] = pipeline.acquire();
+    const KeepMask keep_mask(params, work, tiles);
 
     // S = scale Q K^T
     Scores s;
@@ -36,7 +37,7 @@ __device__ __forceinline__ void mainloop(const ForwardParams& params, const Work
     Scores p = softmax.step(s, unit, [&](const float (&factors)[2]) { acc_o.scale_rows(factors); });
 
     // O += (P * Z) V, where Z is dropout's factor for each pair
-    KeepMask(params, work, tiles).apply(p);
+    keep_mask.apply(p);
     Gemm::nn(acc_o, p, v, work.first_feature);
     Gemm::template wait<0>(acc_o);
   }

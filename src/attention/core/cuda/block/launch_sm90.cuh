@@ -4,8 +4,20 @@
 #include "attention/core/cuda/block/tma_pipeline.cuh"
 #include "attention/core/cuda/launchers.h"
 #include "attention/core/cuda/tensor_map.cuh"
+#include "core/kernel/cuda/early_launch.cuh"
 
 namespace offgrid::attention {
+
+// dK and dV fill the SMs that dQ leaves, or never needed. Their grid then has a last block that
+// only waits for dQ.
+template <class Params>
+OFFGRID_SHARED_FN bool runs_beside_dq([[maybe_unused]] const Params& params) {
+  if constexpr (Params::kPass == Pass::kDkv) {
+    return params.follows_dq;
+  } else {
+    return false;
+  }
+}
 
 template <class Params, class Pipeline>
 __global__ void __launch_bounds__(Pipeline::kThreads, Pipeline::kBlocksPerSm)
@@ -13,6 +25,15 @@ __global__ void __launch_bounds__(Pipeline::kThreads, Pipeline::kBlocksPerSm)
                    [[maybe_unused]] const __grid_constant__ TensorMaps maps,
                    [[maybe_unused]] TileScheduler<Params> scheduler) {
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL) || !defined(__CUDA_ARCH__)
+  if (!runs_beside_dq(params)) {
+    wait_for_kernel_before();
+  } else if (blockIdx.x + 1 == gridDim.x) {
+    wait_for_kernel_before();
+    return;
+  }
+  if constexpr (Params::kPass == Pass::kDq) {
+    allow_early_start();
+  }
   if (WorkTile work{}; scheduler.find(params, blockIdx.x, work)) {
     Pipeline pipeline(params, maps, work);
     mainloop(params, work, pipeline);
@@ -54,8 +75,9 @@ bool launch_sm90(const Params& params, const kernel::CudaContext& context) {
     return false;
   }
   const TileScheduler<Params> scheduler(params, Pipeline::kStepTokens);
-  launch(attention_sm90<Params, Pipeline>, scheduler.blocks(params),
-         BlockShape{Pipeline::kThreads, Pipeline::kSharedBytes}, context, params, maps, scheduler);
+  launch_early(
+      attention_sm90<Params, Pipeline>, scheduler.blocks(params) + (runs_beside_dq(params) ? 1 : 0),
+      BlockShape{Pipeline::kThreads, Pipeline::kSharedBytes}, context, params, maps, scheduler);
   return true;
 }
 

@@ -5,7 +5,7 @@
 //   wait_for_resident()   the resident operands, as A operands for Pipeline::Gemm
 //   has_step()            whether streamed tiles are left
 //   acquire()             the next kStepTokens streamed tokens, with zeros for padding
-//   statistics()          those tokens' lse and delta, if they are queries
+//   statistics(index)     a column's lse, in base 2, and delta, if those tokens are queries
 //   prefetch()            may start loads, while the step's first products run
 //   release()             ends the step
 //   finish()              16 rows of shared memory for the warp's epilogue
@@ -13,6 +13,7 @@
 
 #include "attention/core/cuda/block/block_iterator.cuh"
 #include "attention/core/cuda/block/tile_sizes.h"
+#include "attention/core/cuda/softmax.cuh"
 #include "core/kernel/cuda/tile_gemm.cuh"
 
 namespace offgrid::attention {

@@ -52,7 +52,8 @@ __device__ __forceinline__ float modify_and_mask(AccTile<kTiles * kTile>& s, con
   return unit;
 }
 
-// Which of a lane's pairs dropout keeps in one step.
+// Which of a lane's pairs dropout keeps in one step. Draw them before the products, while the
+// registers of S are free.
 template <class Params, int kTiles>
 class KeepMask {
  public:

@@ -10,8 +10,8 @@ namespace offgrid::attention {
 constexpr int kMaxResidentTokens = 64;
 
 using Sm80HalfHeadDims = HeadDims<32, 64, 128, 256>;
-using Sm80FloatHeadDims = HeadDims<64, 128>;
-using Sm90HeadDims = HeadDims<64, 128>;
+using Sm80FloatHeadDims = HeadDims<64, 96, 128>;
+using Sm90HeadDims = HeadDims<64, 96, 128>;
 // Smaller heads would leave half of TMA's rows empty.
 constexpr int kMinSm90HeadDim = 33;
 
@@ -31,6 +31,8 @@ constexpr TileSizes sm80_tile_sizes(Pass pass, int head_dim, bool is_half) {
     blocks_per_sm = is_dkv ? 3 : 4;
   } else if (head_dim <= 64 && pass == Pass::kDq) {
     blocks_per_sm = 3;
+  } else if (head_dim == 96) {
+    blocks_per_sm = 2;
   }
   return {is_dkv ? kernel::min(head_dim, 128) : head_dim,
           is_half && head_dim <= (is_dkv ? 64 : 128), blocks_per_sm, 2};
@@ -49,10 +51,12 @@ constexpr TileSizes sm90_tile_sizes(Pass pass, int head_dim, int tokens) {
 #else
   const bool can_hold = !is_wgmma;
 #endif
-  const bool holds = can_hold && (pass != Pass::kDkv || !is_wide);
+  const bool holds = can_hold && (pass != Pass::kDkv || head_dim <= (is_wgmma ? 64 : 96));
   int warps_per_sm = 16;
   if (is_wide) {
-    warps_per_sm = pass == Pass::kForward && holds ? 12 : 8;
+    const bool is_light =
+        pass == Pass::kForward || (pass == Pass::kDq && head_dim == 96 && !is_wgmma);
+    warps_per_sm = is_light && holds ? 12 : 8;
   } else if (pass == Pass::kDkv) {
     warps_per_sm = 12;
   } else if (pass == Pass::kForward && is_wgmma) {

@@ -32,11 +32,11 @@ class TmaPipeline {
   static constexpr TileSizes kSizes = sm90_tile_sizes(Params::kPass, kHeadDim, kTokens);
   static constexpr bool kInRegisters = kSizes.resident_in_registers;
 
-  static constexpr int kPanels = kHeadDim / Tile::kPitch;
+  static constexpr int kPanels = kernel::ceil_div(kHeadDim, Tile::kPitch);
   static constexpr int kOperandBytes = kPanels * Tile::kPanelBytes;
   static constexpr int kSlotBytes = 2 * kOperandBytes;
   static constexpr int kResidentBytes = kInRegisters ? 0 : Role::kResidentOperands * kOperandBytes;
-  static constexpr int kTileBytes = kTile * kHeadDim * sizeof(T);
+  static constexpr int kTileBytes = kOperandBytes / kTiles;
   static constexpr int kTileStatisticsBytes =
       Role::kTransposed ? kTile * sizeof(Statistics<float>) : 0;
   // A block's share of an SM's 228 KB, less the driver's 1 KB, the statistics and the mbarriers.
@@ -88,9 +88,7 @@ class TmaPipeline {
                                                tile(kResidentSlot, 1).from(row));
   }
 
-  [[nodiscard]] __device__ __forceinline__ bool has_step() const {
-    return requested_[0].tile[0].visible != 0;
-  }
+  [[nodiscard]] __device__ __forceinline__ bool has_step() const { return requested_[0].exist(); }
 
   __device__ __forceinline__ Step<Tile, kTiles> acquire() {
     const Tiles tiles = requested_[0];
@@ -102,8 +100,8 @@ class TmaPipeline {
     return {tiles, tile(stage_, 0), tile(stage_, 1)};
   }
 
-  [[nodiscard]] __device__ __forceinline__ const Statistics<float>* statistics() const {
-    return staged_statistics(stage_);
+  [[nodiscard]] __device__ __forceinline__ Statistics<float> statistics(AccIndex i) const {
+    return of_column(staged_statistics(stage_), i);
   }
 
   __device__ __forceinline__ void prefetch() {
@@ -170,16 +168,9 @@ class TmaPipeline {
 
   // Takes the next tiles from the iterator, and asks for them.
   __device__ __forceinline__ Tiles request_step(int stage) {
-    Tiles tiles{{iterator_.next()}};
-    const StreamedTile& first = tiles.tile[0];
-    if (first.visible == 0) {
+    const Tiles tiles = iterator_.next();
+    if (!tiles.exist()) {
       return tiles;
-    }
-    if constexpr (kTiles > 1) {
-      // A lone last tile is loaded twice, and the second is masked.
-      const StreamedTile second = iterator_.next();
-      tiles.tile[1] =
-          second.visible != 0 ? second : StreamedTile{first.query_head, first.first_token, 0};
     }
     const StreamedTile own = own_tile(tiles);
     if (elect_one()) {
@@ -234,7 +225,7 @@ class TmaPipeline {
   int sample_;
   int warp_;      // in a form that the compiler knows to be uniform
   int key_head_;  // if queries are resident
-  BlockIterator<Params> iterator_;
+  BlockIterator<Params, kTiles, /*kBlockIsTile=*/kTiles == 1> iterator_;
   Tiles requested_[kStages - 1];  // the steps on their way, the next one first
   int stage_ = 0;
   int parity_ = 0;
