@@ -94,12 +94,14 @@ Tensor normalized(const Tensor& weight, const Edges& edges, const SymInt& num_no
   const GraphPlan plan = edges.plan(kOp, num_nodes, num_nodes);
   const graph::Adjacency adjacency = graph::Adjacency::unpack(kOp, plan.adjacency().pack(), weight);
   const Tensor wide = per_head(kOp, "weight", weight, {plan.adjacency().edges()}, "[E]", weight);
-  const Tensor degrees = segment::reduce(wide, adjacency.by_target.edges).values;
+  const Tensor degrees = segment::reduce(wide, adjacency.by_target.by_offsets()).values;
   // The root never sees a 0, whose gradient would be NaN.
   const Tensor is_zero = graph::zero_degrees(kOp, degrees);
   const Tensor scales = segment::zero_where(is_zero, (degrees + is_zero).rsqrt());
-  return (wide * segment::gather(scales, adjacency.by_source.edges) *
-          segment::gather(scales, adjacency.by_target.edges))
+  const auto at_ends = [&](const graph::Incidence& side) {
+    return segment::gather(scales, plan.is_padded() ? side.by_offsets() : side.edges);
+  };
+  return (wide * at_ends(adjacency.by_source) * at_ends(adjacency.by_target))
       .to(weight.scalar_type());
 }
 

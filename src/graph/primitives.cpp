@@ -256,8 +256,8 @@ struct Attention : core::Function<Attention> {
         grad, call.graph.pack(), call.negative_slope, call.op());
     return core::leading_gradients(
         launch_attention, {context->needs_input_grad(0) ? call.sum(grad, weights, true) : Tensor(),
-                           segment::reduce(grad_scores, call.graph.by_source.edges).values,
-                           segment::reduce(grad_scores, call.graph.by_target.edges).values,
+                           segment::reduce(grad_scores, call.graph.by_source.by_offsets()).values,
+                           segment::reduce(grad_scores, call.graph.by_target.by_offsets()).values,
                            saved[3].defined() ? grad_scores : Tensor()});
   }
 };

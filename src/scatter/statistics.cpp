@@ -113,7 +113,9 @@ Tensor compute(Grouping grouping, Statistic kind, const Operands& given,
       .result = core::input_data(dense.result),
       .grad = core::input_data(dense.grad),
       .out = core::output_data(out)};
-  if (!grouping.indptr.defined()) {
+  const bool may_go_by_index = is_backward && src.is_cuda() && grouping.order.defined() &&
+                               has_index_softmax(kind, src.element_size());
+  if (!grouping.indptr.defined() || may_go_by_index) {
     launch.on_cuda(IndexSoftmaxParams{params});
   } else if (is_product(kind)) {
     launch(ProductParams{params});

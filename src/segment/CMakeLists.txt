@@ -9,7 +9,9 @@ offgrid_family(segment
     cpu/indices.cpp
     cpu/reduce.cpp
   CUDA
+    cuda/buckets.cu
     cuda/choices.cu
+    cuda/clear.cu
     cuda/extreme.cu
     cuda/gather.cu
     cuda/indices.cu

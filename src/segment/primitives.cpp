@@ -58,7 +58,9 @@ bool sorting_pays(const Tensor& src, const Grouping& grouping, Reduce reduce) {
   }
   const bool is_cached = state_bytes <= (24 << 20);
   const int64_t most_sums = is_cached ? 48 << 20 : 24 << 20;
-  const bool is_small = src.numel() <= (has_arg(reduce) || is_wide ? 12 << 20 : most_sums);
+  // A 64-bit extreme takes two passes.
+  const int64_t most_words = has_arg(reduce) && is_wide ? 3 << 20 : 12 << 20;
+  const bool is_small = src.numel() <= (has_arg(reduce) || is_wide ? most_words : most_sums);
   return !is_small && (width > (has_arg(reduce) ? 8 : 16) || !is_cached);
 }
 

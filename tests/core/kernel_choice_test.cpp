@@ -176,7 +176,7 @@ TEST_F(CudaKernelChoice, ReducesSortedRowsInVectorsWhereTheyFit) {
   const auto sum = [&](int64_t width) {
     return [=] { return ops::segment_sum_coo(values({100'000, width}), index); };
   };
-  expect_kernels(sum(64), {"reduce_wide_tiles<.*Unrolled<4>", "map_tiles<.*Unrolled<4>"});
+  expect_kernels(sum(64), {"reduce_wide_tiles<.*Unrolled<4>", "map_few_groups<.*Unrolled<4>"});
   expect_kernels(sum(67), {"reduce_wide_tiles<.*SpacedBy<16>"});
   expect_kernels(sum(33), {"reduce_wide_tiles<.*SpacedBy<1>"});
   expect_kernels(sum(1), {"reduce_column_tiles"});
@@ -188,7 +188,7 @@ TEST_F(CudaKernelChoice, ReducesFewSortedRowsInOneLaunch) {
   const Names kernels = kernels_of([&] { ops::segment_sum_csr(x, indptr).sum().backward(); });
   EXPECT_EQ(kernels.size(), 2);
   EXPECT_TRUE(has_kernel(kernels, "reduce_groups<.*Unrolled<4>"));
-  EXPECT_TRUE(has_kernel(kernels, "map_groups<.*Unrolled<4>"));
+  EXPECT_TRUE(has_kernel(kernels, "map_few_groups<.*Unrolled<4>"));
 }
 
 TEST_F(CudaKernelChoice, AddsTheGradientsOfFewGatheredPointsDirectly) {

@@ -3,6 +3,7 @@
 
 #include "graph/plain.h"
 #include "support/gradcheck.h"
+#include "support/kernels_run.h"
 
 namespace offgrid::test {
 namespace {
@@ -85,6 +86,33 @@ TEST_P(Gather, ReducesExactlyAtEveryWidth) {
   }
 }
 
+// Most nodes have few edges, so CUDA gives each result a thread, and cuts the hubs into pieces.
+TEST_P(Gather, ReducesASparseGraphWithHubs) {
+  constexpr int64_t kNodes = 30'001;
+  constexpr int64_t kEdges = 100'003;
+  const Tensor list =
+      at::where(at::rand({2, kEdges}) < 0.3, at::randint(40, {2, kEdges}, at::kLong).square(),
+                at::randint(kNodes, {2, kEdges}, at::kLong));
+  const ops::GraphPlan plan(list.to(device()), kNodes, kNodes);
+  for (const auto& [heads, channels] : {std::pair{1, 3}, {2, 4}}) {
+    const Tensors inputs{at::randint(-4, 5, {kNodes, heads, channels}, at::kDouble),
+                         at::randint(-2, 3, {kEdges, heads}, at::kDouble)};
+    for (const char* reduce : {"sum", "max"}) {
+      const Names kernels = kernels_of([&] {
+        expect_like_plain(
+            [&](const Tensors& in) {
+              return Tensors{ops::gather_reduce(in[0], plan, in[1], reduce)};
+            },
+            [&](const Tensors& in) {
+              return Tensors{plain::gather_reduce(reduce, in[0], list, in[1], kNodes)[0]};
+            },
+            inputs, at::kFloat, 0, 0);
+      });
+      EXPECT_EQ(static_cast<bool>(has_kernel(kernels, "reduce_results")), device().is_cuda());
+    }
+  }
+}
+
 // With so many elements, CUDA goes backward through a bit for each edge and column.
 TEST_P(Gather, FindsTheWinnersAmongManyEdges) {
   if (device().is_cpu()) {
@@ -112,7 +140,6 @@ TEST_P(Gather, FindsTheWinnersAmongManyEdges) {
   }
 }
 
-// Scores far beyond exp's range, across the tiles of a hub.
 // A few sources win at thousands of targets, whose terms atomics would add in varying order.
 TEST_P(Gather, RepeatsRecordedGradientsOfExtremes) {
   const Tensor list =
@@ -136,6 +163,7 @@ TEST_P(Gather, RepeatsRecordedGradientsOfExtremes) {
   }
 }
 
+// Scores far beyond exp's range, across the tiles of a hub.
 TEST_P(Gather, AttendsAtEveryWidth) {
   at::manual_seed(2);
   for (const auto& [heads, channels] :

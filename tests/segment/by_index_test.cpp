@@ -1,6 +1,8 @@
 // The kernels that reduce an unsorted index with atomics, each on a problem that reaches it.
 #include <cmath>
 
+#include <torch/csrc/autograd/autograd.h>
+
 #include "offgrid/offgrid.h"
 #include "offgrid/runtime.h"
 
@@ -51,7 +53,7 @@ class CudaByIndex : public testing::Test {
 
   static std::string packed_kernel() {
     return can_run_hopper_kernels() && !portable_kernels() ? "sum_columns<.*PackedSum"
-                                                           : "sum_columns";
+                                                           : "sum_columns|sum_elements";
   }
 };
 
@@ -86,7 +88,7 @@ TEST_F(CudaByIndex, TakesManyGroupsInWindows) {
                                       {2'200'001, 4}}) {
     const Tensor index = index_with_hubs(4 * groups + 3, groups, 0.001);
     const Tensor x = whole({1, index.numel(), width}).to(at::kFloat);
-    expect_sums(x, index, groups, "sum_column");
+    expect_sums(x, index, groups, "sum_column|sum_elements");
     const Tensor zeros = x.new_zeros({1, groups, width});
     EXPECT_TRUE(std::get<0>(ops::scatter_min(x, index, 1, {}, groups))
                     .equal(plain_extreme(x, index, zeros, "amin")));
@@ -133,11 +135,12 @@ TEST_F(CudaByIndex, TakesASoftmaxWithoutSorting) {
   for (const auto& [rows, width, groups, kernel] :
        {Case{30'000, 3, 20, "accumulate<.*Exponentials.*, true>"},
         Case{5000, 70, 900, "sum_columns<.*Exponentials"},
+        Case{5000, 5, 900, "sum_elements<.*Exponentials"},
         Case{300'000, 3, 20'000, "add_hub_columns"},
         Case{50'000, 1, 9000, "sum_column<.*Exponentials"},
         Case{4'300'000, 1, 70'000, "deal_rows<.*GradientProducts"}}) {
     const Tensor index = index_with_hubs(rows, groups, 0.2);
-    const int64_t slices = width == 1 ? 1 : 2;
+    const int64_t slices = width == 1 || width == 5 ? 1 : 2;
     for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16, at::kHalf}) {
       SCOPED_TRACE(c10::str(rows, " x ", width, " in ", groups, ", ", dtype));
       // Groups lie so far apart that one shift would not do for all.
@@ -164,6 +167,21 @@ TEST_F(CudaByIndex, TakesASoftmaxWithoutSorting) {
   }
 }
 
+TEST_F(CudaByIndex, TakesTheGradientOfAPlannedSoftmaxInBuckets) {
+  const Tensor index = index_with_hubs(4'300'001, 70'000, 0.2);
+  const Tensor x = at::randn({1, index.numel(), 2}, at::kCUDA).requires_grad_();
+  const Tensor y = ops::scatter_softmax(x, ops::IndexPlan(index, 70'000), 1);
+  const Tensor cotangent = whole(x.sizes());
+  const auto backward = [&] {
+    return torch::autograd::grad({y}, {x}, {cotangent.to(at::kFloat)}, /*retain_graph=*/true)[0];
+  };
+  Tensor found;
+  EXPECT_TRUE(has_kernel(kernels_of([&] { found = backward(); }), "deal_rows<.*GradientProducts"));
+  const Tensor dots = plain_sum(cotangent * y, index, 70'000).index_select(1, index);
+  EXPECT_TRUE(((found - y * (cotangent - dots)).abs() <= 1e-5 * y).all().item<bool>());
+  EXPECT_TRUE(backward().equal(found));
+}
+
 // Added to 1 in float32, each of the other terms would vanish.
 TEST_F(CudaByIndex, KeepsTheSmallTermsOfALongSoftmax) {
   constexpr int64_t kRows = 200'000;
@@ -184,7 +202,72 @@ TEST_F(CudaByIndex, TakesAPlansIndexOnlyForExactResults) {
   EXPECT_TRUE(has_kernel(
       kernels_of([&] { EXPECT_TRUE(std::get<1>(ops::scatter_max(x, plan)).equal(arg)); }),
       "AtomicExtreme"));
-  EXPECT_FALSE(has_kernel(kernels_of([&] { ops::scatter_sum(x, plan); }), "AtomicSum"));
+  EXPECT_FALSE(has_kernel(kernels_of([&] { ops::scatter_sum(x, plan); }), "sum_column"));
+}
+
+TEST_F(CudaByIndex, SumsShortGroupsByElement) {
+  for (const at::ScalarType dtype : {at::kFloat, at::kDouble}) {
+    for (const auto& [rows, width] : {std::pair{300'001, 7}, {5003, 171}, {30'001, 2}}) {
+      const Tensor index = index_with_hubs(rows, rows / 3, 0.3);
+      const Tensor x = whole({rows * width + 1}).to(dtype).slice(0, 1).view({1, rows, width});
+      expect_sums(x, index.to(at::kInt), rows / 3, "sum_elements");
+      const Tensor start = whole({1, rows / 3, width}).to(dtype);
+      EXPECT_TRUE(ops::scatter_sum(x, index, 1, start.clone())
+                      .equal(start + plain_sum(x, index, rows / 3)));
+    }
+  }
+}
+
+TEST_F(CudaByIndex, SumsAPlansNarrowRowsInBuckets) {
+  struct Case {
+    std::vector<int64_t> sizes;
+    int64_t groups;
+    at::ScalarType dtype;
+  };
+  for (const auto& [sizes, groups, dtype] :
+       {Case{{1, 35'000'001, 1}, 1'100'003, at::kFloat}, Case{{2, 4'300'001, 2}, 7, at::kFloat},
+        Case{{1, 4'300'001, 3}, 300'001, at::kBFloat16}}) {
+    const Tensor index = index_with_hubs(sizes[1], groups, 0.3);
+    const ops::IndexPlan plan(index, groups);
+    const Tensor x = whole(sizes);
+    const Tensor sums = plain_sum(x, index, groups);
+    const Names kernels = kernels_of(
+        [&] { EXPECT_TRUE(ops::scatter_sum(x.to(dtype), plan, 1).equal(sums.to(dtype))); });
+    EXPECT_TRUE(has_kernel(kernels, "sum_buckets"));
+    const Tensor counts = index.bincount({}, groups).clamp_min(1).unsqueeze(1);
+    EXPECT_TRUE(at::allclose(ops::scatter_mean(x.to(dtype), plan, 1).to(at::kDouble), sums / counts,
+                             dtype == at::kFloat ? 1e-6 : 0x1p-8, 1e-7));
+    const Tensor noise = at::randn(sizes, at::device(at::kCUDA).dtype(dtype));
+    EXPECT_TRUE(ops::scatter_sum(noise, plan, 1).equal(ops::scatter_sum(noise, plan, 1)));
+  }
+}
+
+// The groups' scales run from subnormal to near overflow, and the members' lie far apart too.
+TEST_F(CudaByIndex, KeepsEveryGroupsAccuracyInBuckets) {
+  constexpr int64_t kRows = 5'000'003;
+  constexpr int64_t kGroups = 200'001;
+  const Tensor index = index_with_hubs(kRows, kGroups, 0.3);
+  const Tensor exponents = index % 241 - 140 + 3 * whole({kRows});
+  const Tensor x = (at::randn_like(exponents) * exponents.exp2()).to(at::kFloat).view({1, -1, 1});
+  const ops::IndexPlan plan(index, kGroups);
+  Tensor sums;
+  EXPECT_TRUE(has_kernel(kernels_of([&] { sums = ops::scatter_sum(x, plan, 1); }), "sum_buckets"));
+  const Tensor wide = x.to(at::kDouble);
+  const Tensor error = (sums - plain_sum(wide, index, kGroups)).abs();
+  EXPECT_TRUE((error <= 0x1p-21 * plain_sum(wide.abs(), index, kGroups)).all().item<bool>());
+  for (int run = 0; run < 5; ++run) {
+    EXPECT_TRUE(ops::scatter_sum(x, plan, 1).equal(sums));
+  }
+
+  const Tensor rows = at::randint(kRows, {90'000}, index.options());
+  const Tensor special = at::tensor({kInf, -kInf, kNan}).to(at::kCUDA, at::kFloat);
+  const Tensor y = whole({kRows}).to(at::kFloat).index_put_({rows}, special.repeat(30'000));
+  EXPECT_TRUE(same(ops::scatter_sum(y, plan), y.new_zeros({kGroups}).index_add_(0, index, y)));
+  EXPECT_TRUE(same(ops::scatter_sum(y, index, 0, {}, kGroups), ops::scatter_sum(y, plan)));
+  for (const int64_t stray : {int64_t{-1}, kGroups, int64_t{1} << 32}) {
+    index[kRows - 2] = stray;
+    EXPECT_TRUE(fails_with([&] { ops::scatter_sum(y, index, 0, {}, kGroups); }, {"out of range"}));
+  }
 }
 
 TEST_F(CudaByIndex, GivesTheSortedSoftmaxOfValuesThatAreNotFinite) {

@@ -133,9 +133,62 @@ TEST_P(Engine, HandlesEveryWidthOnTheMergePath) {
   for (const int64_t width : {2, 3, 4, 7, 8, 12, 13, 17, 34, 63, 64, 65, 127, 260, 271, 520}) {
     const Tensor lengths = width < 100 ? skewed_lengths(kManyRows) : long_groups();
     const Names kernels = kernels_of([&] {
-      check_exact_ops(make_problem(lengths, width % 5 != 0), width < 5 ? 2 : 1, width, at::kFloat);
+      check_exact_ops(make_problem(lengths, width % 5 != 0), width < 100 ? 2 : 1, width,
+                      at::kFloat);
     });
     EXPECT_TRUE(has_kernel(kernels, "reduce_wide_tiles")) << width;
+  }
+}
+
+// The long groups among them span from two pieces to many blocks.
+TEST_P(Engine, GivesEachResultOfShortGroupsAThread) {
+  if (device().is_cpu()) {
+    GTEST_SKIP() << "the CPU has one path for all sizes";
+  }
+  for (const auto& [width, dtype] : {std::pair{3, at::kFloat},
+                                     {4, at::kFloat},
+                                     {5, at::kFloat},
+                                     {17, at::kBFloat16},
+                                     {80, at::kHalf},
+                                     {35, at::kFloat},
+                                     {20, at::kDouble}}) {
+    const Tensor lengths = skewed_lengths(width < 10 ? 200'000 : 50'000);
+    const Names kernels =
+        kernels_of([&] { check_exact_ops(make_problem(lengths, false), 1, width, dtype); });
+    EXPECT_TRUE(has_kernel(kernels, "reduce_results<.*Sum")) << width;
+    // Those widths take the last of a tie, on the merge path.
+    EXPECT_TRUE(width % 3 == 0 || has_kernel(kernels, "reduce_results<.*Extreme")) << width;
+  }
+}
+
+// So few results take single columns, though vectors would fit.
+TEST_P(Engine, WalksFewGroupsOfMiddlingLength) {
+  const Tensor lengths = at::cat({at::randint(90, {2000}, at::kLong), at::tensor({9001})});
+  const Names kernels =
+      kernels_of([&] { check_exact_ops(make_problem(lengths, false), 1, 8, at::kFloat); });
+  EXPECT_EQ(static_cast<bool>(has_kernel(kernels, "reduce_results<.*Sum.*Unrolled<1>")),
+            device().is_cuda());
+}
+
+// The rows of no group, the tiles and the slices all start and end within vectors.
+TEST_P(Engine, PlacesTheWinnersOfSortedRows) {
+  const Tensor indptr = at::constant_pad_nd(skewed_lengths(20'000).cumsum(0), {1, 0}) + 701;
+  const auto rows = indptr[-1].item<int64_t>();
+  const int64_t groups = indptr.numel() - 1;
+  const Tensor index = plain::index_of(indptr, rows);
+  for (const at::ScalarType dtype : {at::kChar, at::kHalf, at::kFloat, at::kDouble}) {
+    const Tensor values = at::randint(1, 100, {2, groups, 33}, dtype);
+    // Many of these name a row of another group, or no row.
+    const Tensor arg =
+        indptr.slice(0, 1).unsqueeze(1) + at::randint(-6, 2, values.sizes(), at::kLong);
+    const Deterministic poisons_new_tensors;
+    const Names kernels = kernels_of([&] {
+      EXPECT_TRUE(
+          close(ops::index_backward(values.to(device()), Groups::from_indptr(indptr.to(device())),
+                                    arg.to(device()), 1),
+                plain::gather(values, index, 1, arg), 0, 0));
+    });
+    EXPECT_EQ(static_cast<bool>(has_kernel(kernels, "place_in_tiles")), device().is_cuda());
   }
 }
 
@@ -154,13 +207,14 @@ TEST_P(Engine, DealsTeamsToGroupsOfAnyLengths) {
 }
 
 TEST_P(Engine, LeavesOutRowsOfNoGroup) {
-  for (const int64_t rows : few_and_many(3000)) {
-    const Tensor indptr = at::linspace(rows / 7, rows - rows / 5, 300, at::kLong);
+  for (const auto& [rows, groups] :
+       {std::pair{3000, 299}, {3000, 1500}, {100'000, 299}, {100'000, 1024}, {100'000, 9000}}) {
+    const Tensor indptr = at::linspace(rows / 7, rows - rows / 5, groups + 1, at::kLong);
     const Tensor index = plain::index_of(indptr, rows);
     for (const int64_t width : {1, 8, 13}) {
       const Tensor x = at::randint(-9, 10, {rows, width}, at::kFloat);
       const Tensor sum = ops::segment_sum_csr(x.to(device()), indptr.to(device()));
-      EXPECT_TRUE(close(sum, plain::scatter("sum", x, index, 0, 299)[0], 0, 0));
+      EXPECT_TRUE(close(sum, plain::scatter("sum", x, index, 0, groups)[0], 0, 0));
       const Deterministic poisons_new_tensors;
       EXPECT_TRUE(close(ops::gather_csr(sum, indptr.to(device()), {}, rows),
                         plain::gather(sum.cpu(), index, 0), 0, 0));
@@ -205,10 +259,10 @@ TEST_P(Engine, HandlesFullSizeTiles) {
   }
 }
 
-// CUDA deals a long column into buckets, which these indices fill evenly, overfill and leave empty.
+// CUDA deals a long column into buckets, which these indices fill evenly, unevenly and with runs.
 TEST_P(Engine, SumsALongColumn) {
   constexpr int64_t kRows = 4'200'001;
-  for (const int64_t groups : {2049, 70'000, 1'050'000}) {
+  for (const int64_t groups : {2049, 70'000, 340'000, 1'050'000}) {
     const Tensor even = at::randint(groups, {kRows}, at::kLong);
     for (const Tensor& index : {even, even.masked_fill(even % 3 == 0, groups - 1).to(at::kInt),
                                 at::arange(kRows).mul_(groups).floor_divide_(kRows)}) {
@@ -325,6 +379,9 @@ TEST_P(Engine, SurvivesRandomIndices) {
       EXPECT_TRUE(fails_with([&] { ops::segment_max_csr(x, junk); }, {"indptr"}));
       EXPECT_TRUE(
           fails_with([&] { ops::gather_csr(rows.slice(0, 1), junk, {}, x.size(0)); }, {"indptr"}));
+      const Tensor few = junk.slice(0, 0, 500);
+      EXPECT_TRUE(
+          fails_with([&] { ops::gather_csr(rows.slice(0, 0, 499), few, {}, count); }, {"indptr"}));
       EXPECT_TRUE(
           fails_with([&] { ops::scatter_softmax(x, Groups::from_indptr(junk), 0); }, {"indptr"}));
       EXPECT_TRUE(fails_with([&] { ops::segment_mean_coo(rows, junk, {}, 20'000); }, {"index"}));

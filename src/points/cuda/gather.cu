@@ -13,6 +13,7 @@ using kernel::Accumulator;
 using kernel::ceil_div;
 using kernel::cuda::Lanes;
 using kernel::cuda::launch;
+using kernel::cuda::launch_dependent;
 using kernel::cuda::thread_in_block;
 using kernel::cuda::thread_in_grid;
 using kernel::cuda::Unrolled;
@@ -22,6 +23,7 @@ __global__ void __launch_bounds__(kPatchThreads)
     gather_rows(const GatherParams params, const PatchGrid grid, const kernel::FaultSink faults) {
   using A = Accumulator<T>;
   using Row = Unrolled<kChannels>;
+  kernel::cuda::take_turn();
   const NeighbourIndices& indices = params.indices;
   Patch<A, kNeighbours, kSlots> patch;
   if (!patch.find(indices, grid, faults)) {
@@ -150,6 +152,7 @@ template <class T, int kNeighbours, int kSlots, bool kStaged>
 __global__ void __launch_bounds__(kMaxChannelThreads)
     gather_channels(const GatherParams params, const ChannelGrid grid,
                     const kernel::FaultSink faults) {
+  kernel::cuda::take_turn();
   const NeighbourIndices& indices = params.indices;
   const auto slot_blocks = static_cast<unsigned>(grid.slot_blocks);
   const int64_t first_slot = blockIdx.x % slot_blocks * grid.slots;
@@ -217,10 +220,10 @@ void launch_by_channel(const GatherParams& params, const kernel::CudaContext& co
   grid.slots = ceil_div(std::max(ceil_div(indices.slots, wanted), fewest), step) * step;
   grid.slot_blocks = ceil_div(indices.slots, grid.slots);
   grid.slots = ceil_div(ceil_div(indices.slots, grid.slot_blocks), int64_t{128}) * 128;
-  launch(is_staged ? gather_channels<T, kNeighbours, kSlots, true>
-                   : gather_channels<T, kNeighbours, kSlots, false>,
-         columns * grid.slot_blocks, {threads, shared_bytes}, context, params, grid,
-         context.faults);
+  launch_dependent(is_staged ? gather_channels<T, kNeighbours, kSlots, true>
+                             : gather_channels<T, kNeighbours, kSlots, false>,
+                   columns * grid.slot_blocks, {threads, shared_bytes}, context, params, grid,
+                   context.faults);
 }
 
 // A team of lanes owns an entry: a warp where channels are contiguous, else one thread.
@@ -284,8 +287,9 @@ void run(const GatherParams& params, const kernel::CudaContext& context) {
     } else {
       visit_patch(indices, [&](auto slots, auto channels) {
         const PatchGrid grid(indices, indices.channels, slots, channels);
-        launch(gather_rows<T, kNeighbours, decltype(slots)::value, decltype(channels)::value>,
-               grid.blocks(indices), kPatchThreads, context, params, grid, context.faults);
+        launch_dependent(
+            gather_rows<T, kNeighbours, decltype(slots)::value, decltype(channels)::value>,
+            grid.blocks(indices), kPatchThreads, context, params, grid, context.faults);
       });
     }
   });

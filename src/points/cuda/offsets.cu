@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "core/kernel/cuda/dependent_launch.cuh"
 #include "core/kernel/cuda/warp.cuh"
 #include "points/rules.h"
 
@@ -15,6 +16,7 @@ using kernel::cuda::thread_in_block;
 
 // A block is one warp, and scans one list.
 __global__ void scan_counts(const OffsetsParams params, const kernel::FaultSink faults) {
+  kernel::cuda::take_turn();
   const CountList list = blockIdx.x == 0 ? params.points : params.centres;
   const int lane = thread_in_block();
   if (lane == 0) {
@@ -45,8 +47,8 @@ __global__ void unpack_parcel(const __grid_constant__ Parcel parcel, int* out) {
 }  // namespace
 
 void run(const OffsetsParams& params, const kernel::CudaContext& context) {
-  launch(scan_counts, params.centres.offsets != nullptr ? 2 : 1, kWarpSize, context, params,
-         context.faults);
+  kernel::cuda::launch_dependent(scan_counts, params.centres.offsets != nullptr ? 2 : 1, kWarpSize,
+                                 context, params, context.faults);
 }
 
 // The values travel as kernel arguments, which a graph keeps a copy of.

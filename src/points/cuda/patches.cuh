@@ -8,8 +8,8 @@
 
 #include <cstdint>
 
+#include "core/kernel/cuda/dependent_launch.cuh"
 #include "core/kernel/cuda/lanes.cuh"
-#include "core/kernel/cuda/launch.cuh"
 #include "points/kernels.h"
 
 namespace offgrid::points::cuda {
@@ -34,11 +34,17 @@ struct PatchGrid {
       ++channel_bits;
     }
     teams_per_item = kernel::ceil_div(slot_patches, int64_t{1} << slot_bits);
+    // Few teams grow past a warp, or each thread would wait for many patches in turn.
+    constexpr int64_t kEnoughBlocks = 512;
+    while (blocks(indices) < kEnoughBlocks &&
+           (int64_t{2} * patch_channels << channel_bits) < channels) {
+      ++channel_bits;
+    }
   }
 
   [[nodiscard]] int64_t blocks(const NeighbourIndices& indices) const {
-    return kernel::ceil_div<int64_t>(indices.items.rows * teams_per_item,
-                                     kPatchThreads >> (slot_bits + channel_bits));
+    return kernel::ceil_div<int64_t>(
+        indices.items.rows * teams_per_item << (slot_bits + channel_bits), kPatchThreads);
   }
 };
 
@@ -63,7 +69,8 @@ struct Patch {
             (lane & ((1 << grid.slot_bits) - 1))) *
            kSlots;
     patch_step = 1 << grid.channel_bits;
-    first_patch = (lane >> grid.slot_bits) & (patch_step - 1);
+    first_patch =
+        static_cast<int>(kernel::cuda::thread_in_grid() >> grid.slot_bits) & (patch_step - 1);
     if (item >= indices.items.rows || slot >= indices.slots) {
       return false;
     }

@@ -15,7 +15,7 @@ namespace {
 using kernel::Accumulator;
 using kernel::ceil_div;
 using kernel::cuda::Lanes;
-using kernel::cuda::launch;
+using kernel::cuda::launch_dependent;
 using kernel::cuda::Unrolled;
 using segment::cuda::HubCopies;
 
@@ -58,6 +58,7 @@ __global__ void __launch_bounds__(kPatchThreads)
                     const Sums<Accumulator<T>> sums, const kernel::FaultSink faults) {
   using A = Accumulator<T>;
   using Row = Unrolled<kChannels>;
+  kernel::cuda::take_turn();
   const NeighbourIndices& indices = params.indices;
   Patch<A, kNeighbours, kSlots, kRagged> patch;
   if (!patch.find(indices, grid, faults)) {
@@ -118,6 +119,7 @@ __global__ void __launch_bounds__(kPatchThreads)
 template <class A, int kNeighbours>
 __global__ void __launch_bounds__(kPatchThreads)
     scatter_elements(const ScatterAddParams params, const kernel::FaultSink faults) {
+  kernel::cuda::take_turn();
   const NeighbourIndices& indices = params.indices;
   const auto element = static_cast<int>(kernel::cuda::thread_in_grid());
   const auto entries = static_cast<int>(indices.entries());
@@ -149,7 +151,7 @@ bool goes_by_element(const NeighbourIndices& indices) {
   return !has_vectors && elements > 0 && indices.entries() < 1 << 18 &&
          (elements < 3 << 18 ||
           (elements < 1 << 30 &&
-           (indices.channels_first ? 4 : 1) * indices.entries() < indices.points.rows));
+           (indices.channels_first ? 2 : 1) * indices.entries() < indices.points.rows));
 }
 
 constexpr int kTilePoints = 128;
@@ -162,6 +164,7 @@ __global__ void __launch_bounds__(kPatchThreads)
     deliver(const ScatterAddParams params, const Sums<Accumulator<T>> sums) {
   using A = Accumulator<T>;
   __shared__ A tile[kTileChannels][kTilePoints + 2];
+  kernel::cuda::take_turn();
   const NeighbourIndices& indices = params.indices;
   const int channel_tiles = ceil_div(sums.channels, kTileChannels);
   const int first_channel = static_cast<int>(blockIdx.x % channel_tiles) * kTileChannels;
@@ -228,10 +231,10 @@ void scatter_add(const ScatterAddParams& params, const kernel::CudaContext& cont
   const int64_t rows = indices.points.rows;
   if constexpr (std::is_same_v<T, A>) {
     if (goes_by_element(indices)) {
-      kernel::cuda::fill_zero(static_cast<A*>(params.features), rows * indices.channels, context);
-      launch(scatter_elements<A, kNeighbours>,
-             ceil_div<int64_t>(indices.entries() * indices.channels, kPatchThreads), kPatchThreads,
-             context, params, context.faults);
+      segment::cuda::clear(static_cast<A*>(params.features), rows * indices.channels, context);
+      launch_dependent(scatter_elements<A, kNeighbours>,
+                       ceil_div<int64_t>(indices.entries() * indices.channels, kPatchThreads),
+                       kPatchThreads, context, params, context.faults);
       return;
     }
   }
@@ -239,8 +242,8 @@ void scatter_add(const ScatterAddParams& params, const kernel::CudaContext& cont
   const auto add_up = [&](const Sums<A>& sums) {
     const auto start = [&](auto* entry, int slots, int channels) {
       const PatchGrid grid(indices, sums.pitch, slots, channels);
-      launch(entry, grid.blocks(indices), kPatchThreads, context, params, grid, sums,
-             context.faults);
+      launch_dependent(entry, grid.blocks(indices), kPatchThreads, context, params, grid, sums,
+                       context.faults);
     };
     if (indices.slots > 1 && (has_whole_rows || sums.data != params.features)) {
       start(has_whole_rows && indices.slots % kWide == 0
@@ -280,9 +283,9 @@ void scatter_add(const ScatterAddParams& params, const kernel::CudaContext& cont
     const int channels = std::min(step, indices.channels - first);
     const Sums<A> sums{workspace, first, channels, in_patches(channels), hubs};
     add_up(sums);
-    launch(deliver<T>,
-           ceil_div<int64_t>(rows, kTilePoints) * ceil_div(sums.channels, kTileChannels),
-           kPatchThreads, context, params, sums);
+    launch_dependent(deliver<T>,
+                     ceil_div<int64_t>(rows, kTilePoints) * ceil_div(sums.channels, kTileChannels),
+                     kPatchThreads, context, params, sums);
   }
 }
 

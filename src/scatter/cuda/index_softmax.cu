@@ -1,6 +1,6 @@
 // Softmax over an unsorted index, with atomics in place of a sort. One pass finds each group's
 // highest member, the next sums the exponentials, and the last writes the rows. The backward pass
-// needs one sum.
+// needs one sum, which may go by the index even with a plan.
 #include "scatter/exponential.h"
 #include "segment/cuda/accumulate.cuh"
 #include "segment/cuda/map_by_index.cuh"
@@ -72,12 +72,18 @@ struct UnshiftedGradient : SoftmaxGradient<T, One> {
 template <class T>
 void softmax(StatisticParams params, const kernel::CudaContext& context) {
   using segment::cuda::map_by_index;
-  if (params.grad == nullptr) {
+  using Products = GradientProducts<T>;
+  // Of the sums by index, only those in buckets repeat as a plan's must.
+  if (params.segments.indptr &&
+      !segment::cuda::sums_in_buckets(params.segments, sizeof(typename Products::Row),
+                                      /*counts=*/false)) {
+    run(ExponentialParams{params}, context);
+  } else if (params.grad == nullptr) {
     params.shift = accumulate_by_index(HighestMember<T>{{{params}}, {}}, context).values;
     params.scale = accumulate_by_index(Exponentials<T>{{{params}}, {}}, context).values;
     map_by_index<One>(Normalize<T>{{{{params}}}}, context);
   } else {
-    params.scale = accumulate_by_index(GradientProducts<T>{{{{params}}}, {}}, context).values;
+    params.scale = accumulate_by_index(Products{{{{params}}}, {}}, context).values;
     map_by_index<One>(UnshiftedGradient<T>{{{{params}}}}, context);
   }
 }

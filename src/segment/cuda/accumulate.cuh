@@ -7,8 +7,9 @@
 #include <type_traits>
 
 #include "segment/cuda/accumulations.cuh"
-#include "segment/cuda/bucketed_sum.cuh"
+#include "segment/cuda/buckets.cuh"
 #include "segment/cuda/choices.h"
+#include "segment/cuda/fold_runs.cuh"
 #include "segment/cuda/hot_groups.cuh"
 #include "segment/cuda/hub_copies.cuh"
 
@@ -107,29 +108,73 @@ __global__ void __launch_bounds__(kThreads, Accumulation::kBlocksPerSm)
   hot.drain([&](int group, Cell sum, int slot) { commit(group, sum, hot_counts[slot]); });
 }
 
-// The same for the sums of several columns, where a hub's go to one of its copies.
+// Where the sums of several columns go: a hub's to one of its copies.
+template <class Cell>
+struct Targets {
+  Cells<Cell> cells;
+  HubCopies<Cell> hub_sums;
+  HubCopies<Word> hub_counts;
+
+  template <class Accumulation>
+  __device__ __forceinline__ void add(const Segments& segments, const Place& place, int64_t group,
+                                      const typename Accumulation::Value& sum,
+                                      unsigned rows) const {
+    const auto hub_column = place.slice * cells.pitch + place.column;
+    const int slot = hub_sums.slot_of(static_cast<int>(group));
+    Accumulation::commit(
+        slot < 0 ? cells.column(segments, place, group) : hub_sums.copy(slot) + hub_column, sum,
+        false);
+    if (cells.counts != nullptr && hub_column == 0) {
+      atomicAdd(slot < 0 ? cells.counts + group : hub_counts.copy(slot), Word{rows});
+    }
+  }
+};
+
+// The same for the sums of several columns.
 template <class Accumulation, bool kWaits>
 __global__ void __launch_bounds__(kThreads, Accumulation::kBlocksPerSm)
     sum_columns(const __grid_constant__ Accumulation accumulation, const Grid grid,
-                const Window window, const Cells<typename Accumulation::Cell> cells,
-                const HubCopies<typename Accumulation::Cell> hub_sums,
-                const HubCopies<Word> hub_counts, const kernel::FaultSink faults) {
-  using Cell = typename Accumulation::Cell;
-  const Segments& segments = accumulation.segments();
+                const Window window, const Targets<typename Accumulation::Cell> targets,
+                const kernel::FaultSink faults) {
   const Place place = grid.place();
-  Cell* sums = cells.column(segments, place, window.first);
-  const auto hub_column = place.slice * cells.pitch + place.column;
-  const bool counts = cells.counts != nullptr && hub_column == 0;
-  fold_runs<kWaits>(
-      accumulation, grid, place, window, faults, [&](int group, const auto& sum, unsigned rows) {
-        const int slot = hub_sums.slot_of(static_cast<int>(window.first + group));
-        Accumulation::commit(
-            slot < 0 ? sums + group * cells.pitch : hub_sums.copy(slot) + hub_column, sum, false);
-        if (counts) {
-          atomicAdd(slot < 0 ? cells.counts + window.first + group : hub_counts.copy(slot),
-                    Word{rows});
-        }
-      });
+  fold_runs<kWaits>(accumulation, grid, place, window, faults,
+                    [&](int group, const auto& sum, unsigned rows) {
+                      targets.template add<Accumulation>(accumulation.segments(), place,
+                                                         window.first + group, sum, rows);
+                    });
+}
+
+constexpr int kThreadElements = 4;
+
+// The same without folding. A block owns consecutive elements, heedless of where rows end.
+template <class Accumulation>
+__global__ void __launch_bounds__(kThreads)
+    sum_elements(const __grid_constant__ Accumulation accumulation, const kernel::FastDivisor width,
+                 const Targets<typename Accumulation::Cell> targets,
+                 const kernel::FaultSink faults) {
+  kernel::cuda::release_next_kernel();
+  const Segments& segments = accumulation.segments();
+  const int first = static_cast<int>(blockIdx.x) * kThreadElements * kThreads + thread_in_block();
+  const int last = static_cast<int>(segments.rows) * width.value - 1;
+  int64_t groups[kThreadElements];
+  typename Accumulation::Row rows[kThreadElements];
+  for_first<kThreadElements>(kThreadElements, [&](int i) {
+    const int element = min(first + i * kThreads, last);
+    groups[i] = segments.index[width.quotient(element)];
+    rows[i] = accumulation.load(element, 1);
+  });
+  kernel::cuda::await_earlier_kernels();
+  for_first<kThreadElements>(kThreadElements, [&](int i) {
+    const int element = first + i * kThreads;
+    const int row = width.quotient(element);
+    if (element <= last && segments.check_group(row, groups[i], faults)) {
+      Place place{};
+      place.column = element - row * width.value;
+      targets.template add<Accumulation>(
+          segments, place, groups[i],
+          accumulation.encode(rows[i], row, groups[i] * width.value + place.column), 1);
+    }
+  });
 }
 
 struct GroupOfRow {
@@ -173,14 +218,24 @@ void sum_with_hub_copies(const Accumulation& accumulation, const Grid& grid,
   HubCopies<Word> hub_counts;
   if (hub_sums.hubs != nullptr && cells.counts != nullptr) {
     hub_counts = HubCopies<Word>::sharing(hub_sums, 1, context);
-    kernel::cuda::fill_zero(hub_counts.cells, hub_counts.size(), context);
+    clear(hub_counts.cells, hub_counts.size(), context);
   }
+  const Targets<Cell> targets{cells, hub_sums, hub_counts};
   for_each_window(segments, cells.pitch * sizeof(Cell), grid, [&](const Window& window) {
-    kernel::cuda::launch(window.count < segments.groups
-                             ? sum_columns<Accumulation, (Accumulation::kColumns > 1)>
+    const bool is_part = window.count < segments.groups;
+    if constexpr (Accumulation::kColumns == 1) {
+      if (!is_part && sums_by_element(segments)) {
+        launch_dependent(sum_elements<Accumulation>,
+                         ceil_div<int64_t>(segments.row_offset(1, 0), kThreadElements * kThreads),
+                         kThreads, context, accumulation, kernel::FastDivisor(segments.width),
+                         targets, context.faults);
+        return;
+      }
+    }
+    launch_dependent(is_part ? sum_columns<Accumulation, (Accumulation::kColumns > 1)>
                              : sum_columns<Accumulation, false>,
-                         grid.blocks(segments.slices), kThreads, context, accumulation, grid,
-                         window, cells, hub_sums, hub_counts, context.faults);
+                     grid.blocks(segments.slices), kThreads, context, accumulation, grid, window,
+                     targets, context.faults);
   });
   add_hub_copies(hub_sums, cells.values, segments.slices, segments.groups, cells.pitch, context);
   add_hub_copies(hub_counts, cells.counts, 1, segments.groups, 1, context);
@@ -191,8 +246,8 @@ void accumulate_scalars(const Accumulation& accumulation, const Grid& grid,
                         const Cells<Cell>& cells, const kernel::CudaContext& context) {
   const Segments& segments = accumulation.segments();
   const auto start = [&](auto* entry, const Grid& tiles, const Window& window) {
-    kernel::cuda::launch(entry, tiles.blocks(segments.slices), kThreads, context, accumulation,
-                         tiles, window, cells, context.faults);
+    launch_dependent(entry, tiles.blocks(segments.slices), kThreads, context, accumulation, tiles,
+                     window, cells, context.faults);
   };
   const auto start_in_windows = [&](auto* entry) {
     for_each_window(segments, cells.pitch * sizeof(Cell), grid,
@@ -205,16 +260,11 @@ void accumulate_scalars(const Accumulation& accumulation, const Grid& grid,
       return;
     }
   }
-  kernel::cuda::fill_zero(cells.values, segments.group_offset(segments.slices, 0), context);
+  clear(cells.values, segments.group_offset(segments.slices, 0), context);
   if (is_few) {
     start(accumulate<Accumulation, true>, long_tiles(segments),
           {0, static_cast<int>(segments.groups)});
   } else if constexpr (Accumulation::kIsSum) {
-    if constexpr (std::is_same_v<Cell, float>) {
-      if (cells.counts == nullptr && sum_in_buckets(accumulation, cells.values, context)) {
-        return;
-      }
-    }
     start_in_windows(sum_column<Accumulation>);
   } else {
     // These read before they write, so a hub holds them up only if its values keep improving.
@@ -234,9 +284,16 @@ Cells<Cell> accumulate_by_index(const Accumulation& accumulation,
   if (values == nullptr) {
     cells.values = context.scratch->take<Cell>(segments.slices * segments.groups * cells.pitch);
   }
+  if constexpr (std::is_same_v<Cell, float> && kColumns == 1) {
+    if (sums_in_buckets(segments, sizeof(typename Accumulation::Row), counts)) {
+      clear(cells.values, segments.group_offset(segments.slices, 0), context);
+      sum_in_buckets(accumulation, cells.values, context);
+      return cells;
+    }
+  }
   if (counts) {
     cells.counts = context.scratch->take<Word>(segments.groups);
-    kernel::cuda::fill_zero(cells.counts, segments.groups, context);
+    clear(cells.counts, segments.groups, context);
   }
   const Grid grid = Grid::across(cells.pitch, {kColumns, 1})
                         .split(segments.rows, segments.slices, kRunBatch, 4 * kRunBatch, kRunBatch);

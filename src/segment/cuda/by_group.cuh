@@ -25,12 +25,16 @@ struct GroupGrid {
   int64_t end;
 };
 
-// A team's rows [begin, end).
-struct Run {
-  int slot;  // the group's place in the tile
+// The sorted rows [begin, end), which all belong to one group.
+struct Rows {
   int64_t group;
   int begin;
   int end;
+};
+
+// A team's rows.
+struct Run : Rows {
+  int slot;  // the group's place in the tile
   int group_rows;
   bool is_last;  // of the group's runs
   bool active;
@@ -69,59 +73,69 @@ struct Run {
     active = place.active && slot < count;
     const int start = starts[slot];
     const int stop = starts[min(slot + 1, count)];
-    const int passed = (start - base) / step;
-    const int teams = 1 + (stop - base) / step - passed;
-    const int turn = place.team - slot - passed;
-    const int share = ceil_div(stop - start, teams);
+    const int from = base + (place.team - slot) * step;
     group = first + slot;
-    begin = min(start + turn * share, stop);
-    end = active ? min(begin + share, stop) : begin;
+    begin = max(from, start);
+    end = active ? min(from + step, stop) : begin;
     group_rows = stop - start;
-    is_last = active && turn == teams - 1;
+    is_last = active && from + step > stop;
     return true;
   }
 };
 
+// Those of a batch of sorted rows. Rows past the end repeat the last, so that no load needs a
+// branch, in which the thread would wait for it.
+template <int kBatch>
+struct Positions {
+  uint32_t of[kBatch];
+
+  __device__ __forceinline__ Positions(const Segments& segments, int first, int end) {
+    for_first<kBatch>(kBatch, [&](int i) { of[i] = min(first + i, end - 1); });
+    if (segments.order != nullptr) {
+      const auto last = static_cast<uint32_t>(segments.rows - 1);
+      for_first<kBatch>(kBatch, [&](int i) { of[i] = __ldg(segments.order + of[i]); });
+      for_first<kBatch>(kBatch, [&](int i) { of[i] = min(of[i], last); });
+    }
+  }
+};
+
+// Unless the reducer follows edges, the operands must have fewer than 2^32 elements.
 template <class Reducer>
 __device__ __forceinline__ typename Reducer::State reduce_run(const Reducer& reducer,
-                                                              const Place& place, const Run& run) {
+                                                              const Place& place, const Rows& run) {
   constexpr int kBatch = Walk<Reducer>::batch();
   const Segments& segments = reducer.params.segments;
+  const auto each = [](const auto& visit) { for_first<kBatch>(kBatch, visit); };
   typename Reducer::State state = Reducer::identity();
-  typename Walk<Reducer>::Row batch[kBatch];
-  uint32_t positions[kBatch];
-  const auto locate = [&](int first, int count) {
-    for_first<kBatch>(
-        count, [&](int i) { positions[i] = static_cast<uint32_t>(segments.position(first + i)); });
-  };
+  typename Walk<Reducer>::Row loaded[kBatch];
   if constexpr (kFollowsEdges<Reducer>) {
     const auto lane = reducer.lane(place.column);
     const auto last_node = static_cast<uint32_t>(reducer.params.nodes - 1);
     state = reducer.open(lane, run.group);
+#pragma unroll 1
     for (int first = run.begin; first < run.end; first += kBatch) {
-      const int count = run.end - first;
       uint32_t nodes[kBatch];
-      for_first<kBatch>(count, [&](int i) { nodes[i] = reducer.params.neighbours[first + i]; });
-      locate(first, count);
-      for_first<kBatch>(count, [&](int i) {
-        nodes[i] = min(nodes[i], last_node);
-        batch[i] = reducer.load(lane, nodes[i], positions[i]);
+      each([&](int i) {
+        nodes[i] = __ldg(reducer.params.neighbours + min(first + i, run.end - 1));
       });
-      for_first<kBatch>(count,
-                        [&](int i) { reducer.complete(batch[i], lane, nodes[i], positions[i]); });
-      for_first<kBatch>(count, [&](int i) { reducer.add(state, batch[i], positions[i]); });
+      const Positions<kBatch> edges(segments, first, run.end);
+      each([&](int i) {
+        nodes[i] = min(nodes[i], last_node);
+        loaded[i] = reducer.load(lane, nodes[i], edges.of[i]);
+      });
+      each([&](int i) { reducer.complete(loaded[i], lane, nodes[i], edges.of[i]); });
+      for_first<kBatch>(run.end - first,
+                        [&](int i) { reducer.add(state, loaded[i], edges.of[i]); });
     }
   } else {
-    const int64_t origin = segments.row_offset(place.slice, 0) + place.column;
+    const auto origin = static_cast<uint32_t>(segments.row_offset(place.slice, 0) + place.column);
     const auto width = static_cast<uint32_t>(segments.width);
+#pragma unroll 1
     for (int first = run.begin; first < run.end; first += kBatch) {
-      const int count = run.end - first;
-      locate(first, count);
-      for_first<kBatch>(count, [&](int i) {
-        batch[i] =
-            reducer.input().load(origin + static_cast<int64_t>(uint64_t{positions[i]} * width));
-      });
-      for_first<kBatch>(count, [&](int i) { reducer.add(state, batch[i], positions[i]); });
+      const Positions<kBatch> positions(segments, first, run.end);
+      each([&](int i) { loaded[i] = reducer.input().load(origin + positions.of[i] * width); });
+      for_first<kBatch>(run.end - first,
+                        [&](int i) { reducer.add(state, loaded[i], positions.of[i]); });
     }
   }
   return state;
@@ -134,6 +148,7 @@ __global__ void __launch_bounds__(kGroupThreads, 2)
   __shared__ TailScan<Reducer, kGroupThreads> scan;
   const Segments& segments = reducer.params.segments;
   const Place place = tiling.grid.place();
+  kernel::cuda::take_turn();
   Run run{};
   if (!run.find(segments, tiling, place, faults)) {
     return;
@@ -154,6 +169,7 @@ __global__ void __launch_bounds__(kGroupThreads, 2)
   constexpr int kBatch = sizeof(Row) > kernel::cuda::kAccessBytes ? 2 : 4;
   const Segments& segments = mapper.params.segments;
   const Place place = tiling.grid.place();
+  kernel::cuda::take_turn();
   Run run{};
   if (!run.find(segments, tiling, place, faults) || run.begin == run.end) {
     return;
@@ -172,14 +188,12 @@ __global__ void __launch_bounds__(kGroupThreads, 2)
       mapper.share(run.group, segments.group_offset(place.slice, run.group) + place.column);
 #pragma unroll 1
   for (int first = run.begin; first < run.end; first += kBatch) {
-    const int count = run.end - first;
-    int64_t positions[kBatch];
+    const Positions<kBatch> positions(segments, first, run.end);
     Row batch[kBatch];
-    for_first<kBatch>(count, [&](int i) { positions[i] = segments.position(first + i); });
-    for_first<kBatch>(count,
-                      [&](int i) { batch[i] = mapper.input().load(offset_of(positions[i])); });
-    for_first<kBatch>(count, [&](int i) {
-      mapper.write(offset_of(positions[i]), shared, batch[i], positions[i]);
+    for_first<kBatch>(kBatch,
+                      [&](int i) { batch[i] = mapper.input().load(offset_of(positions.of[i])); });
+    for_first<kBatch>(run.end - first, [&](int i) {
+      mapper.write(offset_of(positions.of[i]), shared, batch[i], positions.of[i]);
     });
   }
 }
@@ -204,8 +218,8 @@ template <class Functor>
 bool run_by_group(void (*entry)(Functor, GroupGrid, kernel::FaultSink), const Functor& functor,
                   const std::optional<GroupGrid>& tiling, const kernel::CudaContext& context) {
   if (tiling.has_value()) {
-    kernel::cuda::launch(entry, tiling->grid.blocks(functor.params.segments.slices), kGroupThreads,
-                         context, functor, *tiling, context.faults);
+    launch_dependent(entry, tiling->grid.blocks(functor.params.segments.slices), kGroupThreads,
+                     context, functor, *tiling, context.faults);
   }
   return tiling.has_value();
 }

@@ -105,6 +105,7 @@ __global__ void __launch_bounds__(kJoinThreads)
   constexpr int kShortSpan = 16;
   __shared__ SharedStates<State, kJoinThreads> parts;
   __shared__ int spans[kJoinThreads];
+  kernel::cuda::take_turn();
 
   const Segments& segments = reducer.params.segments;
   const Place place = grid.place();
@@ -166,13 +167,13 @@ void reduce_and_join(Kernel* reduce, const Reducer& reducer, const Grid& grid,
   auto* head_slots = context.scratch->take<int64_t>(grid.tiles);
   auto* heads = context.scratch->take<State>(2 * states);
   const Carries<State> carries{head_slots, heads, heads + states};
-  kernel::cuda::launch(reduce, grid.blocks(segments.slices), kThreads, context, reducer, grid,
-                       carries, context.faults);
+  launch_dependent(reduce, grid.blocks(segments.slices), kThreads, context, reducer, grid, carries,
+                   context.faults);
   if (grid.tiles > 1) {
     const Grid joins =
         Grid::across(segments.width, grid.packing, kJoinThreads).split(grid.tiles, 1, 1, 1);
-    kernel::cuda::launch(fix_up_carries<Reducer>, joins.blocks(segments.slices), kJoinThreads,
-                         context, reducer, grid, joins, carries);
+    launch_dependent(fix_up_carries<Reducer>, joins.blocks(segments.slices), kJoinThreads, context,
+                     reducer, grid, joins, carries);
   }
 }
 

@@ -96,7 +96,6 @@ struct Engine {
            pack_width <= segments.widest_pack;
   }
 
- private:
   // Returns visitor(W{}), for vectors if they fit and else for single columns.
   template <class Scalar, class Kept, class T, class Visitor>
   static bool visit_aligned(const Segments& segments, const Visitor& visitor) {
@@ -108,6 +107,7 @@ struct Engine {
     return visitor(Unrolled<1>{});
   }
 
+ private:
   // Calls visitor(W{}) with the best policy of several lanes, or returns false if none fits. `Kept`
   // is what the functor holds for each column.
   template <class Scalar, class Kept, class T, class Visitor>

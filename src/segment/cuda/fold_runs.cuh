@@ -8,7 +8,8 @@
 //   Value fold(Value, Value)
 //   void commit(Cell*, Value, bool is_shared)             the same, atomically
 //   kIsSum                                                whether fold adds, as it must for several
-//   columns kBlocksPerSm                                          that its registers leave room for
+//                                                         columns
+//   kBlocksPerSm                                          that its registers leave room for
 #pragma once
 
 #include <cstdint>
@@ -29,13 +30,15 @@ struct Window {
 // A block owns consecutive rows, and its teams take turns at a batch of them. A thread folds its
 // rows for as long as they stay in one group, which spares sorted input most atomics, and then
 // calls commit(group, value, rows) with the group's number in the window.
-// With kWaits it loads only the window's rows, which pays if that saves whole sectors.
+// With kWaits it loads only the window's rows, which pays if that saves whole sectors. It starts
+// loading while the cells are still being cleared.
 template <bool kWaits = false, class Accumulation, class Commit>
 __device__ __forceinline__ void fold_runs(const Accumulation& accumulation, const Grid& grid,
                                           const Place& place, const Window& window,
                                           const kernel::FaultSink& faults, const Commit& commit) {
   using Value = typename Accumulation::Value;
   const Segments& segments = accumulation.segments();
+  kernel::cuda::release_next_kernel();
   int run_group = -1;
   Value run_value{};
   unsigned run_rows = 0;
@@ -82,6 +85,7 @@ __device__ __forceinline__ void fold_runs(const Accumulation& accumulation, cons
     if constexpr (kWaits) {
       for_held(load);
     }
+    kernel::cuda::await_earlier_kernels();
     Value values[kRunBatch]{};
     for_held([&](int i) {
       values[i] = accumulation.encode(rows[i], begin + first + i, result + apart(groups[i]));
@@ -101,6 +105,7 @@ __device__ __forceinline__ void fold_runs(const Accumulation& accumulation, cons
     });
     first_bad = are_valid ? first_bad : min(first_bad, first);
   }
+  kernel::cuda::await_earlier_kernels();
   if (run_group >= 0) {
     commit(run_group, run_value, run_rows);
   }

@@ -1,4 +1,6 @@
-#include "segment/cuda/engine.cuh"
+#include "segment/cuda/clear.h"
+#include "segment/cuda/map_few_groups.cuh"
+#include "segment/cuda/place_sorted.cuh"
 #include "segment/dispatch.h"
 #include "segment/elementwise.h"
 
@@ -8,6 +10,7 @@ namespace {
 // A thread owns one result of the forward pass.
 template <class T>
 __global__ void place_elements(const PlaceParams params, int64_t count) {
+  kernel::cuda::take_turn();
   if (const int64_t i = kernel::cuda::thread_in_grid(); i < count) {
     place_element<T>(params, i);
   }
@@ -16,7 +19,15 @@ __global__ void place_elements(const PlaceParams params, int64_t count) {
 }  // namespace
 
 void run(const GatherParams& params, const kernel::CudaContext& context) {
-  dispatch(params, cuda::Engine{context});
+  if (params.arg != nullptr &&
+      cuda::places_in_tiles(params.segments, static_cast<int>(params.element_bytes),
+                            cuda::kPlacedBytes)) {
+    kernel::visit_bits(params.element_bytes, [&](auto element) {
+      cuda::place_sorted<decltype(element)>(params, context);
+    });
+  } else {
+    dispatch(params, cuda::EngineOfGathers{{context}});
+  }
 }
 
 void run(const ExpandParams& params, const kernel::CudaContext& context) {
@@ -28,10 +39,9 @@ void run(const PlaceParams& params, const kernel::CudaContext& context) {
   const int64_t count = segments.group_offset(segments.slices, 0);
   kernel::visit_bits(params.element_bytes, [&](auto element) {
     using T = decltype(element);
-    kernel::cuda::fill_zero(static_cast<T*>(params.out), segments.row_offset(segments.slices, 0),
-                            context);
-    kernel::cuda::launch(place_elements<T>, kernel::ceil_div<int64_t>(count, cuda::kThreads),
-                         cuda::kThreads, context, params, count);
+    cuda::clear(static_cast<T*>(params.out), segments.row_offset(segments.slices, 0), context);
+    cuda::launch_dependent(place_elements<T>, kernel::ceil_div<int64_t>(count, cuda::kThreads),
+                           cuda::kThreads, context, params, count);
   });
 }
 

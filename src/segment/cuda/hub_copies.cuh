@@ -6,7 +6,8 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "core/kernel/cuda/launch.cuh"
+#include "core/kernel/cuda/dependent_launch.cuh"
+#include "segment/cuda/clear.h"
 
 namespace offgrid::segment::cuda {
 
@@ -62,7 +63,7 @@ struct HubCopies {
   // -1 if `row` is no hub.
   [[nodiscard]] __device__ __forceinline__ int slot_of(int row) const {
     const auto slot = static_cast<int>(hash_of(row, kHubSlotBits));
-    return hubs != nullptr && row >= 0 && __ldg(hubs + slot) == row ? slot : -1;
+    return hubs != nullptr && row >= 0 && hubs[slot] == row ? slot : -1;
   }
 
   // Whether any of `count` rows from `first` on is a hub. A whole warp calls this.
@@ -71,7 +72,7 @@ struct HubCopies {
     if (hubs == nullptr) {
       return false;
     }
-    const int4 own = __ldg(reinterpret_cast<const int4*>(hubs) + kernel::cuda::lane_id());
+    const int4 own = reinterpret_cast<const int4*>(hubs)[kernel::cuda::lane_id()];
     const auto is_among = [&](int row) { return row >= first && row - first < count; };
     return __any_sync(kernel::cuda::kWholeWarp, is_among(own.x) || is_among(own.y) ||
                                                     is_among(own.z) || is_among(own.w)) != 0;
@@ -140,13 +141,14 @@ template <class Cell, class RowOf>
 __global__ void __launch_bounds__(kHubSamples)
     clear_beside_search(Cell* sums, int64_t count, const HubCopies<Cell> copies, int64_t entries,
                         const RowOf row_of) {
+  kernel::cuda::take_turn();
   if (blockIdx.x == 0) {
     find_hubs(copies.hubs, entries, row_of);
     return;
   }
   constexpr int kPerAccess = sizeof(uint4) / sizeof(Cell);
   const int64_t first = kernel::cuda::thread_in_grid() - kHubSamples;
-  const auto clear = [&](Cell* cells, int64_t size) {
+  const auto clear_share = [&](Cell* cells, int64_t size) {
     for (int64_t i = first; i < size / kPerAccess; i += int64_t{gridDim.x - 1} * kHubSamples) {
       reinterpret_cast<uint4*>(cells)[i] = {};
     }
@@ -154,8 +156,8 @@ __global__ void __launch_bounds__(kHubSamples)
       cells[size - 1 - first] = 0;
     }
   };
-  clear(sums, count);
-  clear(copies.cells, copies.size());
+  clear_share(sums, count);
+  clear_share(copies.cells, copies.size());
 }
 
 // Clears `sums`, which start on 16 bytes, and the copies. row_of(entry) is -1 for a bad entry.
@@ -163,16 +165,18 @@ template <class Cell, class RowOf>
 void clear_and_find_hubs(Cell* sums, int64_t count, const HubCopies<Cell>& copies, int64_t entries,
                          const RowOf& row_of, const kernel::CudaContext& context) {
   if (copies.hubs == nullptr) {
-    kernel::cuda::fill_zero(sums, count, context);
+    clear(sums, count, context);
     return;
   }
-  kernel::cuda::launch(clear_beside_search<Cell, RowOf>, 2 * kernel::cuda::device_limits().sm_count,
-                       kHubSamples, context, sums, count, copies, entries, row_of);
+  kernel::cuda::launch_dependent(clear_beside_search<Cell, RowOf>,
+                                 kernel::cuda::device_limits().sm_count + 1, kHubSamples, context,
+                                 sums, count, copies, entries, row_of);
 }
 
 // A block owns a slot, and a thread a column of one slice.
 template <class Cell>
 __global__ void add_hub_columns(const HubCopies<Cell> copies, Cell* sums, int64_t rows, int width) {
+  kernel::cuda::take_turn();
   const auto slot = static_cast<int>(blockIdx.x);
   const int column = kernel::cuda::thread_in_block();
   if (const int row = copies.hubs[slot]; row >= 0) {
@@ -185,8 +189,9 @@ template <class Cell>
 void add_hub_copies(const HubCopies<Cell>& copies, Cell* sums, int64_t slices, int64_t rows,
                     int64_t width, const kernel::CudaContext& context) {
   if (copies.hubs != nullptr) {
-    kernel::cuda::launch(add_hub_columns<Cell>, kHubSlots, static_cast<int>(slices * width),
-                         context, copies, sums, rows, static_cast<int>(width));
+    kernel::cuda::launch_dependent(add_hub_columns<Cell>, kHubSlots,
+                                   static_cast<int>(slices * width), context, copies, sums, rows,
+                                   static_cast<int>(width));
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include <cub/device/device_radix_sort.cuh>
 
+#include "core/kernel/cuda/dependent_launch.cuh"
 #include "core/kernel/cuda/warp.cuh"
 #include "segment/elementwise.h"
 
@@ -71,8 +72,9 @@ __device__ void fill_empty_page(const Key* keys, int64_t rows, int64_t groups, O
 // offsets of the groups that start at them; the row past the end writes the rest.
 template <class Key, class Offset>
 __global__ void __launch_bounds__(kThreads)
-    find_offsets(const Key* __restrict__ keys, int64_t rows, int64_t groups, Offset* indptr,
-                 int64_t page_blocks, const kernel::FaultSink faults) {
+    find_offsets(const Key* keys, int64_t rows, int64_t groups, Offset* indptr, int64_t page_blocks,
+                 const kernel::FaultSink faults) {
+  kernel::cuda::take_turn();
   if (blockIdx.x < page_blocks) {
     fill_empty_page(keys, rows, groups, indptr, thread_in_grid() / kWarpSize);
     return;
@@ -115,8 +117,9 @@ template <class Key, class Offset>
 void write_indptr(const Key* keys, int64_t rows, int64_t groups, Offset* indptr,
                   const kernel::CudaContext& context) {
   const auto page_blocks = ceil_div<int64_t>((groups + 1) / kPage, kThreads / kWarpSize);
-  launch(find_offsets<Key, Offset>, page_blocks + ceil_div<int64_t>(rows + 1, kRowsPerBlock),
-         kThreads, context, keys, rows, groups, indptr, page_blocks, context.faults);
+  kernel::cuda::launch_dependent(find_offsets<Key, Offset>,
+                                 page_blocks + ceil_div<int64_t>(rows + 1, kRowsPerBlock), kThreads,
+                                 context, keys, rows, groups, indptr, page_blocks, context.faults);
 }
 
 // A thread checks and narrows a few keys, and pairs them with their positions.

@@ -18,6 +18,7 @@ __global__ void __launch_bounds__(kThreads)
     map_rows(const __grid_constant__ Mapper mapper, const Grid grid,
              const kernel::FaultSink faults) {
   constexpr int kBatch = kIndexBatch<Mapper>;
+  kernel::cuda::take_turn();
   const Segments& segments = mapper.params.segments;
   const Place place = grid.place();
   const int64_t end = min((place.tile + 1) * grid.tile_items(), segments.rows);
@@ -60,8 +61,8 @@ void map_by_index(const Mapper& mapper, const kernel::CudaContext& context) {
   const Segments& segments = mapper.params.segments;
   const Grid grid = Grid::across(segments.width, kPackingOf<W>)
                         .split(segments.rows, segments.slices, kIndexBatch<Mapper>, kMaxTeamRows);
-  kernel::cuda::launch(map_rows<Mapper>, grid.blocks(segments.slices), kThreads, context, mapper,
-                       grid, context.faults);
+  launch_dependent(map_rows<Mapper>, grid.blocks(segments.slices), kThreads, context, mapper, grid,
+                   context.faults);
 }
 
 }  // namespace offgrid::segment::cuda

@@ -19,6 +19,7 @@ __global__ void __launch_bounds__(kThreads, 4)
     map_flat_tiles(const __grid_constant__ Mapper mapper, const Grid grid,
                    kernel::FastDivisor by_width, const kernel::FaultSink faults) {
   __shared__ uint16_t labels[kMaxFlatElements / 2 + 1];  // followed by the ends
+  kernel::cuda::take_turn();
 
   const Segments& segments = mapper.params.segments;
   const Place place = grid.place</*kOneColumn=*/true>();
@@ -73,9 +74,9 @@ void map_flat(const Mapper& mapper, const kernel::CudaContext& context) {
   const auto most = static_cast<int>(kMaxFlatElements / segments.width);
   Grid grid = Grid::across(1, {}, /*threads=*/1);
   grid = grid.split(segments.items(), segments.slices, std::max(most / 8, 1), most);
-  kernel::cuda::launch(map_flat_tiles<Mapper>, grid.blocks(segments.slices), kThreads, context,
-                       mapper, with_edges(grid, segments, context),
-                       kernel::FastDivisor(segments.width), context.faults);
+  launch_dependent(map_flat_tiles<Mapper>, grid.blocks(segments.slices), kThreads, context, mapper,
+                   with_edges(grid, segments, context), kernel::FastDivisor(segments.width),
+                   context.faults);
 }
 
 }  // namespace offgrid::segment::cuda

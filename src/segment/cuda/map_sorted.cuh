@@ -116,6 +116,7 @@ __global__ void __launch_bounds__(kThreads, 4)
     map_tiles(const __grid_constant__ Mapper mapper, const Grid grid,
               const kernel::FaultSink faults) {
   __shared__ uint32_t positions[kMapHalfWords / 2 + 1];  // followed by the labels, then the ends
+  kernel::cuda::take_turn();
 
   const Segments& segments = mapper.params.segments;
   const Place place = grid.place<kPlainColumn>();
@@ -174,9 +175,8 @@ void map_sorted(const Mapper& mapper, const kernel::CudaContext& context) {
   const int capacity = segments.order != nullptr ? kMapHalfWords / 3 : kMapHalfWords;
   const Grid grid = across.split(segments.items(), segments.slices, 8,
                                  std::min(capacity / across.teams, kMaxTeamItems));
-  kernel::cuda::launch(map_tiles<Mapper, W::kLanes, kPlainColumn>, grid.blocks(segments.slices),
-                       kThreads, context, mapper, with_edges(grid, segments, context),
-                       context.faults);
+  launch_dependent(map_tiles<Mapper, W::kLanes, kPlainColumn>, grid.blocks(segments.slices),
+                   kThreads, context, mapper, with_edges(grid, segments, context), context.faults);
 }
 
 }  // namespace offgrid::segment::cuda

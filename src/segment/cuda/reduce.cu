@@ -99,65 +99,101 @@ struct AtomicExtreme : RowsOf<Extreme<T, One, kLastTie>>, KeepsHighest<Word> {
   }
   [[nodiscard]] __device__ typename Reducer::State decode(Word cell, int64_t origin) const {
     auto state = Reducer::identity();
+    const auto low = static_cast<uint32_t>(cell);
+    const uint32_t position = kLastTie ? low - 1 : ~low;
+    typename RowsOf<Reducer>::Row row{};
     if (cell != 0) {
-      const auto low = static_cast<uint32_t>(cell);
-      const uint32_t position = kLastTie ? low - 1 : ~low;
-      this->reducer.add(state, this->load(origin + position * this->segments().width, 1), position);
+      row = this->load(origin + position * this->segments().width, 1);
     }
-    return state;
+    this->reducer.add(state, row, position);
+    return cell != 0 ? state : Reducer::identity();
   }
 };
 
-// A thread owns one result.
+constexpr int kFinishBatch = 4;
+
+// A thread owns one column of a few groups. Their results may replace the cells.
 template <class Accumulation>
 __global__ void __launch_bounds__(kThreads)
     finish_cells(const __grid_constant__ Accumulation accumulation, const Grid grid,
-                 const Cells<typename Accumulation::Cell> cells) {
+                 const Cells<typename Accumulation::Cell> cells, const kernel::FaultSink faults) {
   const Segments& segments = accumulation.segments();
   const Place place = grid.place();
-  const int64_t group = place.tile * grid.teams + place.team;
-  if (place.active && group < segments.groups) {
-    const int64_t offset = segments.group_offset(place.slice, group) + place.column;
-    const int64_t count = cells.counts != nullptr ? static_cast<int64_t>(cells.counts[group]) : 1;
-    const int64_t origin = segments.row_offset(place.slice, 0) + place.column;
-    accumulation.reducer.finish(
-        accumulation.decode(cells.column(segments, place, 0)[group * cells.pitch], origin),
-        {group, offset, count});
+  kernel::cuda::take_turn();
+  if (!place.active) {
+    return;
   }
+  const int64_t first = place.tile * grid.tile_items() + place.team;
+  const auto group = [&](int i) { return min(first + i * grid.teams, segments.groups - 1); };
+  const auto each = [](const auto& visit) { for_first<kFinishBatch>(kFinishBatch, visit); };
+  typename Accumulation::Cell own[kFinishBatch];
+  int64_t counts[kFinishBatch];
+  each([&](int i) {
+    own[i] = *cells.column(segments, place, group(i));
+    counts[i] = 1;
+  });
+  if (cells.counts != nullptr) {
+    each([&](int i) { counts[i] = static_cast<int64_t>(cells.counts[group(i)]); });
+  } else if (segments.indptr) {
+    each([&](int i) { counts[i] = segments.indptr[group(i) + 1] - segments.indptr[group(i)]; });
+#pragma unroll 1
+    for (int i = 0; i < 2 * kFinishBatch && place.column == 0; ++i) {
+      if (const int64_t end = group(i / 2) + i % 2;
+          !segments.check_offset(end, segments.indptr[end], faults)) {
+        return;
+      }
+    }
+  }
+  const int64_t origin = segments.row_offset(place.slice, 0) + place.column;
+  decltype(accumulation.decode({}, 0)) states[kFinishBatch];
+  each([&](int i) { states[i] = accumulation.decode(own[i], origin); });
+  each([&](int i) {
+    if (first + i * grid.teams < segments.groups) {
+      accumulation.reducer.finish(
+          states[i],
+          {group(i), segments.group_offset(place.slice, group(i)) + place.column, counts[i]});
+    }
+  });
 }
 
 template <class Accumulation>
 void finish(const Accumulation& accumulation, const Cells<typename Accumulation::Cell>& cells,
             const kernel::CudaContext& context) {
   const Segments& segments = accumulation.segments();
-  const Grid grid = Grid::across(segments.width, {}).split(segments.groups, 1, 1, 1);
-  kernel::cuda::launch(finish_cells<Accumulation>, grid.blocks(segments.slices), kThreads, context,
-                       accumulation, grid, cells);
+  const Grid grid =
+      Grid::across(segments.width, {}).split(segments.groups, 1, kFinishBatch, kFinishBatch);
+  launch_dependent(finish_cells<Accumulation>, grid.blocks(segments.slices), kThreads, context,
+                   accumulation, grid, cells, context.faults);
 }
 
 template <class T>
-void sum_by_index(const ReduceParams& params, const kernel::CudaContext& context) {
+void sum(const ReduceParams& params, const kernel::CudaContext& context) {
   const Segments& segments = params.segments;
-  const AtomicSum<T> sum{{{params}}, {}};
-  const bool counts = sum.reducer.needs_count();
-  const bool is_result = sizeof(T) == sizeof(SumCell<T>) && params.start == nullptr && !counts;
+  const AtomicSum<T> plain{{{params}}, {}};
+  const bool counts = plain.reducer.needs_count();
+  if (segments.indptr &&
+      !(std::is_same_v<SumCell<T>, float> && sums_in_buckets(segments, sizeof(T), counts))) {
+    sum_sorted(params, context);
+    return;
+  }
+  const bool needs_copy = sizeof(T) != sizeof(SumCell<T>);
   const auto add_up = [&](const auto& accumulation) {
-    const bool in_place = is_result && segments.width % accumulation.kColumns == 0;
+    const bool in_place = !needs_copy && segments.width % accumulation.kColumns == 0;
     const auto cells =
         accumulate_by_index(accumulation, context, counts, in_place ? params.out : nullptr);
-    if (!in_place) {
-      finish(sum, cells, context);
+    if (!in_place || params.start != nullptr || counts) {
+      finish(plain, cells, context);
     }
   };
   if constexpr (std::is_same_v<SumCell<T>, float>) {
     if (kernel::cuda::device_limits().has_clusters && !has_few_groups(segments) &&
-        sums_in_packs(segments, /*needs_finish=*/!is_result)) {
+        !sums_in_buckets(segments, sizeof(T), counts) && sums_in_packs(segments, needs_copy)) {
       segments.width % 4 == 0 && segments.aligned ? add_up(PackedSum<T, false>{params})
                                                   : add_up(PackedSum<T, true>{params});
       return;
     }
   }
-  add_up(sum);
+  add_up(plain);
 }
 
 template <class T, bool kLastTie>
@@ -177,22 +213,18 @@ void extreme_by_index(const ReduceParams& params, const kernel::CudaContext& con
 }  // namespace cuda
 
 void run(const ReduceParams& params, const kernel::CudaContext& context) {
-  if (!params.segments.indptr) {
-    kernel::visit_arithmetic(params.dtype, [&](auto element) {
-      using T = decltype(element);
-      if (params.arg == nullptr) {
-        cuda::sum_by_index<T>(params, context);
-      } else if (params.last_tie) {
-        cuda::extreme_by_index<T, true>(params, context);
-      } else {
-        cuda::extreme_by_index<T, false>(params, context);
-      }
-    });
-  } else if (params.arg != nullptr) {
-    cuda::extreme_sorted(params, context);
-  } else {
-    cuda::sum_sorted(params, context);
-  }
+  kernel::visit_arithmetic(params.dtype, [&](auto element) {
+    using T = decltype(element);
+    if (params.arg == nullptr) {
+      cuda::sum<T>(params, context);
+    } else if (params.segments.indptr) {
+      cuda::extreme_sorted(params, context);
+    } else if (params.last_tie) {
+      cuda::extreme_by_index<T, true>(params, context);
+    } else {
+      cuda::extreme_by_index<T, false>(params, context);
+    }
+  });
 }
 
 }  // namespace offgrid::segment

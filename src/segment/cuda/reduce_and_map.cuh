@@ -64,6 +64,7 @@ __global__ void __launch_bounds__(kThreads, 4)
     map_edge_rows(const __grid_constant__ Mapper mapper, const Grid grid,
                   const kernel::FaultSink faults) {
   __shared__ uint32_t positions[kMaxWideItems + 1];  // followed by the ends
+  kernel::cuda::take_turn();
 
   const Segments& segments = mapper.params.segments;
   const Place place = grid.place();
@@ -99,8 +100,8 @@ void reduce_and_map(const Reducer& reducer, const kernel::CudaContext& context) 
   const Grid grid =
       wide_grid<Reducer>(segments, kPackingOf<W>, MapGroups<Mapper>::kBlocksPerSm, context);
   reduce_and_join(reduce_wide_tiles<Reducer, MapGroups<Mapper>>, reducer, grid, context);
-  kernel::cuda::launch(map_edge_rows<Mapper>, grid.blocks(segments.slices), kThreads, context,
-                       Mapper{{reducer.params}}, grid, context.faults);
+  launch_dependent(map_edge_rows<Mapper>, grid.blocks(segments.slices), kThreads, context,
+                   Mapper{{reducer.params}}, grid, context.faults);
 }
 
 }  // namespace offgrid::segment::cuda

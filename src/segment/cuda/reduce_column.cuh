@@ -53,6 +53,7 @@ __global__ void __launch_bounds__(kThreads, 5)
   using State = typename Reducer::State;
   __shared__ __align__(16) std::byte storage[Layout::kBytes];
   __shared__ TailScan<Reducer> scan;
+  kernel::cuda::take_turn();
 
   const Segments& segments = reducer.params.segments;
   const int thread = thread_in_block();

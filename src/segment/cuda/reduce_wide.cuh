@@ -46,6 +46,7 @@ __global__ void __launch_bounds__(kThreads, Closer::kBlocksPerSm)
         8) uint32_t rows[kMaxWideItems + 1];  // followed by the ends: each item is one or the other
     TailScan<Reducer> scan;
   } shared;
+  kernel::cuda::take_turn();
 
   const Segments& segments = reducer.params.segments;
   const Place place = grid.place();

@@ -9,6 +9,7 @@ constexpr int kEdgeThreads = 64;
 // indptr than all the tiles do.
 __global__ void find_edges(const Segments segments, const Grid grid, int64_t* edge_slots) {
   constexpr int kParts = 6;
+  kernel::cuda::take_turn();
   const int64_t edge = kernel::cuda::thread_in_grid();
   if (edge > grid.tiles) {
     return;
@@ -33,8 +34,8 @@ Grid with_edges(Grid grid, const Segments& segments, const kernel::CudaContext& 
   constexpr int64_t kManyTiles = 4096;
   if (grid.blocks(segments.slices) >= kManyTiles) {
     auto* edge_slots = context.scratch->take<int64_t>(grid.tiles + 1);
-    kernel::cuda::launch(find_edges, ceil_div<int64_t>(grid.tiles + 1, kEdgeThreads), kEdgeThreads,
-                         context, segments, grid, edge_slots);
+    launch_dependent(find_edges, ceil_div<int64_t>(grid.tiles + 1, kEdgeThreads), kEdgeThreads,
+                     context, segments, grid, edge_slots);
     grid.edge_slots = edge_slots;
   }
   return grid;

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "core/kernel/cuda/dependent_launch.cuh"
 #include "core/kernel/cuda/lanes.cuh"
 #include "core/kernel/cuda/ptx.cuh"
 #include "core/kernel/cuda/warp.cuh"
@@ -18,6 +19,7 @@ namespace offgrid::segment::cuda {
 using kernel::ceil_div;
 using kernel::max;
 using kernel::min;
+using kernel::cuda::launch_dependent;
 using kernel::cuda::thread_in_block;
 using kernel::cuda::Unrolled;
 
@@ -160,7 +162,7 @@ __device__ __forceinline__ Tile find_tile(const Segments& segments, const Grid& 
     __syncthreads();
   }
   const auto edge = [&](int side) {
-    return grid.edge_slots != nullptr ? __ldg(grid.edge_slots + tile + side) : found[side];
+    return grid.edge_slots != nullptr ? grid.edge_slots[tile + side] : found[side];
   };
   const int64_t edge_slots[2] = {edge(0), edge(1)};
   const int64_t closed = edge_slots[1] - edge_slots[0];
