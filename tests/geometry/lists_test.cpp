@@ -64,12 +64,24 @@ TEST_P(NearPairs, RankFeaturesFarFromTheOrigin) {
                    plain::near_pairs(x, x, {}, {}, {.most = 5, .drops_loops = true})));
 }
 
-// On CUDA, a warp takes more centres as there are more.
+// On CUDA, a block takes more centres as there are more.
 TEST_P(NearPairs, RankFeaturesForFewAndManyCentres) {
-  const Tensor x = points(150, 5);
-  for (const int64_t centres : {101, 3001, 12'001}) {
-    const Tensor y = points(centres, 5);
+  for (const auto& [centres, dimensions] : {std::pair(101, 77), {5001, 11}, {20'001, 5}}) {
+    const Tensor x = points(centres < 1000 ? 700 : 150, dimensions);
+    const Tensor y = points(centres, dimensions);
     EXPECT_TRUE(same(ops::knn(x, y, 35), plain::near_pairs(x, y, {}, {}, {.most = 35})));
+  }
+}
+
+// Some sets are too small to fill the slots, and there are more than a block has threads.
+TEST_P(NearPairs, KeepToEachOfManySmallSets) {
+  const Tensor batch = sets(2100, 1100);
+  for (const int64_t dimensions : {3, 4}) {
+    const Tensor x = points(2100, dimensions);
+    EXPECT_TRUE(same(ops::knn_graph(x, 2, batch).flip(0),
+                     plain::near_pairs(x, x, batch, batch, {.most = 2, .drops_loops = true})));
+    EXPECT_TRUE(same(ops::radius_graph(x, 0.7, batch, {.max_num_neighbors = 2}).flip(0),
+                     plain::near_pairs(x, x, batch, batch, {0.7, 2, true})));
   }
 }
 

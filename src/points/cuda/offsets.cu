@@ -9,28 +9,35 @@
 namespace offgrid::points {
 namespace {
 
-using kernel::cuda::kWarpSize;
-using kernel::cuda::kWholeWarp;
-using kernel::cuda::launch;
-using kernel::cuda::thread_in_block;
+using namespace kernel::cuda;
 
-// A block is one warp, and scans one list.
-__global__ void scan_counts(const OffsetsParams params, const kernel::FaultSink faults) {
-  kernel::cuda::take_turn();
+constexpr int kMostWarps = 32;
+
+// A block scans one list, with a cloud in each thread.
+__global__ void __launch_bounds__(kMostWarps* kWarpSize)
+    scan_counts(const OffsetsParams params, const kernel::FaultSink faults) {
+  __shared__ int64_t totals[kMostWarps];
+  take_turn();
   const CountList list = blockIdx.x == 0 ? params.points : params.centres;
-  const int lane = thread_in_block();
-  if (lane == 0) {
+  if (thread_in_block() == 0) {
     list.offsets[0] = 0;
   }
   int64_t before = 0;
-  for (int first = 0; first < params.clouds; first += kWarpSize) {
-    const int cloud = first + lane;
-    const int64_t total = kernel::cuda::warp_prefix_sum(
-        cloud < params.clouds ? checked_count(list, cloud, faults) : 0);
-    if (cloud < params.clouds) {
-      write_offset(list, cloud, params.clouds, before + total, faults);
+  for (int first = 0; first < params.clouds; first += static_cast<int>(blockDim.x)) {
+    const int cloud = first + thread_in_block();
+    const int64_t total =
+        warp_prefix_sum(cloud < params.clouds ? checked_count(list, cloud, faults) : 0);
+    if (lane_id() == kWarpSize - 1) {
+      totals[warp_id()] = total;
     }
-    before += __shfl_sync(kWholeWarp, total, kWarpSize - 1);
+    __syncthreads();
+    const int64_t of_warp = lane_id() < warps_in_block() ? totals[lane_id()] : 0;
+    const int64_t earlier = warp_sum(lane_id() < warp_id() ? of_warp : 0);
+    if (cloud < params.clouds) {
+      write_offset(list, cloud, params.clouds, before + earlier + total, faults);
+    }
+    before += warp_sum(of_warp);
+    __syncthreads();
   }
 }
 
@@ -47,8 +54,9 @@ __global__ void unpack_parcel(const __grid_constant__ Parcel parcel, int* out) {
 }  // namespace
 
 void run(const OffsetsParams& params, const kernel::CudaContext& context) {
-  kernel::cuda::launch_dependent(scan_counts, params.centres.offsets != nullptr ? 2 : 1, kWarpSize,
-                                 context, params, context.faults);
+  const int warps = std::clamp(kernel::ceil_div(params.clouds, kWarpSize), 1, kMostWarps);
+  launch_dependent(scan_counts, params.centres.offsets != nullptr ? 2 : 1, warps * kWarpSize,
+                   context, params, context.faults);
 }
 
 // The values travel as kernel arguments, which a graph keeps a copy of.

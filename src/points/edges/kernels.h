@@ -6,6 +6,7 @@
 #include "core/kernel/dtype.h"
 #include "core/kernel/for_each.h"
 #include "core/kernel/heap.h"
+#include "spatial/clouds.h"
 
 namespace offgrid::points {
 
@@ -19,6 +20,24 @@ struct Candidate {
   }
 };
 
+// The rows that each centre searches. A bad batch vector has been reported, and is not followed out
+// of bounds.
+struct CentreSets {
+  kernel::IndexView batch;  // of the centres; null for one set
+  const int64_t* indptr;    // of the points
+  int64_t sets;
+  int64_t rows;
+
+  [[nodiscard]] OFFGRID_KERNEL_FN spatial::Span of(int64_t centre) const {
+    if (!batch) {
+      return {0, static_cast<int>(rows)};
+    }
+    const auto set = kernel::clamp<int64_t>(batch[centre], 0, sets - 1);
+    const auto begin = kernel::clamp<int64_t>(indptr[set], 0, rows);
+    return {static_cast<int>(begin), static_cast<int>(kernel::clamp(indptr[set + 1], begin, rows))};
+  }
+};
+
 // An exhaustive search. An item is a centre, which measures kPacks packs of its set's points at
 // once. It sums squared differences, since x^2 + y^2 - 2xy loses points far from the origin.
 template <class T>
@@ -28,20 +47,20 @@ struct ScanSet {
 
   int64_t dimensions;
   int slots;
-  bool is_nearest;       // else it keeps the first points within the radius
-  T squared_radius;      // infinite for the nearest
-  const T* points;       // [rows / kStep, dimensions, kStep]
-  const T* centres;      // [centres, dimensions]
-  const int64_t* spans;  // [centres, 2]: the first row of each centre's set, and its end
-  int64_t rows;
+  bool is_nearest;   // else it keeps the first points within the radius
+  T squared_radius;  // infinite for the nearest
+  const T* points;   // [rows / kStep, dimensions, kStep]
+  const T* centres;  // [centres, dimensions]
+  CentreSets sets;
   Candidate<T>* kept;  // workspace, [centres, slots]
   int* index;          // [centres, slots]
   int* count;
 
   template <class W>
   OFFGRID_KERNEL_FN void apply(int64_t centre) const {
-    const auto begin = kernel::clamp<int64_t>(spans[2 * centre], 0, rows);
-    const auto end = kernel::clamp<int64_t>(spans[2 * centre + 1], begin, rows);
+    const spatial::Span set = sets.of(centre);
+    const int64_t begin = set.begin;
+    const int64_t end = set.end;
     Candidate<T>* const best = kept + centre * slots;
     int found = 0;
     T bound = squared_radius;
@@ -96,10 +115,12 @@ struct ScanSet {
   }
 };
 
-// The nearest on CUDA, where warps do better than threads. It needs no workspace.
+// The nearest on CUDA, where warps do better than threads. It needs no workspace, and makes
+// `scan.points` itself.
 template <class T>
 struct ScanNearestParams {
   ScanSet<T> scan;
+  const T* points;  // [rows, dimensions]
   int64_t centres;
 };
 
@@ -112,15 +133,15 @@ struct SlotRows {
   const int* index;        // [rows, slots]
   const int* count;        // [rows]: the slots in use
   const int64_t* centres;  // [rows], or null if row i is centre i
-  const int64_t* bases;    // [all centres]: what `index` counts from, or null for 0
+  CentreSets origins;      // `index` counts from the first rows of these
   bool drops_loops;
   bool is_by_index;  // else by distance
 
   [[nodiscard]] OFFGRID_KERNEL_FN int64_t centre(int64_t row) const {
     return centres != nullptr ? centres[row] : row;
   }
-  [[nodiscard]] OFFGRID_KERNEL_FN int64_t neighbour(int64_t row, int64_t slot) const {
-    return index[row * slots + slot] + (bases != nullptr ? bases[centre(row)] : 0);
+  [[nodiscard]] OFFGRID_KERNEL_FN int64_t origin(int64_t row) const {
+    return origins.of(centre(row)).begin;
   }
 };
 
@@ -133,11 +154,13 @@ struct CountSlotEdges {
 
   OFFGRID_KERNEL_FN void operator()(int64_t row, const kernel::FaultSink& /*faults*/) const {
     const int count = rows.count[row];
+    const int* const index = rows.index + row * rows.slots;
+    const int64_t own = rows.centre(row) - rows.origin(row);
     int loop = rows.drops_loops ? 0 : count;
     for (int size = count - loop; rows.is_by_index && size > 1; size -= size / 2) {
-      loop += rows.neighbour(row, loop + size / 2) <= rows.centre(row) ? size / 2 : 0;
+      loop += index[loop + size / 2] <= own ? size / 2 : 0;
     }
-    while (loop < count && rows.neighbour(row, loop) != rows.centre(row)) {
+    while (loop < count && index[loop] != own) {
       ++loop;
     }
     loop_slots[row] = loop;
@@ -158,13 +181,14 @@ struct WriteSlotEdges {
     const int64_t row = item >> lane_bits;
     const int64_t centre = rows.centre(row);
     const int64_t first = centre > 0 ? ends[centre - 1] : 0;
+    const int64_t origin = rows.origin(row);
     const int loop = loop_slots[row];
     const int count = rows.count[row];
     const auto degree =
         kernel::min<int64_t>(loop < count ? count - 1 : count, ends[centre] - first);
     for (int64_t i = item - (row << lane_bits); i < degree; i += 1 << lane_bits) {
       centres[first + i] = centre;
-      neighbours[first + i] = rows.neighbour(row, i < loop ? i : i + 1);
+      neighbours[first + i] = origin + rows.index[row * rows.slots + (i < loop ? i : i + 1)];
     }
   }
 };

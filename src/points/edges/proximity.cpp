@@ -50,37 +50,35 @@ struct FilledSlots {
 
 template <class T>
 FilledSlots scan_sets(const ProximityQuery& query, const Tensor& x, const Tensor& y,
-                      const Tensor& spans, int64_t slots) {
+                      const CentreSets& sets, int64_t slots) {
   constexpr int64_t kStep = ScanSet<T>::kStep;
-  const int64_t rows = x.size(0);
   const int64_t dimensions = x.size(1);
-  const Tensor tiles = at::constant_pad_nd(x, {0, 0, 0, (kStep - rows % kStep) % kStep})
-                           .view({-1, kStep, dimensions})
-                           .transpose(1, 2)
-                           .clone(at::MemoryFormat::Contiguous);
-  const bool uses_warps = x.is_cuda() && !query.radius.has_value();
-  const Tensor kept = core::allocate(
-      {uses_warps ? 0 : y.size(0), slots, int64_t{sizeof(Candidate<T>)}}, at::kByte, x.device());
   FilledSlots found{.index = core::allocate({y.size(0), slots}, at::kInt, x.device()),
                     .count = core::allocate({y.size(0)}, at::kInt, x.device())};
   const auto radius = static_cast<T>(query.radius.value_or(kernel::kInfinity<double>));
-  const ScanSet<T> scan{dimensions,
-                        static_cast<int>(slots),
-                        !query.radius.has_value(),
-                        radius * radius,
-                        tiles.const_data_ptr<T>(),
-                        y.const_data_ptr<T>(),
-                        spans.const_data_ptr<int64_t>(),
-                        rows,
-                        core::output_as<Candidate<T>>(kept),
-                        core::output_as<int>(found.index),
-                        core::output_as<int>(found.count)};
-  if (uses_warps) {
-    core::Launch(query.op, x.device()).on_cuda(ScanNearestParams<T>{scan, y.size(0)});
-  } else {
-    core::Launch(query.op,
-                 x.device())(kernel::ForEachPack<ScanSet<T>>{y.size(0), scan, dimensions * kStep});
+  ScanSet<T> scan{.dimensions = dimensions,
+                  .slots = static_cast<int>(slots),
+                  .is_nearest = !query.radius.has_value(),
+                  .squared_radius = radius * radius,
+                  .centres = y.const_data_ptr<T>(),
+                  .sets = sets,
+                  .index = core::output_as<int>(found.index),
+                  .count = core::output_as<int>(found.count)};
+  // NOLINTNEXTLINE(misc-const-correctness): it misses the calls in a template.
+  core::Launch launch(query.op, x.device());
+  if (x.is_cuda() && scan.is_nearest) {
+    launch.on_cuda(ScanNearestParams<T>{scan, x.const_data_ptr<T>(), y.size(0)});
+    return found;
   }
+  const Tensor tiles = at::constant_pad_nd(x, {0, 0, 0, (kStep - x.size(0) % kStep) % kStep})
+                           .view({-1, kStep, dimensions})
+                           .transpose(1, 2)
+                           .clone(at::MemoryFormat::Contiguous);
+  const Tensor kept =
+      core::allocate({y.size(0), slots, int64_t{sizeof(Candidate<T>)}}, at::kByte, x.device());
+  scan.points = tiles.const_data_ptr<T>();
+  scan.kept = core::output_as<Candidate<T>>(kept);
+  launch(kernel::ForEachPack<ScanSet<T>>{y.size(0), scan, dimensions * kStep});
   return found;
 }
 
@@ -107,12 +105,6 @@ class ProximitySearch {
       x_.points = at::constant_pad_nd(x_.points, {0, missing});
       y_.points =
           is_graph && !query.cosine ? x_.points : at::constant_pad_nd(y_.points, {0, missing});
-    }
-    x_sizes_ = x_.sizes();
-    if (x_.batch.defined()) {
-      // A bad batch vector has been reported, and must not be followed out of bounds.
-      y_.batch = y_.batch.clamp(0, x_sizes_.numel() - 1);
-      starts_ = x_.indptr.index_select(0, y_.batch);
     }
   }
 
@@ -141,7 +133,7 @@ class ProximitySearch {
       centres = centres.defined() ? centres.index_select(0, full) : full;
       slots = std::min(needed, slots * kGrowth);
     } while (centres.numel() > 0);
-    return written(rounds, degrees.cumsum(0));
+    return listed(rounds, degrees.cumsum(0));
   }
 
  private:
@@ -152,13 +144,18 @@ class ProximitySearch {
 
   [[nodiscard]] bool uses_bvh() const { return x_.points.size(1) == 3; }
 
+  [[nodiscard]] CentreSets sets_of(const Tensor& batch) const {
+    return {core::index_view(batch), static_cast<const int64_t*>(core::input_data(x_.indptr)),
+            batch.defined() ? x_.indptr.numel() - 1 : 1, x_.points.size(0)};
+  }
+
   [[nodiscard]] SlotRows rows_of(const FilledSlots& found) const {
     const bool counts_from_set = uses_bvh() && query_.radius.has_value();
     return {found.index.size(1),
             found.index.const_data_ptr<int>(),
             found.count.const_data_ptr<int>(),
             static_cast<const int64_t*>(core::input_data(found.centres)),
-            counts_from_set ? static_cast<const int64_t*>(core::input_data(starts_)) : nullptr,
+            sets_of(counts_from_set ? y_.batch : Tensor()),
             query_.drops_loops,
             query_.radius.has_value()};
   }
@@ -169,33 +166,43 @@ class ProximitySearch {
       y.points = y.points.index_select(0, centres);
       if (y.batch.defined()) {
         y.batch = y.batch.index_select(0, centres);
-        y.indptr = segment::indptr_of_sorted(query_.op, y.batch, x_sizes_.numel(), at::kLong);
+        y.indptr = segment::indptr_of_sorted(query_.op, y.batch, x_.indptr.numel() - 1, at::kLong);
       }
     }
     if (!uses_bvh()) {
-      const Tensor spans =
-          y.batch.defined()
-              ? x_.indptr.unfold(0, 2, 1).index_select(0, y.batch).contiguous()
-              : at::constant_pad_nd(x_sizes_.expand({y.points.size(0), 1}), {1, 0}).contiguous();
       return (y.points.scalar_type() == at::kDouble
                   ? scan_sets<double>
-                  : scan_sets<float>)(query_, x_.points, y.points, spans, slots);
+                  : scan_sets<float>)(query_, x_.points, y.points, sets_of(y.batch), slots);
     }
-    const Tensor y_sizes = y.indptr.defined() && y.indptr.is_same(x_.indptr) ? x_sizes_ : y.sizes();
+    const Tensor x_sizes = x_.sizes();
+    const bool has_same_sets = y.indptr.is_same(x_.indptr) && y.points.size(0) == x_.points.size(0);
+    const Tensor y_sizes = has_same_sets ? x_sizes : y.sizes();
     if (query_.radius.has_value()) {
       const ops::Balls balls =
-          ops::stack_ball_query(*query_.radius, slots, x_.points, x_sizes_, y.points, y_sizes);
+          ops::stack_ball_query(*query_.radius, slots, x_.points, x_sizes, y.points, y_sizes);
       return {.index = balls.idx, .count = balls.count};
     }
-    const auto [distances, index] = ops::stack_knn(slots, x_.points, x_sizes_, y.points, y_sizes);
+    const auto [distances, index] = ops::stack_knn(slots, x_.points, x_sizes, y.points, y_sizes);
     const Tensor beyond = distances.new_full({distances.size(0), 1}, kernel::kInfinity<double>);
     return {.index = index,
             .count = at::searchsorted(distances, beyond, /*out_int32=*/true).squeeze(1)};
   }
 
-  // A later round writes again what an earlier one found of its centres.
-  [[nodiscard]] Tensor written(const std::vector<FilledSlots>& rounds, const Tensor& ends) const {
+  // The nearest mostly fill all their slots. A small list of them is written on that guess, so that
+  // no launch has to follow the wait.
+  [[nodiscard]] Tensor listed(const std::vector<FilledSlots>& rounds, const Tensor& ends) const {
+    constexpr int64_t kMostGuessed = 1 << 22;
+    const int64_t most = ends.numel() * std::min(query_.most, rounds.back().index.size(1));
+    const bool guesses = ends.is_cuda() && !query_.radius.has_value() && most <= kMostGuessed;
+    const Tensor guess = guesses ? written(rounds, ends, most) : Tensor();
     const auto total = ends[-1].item<int64_t>();
+    const core::Launch throws_for_bad_batch(query_.op, ends.device());
+    return guesses && total == most ? guess : written(rounds, ends, total);
+  }
+
+  // A later round writes again what an earlier one found of its centres.
+  [[nodiscard]] Tensor written(const std::vector<FilledSlots>& rounds, const Tensor& ends,
+                               int64_t total) const {
     Tensor edges = core::allocate({2, total}, at::kLong, ends.device());
     auto* const first = core::output_as<int64_t>(edges);
     const int lane_bits = ends.is_cuda() ? 4 : 0;
@@ -213,8 +220,6 @@ class ProximitySearch {
   ProximityQuery query_;
   PointSets x_;
   PointSets y_;
-  Tensor x_sizes_;
-  Tensor starts_;  // the first row of each centre's set
 };
 
 void check_sets(std::string_view op, std::string_view points_name, const Tensor& points,
