@@ -16,7 +16,7 @@ offgrid_family(voxels
 # wgmma exists only in sm_90a, which libtorch's "9.0" does not ask for.
 if(offgrid_builds_hopper)
   target_sources(offgrid_voxels_kernels PRIVATE cuda/convolution_sm90.cu)
-  set_source_files_properties(cuda/convolution_sm90.cu PROPERTIES
+  set_source_files_properties(cuda/convolution_sm90.cu cuda/weight_gradient.cu PROPERTIES
     COMPILE_OPTIONS "-gencode=arch=compute_90a,code=sm_90a")
   set_source_files_properties(cuda/convolution.cu PROPERTIES COMPILE_DEFINITIONS OFFGRID_HOPPER=1)
 endif()

@@ -13,6 +13,9 @@ using kernel::DType;
 // On CUDA, rows that are read hold aligned vectors of this many channels.
 constexpr int kRowVector = 8;
 
+// So that the bytes from one row to the next take 32 bits.
+constexpr int kMaxRowStride = 1 << 28;
+
 // Rows of features, of which the first `channels` count.
 struct Rows {
   const void* data;
@@ -33,7 +36,8 @@ struct ConvParams {
   void* out;
 };
 
-// out[:, j, :] = the sum of dy[target]^T x[source], in an order that depends on the sizes alone.
+// out[:, j, :] = the sum of dy[target]^T x[source], in an order that depends on the table and the
+// device.
 struct WeightGradientParams {
   kernel::Arithmetic arithmetic;
   TableView table;

@@ -32,8 +32,8 @@ struct ReadableRows {
     if (const int64_t missing = -channels & (vector - 1); missing > 0) {
       tensor = at::constant_pad_nd(tensor, {0, missing});
     }
-    if (tensor.stride(1) != 1 || tensor.stride(0) > kMaxRows || tensor.stride(0) % vector != 0 ||
-        (features.is_cuda() && !core::vector_aligned(tensor))) {
+    if (tensor.stride(1) != 1 || tensor.stride(0) > kMaxRowStride ||
+        tensor.stride(0) % vector != 0 || (features.is_cuda() && !core::vector_aligned(tensor))) {
       tensor = tensor.clone(at::MemoryFormat::Contiguous);
     }
   }

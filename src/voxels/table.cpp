@@ -49,11 +49,13 @@ void weigh_offsets(FindSources& search) {
     }
     return std::pair(steps, -from_middle);
   };
-  std::vector<int> offsets(window.offsets());
-  std::iota(offsets.begin(), offsets.end(), 0);
-  std::ranges::stable_sort(offsets, {}, distance);
-  for (size_t i = 0; i < offsets.size(); ++i) {
-    search.key_bits[offsets[i]] = 1U << i;
+  std::array<std::tuple<std::pair<int, int>, int>, kMaskBits> ranked;
+  for (int j = 0; j < window.offsets(); ++j) {
+    ranked.at(j) = {distance(j), j};
+  }
+  std::sort(ranked.begin(), ranked.begin() + window.offsets());
+  for (int i = 0; i < window.offsets(); ++i) {
+    search.key_bits[std::get<1>(ranked.at(i))] = 1U << i;
   }
 }
 
@@ -84,8 +86,8 @@ std::tuple<Tensor, Tensor, Tensor> launch_table(
     return {targets, sources, masks};
   }
   // The CPU compacts each offset's rows, and so gains nothing from an order. On CUDA, slots are
-  // sorted within stretches whose rows fit the L2 cache.
-  constexpr int kStretchBits = 16;
+  // sorted within stretches whose rows fit the L2 cache. Two stretches gain less than they lose.
+  const int stretch_bits = targets.numel() <= 1 << 18 ? 18 : 17;
   const bool sorts = device.is_cuda() && offsets > 1 && offsets <= kMaskBits;
   const Tensor found = core::allocate({offsets, slots}, at::kInt, device);
   const Tensor target_masks = core::allocate({mask_words(offsets), slots}, at::kInt, device);
@@ -95,7 +97,7 @@ std::tuple<Tensor, Tensor, Tensor> launch_table(
                      .sources = sorted_sites(op, source_keys, source_order, source_grid),
                      .window = window,
                      .is_transposed = is_transposed,
-                     .stretch_bits = kStretchBits,
+                     .stretch_bits = stretch_bits,
                      .found = core::output_as<int>(found),
                      .masks = core::output_as<uint32_t>(target_masks),
                      .sort_keys = core::output_as<uint64_t>(sort_keys)};
@@ -108,7 +110,7 @@ std::tuple<Tensor, Tensor, Tensor> launch_table(
     launch(SortKeysParams{
         .keys = search.sort_keys,
         .count = count,
-        .bits = offsets + static_cast<int>(std::bit_width((count - 1U) >> kStretchBits)),
+        .bits = offsets + static_cast<int>(std::bit_width((count - 1U) >> stretch_bits)),
         .sorted = search.sort_keys + count,
         .order = core::output_as<int>(positions)});
   }

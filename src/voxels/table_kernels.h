@@ -32,10 +32,6 @@ struct TableView {
     return is_mirrored ? offsets - 1 - j : j;
   }
 
-  // Kernels that load ahead check the row only as they use it.
-  [[nodiscard]] OFFGRID_KERNEL_FN int unchecked_source(int j, int64_t slot) const {
-    return j >= 0 && slot < slots ? sources[int64_t{j} * slots + slot] : -1;
-  }
   [[nodiscard]] OFFGRID_KERNEL_FN bool is_source(int row) const {
     return static_cast<unsigned>(row) < static_cast<unsigned>(source_rows);
   }
@@ -47,7 +43,7 @@ struct TableView {
 
   // Both give -1 for none. Callers by name can pass any table, so rows are checked.
   [[nodiscard]] OFFGRID_KERNEL_FN int source(int j, int64_t slot) const {
-    const int row = unchecked_source(j, slot);
+    const int row = j >= 0 && slot < slots ? sources[int64_t{j} * slots + slot] : -1;
     return is_source(row) ? row : -1;
   }
   [[nodiscard]] OFFGRID_KERNEL_FN int target(int64_t slot) const {
@@ -132,9 +128,11 @@ struct FindSources {
       for (int j1 = 0; j1 < window.axes[1].size; ++j1) {
         const int64_t middle = outer >= 0 ? source_cell(target, 1, j1) : -1;
         const uint64_t column = sources.grid.key_of({target.cloud, {outer, middle, 0}});
+        int64_t following = -1;  // the cell whose lower bound `near` is already
         for (int j2 = 0; j2 < window.axes[2].size; ++j2) {
           if (const int64_t inner = middle >= 0 ? source_cell(target, 2, j2) : -1; inner >= 0) {
-            near = sources.lower_bound(column + inner, near);
+            near = inner == following ? near : sources.lower_bound(column + inner, near);
+            following = inner + 1;
             if (near < sources.count && sources.keys[near] == column + inner) {
               found[int64_t{j} * targets.count + i] = sources.row(near++);
               mask |= 1U << j % kMaskBits;

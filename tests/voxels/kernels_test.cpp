@@ -6,7 +6,9 @@
 #include <c10/cuda/CUDAGuard.h>
 #endif
 
+#include "offgrid/ops/voxelize.h"
 #include "offgrid/runtime.h"
+#include "offgrid/train/autocast.h"
 
 #include "support/kernels_run.h"
 #include "voxels/plain.h"
@@ -139,6 +141,61 @@ TEST_F(SparseKernelsOnCuda, TakeWideTilesWhereThereAreRowsForThem) {
                                    : "sparse_conv_sm80"));
         EXPECT_TRUE(has_kernel(kernels, "sparse_weight_gradient"));
       }
+    }
+  }
+}
+
+// An offset then has several blocks in the weight gradient, and each of those several lists.
+TEST_F(SparseKernelsOnCuda, ShareOutOffsetsOfUnequalSizes) {
+  check_conv({9001, 7, 33, 5}, at::kHalf, at::kCUDA);
+  check_conv({20'003, 136, 70, 2}, at::kBFloat16, at::kCUDA);
+  check_conv({5001, 40, 70}, at::kDouble, at::kCUDA);
+  check_conv({300'001, 8, 5}, at::kFloat, at::kCUDA);
+}
+
+// Tensor cores truncate their sums, which positive terms show. The middle offset has the longest.
+TEST_F(SparseKernelsOnCuda, KeepLongSumsWithinTheRoundingOfTheirTerms) {
+  const auto on_gpu = at::device(at::kCUDA);
+  const Tensor indices = (at::rand({1, 130, 130, 130}, on_gpu) < 0.5).nonzero();
+  const ops::Sites sites(indices, {130, 130, 130}, 1);
+  const Tensor x = at::rand({sites.rows(), 72}, on_gpu.dtype(at::kHalf));
+  const Tensor weight = at::zeros({72, 3, 3, 3, 72}, on_gpu).requires_grad_();
+  const Tensor y = [&] {
+    const train::AutocastGuard autocast(at::kCUDA, at::kHalf);
+    return ops::sparse_conv({x, sites}, weight, std::nullopt, sites.submanifold_map(3)).features;
+  }();
+  y.backward(x);
+  const Tensor wide = x.to(at::kDouble);
+  EXPECT_TRUE(close(weight.grad().flatten(1, 3).select(1, 13), wide.t().mm(wide), 0x1p-11, 0));
+}
+
+// The sizes cross a warp, a block and a wave, and the grids give one to seven passes. The keys of
+// the largest leave no room for their positions.
+TEST_F(SparseKernelsOnCuda, SortAsTheCpuDoes) {
+  for (const auto& [count, side] : std::vector<std::pair<int64_t, double>>{{1, 1},
+                                                                           {33, 7},
+                                                                           {200, 0x1p18},
+                                                                           {2049, 60},
+                                                                           {5000, 0x1p20},
+                                                                           {70'001, 1},
+                                                                           {300'001, 1500},
+                                                                           {1'000'003, 300},
+                                                                           {1'300'000, 50}}) {
+    SCOPED_TRACE(c10::str(count, " points in ", side, "^3 cells"));
+    const Tensor points = at::rand({count, 3}).square_() * 1.1 * side;
+    const auto voxels_on = [&](at::Device device) {
+      const ops::Voxels voxels =
+          ops::dynamic_voxelize(points.to(device), at::tensor({count}).to(device),
+                                {{1, 1, 1}, {0, 0, 0, side, side, side}});
+      return Tensors{voxels.indices, voxels.indptr, voxels.order};
+    };
+    Tensors actual;
+    const Names kernels = kernels_of([&] { actual = voxels_on(at::kCUDA); });
+    EXPECT_TRUE(count > 100'000 ||
+                static_cast<bool>(has_kernel(kernels, "sort_in_one_wave")) == (side < 0x1p20));
+    const Tensors expected = voxels_on(at::kCPU);
+    for (size_t i = 0; i < actual.size(); ++i) {
+      EXPECT_TRUE(same(actual[i], expected[i])) << i;
     }
   }
 }

@@ -3,7 +3,8 @@
 // A warp owns 32 slots and 32 or 64 output channels, and adds their offsets in ascending order.
 // Warps share nothing but the L1 cache, from which the packed weights come, so each skips the
 // offsets that its own slots lack and waits at no barrier. The weights are the A operand and the
-// rows B, so that each load lands in the registers where the instruction wants it.
+// rows B, so that each load lands in the registers where the instruction wants it. In each chunk of
+// 32 channels, lane 4 g + t reads the 8 neighbours from 8 t on.
 #include "voxels/cuda/implicit_gemm.cuh"
 
 namespace offgrid::voxels {
@@ -28,41 +29,52 @@ struct FragmentLayout {
   template <class Mma>
   static __device__ __forceinline__ typename Mma::FragA load(const typename Mma::Element* packed) {
     using T = typename Mma::Element;
-    const auto pairs = bit_cast<Lanes<Lanes<T, 2>, 4>>(RowVector::fetch(packed));
+    // The compiler would take pairs of 16-bit elements apart, and join them again.
+    using Pair = Words<2 * sizeof(T)>;
+    const auto pairs = bit_cast<Lanes<Pair, 4>>(RowVector::fetch(packed));
     const auto row = [&](int half) {
-      return bit_cast<RawVec4<T>>(Lanes<Lanes<T, 2>, 2>{{pairs.lane[half], pairs.lane[half + 2]}});
+      return bit_cast<RawVec4<T>>(Lanes<Pair, 2>{{pairs.lane[half], pairs.lane[half + 2]}});
     };
     return Mma::template frag_a<T>(row(0), row(1));
   }
 };
 
-// The offsets of one group of slots, in ascending order.
-class GroupOffsets {
+// A lane's terms of one row, in the two steps of a chunk.
+template <class T>
+struct Terms {
+  RawVec4<T> steps[2];
+};
+
+// A lane's terms of one chunk, in any row.
+template <class T>
+class ChunkGather {
  public:
-  __device__ GroupOffsets(const TableView& table, int64_t group)
-      : table_(table), group_(group), bits_(table.mask(group, 0)) {
-    prefetch_sources(table, group, 0, bits_);
+  __device__ __forceinline__ ChunkGather(const ConvParams& p, int chunk)
+      : row_bytes_(p.x.stride * sizeof(T)) {
+    const int channel = chunk * kChunk + thread_in_group() * kRowVector;
+    first_ =
+        keep_in_register(reinterpret_cast<const char*>(static_cast<const T*>(p.x.data) + channel));
+    rows_ = channel < p.x.channels ? p.table.source_rows : 0;
   }
 
-  // -1 after the last.
-  __device__ __forceinline__ int next() {
-    while (bits_ == 0) {
-      if (word_ + 1 >= mask_words(table_.offsets)) {
-        return -1;
+  // Zeros for what is no source, and beyond the channels. A row is seldom read again by the same
+  // SM, so it passes the L1 cache by, and leaves that to the weights.
+  [[nodiscard]] __device__ __forceinline__ Terms<T> terms(uint32_t row) const {
+    const auto* source = reinterpret_cast<const uint4*>(first_ + uint64_t{row} * row_bytes_);
+    RowVector::Raw<T> raw{};
+    if (row < rows_) {
+#pragma unroll
+      for (int i = 0; i < RowVector::Raw<T>::kCount; ++i) {
+        raw.word[i] = __ldcg(source + i);
       }
-      bits_ = table_.mask(group_, ++word_);
-      prefetch_sources(table_, group_, word_, bits_);
     }
-    const int j = word_ * kMaskBits + kernel::lowest_bit(bits_);
-    bits_ &= bits_ - 1;
-    return j;
+    return bit_cast<Terms<T>>(raw);
   }
 
  private:
-  const TableView& table_;
-  int64_t group_;
-  int word_ = 0;
-  uint32_t bits_;
+  const char* first_;
+  uint32_t row_bytes_;
+  uint32_t rows_;
 };
 
 // One chunk of one offset. The lane has its terms of slots g, g + 8, g + 16 and g + 24.
@@ -72,17 +84,21 @@ struct Step {
   int number;  // among the packed weights; negative after the last
 };
 
-// Goes through a group's steps. Sources are loaded an offset ahead of their rows.
+// Goes through a group's steps at the offsets of one word of its mask. Sources are loaded an offset
+// ahead of their rows.
 class GroupSteps {
  public:
-  __device__ __forceinline__ GroupSteps(const ConvParams& p, int64_t group)
+  __device__ __forceinline__ GroupSteps(const ConvParams& p, int64_t group, int word)
       : p_(p),
-        offsets_(p.table, group),
-        slot_(group * kGroupSlots + lane_id()),
+        column_(p.table, group * kGroupSlots + lane_id()),
+        first_j_(word * kMaskBits),
+        // In a form that the compiler knows to be uniform.
+        left_(__shfl_sync(kWholeWarp, p.table.mask(group, word), 0)),
         chunks_(kernel::ceil_div(p.x.channels, kChunk)),
-        chunk_(chunks_),
-        next_j_(offsets_.next()),
-        next_source_(p.table.unchecked_source(next_j_, slot_)) {}
+        chunk_(chunks_) {
+    prefetch_sources(p.table, group, word, left_);
+    advance();
+  }
 
   template <class T>
   __device__ __forceinline__ void load(Step<T>& step) {
@@ -93,21 +109,27 @@ class GroupSteps {
       for (int i = 0; i < 4; ++i) {
         sources_[i] = __shfl_sync(kWholeWarp, next_source_, group_id() + 8 * i);
       }
-      next_j_ = offsets_.next();
-      next_source_ = p_.table.unchecked_source(next_j_, slot_);
+      advance();
     }
+    const ChunkGather<T> rows(p_, chunk_);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      step.rows[i] = gather_terms<T>(p_, sources_[i], chunk_);
+      step.rows[i] = rows.terms(sources_[i]);
     }
-    step.number = j_ >= 0 ? j_ * chunks_ + chunk_ : -1;
-    ++chunk_;
+    step.number = j_ * chunks_ + chunk_++;
   }
 
  private:
+  __device__ __forceinline__ void advance() {
+    next_j_ = left_ != 0 ? first_j_ + kernel::lowest_bit(left_) : -1;
+    left_ &= left_ - 1;
+    next_source_ = column_[next_j_];
+  }
+
   const ConvParams& p_;
-  GroupOffsets offsets_;
-  int64_t slot_;
+  SlotSources column_;
+  int first_j_;
+  uint32_t left_;
   int chunks_;
   int chunk_;
   int next_j_;
@@ -116,14 +138,20 @@ class GroupSteps {
   int sources_[4]{};
 };
 
+// In 16 bits, registers are rationed, since more warps hide more of the gathers' latency.
+template <int kColumns>
+constexpr int kHalfBlocksPerSm = kColumns == kChunk ? 5 : 3;
 template <class Mma, int kColumns>
-__global__ void __launch_bounds__(kWarps* kWarpSize)
+constexpr int kBlocksPerSm = sizeof(typename Mma::Element) == 2 ? kHalfBlocksPerSm<kColumns> : 0;
+
+template <class Mma, int kColumns>
+__global__ void __launch_bounds__(kWarps* kWarpSize, kBlocksPerSm<Mma, kColumns>)
     sparse_conv_sm80(const __grid_constant__ ConvParams p, const typename Mma::Element* weights,
                      int slices) {
   using T = typename Mma::Element;
   constexpr int kFragment = kMmaM * kMmaK;
   const int first_column = static_cast<int>(blockIdx.x % slices) * kColumns;
-  const int64_t group = int64_t{blockIdx.x / slices} * kWarps + warp_id();
+  const int64_t group = tile_of_block(slices) * kWarps + warp_id();
   const int step_size = slices * kColumns * kChunk;
   weights += first_column * kChunk + lane_id() * kRowVector;
   const int target = p.table.target(group * kGroupSlots + lane_id());
@@ -144,14 +172,17 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     }
   };
   // Two steps take turns, since a copy from one to the other would wait for its loads.
-  GroupSteps steps(p, group);
-  Step<T> even;
-  Step<T> odd;
-  for (steps.load(even); even.number >= 0;) {
-    steps.load(odd);
-    multiply(even);
-    steps.load(even);
-    if (odd.number >= 0) {
+  for (int word = 0; word < mask_words(p.table.offsets); ++word) {
+    GroupSteps steps(p, group, word);
+    Step<T> even;
+    Step<T> odd;
+    for (steps.load(even); even.number >= 0;) {
+      steps.load(odd);
+      multiply(even);
+      if (odd.number < 0) {
+        break;
+      }
+      steps.load(even);
       multiply(odd);
     }
   }

@@ -1,9 +1,9 @@
 // Sparse convolution as an implicit GEMM on wgmma, in 16 bits.
 //
 // A block owns a tile of slots and up to 128 output channels. A step is 64 input channels of one
-// offset that the tile has. A warp gathers its own 16 rows into registers, one step ahead, and a
-// warpgroup multiplies only at the offsets that its 64 slots have. The first thread also streams
-// the weights through a ring in shared memory: a warp of its own would cost the others registers.
+// offset that the tile has. A warp gathers its own 16 rows some steps ahead, into a ring of its
+// own, and a warpgroup multiplies only at the offsets that its 64 slots have. The first thread also
+// streams the weights through a ring: a warp of its own would cost the others registers.
 #include "core/kernel/cuda/warp.cuh"
 #include "core/kernel/cuda/wgmma.cuh"
 #include "core/kernel/fast_divisor.h"
@@ -12,9 +12,10 @@
 namespace offgrid::voxels {
 namespace {
 
-constexpr int kStages = 6;
-[[maybe_unused]] constexpr int kStagesAhead = 3;  // the others let warpgroups drift apart
 constexpr int kStepChunks = 2;
+constexpr int kBatch = 4;  // offsets whose sources are loaded at once
+[[maybe_unused]] constexpr int kSpareStages =
+    2;  // of the weights, so that warpgroups may drift apart
 
 // A swizzled row of 128 bytes for each column, as wgmma reads it.
 struct SwizzledLayout {
@@ -26,18 +27,18 @@ struct SwizzledLayout {
     const int n = column(vector);
     return n / kChunk * kChunk + n % kMmaN / 2 * kRowVector + n % kChunk / kMmaN * 2 + n % 2;
   }
-  // Piece i holds the terms that lane t has in register i % 4 of chunk i / 4.
   static __device__ __forceinline__ int term(int vector, int e) {
-    const int piece = (vector ^ column(vector)) % 8;
-    return piece / 4 * kChunk + e / 2 * kRowVector + piece % 4 * 2 + e % 2;
+    return (vector ^ column(vector)) % 8 * kRowVector + e;
   }
 };
 
-template <class Element, int kWidth, int kConsumerGroups, int kBlocks>
+template <class Element, int kWidth, int kRowSteps, int kWeightSteps, int kBlocks>
 struct Tile {
   using T = Element;
   static constexpr int kColumns = kWidth;
-  static constexpr int kWarpgroups = kConsumerGroups;
+  static constexpr int kWarpgroups = 2;
+  static constexpr int kRowStages = kRowSteps;
+  static constexpr int kStages = kWeightSteps;
   static constexpr int kBlocksPerSm = kBlocks;
   static constexpr int kSlots = kWarpgroups * kWgmmaSize;
   static constexpr int kThreads = 4 * kWarpgroups * kWarpSize;
@@ -45,11 +46,13 @@ struct Tile {
 
   struct Shared {
     char stages[kStages][kStageBytes];
+    char rows[4 * kWarpgroups][kRowStages][kMmaM * kBoxRowBytes];
     Mbarrier full[kStages];
     Mbarrier empty[kStages];
     int count;
-    // Each offset of the tile, above a bit for each warpgroup that has it. Two more are -1.
-    int16_t offsets[kMaxOffsets + 2];
+    // Each offset of the tile, above a bit for each warpgroup that has it. Two batches of -1
+    // follow.
+    int16_t offsets[kMaxOffsets + 2 * kBatch];
   };
 };
 
@@ -76,7 +79,7 @@ __device__ __forceinline__ void list_offsets(const TableView& table, int64_t til
     }
     count += __popc(listed);
   }
-  if (lane_id() < 2) {
+  if (lane_id() < 2 * kBatch) {
     shared.offsets[count + lane_id()] = -1;
   }
   if (lane_id() == 0) {
@@ -98,8 +101,8 @@ __device__ __forceinline__ void load_weights(typename Tile::Shared& shared,
   if (const int i = weights.steps.quotient(turn); i < shared.count) {
     const int64_t step =
         (shared.offsets[i] >> kOwnerBits) * weights.steps.value + weights.steps.remainder(turn);
-    const int stage = turn % kStages;
-    shared.empty[stage].wait(turn / kStages % 2 ^ 1);
+    const int stage = turn % Tile::kStages;
+    shared.empty[stage].wait(turn / Tile::kStages % 2 ^ 1);
     shared.full[stage].arrive_expect_tx(Tile::kStageBytes);
     shared.full[stage].bulk_load(
         shared.stages[stage], weights.first + step * weights.step_bytes + slice * Tile::kStageBytes,
@@ -107,61 +110,108 @@ __device__ __forceinline__ void load_weights(typename Tile::Shared& shared,
   }
 }
 
-// A lane's two rows, as the A operands of one step.
+// Gathers a warp's rows, step after step. Eight lanes copy a row, swizzled. The sources of
+// four offsets are loaded at once, while the four before them are gathered.
 template <class T>
-struct StepOperands {
-  __device__ __forceinline__ StepOperands(const ConvParams& p, int upper, int lower, int step) {
-#pragma unroll
-    for (int chunk = 0; chunk < kStepChunks; ++chunk) {
-      terms[chunk][0] = gather_terms<T>(p, upper, step * kStepChunks + chunk);
-      terms[chunk][1] = gather_terms<T>(p, lower, step * kStepChunks + chunk);
-    }
+class RowGather {
+ public:
+  __device__ __forceinline__ RowGather(const ConvParams& p, const int16_t* offsets,
+                                       int64_t first_slot)
+      : p_(p),
+        column_(p.table, first_slot + lane_id() % kMmaM),
+        offsets_(offsets),
+        first_(keep_in_register(static_cast<const T*>(p.x.data) + lane_id() % 8 * kRowVector)) {
+    load_sources();
+    sources_ = next_sources_;
+    load_sources();
   }
 
-  __device__ __forceinline__ void to_fragments(Lanes<uint32_t, 4> (&a)[2 * kStepChunks]) const {
-#pragma unroll
-    for (int k = 0; k < 2 * kStepChunks; ++k) {
-      a[k] = MmaHalf<T>::template frag_a<T>(terms[k / 2][0].steps[k % 2],
-                                            terms[k / 2][1].steps[k % 2]);
+  // Zeros for what is no source, and beyond the channels.
+  __device__ __forceinline__ void start(uint32_t stage) {
+    if (channel_ >= p_.x.channels) {
+      channel_ = 0;
+      if (++offset_ == kBatch) {
+        offset_ = 0;
+        sources_ = next_sources_;
+        load_sources();
+      }
     }
+    const int sources = offset_ < 2 ? sources_.x : sources_.y;
+    const auto* const column = reinterpret_cast<const char*>(first_ + channel_);
+    const uint32_t row_bytes = p_.x.stride * sizeof(T);
+    const uint32_t rows =
+        channel_ + lane_id() % 8 * kRowVector < p_.x.channels ? p_.table.source_rows : 0;
+#pragma unroll
+    for (int i = 0; i < kMmaM; i += 4) {
+      const int slot = i + lane_id() / 8;
+      const uint32_t row = __shfl_sync(kWholeWarp, sources, offset_ * kMmaM + slot);
+      cp_async(stage + place(slot, lane_id() % 8), column + uint64_t{row} * row_bytes, row < rows);
+    }
+    cp_async_commit();
+    channel_ += SwizzledLayout::kDepth;
   }
 
-  Terms<T> terms[kStepChunks][2];
+  static __device__ __forceinline__ uint32_t place(uint32_t slot, uint32_t piece) {
+    return slot * kBoxRowBytes + (piece ^ slot % 8) * kAccessBytes;
+  }
+
+ private:
+  // Each half of the warp loads two offsets.
+  __device__ __forceinline__ void load_sources() {
+    const auto source = [&](int i) {
+      return column_[offsets_[i + lane_id() / kMmaM] >> kOwnerBits];
+    };
+    next_sources_ = {source(0), source(2)};
+    offsets_ += offsets_[0] >= 0 ? kBatch : 0;
+  }
+
+  const ConvParams& p_;
+  SlotSources column_;
+  const int16_t* offsets_;
+  const T* first_;
+  int channel_ = 0;
+  int offset_ = 0;  // in the batch
+  int2 sources_;
+  int2 next_sources_;
 };
 
 template <class Tile>
 __device__ __forceinline__ void multiply_tile(const ConvParams& p, typename Tile::Shared& shared,
                                               const SliceWeights& weights, int slice, int warp,
-                                              int64_t slot) {
-  const int steps_per_offset = weights.steps.value;
+                                              int64_t first_slot) {
   using T = typename Tile::T;
-  const auto sources_at = [&](int i) {
-    const int j = shared.offsets[i] >> kOwnerBits;
-    return int2{p.table.unchecked_source(j, slot), p.table.unchecked_source(j, slot + 8)};
-  };
   const int count = __shfl_sync(kWholeWarp, shared.count, 0);
-  int2 sources = sources_at(0);
-  int2 next_sources = sources_at(1);
-  StepOperands<T> next(p, sources.x, sources.y, 0);
+  const auto rows_at = [&](uint32_t turn) {
+    return shared_address(shared.rows[warp][turn % Tile::kRowStages]);
+  };
+  RowGather<T> gather(p, shared.offsets, first_slot);
+#pragma unroll
+  for (int turn = 0; turn < Tile::kRowStages; ++turn) {
+    gather.start(rows_at(turn));
+  }
+  kernel::prefetch(p.table.targets + kernel::min<int64_t>(first_slot, p.table.slots - 1));
   Float4 acc[Tile::kColumns / kMmaN]{};
-  int turn = 0;
+  uint32_t turn = 0;
   for (int i = 0; i < count; ++i) {
-    const int2 later_sources = sources_at(i + 2);
     const bool has_offset = ballot((shared.offsets[i] >> warp / 4 & 1) != 0) != 0;
 #pragma unroll 1
-    for (int step = 0; step < steps_per_offset; ++step, ++turn) {
-      Lanes<uint32_t, 4> a[2 * kStepChunks];
-      next.to_fragments(a);
-      fence_operands(a);
-      const bool is_last = step + 1 == steps_per_offset;
-      const int2 rows = is_last ? next_sources : sources;
-      next = StepOperands<T>(p, rows.x, rows.y, is_last ? 0 : step + 1);
+    for (int step = 0; step < weights.steps.value; ++step, ++turn) {
       if (warp == 0 && elect_one()) {
-        load_weights<Tile>(shared, weights, slice, turn + kStagesAhead);
+        load_weights<Tile>(shared, weights, slice, turn + Tile::kStages - kSpareStages);
       }
+      cp_async_wait<Tile::kRowStages - 1>();
       __syncwarp();
-      const int stage = turn % kStages;
-      shared.full[stage].wait(turn / kStages % 2);
+      Lanes<uint32_t, 4> a[2 * kStepChunks];
+#pragma unroll
+      for (int k = 0; k < 2 * kStepChunks; ++k) {
+        a[k] = ldmatrix<false>(rows_at(turn) +
+                               gather.place(lane_id() % kMmaM, 2 * k + lane_id() / kMmaM));
+      }
+      fence_operands(a);
+      __syncwarp();
+      gather.start(rows_at(turn));
+      const uint32_t stage = turn % Tile::kStages;
+      shared.full[stage].wait(turn / Tile::kStages % 2);
       if (has_offset) {
         const MatrixDescriptor b = MatrixDescriptor::at(shared_address(shared.stages[stage]));
         const auto multiply = [&](int steps) {
@@ -184,9 +234,9 @@ __device__ __forceinline__ void multiply_tile(const ConvParams& p, typename Tile
       }
       shared.empty[stage].arrive();
     }
-    sources = next_sources;
-    next_sources = later_sources;
   }
+  cp_async_wait<0>();
+  const int64_t slot = first_slot + group_id();
   const int targets[]{p.table.target(slot), p.table.target(slot + 8)};
 #pragma unroll
   for (int chunk = 0; chunk < Tile::kColumns / kChunk; ++chunk) {
@@ -209,26 +259,25 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerSm)
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL) || !defined(__CUDA_ARCH__)
   extern __shared__ __align__(kSwizzleBytes) char swizzled_bytes[];
   auto& shared = *reinterpret_cast<typename Tile::Shared*>(swizzled_bytes);
-  const int64_t tile = blockIdx.x / slices;
+  const int64_t tile = tile_of_block(slices);
   const int slice = static_cast<int>(blockIdx.x % slices);
   // In a form that the compiler knows to be uniform.
   const int warp = __shfl_sync(kWholeWarp, warp_id(), 0);
   if (warp == 1) {
     list_offsets<Tile>(p.table, tile, shared);
-  } else if (const int stage = thread_in_block(); stage < kStages) {
+  } else if (const int stage = thread_in_block(); stage < Tile::kStages) {
     shared.full[stage].init(1);
     shared.empty[stage].init(Tile::kThreads);
     fence_proxy_async();
   }
   __syncthreads();
   if (warp == 0 && elect_one()) {
-    for (int turn = 0; turn < kStagesAhead; ++turn) {
+    for (int turn = 0; turn < Tile::kStages - kSpareStages; ++turn) {
       load_weights<Tile>(shared, weights, slice, turn);
     }
   }
   __syncwarp();
-  multiply_tile<Tile>(p, shared, weights, slice, warp,
-                      tile * Tile::kSlots + warp * kMmaM + group_id());
+  multiply_tile<Tile>(p, shared, weights, slice, warp, tile * Tile::kSlots + warp * kMmaM);
 #else
   __trap();  // Hopper prefers the sm_90a code
 #endif
@@ -264,13 +313,13 @@ bool run_as(const ConvParams& params, const kernel::CudaContext& context) {
                        kernel::min(static_cast<int>(device_limits().sm_count / tiles), chunks));
   switch (kernel::ceil_div(chunks, slices)) {
     case 1:
-      return launch_sm90<Tile<T, 32, 2, 3>>(params, context);
+      return launch_sm90<Tile<T, 32, 4, 8, 2>>(params, context);
     case 2:
-      return launch_sm90<Tile<T, 64, 2, 3>>(params, context);
+      return launch_sm90<Tile<T, 64, 2, 5, 3>>(params, context);
     case 3:
-      return launch_sm90<Tile<T, 96, 2, 2>>(params, context);
+      return launch_sm90<Tile<T, 96, 2, 5, 2>>(params, context);
     default:
-      return launch_sm90<Tile<T, 128, 2, 2>>(params, context);
+      return launch_sm90<Tile<T, 128, 2, 4, 2>>(params, context);
   }
 }
 

@@ -1,8 +1,6 @@
-// What the two convolution kernels share. Both gather their A operand from global memory straight
-// into registers, and store their results straight from the accumulator.
-//
-// That works since the order of a product's terms and columns is free. In each chunk of 32
-// channels, lane 4 g + t reads the 8 neighbours from 8 t on, and the weights are packed to match.
+// What the two convolution kernels share. The order of a product's terms and columns is free, so
+// both pack the weights such that a lane's results are neighbouring channels, which it stores
+// straight from its accumulator.
 #pragma once
 
 #include <cstdint>
@@ -20,27 +18,27 @@ constexpr int kChunkTiles = kChunk / kMmaN;
 
 using RowVector = Unrolled<kRowVector>;
 
-// A lane's terms of one row, in the two steps of a chunk.
-template <class T>
-struct Terms {
-  RawVec4<T> steps[2];
+// A slot's source at each offset, unchecked. Slots past the last repeat it, and have no target.
+class SlotSources {
+ public:
+  __device__ __forceinline__ SlotSources(const TableView& table, int64_t slot)
+      : first_(keep_in_register(table.sources + kernel::min<int64_t>(slot, table.slots - 1))),
+        slots_(table.slots) {}
+
+  // -1 for offset -1.
+  [[nodiscard]] __device__ __forceinline__ int operator[](int j) const {
+    return j >= 0 ? __ldg(first_ + uint64_t{static_cast<uint32_t>(j)} * slots_) : -1;
+  }
+
+ private:
+  const int* first_;
+  uint32_t slots_;
 };
 
-// Zeros for what is no source, and beyond the channels. A row is seldom read again by the same SM,
-// so it passes the L1 cache by, and leaves that to the weights.
-template <class T>
-__device__ __forceinline__ Terms<T> gather_terms(const ConvParams& p, int row, int chunk) {
-  const int channel = chunk * kChunk + thread_in_group() * kRowVector;
-  const auto* source = reinterpret_cast<const uint4*>(static_cast<const T*>(p.x.data) +
-                                                      (int64_t{row} * p.x.stride + channel));
-  RowVector::Raw<T> raw{};
-  if (p.table.is_source(row) && channel < p.x.channels) {
-#pragma unroll
-    for (int i = 0; i < RowVector::Raw<T>::kCount; ++i) {
-      raw.word[i] = __ldcg(source + i);
-    }
-  }
-  return bit_cast<Terms<T>>(raw);
+// The table's order puts the slots with the most offsets last. They start first, so that the grid
+// ends on short blocks.
+__device__ __forceinline__ int64_t tile_of_block(int slices) {
+  return (gridDim.x - 1 - blockIdx.x) / slices;
 }
 
 // The table is read once, from memory. A lane starts the load of one offset of a word, for a group.
