@@ -66,10 +66,13 @@ Attended attend(GATv2ConvImpl& layer, const detail::LayerInputs::Given& given,
   const detail::LayerInputs in(kGatV2, given, channels_of(options),
                                options.add_self_loops() ? &options.fill_value() : nullptr);
   const std::vector<int64_t> heads{options.heads(), options.out_channels()};
-  const Tensor sources = detail::project(given.x, layer.lin_l).unflatten(1, heads);
-  const Tensor targets = options.share_weights() && !given.x_dst.defined()
-                             ? sources
-                             : detail::project(in.targets, layer.lin_r).unflatten(1, heads);
+  std::vector<detail::Projection> projections{{given.x, layer.lin_l->weight, layer.lin_l->bias}};
+  if (!options.share_weights() || given.x_dst.defined()) {
+    projections.push_back({in.targets, layer.lin_r->weight, layer.lin_r->bias});
+  }
+  const std::vector<Tensor> projected = detail::project(projections);
+  const Tensor sources = projected.front().unflatten(1, heads);
+  const Tensor targets = projected.back().unflatten(1, heads);
   const Tensor att = layer.att.squeeze(0);
   Tensor alpha;
   Tensor y;
@@ -125,11 +128,18 @@ Attended attend(TransformerConvImpl& layer, const detail::LayerInputs::Given& gi
   // Scaling the weights spares a pass over the queries or the scores.
   const double scale = 1 / std::sqrt(static_cast<double>(options.out_channels()));
   const Tensor& query_bias = layer.lin_query->bias;
-  const Tensor queries = detail::project(in.targets, layer.lin_query->weight * scale,
-                                         query_bias.defined() ? query_bias * scale : query_bias)
-                             .unflatten(1, heads);
-  const Tensor keys = detail::project(given.x, layer.lin_key).unflatten(1, heads);
-  const Tensor values = detail::project(given.x, layer.lin_value).unflatten(1, heads);
+  std::vector<detail::Projection> projections{
+      {given.x, layer.lin_key->weight, layer.lin_key->bias},
+      {given.x, layer.lin_value->weight, layer.lin_value->bias},
+      {in.targets, layer.lin_query->weight * scale,
+       query_bias.defined() ? query_bias * scale : query_bias}};
+  if (options.root_weight()) {
+    projections.push_back({in.targets, layer.lin_skip->weight, layer.lin_skip->bias});
+  }
+  const std::vector<Tensor> projected = detail::project(projections);
+  const Tensor keys = projected[0].unflatten(1, heads);
+  const Tensor values = projected[1].unflatten(1, heads);
+  const Tensor queries = projected[2].unflatten(1, heads);
   Tensor alpha;
   Tensor y;
   if (skips_weights(layer, in, returns_weights)) {
@@ -145,7 +155,7 @@ Attended attend(TransformerConvImpl& layer, const detail::LayerInputs::Given& gi
   }
   y = options.concat() ? y.flatten(1) : y.mean(1);
   if (options.root_weight()) {
-    const Tensor root = detail::project(in.targets, layer.lin_skip);
+    const Tensor& root = projected[3];
     y = layer.lin_beta.is_empty()
             ? y + root
             : at::addcmul(y, layer.lin_beta(at::cat({y, root, y - root}, 1)).sigmoid(), root - y);

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string_view>
+#include <vector>
 
 #include <c10/util/FunctionRef.h>
 
@@ -56,11 +57,14 @@ at::Tensor apply_linear(const at::Tensor& x, const torch::nn::Linear& layer);
 
 at::Tensor add_bias(const at::Tensor& y, const at::Tensor& bias);
 
-// at::linear, for a result that nothing changes in place.
-at::Tensor project(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias);
-inline at::Tensor project(const at::Tensor& x, const torch::nn::Linear& layer) {
-  return project(x, layer->weight, layer->bias);
-}
+struct Projection {
+  at::Tensor x;
+  at::Tensor weight;
+  at::Tensor bias;  // may be undefined
+};
+
+// at::linear of each.
+std::vector<at::Tensor> project(const std::vector<Projection>& projections);
 
 // [N, H, C] joined or averaged, plus res(x_dst) and the bias where they exist.
 at::Tensor join_heads(const at::Tensor& heads, bool concat, torch::nn::Linear res,

@@ -39,17 +39,27 @@ struct EdgeAttentionGradientParams {
   EdgeRows by_source;
   const void* dy;
   void* of_queries;
-  void* of_sources;  // [sources, 1 or 2, heads, channels]: of the keys, and of any values
-  float* of_att;     // [att_parts(forward), heads, channels], which the host adds up
+  void* of_keys;
+  void* of_values;  // null for additive scores
+  float* of_att;    // [att_parts(forward), heads, channels], which the host adds up
 };
 
-// Few enough to be cheap to add up, and many enough to fill the device.
+// One team takes a tile's edges in turn, which would outlast all the rest of a small problem. But a
+// hub's tiles are joined in turn too, so there must not be too many.
+OFFGRID_SHARED_FN int tile_bits(const EdgeAttentionParams& params) {
+  const int64_t work = params.by_target.edges * kernel::max(params.heads * params.channels, 64);
+  return 5 + (work >= 1 << 24 ? 1 : 0) + (work >= 1 << 26 ? 1 : 0) + (work >= 1 << 27 ? 1 : 0);
+}
+
+constexpr int64_t kAttPartStep = 64;
+
+// Few enough to be cheap to add up, and many enough to fill the device. A multiple of kAttPartStep.
 inline int64_t att_parts(const EdgeAttentionParams& params) {
   constexpr int64_t kEnoughChannels = 1 << 22;
-  const int64_t units = row_tiles(params.by_target) + params.by_target.nodes;
-  return kernel::ceil_div(
-      units,
-      kernel::clamp<int64_t>(units * params.heads * params.channels / kEnoughChannels, 1, 8));
+  const int64_t units = (params.by_target.edges >> tile_bits(params)) + 1 + params.by_target.nodes;
+  const auto turns =
+      kernel::clamp<int64_t>(units * params.heads * params.channels / kEnoughChannels, 1, 8);
+  return kernel::ceil_div(units, turns * kAttPartStep) * kAttPartStep;
 }
 
 void run(const EdgeAttentionParams& params, const kernel::CudaContext& context);

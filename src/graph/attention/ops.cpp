@@ -64,6 +64,13 @@ struct EdgeAttention {
   }
 };
 
+// libtorch is slow to add up many narrow rows, so they first lie side by side.
+Tensor sum_of_parts(const Tensor& parts) {
+  constexpr int64_t kManyParts = 8192;
+  return (parts.size(0) < kManyParts ? parts : parts.unflatten(0, {-1, kAttPartStep}).sum(0))
+      .sum(0);
+}
+
 struct FusedEdgeAttention : core::Function<FusedEdgeAttention> {
   static Tensor forward(AutogradContext* context, const Tensor& keys, const Tensor& queries,
                         const Tensor& third, const EdgeAttention& call) {
@@ -92,17 +99,18 @@ struct FusedEdgeAttention : core::Function<FusedEdgeAttention> {
     core::Launch launch(call.op(), dy.device());
     const EdgeAttentionParams params = call.describe(saved, saved[3], saved[4]);
     const Tensor of_queries = core::allocate(dy.sym_sizes(), dy.scalar_type(), dy.device());
-    const Tensor of_sources =
-        core::allocate({saved[0].size(0), is_additive ? 1 : 2, dy.size(1), dy.size(2)},
-                       dy.scalar_type(), dy.device());
+    const auto of_sources = [&] {
+      return core::allocate(saved[0].sym_sizes(), dy.scalar_type(), dy.device());
+    };
+    const Tensor of_keys = of_sources();
+    const Tensor of_values = is_additive ? Tensor() : of_sources();
     const Tensor of_att = core::allocate(
         {is_additive ? att_parts(params) : 0, dy.size(1), dy.size(2)}, at::kFloat, dy.device());
-    launch.on_cuda(EdgeAttentionGradientParams{params, call.graph.reversed().rows_by_target(),
-                                               core::input_data(dy), core::output_data(of_queries),
-                                               core::output_data(of_sources),
-                                               core::output_as<float>(of_att)});
-    return {of_sources.select(1, 0), of_queries,
-            is_additive ? of_att.sum(0) : of_sources.select(1, 1), Tensor()};
+    launch.on_cuda(EdgeAttentionGradientParams{
+        params, call.graph.reversed().rows_by_target(), core::input_data(dy),
+        core::output_data(of_queries), core::output_data(of_keys), core::output_data(of_values),
+        core::output_as<float>(of_att)});
+    return {of_keys, of_queries, is_additive ? sum_of_parts(of_att) : of_values, Tensor()};
   }
 };
 

@@ -13,7 +13,7 @@ namespace offgrid::graph {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kBatch = 4;  // edges whose rows are on their way at once
+constexpr int kUsualBatch = 4;  // edges whose rows are on their way at once
 
 using W = Unrolled<kPackLanes>;
 using Pack = W::Pack<float>;
@@ -127,7 +127,7 @@ __device__ __forceinline__ int node_with_edges(const RowUnit& unit) {
 
 // Calls use(fetch(neighbour), exists) in all lanes. A team that has run out fetches node 0. Each
 // place in the ring is fetched again as soon as it has been used.
-template <class Fetch, class Use>
+template <int kBatch = kUsualBatch, class Fetch, class Use>
 __device__ __forceinline__ void for_each_edge(const EdgeRows& rows, const RowUnit& unit,
                                               const Fetch& fetch, const Use& use) {
   const auto count = static_cast<int>(kernel::max<int64_t>(unit.end - unit.begin, 0));
@@ -180,7 +180,7 @@ __global__ void __launch_bounds__(kThreads)
     attend_edges(const __grid_constant__ EdgeAttentionParams p, int bits,
                  const __grid_constant__ RowResults<T> results, SoftmaxSum* part_sums) {
   const HeadTeam<T> team(p, bits);
-  const RowUnit unit = row_unit(p.by_target, team.number);
+  const RowUnit unit = row_unit({p.by_target, tile_bits(p)}, team.number);
   const Pack query = team.load(p.queries, node_with_edges(unit));
   const Pack att = team.template load<float>(p.att, kIsAdditive ? 0 : -1);
   float top = -FLT_MAX;
@@ -220,7 +220,7 @@ __global__ void __launch_bounds__(kHubThreads)
     join_attended_parts(const __grid_constant__ EdgeAttentionParams p,
                         const __grid_constant__ RowResults<T> results,
                         const SoftmaxSum* part_sums) {
-  const Hub hub(p.by_target, thread_in_grid() / kWarpSize);
+  const Hub hub({p.by_target, tile_bits(p)}, thread_in_grid() / kWarpSize);
   for (int64_t column = int64_t{kPackLanes} * lane_id(); hub.parts > 0 && column < results.width;
        column += int64_t{kPackLanes} * kWarpSize) {
     const int64_t head = column / p.channels;
@@ -278,10 +278,15 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 4 : 3)
   const EdgeAttentionParams& p = params.forward;
   const HeadTeam<T> team(p, bits);
   const Pack att = team.template load<float>(p.att, kIsAdditive ? 0 : -1);
-  const int64_t units = row_tiles(p.by_target) + p.by_target.nodes;
+  const TiledRows rows(p.by_target, tile_bits(p));
+  const int64_t units = rows.units();
   Pack of_att{};
   for (int64_t first = 0; first < units; first += stride) {
-    const RowUnit unit = row_unit(p.by_target, team.number < stride ? first + team.number : units);
+    const RowUnit unit = row_unit(rows, team.number < stride ? first + team.number : units);
+    // The next unit starts with a chain of loads, which then find their data in the cache.
+    const int64_t later = first + stride + team.number - rows.tiles();
+    const bool prefetches = kIsAdditive && kernel::in_range(later, rows.nodes) && team.has_channels;
+    const int64_t later_start = prefetches ? rows.start(later) : 0;
     const int node = node_with_edges(unit);
     const Pack query = team.load(p.queries, node);
     const Pack dy = team.load(params.dy, node);
@@ -291,17 +296,28 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 4 : 3)
     if (unit.is_first && team.channel == 0) {
       all_statistics[unit.node * p.heads + team.head] = statistics;
     }
+    if (prefetches) {
+      for (const void* data : {p.queries, params.dy, static_cast<const void*>(p.y)}) {
+        kernel::prefetch(static_cast<const T*>(data) + (later * results.width + team.column));
+      }
+      kernel::prefetch(p.softmax_sums + (later * p.heads + team.head));
+      kernel::prefetch(rows.neighbours +
+                       kernel::min(later_start + team.column / 4, rows.edges - 1));
+    }
     Pack sum{};
-    for_each_edge(p.by_target, unit, source_fetcher<T, kIsAdditive>(p, team),
-                  [&](const SourceRows<T>& source, bool exists) {
-                    const Pack key = W::widen<float, T>(source.key);
-                    const EdgeGradient<kIsAdditive> edge(
-                        p, team, att, key, W::widen<float, T>(source.value), query, dy, statistics);
-                    if (exists) {
-                      sum = sum + (kIsAdditive ? edge.passed : W::splat(edge.of_score) * key);
-                      of_att = of_att + edge.passed * (key + query);
-                    }
-                  });
+    // Additive scores gather one row for each edge, which leaves registers for more.
+    constexpr int kBatch = kIsAdditive && sizeof(T) == 2 ? 2 * kUsualBatch : kUsualBatch;
+    for_each_edge<kBatch>(
+        p.by_target, unit, source_fetcher<T, kIsAdditive>(p, team),
+        [&](const SourceRows<T>& source, bool exists) {
+          const Pack key = W::widen<float, T>(source.key);
+          const EdgeGradient<kIsAdditive> edge(p, team, att, key, W::widen<float, T>(source.value),
+                                               query, dy, statistics);
+          if (exists) {
+            sum = sum + (kIsAdditive ? edge.passed : W::splat(edge.of_score) * key);
+            of_att = of_att + edge.passed * (key + query);
+          }
+        });
     if (team.has_channels) {
       results.store(unit, team.column, kIsAdditive ? sum * att : sum);
     }
@@ -321,18 +337,32 @@ struct TargetRows {
 template <class T, bool kIsAdditive>
 __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 4 : 3)
     attention_gradient_by_source(const __grid_constant__ EdgeAttentionGradientParams params,
-                                 int bits, const __grid_constant__ RowResults<T> results,
+                                 int bits, const __grid_constant__ RowResults<T> of_keys,
+                                 const __grid_constant__ RowResults<T> of_values,
                                  const Statistics* statistics) {
   const EdgeAttentionParams& p = params.forward;
   const HeadTeam<T> team(p, bits);
   const Pack att = team.template load<float>(p.att, kIsAdditive ? 0 : -1);
-  const RowUnit unit = row_unit(params.by_source, team.number);
+  const RowUnit unit = row_unit({params.by_source, tile_bits(p)}, team.number);
   const Pack key = team.load(p.keys, node_with_edges(unit));
   const Pack value = kIsAdditive ? key : team.load(p.values, node_with_edges(unit));
   const auto queries = team.gathered(p.queries);
   const auto gradients = team.gathered(params.dy);
   const Gathered<Words<sizeof(Statistics)>> pairs(statistics + team.head,
                                                   p.heads * static_cast<int>(sizeof(Statistics)));
+  // The ring has too few registers for more rows. So where rows are narrow, each of the unit's
+  // lanes starts one of the edges that follow on its way to the L2 cache.
+  if (const int64_t place =
+          unit.begin + kUsualBatch + (team.head << bits) + team.channel / kPackLanes;
+      place < unit.end && p.heads << bits <= kWarpSize) {
+    constexpr int kLine = 128 / sizeof(T);
+    const int64_t node = params.by_source.neighbour(place);
+    for (int column = 0; column < of_keys.width; column += kLine) {
+      kernel::prefetch(static_cast<const T*>(p.queries) + (node * of_keys.width + column));
+      kernel::prefetch(static_cast<const T*>(params.dy) + (node * of_keys.width + column));
+    }
+    kernel::prefetch(statistics + node * p.heads);
+  }
   Pack of_key{};
   Pack of_value{};
   for_each_edge(
@@ -351,10 +381,10 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 4 : 3)
         }
       });
   if (team.has_channels && kIsAdditive) {
-    results.store(unit, team.column, of_key * att + of_value);
+    of_keys.store(unit, team.column, of_key * att + of_value);
   } else if (team.has_channels) {
-    results.store(unit, team.column, of_key);
-    results.store(unit, results.width / 2 + team.column, of_value);
+    of_keys.store(unit, team.column, of_key);
+    of_values.store(unit, team.column, of_value);
   }
 }
 
@@ -392,15 +422,15 @@ void visit_scores(const EdgeAttentionParams& p, const Visitor& visitor) {
 
 void run(const EdgeAttentionParams& params, const kernel::CudaContext& context) {
   const Teams teams(params);
-  const int64_t tiles = row_tiles(params.by_target);
+  const TiledRows rows(params.by_target, tile_bits(params));
+  const int64_t tiles = rows.tiles();
   visit_scores(params, [&](auto element, auto is_additive) {
     using T = decltype(element);
-    const RowResults<T> results(params.by_target, teams.width, static_cast<T*>(params.y), context);
+    const RowResults<T> results(rows, teams.width, static_cast<T*>(params.y), context);
     // NOLINTNEXTLINE(misc-const-correctness): a kernel writes it.
     auto* part_sums = context.scratch->take<SoftmaxSum>(2 * tiles * params.heads);
-    launch(attend_edges<T, decltype(is_additive)::value>,
-           teams.blocks(tiles + params.by_target.nodes), kThreads, context, params, teams.bits,
-           results, part_sums);
+    launch(attend_edges<T, decltype(is_additive)::value>, teams.blocks(rows.units()), kThreads,
+           context, params, teams.bits, results, part_sums);
     launch(join_attended_parts<T>, ceil_div<int64_t>(tiles, kHubWarps), kHubThreads, context,
            params, results, part_sums);
   });
@@ -409,23 +439,29 @@ void run(const EdgeAttentionParams& params, const kernel::CudaContext& context) 
 void run(const EdgeAttentionGradientParams& params, const kernel::CudaContext& context) {
   const EdgeAttentionParams& p = params.forward;
   const Teams teams(p);
+  const TiledRows by_target(p.by_target, tile_bits(p));
+  const TiledRows by_source(params.by_source, tile_bits(p));
   visit_scores(p, [&](auto element, auto is_additive) {
     using T = decltype(element);
     constexpr bool kIsAdditive = decltype(is_additive)::value;
     // NOLINTNEXTLINE(misc-const-correctness): a kernel writes it.
     auto* statistics = context.scratch->take<Statistics>(p.by_target.nodes * p.heads);
-    const int64_t stride = kIsAdditive ? att_parts(p) : row_tiles(p.by_target) + p.by_target.nodes;
-    const RowResults<T> of_queries(p.by_target, teams.width, static_cast<T*>(params.of_queries),
-                                   context);
+    const int64_t stride = kIsAdditive ? att_parts(p) : by_target.units();
+    const auto results = [&](const TiledRows& rows, void* out) {
+      return RowResults<T>(rows, out != nullptr ? teams.width : 0, static_cast<T*>(out), context);
+    };
+    const RowResults<T> of_queries = results(by_target, params.of_queries);
     launch(attention_gradient_by_target<T, kIsAdditive>, teams.blocks(stride), kThreads, context,
            params, teams.bits, stride, of_queries, statistics);
-    of_queries.add_parts(p.by_target, context);
-    const RowResults<T> of_sources(params.by_source, (kIsAdditive ? 1 : 2) * teams.width,
-                                   static_cast<T*>(params.of_sources), context);
-    launch(attention_gradient_by_source<T, kIsAdditive>,
-           teams.blocks(row_tiles(params.by_source) + params.by_source.nodes), kThreads, context,
-           params, teams.bits, of_sources, statistics);
-    of_sources.add_parts(params.by_source, context);
+    of_queries.add_parts(by_target, context);
+    const RowResults<T> of_keys = results(by_source, params.of_keys);
+    const RowResults<T> of_values = results(by_source, params.of_values);
+    launch(attention_gradient_by_source<T, kIsAdditive>, teams.blocks(by_source.units()), kThreads,
+           context, params, teams.bits, of_keys, of_values, statistics);
+    of_keys.add_parts(by_source, context);
+    if (!kIsAdditive) {
+      of_values.add_parts(by_source, context);
+    }
   });
 }
 
