@@ -6,7 +6,9 @@
 #include <vector>
 
 #include <ATen/ATen.h>
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/autocast_mode.h>
+#include <torch/csrc/autograd/custom_function.h>
 #include <torch/nn/modules/container/functional.h>
 
 #include "offgrid/ops/messages.h"
@@ -29,6 +31,43 @@ bool has_rough_products(const Tensor& lengths) {
          (at::autocast::is_autocast_enabled(at::kCUDA) ||
           at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
               at::Float32Precision::TF32);
+}
+
+// A cotangent times SiLU's slope. Where that is recorded, as it is for forces, libtorch takes seven
+// kernels for it.
+struct SiluSlope : torch::autograd::Function<SiluSlope> {
+  using Context = torch::autograd::AutogradContext;
+
+  static Tensor forward(Context* context, const Tensor& cotangent, const Tensor& x) {
+    context->save_for_backward({cotangent, x});
+    return at::silu_backward(cotangent, x);
+  }
+
+  static std::vector<Tensor> backward(Context* context, const std::vector<Tensor>& grads) {
+    const std::vector<Tensor> saved = context->get_saved_variables();
+    const Tensor& x = saved[1];
+    const Tensor s = x.sigmoid();
+    const Tensor curvature = at::sigmoid_backward(at::addcmul(x + 2, x, s, -2), s);
+    return {apply(grads[0], x), grads[0] * saved[0] * curvature};
+  }
+};
+
+struct Silu : torch::autograd::Function<Silu> {
+  using Context = torch::autograd::AutogradContext;
+
+  static Tensor forward(Context* context, const Tensor& x) {
+    context->save_for_backward({x});
+    return at::silu(x);
+  }
+
+  static std::vector<Tensor> backward(Context* context, const std::vector<Tensor>& grads) {
+    return {SiluSlope::apply(grads[0], context->get_saved_variables()[0])};
+  }
+};
+
+Tensor swish(const Tensor& x) {
+  return x.is_cuda() && x.requires_grad() && !at::isTensorSubclassLike(x) ? Silu::apply(x)
+                                                                          : at::silu(x);
 }
 
 }  // namespace
@@ -97,7 +136,7 @@ void DenseNetImpl::reset() {
 }
 
 Tensor DenseNetImpl::forward(const Tensor& x) {
-  return detail::apply_linear(at::silu(detail::apply_linear(x, first)), second);
+  return detail::apply_linear(swish(detail::apply_linear(x, first)), second);
 }
 
 CFConvImpl::CFConvImpl(SchNetLayerOptions options_) : options(options_) { CFConvImpl::reset(); }

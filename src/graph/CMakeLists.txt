@@ -31,6 +31,7 @@ offgrid_family(graph
     cuda/edges.cu
     cuda/filter.cu
     cuda/filter_edges.cu
+    cuda/filter_joint.cu
     cuda/filter_sums.cu
     cuda/filter_table.cu
     cuda/gather.cu

@@ -4,6 +4,7 @@
 #include "offgrid/ops/messages.h"
 #include "offgrid/ops/neighbor_list.h"
 #include "offgrid/train/autocast.h"
+#include "offgrid/train/weights.h"
 
 #include "support/gradcheck.h"
 #include "support/kernels_run.h"
@@ -143,24 +144,47 @@ TEST_F(MessageKernels, AttendOverManyNodes) {
       {at::kFloat, 2e-5, "attend_edges"});
 }
 
-TEST_F(MessageKernels, SumTheGradientsOfBiasesOnManyNodes) {
+// The layers on one input are then a single node, which also sums the gradients of their biases.
+TEST_F(MessageKernels, ProjectManyNodes) {
   constexpr int64_t kNodes = 9001;
   const Tensor list = at::randint(kNodes, {2, 20'000}, at::kLong);
-  const Tensor x = at::randn({kNodes, 4}, at::kDouble);
-  const auto check = [&](auto layer) {
-    const auto gradients_on = [&](at::Device device) {
-      layer->to(device, at::kDouble);
-      return torch::autograd::grad({layer(x.to(device), list.to(device)).relu_().square().mean()},
-                                   layer->parameters());
+  const Tensor x = at::randn({2, kNodes, 4}, at::kDouble);
+  const auto check = [&](auto layer, bool is_bipartite) {
+    const auto gradients_on = [&](at::Device device, at::ScalarType dtype) {
+      layer->to(device, dtype);
+      Tensors inputs = train::unique_parameters(*layer);
+      const Tensor both = inputs.emplace_back(x.to(device, dtype).detach().requires_grad_());
+      const Tensor loss = [&] {
+        const train::AutocastGuard autocast(
+            at::kCUDA, dtype == at::kFloat ? std::optional(at::kHalf) : std::nullopt);
+        Tensor y = layer(both[0], list.to(device), Tensor(), is_bipartite ? both[1] : Tensor());
+        return y.relu_().to(dtype).square().sum() / 16;
+      }();
+      const bool twice = dtype == at::kDouble;
+      const Tensors all = torch::autograd::grad({loss}, inputs, {}, twice, /*create_graph=*/twice);
+      Tensors results{at::flatten_dense_tensors(all)};
+      if (twice) {
+        results.push_back(
+            at::flatten_dense_tensors(torch::autograd::grad({results[0].square().sum()}, inputs)));
+      }
+      return results;
     };
-    const Tensors expected = gradients_on(at::kCPU);
-    const Tensors actual = gradients_on(at::kCUDA);
-    for (size_t i = 0; i < actual.size(); ++i) {
-      EXPECT_TRUE(close(actual[i], expected[i], 1e-9, 1e-12)) << layer->name() << i;
+    const Tensors expected = gradients_on(at::kCPU, at::kDouble);
+    for (const auto& [dtype, error] : {std::pair(at::kDouble, 1e-11), {at::kFloat, 5e-3}}) {
+      const Tensors actual = gradients_on(at::kCUDA, dtype);
+      for (size_t i = 0; i < actual.size(); ++i) {
+        EXPECT_TRUE(close(actual[i].to(at::kDouble), expected[i], 0,
+                          error * expected[i].abs().max().item<double>()))
+            << layer->name() << i << dtype;
+      }
     }
   };
-  check(nn::GATv2Conv(4, 3, 2));
-  check(nn::TransformerConv(4, 3, 2));
+  for (const bool is_bipartite : {false, true}) {
+    check(nn::GATv2Conv(4, 3, 2), is_bipartite);
+    check(nn::TransformerConv(4, 3, 2), is_bipartite);
+  }
+  check(nn::GATv2Conv(nn::GATv2ConvOptions(4, 3).share_weights(true)), false);
+  check(nn::TransformerConv(nn::TransformerConvOptions(4, 3).bias(false)), false);
 }
 
 TEST_F(MessageKernels, FilterAtAnyWidthAndDepth) {
@@ -182,6 +206,27 @@ TEST_F(MessageKernels, FilterAtAnyWidthAndDepth) {
           {at::randn({graph.nodes, 5, channels}), basis, at::randn({3 * channels, depth}),
            at::randn({graph.edges(), 3})},
           graph, expected);
+    }
+  }
+}
+
+// The kernel takes 128 channels at a time. Without a gradient for x, it leaves out its sums.
+TEST_F(MessageKernels, DifferentiateFiltersByThreeOperandsAtOnce) {
+  const BackwardOnThisThread in_order;
+  for (const TwinGraph& graph : twin_graphs()) {
+    for (const auto& [channels, depth] : {std::pair(136, 24), {7, 1}, {64, 21}}) {
+      SCOPED_TRACE(c10::str(channels, " channels from ", depth));
+      const Tensor x = at::randn({graph.nodes, 5, channels});
+      const Tensors inputs{at::randn({graph.edges(), depth}), at::randn({3 * channels, depth}),
+                           at::randn({graph.edges(), 3}), x};
+      const OnEdges op = [&](const Tensors& in, const ops::Edges& on) {
+        return ops::equivariant_filter_conv(in.size() > 3 ? in[3] : x.to(in[0].options()), in[0],
+                                            in[1], in[2], on);
+      };
+      const Expectation expected{at::kFloat, 3e-6, "joint_filter_derivatives",
+                                 /*twice=*/channels < 64};
+      expect_accurate(op, inputs, graph, expected);
+      expect_accurate(op, {inputs.begin(), inputs.end() - 1}, graph, expected);
     }
   }
 }

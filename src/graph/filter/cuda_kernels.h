@@ -36,6 +36,19 @@ struct WeightDerivativeParams {
   float* parts;   // [ceil(edges / chunk), depth, width]
 };
 
+constexpr int kMaxJointDepth = 24;
+
+// Three derivatives at once, with all three filters and a shallow basis. `rows` are those by
+// source.
+struct JointDerivativeParams {
+  FilterForm<EquivariantCoupling, float> form;
+  EdgeRows rows;
+  float* of_basis;
+  float* of_direction;
+  float* of_x;  // may be null
+};
+
+void run(const JointDerivativeParams& params, const kernel::CudaContext& context);
 template <class Coupling>
 void run(const FilterSumParams<Coupling>& params, const kernel::CudaContext& context);
 template <class Coupling>

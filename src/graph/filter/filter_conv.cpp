@@ -1,6 +1,8 @@
 // One primitive gives every partial derivative of the form in kernels.h, and is its own backward
 // pass.
+#include <algorithm>
 #include <array>
+#include <utility>
 
 #include <ATen/ATen.h>
 
@@ -12,6 +14,7 @@
 #include "graph/arguments.h"
 #include "graph/by_name.h"
 #include "graph/filter/cuda_kernels.h"
+#include "graph/fused.h"
 #include "graph/pack_launches.h"
 
 namespace offgrid::graph {
@@ -89,19 +92,23 @@ Tensor run_on_warps(const FilterForm<Coupling, float>& form, at::Device device,
 }
 
 template <class Coupling, class A>
+FilterForm<Coupling, A> form_of(const FilterOperands& in, bool only_directed) {
+  const int64_t channels = in[in[kSourceRows].defined() ? kSourceRows : kTargetRows].size(2);
+  return {channels,
+          input_as<A>(in[kSourceRows]),
+          input_as<A>(in[kTargetRows]),
+          {input_as<A>(in[kBasis]), input_as<A>(in[kFilterWeight]),
+           in[kBasis].defined() ? in[kBasis].size(1) : in[kFilterWeight].size(0),
+           Coupling::kFilters * channels},
+          input_as<A>(in[kDirection]),
+          only_directed};
+}
+
+template <class Coupling, class A>
 Tensor run_filter_kernel(const FilterOperands& in, const Adjacency& graph, int64_t unknown,
                          bool only_directed, core::SizesRef sizes) {
   const Tensor& rows = in[unknown == kSourceRows ? kTargetRows : kSourceRows];
-  const int64_t channels = rows.size(2);
-  const FilterForm<Coupling, A> form{
-      channels,
-      input_as<A>(in[kSourceRows]),
-      input_as<A>(in[kTargetRows]),
-      {input_as<A>(in[kBasis]), input_as<A>(in[kFilterWeight]),
-       unknown == kBasis ? in[kFilterWeight].size(0) : in[kBasis].size(1),
-       Coupling::kFilters * channels},
-      input_as<A>(in[kDirection]),
-      only_directed};
+  const FilterForm<Coupling, A> form = form_of<Coupling, A>(in, only_directed);
   if constexpr (std::is_same_v<A, float>) {
     if (rows.is_cuda()) {
       return run_on_warps(form, rows.device(), graph, unknown, sizes);
@@ -162,7 +169,88 @@ struct FilterCall {
     return core::call<filter_derivative>(given(0), given(1), given(2), given(3), given(4),
                                          graph.pack(), is_equivariant, unknown, only_directed);
   }
+
+  // Takes this derivative's cotangent back to the operands that `context` saved and needs it for.
+  void add_gradients(AutogradContext* context, const variable_list& saved, const Tensor& cotangent,
+                     variable_list& gradients) const;
 };
+
+// The derivatives by the basis, by the direction and perhaps by x, from one kernel.
+struct JointFilterDerivatives : core::Function<JointFilterDerivatives> {
+  static constexpr std::array kUnknowns{kBasis, kDirection, kSourceRows};
+
+  static bool suits(const FilterCall& call, const FilterOperands& in) {
+    return !call.only_directed && suits_fused_kernels(in) &&
+           in[kTargetRows].scalar_type() == at::kFloat && in[kBasis].size(1) <= kMaxJointDepth;
+  }
+
+  static variable_list forward(AutogradContext* context, at::TensorList operands,
+                               const FilterCall& call, size_t count) {
+    const at::Device device = operands.front().device();
+    core::Launch launch(filter_op(call.is_equivariant), device);
+    FilterOperands in;
+    std::ranges::transform(operands, in.begin(), aligned_rows);
+    variable_list results;
+    std::array<float*, kUnknowns.size()> out{};
+    for (size_t i = 0; i < count; ++i) {
+      out.at(i) = core::output_as<float>(results.emplace_back(
+          core::allocate(in[kUnknowns.at(i)].sym_sizes(), at::kFloat, device)));
+    }
+    const Adjacency graph = graph_for(filter_op(call.is_equivariant), call.graph, in[kBasis]);
+    launch.on_cuda(JointDerivativeParams{form_of<EquivariantCoupling, float>(in, false),
+                                         graph.reversed().rows_by_target(), out[0], out[1],
+                                         out[2]});
+    core::Saved<FilterCall>::put(context, call);
+    context->save_for_backward(operands.vec());
+    context->set_materialize_grads(false);
+    return results;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    FilterCall call = core::Saved<FilterCall>::get(context);
+    const variable_list saved = context->get_saved_variables();
+    variable_list gradients(saved.size() + 2);
+    for (size_t i = 0; i < grads.size(); ++i) {
+      if (grads[i].defined()) {
+        call.unknown = kUnknowns.at(i);
+        call.add_gradients(context, saved, grads[i], gradients);
+      }
+    }
+    return gradients;
+  }
+};
+
+// The result times its cotangent is the form again, with the cotangent as the missing operand.
+void FilterCall::add_gradients(AutogradContext* context, const variable_list& saved,
+                               const Tensor& cotangent, variable_list& gradients) const {
+  FilterOperands in;
+  std::ranges::copy(saved, in.begin());
+  in[unknown] = cotangent;
+  std::array<bool, std::tuple_size_v<FilterOperands>> wanted{};
+  size_t input = 0;  // autograd counts only those that are there
+  for (size_t i = 0; i < saved.size(); ++i) {
+    wanted.at(i) =
+        saved[i].defined() && context->needs_input_grad(input++) && std::cmp_not_equal(i, unknown);
+  }
+  const auto add = [&](int64_t operand, const Tensor& term) {
+    gradients[operand] = gradients[operand].defined() ? gradients[operand] + term : term;
+    wanted.at(operand) = false;
+  };
+  FilterCall call = *this;
+  call.only_directed = only_directed || unknown == kDirection;
+  if (wanted[kBasis] && wanted[kDirection] && JointFilterDerivatives::suits(call, in)) {
+    const variable_list terms =
+        JointFilterDerivatives::apply(at::TensorList(in), call, wanted[kSourceRows] ? 3 : 2);
+    for (size_t i = 0; i < terms.size(); ++i) {
+      add(JointFilterDerivatives::kUnknowns.at(i), terms[i]);
+    }
+  }
+  for (call.unknown = 0; call.unknown < std::ssize(wanted); ++call.unknown) {
+    if (wanted.at(call.unknown)) {
+      add(call.unknown, call(in));
+    }
+  }
+}
 
 struct FilterDerivative : core::Function<FilterDerivative> {
   static Tensor forward(AutogradContext* context, MaybeTensor x, MaybeTensor g, MaybeTensor basis,
@@ -180,21 +268,10 @@ struct FilterDerivative : core::Function<FilterDerivative> {
     return out;
   }
 
-  // The result times its cotangent is the form again, with the cotangent as the missing operand.
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    FilterCall call = core::Saved<FilterCall>::get(context);
-    const variable_list saved = context->get_saved_variables();
-    FilterOperands in;
-    std::ranges::copy(saved, in.begin());
-    in[call.unknown] = grads[0];
-    call.only_directed = call.only_directed || call.unknown == kDirection;
     variable_list gradients = core::leading_gradients(filter_derivative, {});
-    size_t input = 0;  // autograd counts only those that are there
-    for (call.unknown = 0; call.unknown < std::ssize(saved); ++call.unknown) {
-      if (saved[call.unknown].defined() && context->needs_input_grad(input++)) {
-        gradients[call.unknown] = call(in);
-      }
-    }
+    core::Saved<FilterCall>::get(context).add_gradients(context, context->get_saved_variables(),
+                                                        grads[0], gradients);
     return gradients;
   }
 };

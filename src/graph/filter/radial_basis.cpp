@@ -28,12 +28,13 @@ Tensor launch_radial_basis(const Tensor& lengths, const Tensor& centres, const T
                       operand(widths, centres.sym_numel())};
   Tensor out =
       core::allocate({lengths.sym_numel(), centres.sym_numel() + 1}, dtype, lengths.device());
+  const int lane_bits = out.is_cuda() ? 3 : 0;
   const auto run = [&]<class A>(A) {
     core::Launch(kRadialBasis, lengths.device())(kernel::ForEach<RadialBasis<A>>{
-        out.size(0),
-        {centres.numel(), static_cast<int>(gaussian_order), static_cast<int>(envelope_order),
-         static_cast<A>(cutoff), input_as<A>(in[0]), input_as<A>(in[1]), input_as<A>(in[2]),
-         core::output_as<A>(out)},
+        out.size(0) << lane_bits,
+        {centres.numel(), lane_bits, static_cast<int>(gaussian_order),
+         static_cast<int>(envelope_order), static_cast<A>(cutoff), input_as<A>(in[0]),
+         input_as<A>(in[1]), input_as<A>(in[2]), core::output_as<A>(out)},
         8 * out.size(1)});
   };
   if (core::has_values(out) && dtype == at::kDouble) {

@@ -8,10 +8,11 @@
 
 namespace offgrid::graph {
 
-// An item is an edge.
+// An item is one of 2^lane_bits lanes, which share out an edge's row.
 template <class A>
 struct RadialBasis {
   int64_t count;
+  int lane_bits;
   int gaussian_order;
   int envelope_order;
   A cutoff;
@@ -20,14 +21,18 @@ struct RadialBasis {
   const A* widths;
   A* out;  // [E, count + 1]
 
-  OFFGRID_KERNEL_FN void operator()(int64_t edge, const kernel::FaultSink& /*faults*/) const {
+  OFFGRID_KERNEL_FN void operator()(int64_t item, const kernel::FaultSink& /*faults*/) const {
+    const int64_t edge = item >> lane_bits;
     const A length = lengths[edge];
     const A factor = envelope(length);
     A* const row = out + edge * (count + 1);
-    for (int64_t k = 0; k < count; ++k) {
+    int64_t k = item - (edge << lane_bits);
+    for (; k < count; k += 1 << lane_bits) {
       row[k] = factor == 0 ? 0 : factor * gaussian((length - centres[k]) / widths[k], widths[k]);
     }
-    row[count] = gaussian_order == 0 ? factor : 0;
+    if (k == count) {
+      row[count] = gaussian_order == 0 ? factor : 0;
+    }
   }
 
  private:
