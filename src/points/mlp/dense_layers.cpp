@@ -12,6 +12,7 @@
 
 #include "core/launch.h"
 #include "core/op.h"
+#include "core/precision.h"
 #include "core/saved.h"
 #include "points/mlp/exchange.h"
 #include "points/mlp/plain_norm.h"
@@ -58,6 +59,15 @@ Tensor pooled(const Tensor& y, Pool pool) {
     return y;
   }
   return pool == Pool::kMax ? std::get<0>(y.max(-2)) : y.mean(-2);
+}
+
+// Hopper's TF32 products are twice as fast if both factors run along the sum.
+Tensor times_weight(const Tensor& rows, const Tensor& weight) {
+  constexpr int64_t kManyProducts = int64_t{1} << 31;
+  const bool transposes = rows.is_cuda() && rows.scalar_type() == at::kFloat &&
+                          rows.size(0) * weight.numel() >= kManyProducts &&
+                          !core::arithmetic_for(at::kFloat).exact;
+  return rows.mm(transposes ? weight.t().contiguous().t() : weight);
 }
 
 // What a layer's backward pass reads, besides its parameters.
@@ -192,7 +202,7 @@ struct Chain {
         results[3 * i + 1] = dz.t().mm(narrowed(kept[i].input)).view(weight.sizes());
       }
       if (i > 0 || wants_gradient(x)) {
-        gradient = weight.defined() ? dz.mm(narrowed(weight).flatten(1)) : dz;
+        gradient = weight.defined() ? times_weight(dz, narrowed(weight).flatten(1)) : dz;
       }
     }
     results[0] = wants_gradient(x) ? gradient.view(x.sizes()) : Tensor();
