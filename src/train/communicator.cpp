@@ -56,7 +56,12 @@ Communicator::Communicator(c10::intrusive_ptr<c10d::Store> store, int64_t rank, 
       device_(device),
       timeout_(timeout),
       backend_(
-          reporting(rank, kApart, [&] { return connect(store_, rank, size, device, timeout); })) {}
+          reporting(rank, kApart, [&] { return connect(store_, rank, size, device, timeout); })) {
+  // Gloo fails in a process that is still connecting when a faster one closes its sockets.
+  if (device.is_cpu()) {
+    reporting(rank, kApart, [&] { queued(device, [&] { return backend_->barrier(); })->wait(); });
+  }
+}
 
 Communicator::~Communicator() {
   if (device_.is_cuda()) {
