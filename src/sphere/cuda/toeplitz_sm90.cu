@@ -109,8 +109,11 @@ class RunBlock {
       for (int pair = 0; pair < kStageSteps; pair += 2) {
         const int step = static_cast<int>(stage) * kStageSteps + pair;
         multiply_pair(slot, pair, step != begin);
-        if (pair + 2 == kStageSteps && elect_one()) {
-          shared_.empty[slot].arrive();
+        if (pair + 2 == kStageSteps) {
+          __syncwarp();  // one lane frees the stage that all have read
+          if (elect_one()) {
+            shared_.empty[slot].arrive();
+          }
         }
         if (step + 2 == end) {
           epilogue(band);

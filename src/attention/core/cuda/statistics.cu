@@ -1,5 +1,5 @@
 #include "attention/core/cuda/statistics.cuh"
-#include "core/kernel/cuda/early_launch.cuh"
+#include "core/kernel/cuda/dependent_launch.cuh"
 
 namespace offgrid::attention {
 
@@ -8,7 +8,7 @@ namespace {
 template <class T>
 __global__ void __launch_bounds__(kTileWarps* kWarpSize)
     attention_statistics(const __grid_constant__ StatisticsParams p) {
-  allow_early_start();
+  release_next_kernel();
   if (const WarpTile place(p.heads, p.length); place.sample < p.batch) {
     write_statistics<T>(p, place);
   }

@@ -8,6 +8,7 @@
 
 #include "core/kernel/cuda/lanes.cuh"
 #include "core/kernel/cuda/tma.cuh"
+#include "core/kernel/cuda/wgmma_accumulator.cuh"
 
 namespace offgrid::kernel::cuda {
 
@@ -75,24 +76,6 @@ template <class T, int kN, bool kTransposesB, class A>
 __device__ __forceinline__ void wgmma(Lanes<float, 4>* acc, const A& a, MatrixDescriptor b,
                                       bool accumulates) {
   // NOLINTBEGIN(bugprone-macro-parentheses,bugprone-branch-clone): pieces of asm, which differ
-#define OFFGRID_TILE(n) \
-  "+f"(acc[n].lane[0]), "+f"(acc[n].lane[1]), "+f"(acc[n].lane[2]), "+f"(acc[n].lane[3])
-#define OFFGRID_TILES(n) \
-  OFFGRID_TILE(n), OFFGRID_TILE(n + 1), OFFGRID_TILE(n + 2), OFFGRID_TILE(n + 3)
-#define OFFGRID_ACC_32 OFFGRID_TILES(0)
-#define OFFGRID_ACC_64 OFFGRID_ACC_32, OFFGRID_TILES(4)
-#define OFFGRID_ACC_96 OFFGRID_ACC_64, OFFGRID_TILES(8)
-#define OFFGRID_ACC_128 OFFGRID_ACC_96, OFFGRID_TILES(12)
-#define OFFGRID_NAMES_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-#define OFFGRID_NAMES_64 \
-  OFFGRID_NAMES_32       \
-  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define OFFGRID_NAMES_96 \
-  OFFGRID_NAMES_64       \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
-#define OFFGRID_NAMES_128 \
-  OFFGRID_NAMES_96        \
-  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define OFFGRID_WGMMA(type, n, add, operands, ...)                                         \
   asm volatile(                                                                            \
       "{.reg .pred add; setp.ne.s32 add, " add ", 0; wgmma.mma_async.sync.aligned.m64n" #n \
@@ -123,16 +106,6 @@ __device__ __forceinline__ void wgmma(Lanes<float, 4>* acc, const A& a, MatrixDe
 #undef OFFGRID_WGMMA_ON
 #undef OFFGRID_WGMMA_OF
 #undef OFFGRID_WGMMA
-#undef OFFGRID_NAMES_128
-#undef OFFGRID_NAMES_96
-#undef OFFGRID_NAMES_64
-#undef OFFGRID_NAMES_32
-#undef OFFGRID_ACC_128
-#undef OFFGRID_ACC_96
-#undef OFFGRID_ACC_64
-#undef OFFGRID_ACC_32
-#undef OFFGRID_TILES
-#undef OFFGRID_TILE
 }
 
 }  // namespace offgrid::kernel::cuda

@@ -17,25 +17,6 @@ __device__ __forceinline__ void wgmma_strips(Lanes<float, 4> (&acc)[kN / 8],
   const uint64_t descriptor =
       uint64_t{kStripBytes / 16} << 32U | MatrixDescriptor::at(b, kToSecond).low;
   // NOLINTBEGIN(bugprone-macro-parentheses,bugprone-branch-clone): pieces of asm, which differ
-#define OFFGRID_TILE(n) \
-  "+f"(acc[n].lane[0]), "+f"(acc[n].lane[1]), "+f"(acc[n].lane[2]), "+f"(acc[n].lane[3])
-#define OFFGRID_TILES(n) OFFGRID_TILE(n), OFFGRID_TILE(n + 1), OFFGRID_TILE(n + 2)
-#define OFFGRID_ACC_24 OFFGRID_TILES(0)
-#define OFFGRID_ACC_48 OFFGRID_ACC_24, OFFGRID_TILES(3)
-#define OFFGRID_ACC_72 OFFGRID_ACC_48, OFFGRID_TILES(6)
-#define OFFGRID_ACC_96 OFFGRID_ACC_72, OFFGRID_TILES(9)
-#define OFFGRID_ACC_144 OFFGRID_ACC_96, OFFGRID_TILES(12), OFFGRID_TILES(15)
-#define OFFGRID_NAMES_24 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11"
-#define OFFGRID_NAMES_48 \
-  OFFGRID_NAMES_24 ", %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23"
-#define OFFGRID_NAMES_72 \
-  OFFGRID_NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35"
-#define OFFGRID_NAMES_96 \
-  OFFGRID_NAMES_72 ", %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
-#define OFFGRID_NAMES_144                                            \
-  OFFGRID_NAMES_96                                                   \
-      ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59" \
-      ", %60, %61, %62, %63, %64, %65, %66, %67, %68, %69, %70, %71"
   // `operands` and `add` name the inputs, which are numbered after the accumulator.
 #define OFFGRID_WGMMA(type, n, operands, add)                                         \
   if constexpr (kN == n) {                                                            \
@@ -60,18 +41,6 @@ __device__ __forceinline__ void wgmma_strips(Lanes<float, 4> (&acc)[kN / 8],
   // NOLINTEND(bugprone-macro-parentheses,bugprone-branch-clone)
 #undef OFFGRID_WGMMA_ON
 #undef OFFGRID_WGMMA
-#undef OFFGRID_NAMES_144
-#undef OFFGRID_NAMES_96
-#undef OFFGRID_NAMES_72
-#undef OFFGRID_NAMES_48
-#undef OFFGRID_NAMES_24
-#undef OFFGRID_ACC_144
-#undef OFFGRID_ACC_96
-#undef OFFGRID_ACC_72
-#undef OFFGRID_ACC_48
-#undef OFFGRID_ACC_24
-#undef OFFGRID_TILES
-#undef OFFGRID_TILE
 }
 
 }  // namespace offgrid::kernel::cuda

@@ -4,7 +4,7 @@
 #include "attention/core/cuda/block/tma_pipeline.cuh"
 #include "attention/core/cuda/launchers.h"
 #include "attention/core/cuda/tensor_map.cuh"
-#include "core/kernel/cuda/early_launch.cuh"
+#include "core/kernel/cuda/dependent_launch.cuh"
 
 namespace offgrid::attention {
 
@@ -26,13 +26,13 @@ __global__ void __launch_bounds__(Pipeline::kThreads, Pipeline::kBlocksPerSm)
                    [[maybe_unused]] TileScheduler<Params> scheduler) {
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL) || !defined(__CUDA_ARCH__)
   if (!runs_beside_dq(params)) {
-    wait_for_kernel_before();
+    await_earlier_kernels();
   } else if (blockIdx.x + 1 == gridDim.x) {
-    wait_for_kernel_before();
+    await_earlier_kernels();
     return;
   }
   if constexpr (Params::kPass == Pass::kDq) {
-    allow_early_start();
+    release_next_kernel();
   }
   if (WorkTile work{}; scheduler.find(params, blockIdx.x, work)) {
     Pipeline pipeline(params, maps, work);
@@ -75,7 +75,7 @@ bool launch_sm90(const Params& params, const kernel::CudaContext& context) {
     return false;
   }
   const TileScheduler<Params> scheduler(params, Pipeline::kStepTokens);
-  launch_early(
+  launch_dependent(
       attention_sm90<Params, Pipeline>, scheduler.blocks(params) + (runs_beside_dq(params) ? 1 : 0),
       BlockShape{Pipeline::kThreads, Pipeline::kSharedBytes}, context, params, maps, scheduler);
   return true;
