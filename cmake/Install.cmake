@@ -12,6 +12,9 @@ endif()
 set_target_properties(${libraries} ${programs} PROPERTIES
   INSTALL_RPATH "$ORIGIN/../lib" INSTALL_RPATH_USE_LINK_PATH ON)
 
+add_custom_target(offgrid_installed) # what `cmake --install` needs, which leaves out the tests
+add_dependencies(offgrid_installed ${libraries} ${programs} offgrid_archive)
+
 install(DIRECTORY include/offgrid DESTINATION include)
 install(TARGETS ${libraries} EXPORT shared LIBRARY DESTINATION lib INCLUDES DESTINATION include)
 install(TARGETS offgrid_archive offgrid_static EXPORT static
