@@ -106,7 +106,7 @@ at::Tensor disco_contract_transpose(const at::Tensor& inp, const at::Tensor& rof
 ///
 /// On CUDA the ops that take a plan run on tensor cores. They round psi to a 16-bit input's dtype,
 /// and use TF32 for float32 if libtorch allows that for matrix products. A NaN or an infinity may
-/// reach results a few cells beyond the cap.
+/// reach results a few cells beyond the cap along a ring, and up to five rings beyond it.
 class DiscoPlan {
  public:
   using Shape = std::array<int64_t, 2>;  ///< nlat, nlon

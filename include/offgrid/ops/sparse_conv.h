@@ -1,5 +1,5 @@
 // Convolution and pooling on the occupied cells of a grid of 2 or 3 dimensions, with spconv's
-// semantics. Results and gradients repeat bit for bit.
+// semantics. Results and gradients repeat bit for bit on one kind of device.
 //
 //     const Sites sites(indices, {400, 400, 80}, /*batch_size=*/2);
 //     SparseTensor y = sparse_conv({features, sites}, weight, bias, sites.submanifold_map(3));
