@@ -121,9 +121,10 @@ struct FusedNormedMlp : core::Function<FusedNormedMlp> {
                                       context->needs_input_grad(kWeights));
       const Tensor of_first = std::exchange(gradients[kSourceTerms], Tensor());
       if (call.graph.has_value()) {
+        // Sorted rows borrow more scratch memory, so they go while there is one result less.
+        gradients.push_back(segment::reduce(of_first, call.graph->by_target.by_offsets()).values);
         gradients[kSourceTerms] =
             segment::reduce(of_first, call.graph->by_source.by_offsets()).values;
-        gradients.push_back(segment::reduce(of_first, call.graph->by_target.by_offsets()).values);
       } else if (saved[kSourceTerms].defined()) {
         gradients[kSourceTerms] = of_first;
       }
