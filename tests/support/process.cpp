@@ -62,7 +62,8 @@ void require_gloo() {
 
 int free_port() {
   const int descriptor = socket(AF_INET, SOCK_STREAM, 0);
-  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  // The store listens on every address, so its port must be free on all of them.
+  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_ANY)}};
   auto* generic = reinterpret_cast<sockaddr*>(&address);
   socklen_t size = sizeof address;
   const bool is_bound =
