@@ -13,6 +13,7 @@
 #include "core/checks.h"
 #include "core/launch.h"
 #include "core/op.h"
+#include "segment/dealing.h"
 #include "segment/kernels.h"
 
 namespace offgrid::segment {
@@ -55,6 +56,13 @@ bool sorting_pays(const Tensor& src, const Grouping& grouping, Reduce reduce) {
       core::fixed(grouping.groups) * width * (has_arg(reduce) || is_wide ? 8 : 4);
   if (!src.is_cuda()) {
     return state_bytes > (1 << 20);
+  }
+  // Float sums take four columns to an atomic, and those of eight go a window of groups at a time.
+  const bool adds_packs = order_matters && !is_wide && width <= 16;
+  if (adds_packs &&
+      (state_bytes <= (width == 8 ? 128 : 48) << 20 ||
+       dealing_pays(core::fixed(grouping.rows), core::fixed(grouping.groups), width))) {
+    return false;
   }
   const bool is_cached = state_bytes <= (24 << 20);
   const int64_t most_sums = is_cached ? 48 << 20 : 24 << 20;

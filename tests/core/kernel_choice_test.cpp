@@ -202,6 +202,9 @@ TEST_F(CudaKernelChoice, AddsTheGradientsOfFewGatheredPointsDirectly) {
 }
 
 TEST_F(CudaKernelChoice, FusesThePointMlpUpTo1024Channels) {
+  if (small_shared_memory()) {
+    GTEST_SKIP() << "so many channels need more shared memory";
+  }
   const auto kernels = [](int64_t channels) {
     nn::SetAbstraction layer(nn::SetAbstractionOptions(32, {{0.5, 16, {8, 32, channels}}}));
     layer->to(at::kCUDA);

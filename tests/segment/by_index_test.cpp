@@ -85,7 +85,9 @@ TEST_F(CudaByIndex, TakesManyGroupsInWindows) {
   for (const auto& [groups, width] : {std::pair<int64_t, int64_t>{9'000'001, 1},
                                       {4'500'001, 2},
                                       {2'200'001, 3},
-                                      {2'200'001, 4}}) {
+                                      {2'200'001, 4},
+                                      {2'200'001, 8},
+                                      {700'001, 16}}) {
     const Tensor index = index_with_hubs(4 * groups + 3, groups, 0.001);
     const Tensor x = whole({1, index.numel(), width}).to(at::kFloat);
     expect_sums(x, index, groups, "sum_column|sum_elements");
@@ -94,6 +96,46 @@ TEST_F(CudaByIndex, TakesManyGroupsInWindows) {
                     .equal(plain_extreme(x, index, zeros, "amin")));
     index[77] = groups;
     EXPECT_TRUE(fails_with([&] { ops::scatter_sum(x, index, 1, {}, groups); }, {"out of range"}));
+  }
+}
+
+// The last case has too many rows to deal at once.
+TEST_F(CudaByIndex, DealsRowsToWindowsOfManyGroups) {
+  struct Case {
+    int64_t slices;
+    int64_t rows;
+    int64_t width;
+    int64_t groups;
+    at::ScalarType dtype;
+  };
+  for (const auto& [slices, rows, width, groups, dtype] :
+       {Case{1, 14'000'003, 3, 7'000'001, at::kFloat}, Case{2, 8'700'001, 8, 4'300'001, at::kHalf},
+        Case{1, 6'500'001, 7, 3'200'001, at::kBFloat16},
+        Case{1, 34'000'001, 6, 3'200'001, at::kFloat}}) {
+    const Tensor index = index_with_hubs(rows, groups, 0.05);
+    const Tensor x = whole({slices, rows, width}).to(dtype);
+    expect_sums(x, index, groups, "sum_dealt_rows");
+    expect_sums(x, std::get<0>(index.sort()), groups, "sum_dealt_rows");
+    index[rows - 2] = -1;
+    EXPECT_TRUE(fails_with([&] { ops::scatter_sum(x, index, 1, {}, groups); }, {"out of range"}));
+  }
+}
+
+TEST_F(CudaByIndex, SortsInOneWaveOrWithCub) {
+  for (const auto& [rows, groups, kernel] :
+       {std::tuple<int64_t, int64_t, const char*>{20'001, 2, "sort_in_one_wave"},
+        {20'001, 513, "sort_in_one_wave"},
+        {150'000, 40'000'000, "sort_in_one_wave"},
+        {3'000'000, 70'000, "make_pairs"}}) {
+    const Tensor index = at::randint(groups, {rows}, at::device(at::kCUDA).dtype(at::kLong));
+    const Names kernels = kernels_of([&] {
+      const ops::IndexPlan plan(index, groups);
+      EXPECT_TRUE(plan.permutation().value().equal(index.argsort(/*stable=*/true)));
+      EXPECT_TRUE(plan.indptr().diff().equal(index.bincount({}, groups)));
+    });
+    EXPECT_TRUE(has_kernel(kernels, kernel));
+    index[rows / 2] = groups;
+    EXPECT_TRUE(fails_with([&] { const ops::IndexPlan plan(index, groups); }, {"out of range"}));
   }
 }
 
@@ -162,7 +204,7 @@ TEST_F(CudaByIndex, TakesASoftmaxWithoutSorting) {
       });
       EXPECT_TRUE(has_kernel(kernels, kernel));
       EXPECT_TRUE(has_kernel(kernels, "GradientProducts"));
-      EXPECT_FALSE(has_kernel(kernels, "make_pairs"));
+      EXPECT_FALSE(has_kernel(kernels, "GroupKeys"));
     }
   }
 }

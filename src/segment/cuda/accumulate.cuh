@@ -9,6 +9,7 @@
 #include "segment/cuda/accumulations.cuh"
 #include "segment/cuda/buckets.cuh"
 #include "segment/cuda/choices.h"
+#include "segment/cuda/deal_to_windows.cuh"
 #include "segment/cuda/fold_runs.cuh"
 #include "segment/cuda/hot_groups.cuh"
 #include "segment/cuda/hub_copies.cuh"
@@ -208,20 +209,17 @@ void for_each_window(const Segments& segments, int64_t group_bytes, const Grid& 
 }
 
 template <class Accumulation, class Cell>
-void sum_with_hub_copies(const Accumulation& accumulation, const Grid& grid,
-                         const Cells<Cell>& cells, const kernel::CudaContext& context) {
+void add_rows(const Accumulation& accumulation, const Grid& grid, const Targets<Cell>& targets,
+              const kernel::CudaContext& context) {
   const Segments& segments = accumulation.segments();
-  const auto hub_sums = HubCopies<Cell>::for_rows(segments.rows, segments.groups,
-                                                  segments.slices * cells.pitch, context);
-  clear_and_find_hubs(cells.values, segments.slices * segments.groups * cells.pitch, hub_sums,
-                      segments.rows, GroupOfRow{segments.index, segments.groups}, context);
-  HubCopies<Word> hub_counts;
-  if (hub_sums.hubs != nullptr && cells.counts != nullptr) {
-    hub_counts = HubCopies<Word>::sharing(hub_sums, 1, context);
-    clear(hub_counts.cells, hub_counts.size(), context);
+  const int64_t group_bytes = targets.cells.pitch * sizeof(Cell);
+  if constexpr (Accumulation::kColumns > 1) {
+    if (dealing_pays(segments.rows, segments.groups, segments.width)) {
+      sum_by_dealing(accumulation, targets, group_bytes, context);
+      return;
+    }
   }
-  const Targets<Cell> targets{cells, hub_sums, hub_counts};
-  for_each_window(segments, cells.pitch * sizeof(Cell), grid, [&](const Window& window) {
+  for_each_window(segments, group_bytes, grid, [&](const Window& window) {
     const bool is_part = window.count < segments.groups;
     if constexpr (Accumulation::kColumns == 1) {
       if (!is_part && sums_by_element(segments)) {
@@ -237,6 +235,22 @@ void sum_with_hub_copies(const Accumulation& accumulation, const Grid& grid,
                      grid.blocks(segments.slices), kThreads, context, accumulation, grid, window,
                      targets, context.faults);
   });
+}
+
+template <class Accumulation, class Cell>
+void sum_with_hub_copies(const Accumulation& accumulation, const Grid& grid,
+                         const Cells<Cell>& cells, const kernel::CudaContext& context) {
+  const Segments& segments = accumulation.segments();
+  const auto hub_sums = HubCopies<Cell>::for_rows(segments.rows, segments.groups,
+                                                  segments.slices * cells.pitch, context);
+  clear_and_find_hubs(cells.values, segments.slices * segments.groups * cells.pitch, hub_sums,
+                      segments.rows, GroupOfRow{segments.index, segments.groups}, context);
+  HubCopies<Word> hub_counts;
+  if (hub_sums.hubs != nullptr && cells.counts != nullptr) {
+    hub_counts = HubCopies<Word>::sharing(hub_sums, 1, context);
+    clear(hub_counts.cells, hub_counts.size(), context);
+  }
+  add_rows(accumulation, grid, Targets<Cell>{cells, hub_sums, hub_counts}, context);
   add_hub_copies(hub_sums, cells.values, segments.slices, segments.groups, cells.pitch, context);
   add_hub_copies(hub_counts, cells.counts, 1, segments.groups, 1, context);
 }

@@ -176,4 +176,11 @@ int64_t window_groups(const Segments& segments, int64_t group_bytes, int64_t lan
   return pays ? ceil_div(segments.groups, needed) : std::min<int64_t>(segments.groups, INT32_MAX);
 }
 
+// Another window costs little here, so they leave the cache room for the rows that stream past.
+int64_t dealt_windows(const Segments& segments, int64_t group_bytes) {
+  constexpr int64_t kWindowBytes = 12 << 20;
+  return std::min<int64_t>(ceil_div(segments.groups * group_bytes, kWindowBytes),
+                           kMostDealtWindows);
+}
+
 }  // namespace offgrid::segment::cuda

@@ -60,4 +60,9 @@ int64_t rows_dealt_at_once(const Segments& segments);
 // The groups that one pass of atomics takes, if a row has so many threads.
 int64_t window_groups(const Segments& segments, int64_t group_bytes, int64_t lanes);
 
+constexpr int kMostDealtWindows = 32;
+
+// For deal_to_windows.cuh.
+int64_t dealt_windows(const Segments& segments, int64_t group_bytes);
+
 }  // namespace offgrid::segment::cuda

@@ -6,6 +6,7 @@
 
 #include "core/kernel/cuda/dependent_launch.cuh"
 #include "core/kernel/cuda/warp.cuh"
+#include "segment/cuda/wave_sort.cuh"
 #include "segment/elementwise.h"
 
 namespace offgrid::segment {
@@ -122,28 +123,63 @@ void write_indptr(const Key* keys, int64_t rows, int64_t groups, Offset* indptr,
                                  context, keys, rows, groups, indptr, page_blocks, context.faults);
 }
 
+// The keys of a sort by group. A bad one counts as group 0.
+struct GroupKeys {
+  SortParams params;
+  uint32_t* sorted;
+  kernel::FaultSink faults;
+
+  [[nodiscard]] __device__ uint64_t load(int64_t row) const {
+    return kernel::cuda::read_once(params.index, row);
+  }
+  [[nodiscard]] __device__ uint64_t checked(uint64_t group, int64_t row) const {
+    if (group < static_cast<uint64_t>(params.groups)) {
+      return group;
+    }
+    faults.report({FaultKind::kIndexOutOfRange, row, static_cast<int64_t>(group), params.groups});
+    return 0;
+  }
+  __device__ void store(int place, uint64_t group, int row) const {
+    sorted[place] = static_cast<uint32_t>(group);
+    params.order[place] = row;
+  }
+};
+
 // A thread checks and narrows a few keys, and pairs them with their positions.
 __global__ void __launch_bounds__(kThreads)
-    make_pairs(const SortParams params, uint32_t* keys, uint32_t* positions,
-               const kernel::FaultSink faults) {
+    make_pairs(const GroupKeys groups, uint32_t* keys, uint32_t* positions) {
   const int64_t first = static_cast<int64_t>(blockIdx.x) * kRowsPerBlock + thread_in_block();
-  int64_t groups[kRowsPerThread];
+  uint64_t loaded[kRowsPerThread];
 #pragma unroll
   for (int i = 0; i < kRowsPerThread; ++i) {
     const int64_t row = first + int64_t{i} * kThreads;
-    groups[i] = row < params.rows ? kernel::cuda::read_once(params.index, row) : 0;
+    loaded[i] = row < groups.params.rows ? groups.load(row) : 0;
   }
 #pragma unroll
   for (int i = 0; i < kRowsPerThread; ++i) {
-    if (const int64_t row = first + int64_t{i} * kThreads; row < params.rows) {
-      const bool valid = kernel::in_range(groups[i], params.groups);
-      if (!valid) {
-        faults.report({FaultKind::kIndexOutOfRange, row, groups[i], params.groups});
-      }
-      keys[row] = valid ? static_cast<uint32_t>(groups[i]) : 0;
+    if (const int64_t row = first + int64_t{i} * kThreads; row < groups.params.rows) {
+      keys[row] = static_cast<uint32_t>(groups.checked(loaded[i], row));
       positions[row] = static_cast<uint32_t>(row);
     }
   }
+}
+
+void sort_with_cub(const GroupKeys& groups, int bits, const kernel::CudaContext& context) {
+  const int64_t rows = groups.params.rows;
+  auto* keys = context.scratch->take<uint32_t>(rows);
+  auto* positions = context.scratch->take<uint32_t>(rows);
+  launch(make_pairs, ceil_div<int64_t>(rows, kRowsPerBlock), kThreads, context, groups, keys,
+         positions);
+  size_t bytes = 0;
+  const auto sort = [&](void* workspace) {
+    kernel::cuda::check_status(
+        cub::DeviceRadixSort::SortPairs(workspace, bytes, keys, groups.sorted, positions,
+                                        groups.params.order, static_cast<uint32_t>(rows), 0, bits,
+                                        context.stream),
+        context);
+  };
+  sort(nullptr);
+  sort(context.scratch->take<std::byte>(static_cast<int64_t>(bytes)));
 }
 
 // A thread owns one value.
@@ -166,26 +202,16 @@ void run(const IndptrParams& params, const kernel::CudaContext& context) {
 
 // Sorts on only the bits that a group number can have.
 void run(const SortParams& params, const kernel::CudaContext& context) {
-  auto* keys = context.scratch->take<uint32_t>(params.rows);
-  auto* positions = context.scratch->take<uint32_t>(params.rows);
-  auto* sorted_keys = context.scratch->take<uint32_t>(params.rows);
-  launch(make_pairs, ceil_div<int64_t>(params.rows, kRowsPerBlock), kThreads, context, params, keys,
-         positions, context.faults);
-
+  constexpr int64_t kOneTile = 4096;  // which CUB sorts faster, in a single block
+  const GroupKeys groups{params, context.scratch->take<uint32_t>(params.rows), context.faults};
   int bits = 1;
   while ((int64_t{1} << bits) < params.groups) {
     ++bits;
   }
-  size_t bytes = 0;
-  const auto sort = [&](void* workspace) {
-    kernel::cuda::check_status(cub::DeviceRadixSort::SortPairs(
-                                   workspace, bytes, keys, sorted_keys, positions, params.order,
-                                   static_cast<uint32_t>(params.rows), 0, bits, context.stream),
-                               context);
-  };
-  sort(nullptr);
-  sort(context.scratch->take<std::byte>(static_cast<int64_t>(bytes)));
-  write_indptr(sorted_keys, params.rows, params.groups, params.indptr, context);
+  if (params.rows <= kOneTile || !wave_sort::run(groups, params.rows, bits, context)) {
+    sort_with_cub(groups, bits, context);
+  }
+  write_indptr(groups.sorted, params.rows, params.groups, params.indptr, context);
 }
 
 void run(const JoinParams& params, const kernel::CudaContext& context) {

@@ -186,8 +186,10 @@ void sum(const ReduceParams& params, const kernel::CudaContext& context) {
     }
   };
   if constexpr (std::is_same_v<SumCell<T>, float>) {
-    if (kernel::cuda::device_limits().has_clusters && !has_few_groups(segments) &&
-        !sums_in_buckets(segments, sizeof(T), counts) && sums_in_packs(segments, needs_copy)) {
+    const bool takes_packs = dealing_pays(segments.rows, segments.groups, segments.width) ||
+                             (kernel::cuda::device_limits().has_clusters &&
+                              !has_few_groups(segments) && sums_in_packs(segments, needs_copy));
+    if (takes_packs && !sums_in_buckets(segments, sizeof(T), counts)) {
       segments.width % 4 == 0 && segments.aligned ? add_up(PackedSum<T, false>{params})
                                                   : add_up(PackedSum<T, true>{params});
       return;
