@@ -22,9 +22,7 @@ class EdgeRows {
         ahead_(std::clamp<int64_t>(
             kBytesAhead / (std::min<int64_t>(packs.count, kMaxRun) * W::kLanes * sizeof(T)), 4,
             24)),
-        prefetches_(reducer.params.nodes * reducer.params.segments.width * int64_t{sizeof(T)} >
-                        kCachedBytes ||
-                    reducer.params.segments.order != nullptr) {
+        prefetches_(waits_for_rows(reducer.params.nodes, reducer.params.segments)) {
     for (int64_t pack = 0; pack < packs.count; ++pack) {
       const auto lane = reducer.lane(packs.column(pack));
       if (count_ == 0 || runs_[count_ - 1].packs == kMaxRun ||
@@ -53,7 +51,6 @@ class EdgeRows {
   using State = typename Reducer::State;
   using Lane = typename Reducer::Lane;
   static constexpr int64_t kBytesAhead = 8192;
-  static constexpr int64_t kCachedBytes = 1 << 22;
   static constexpr int kMaxWideRun = Reducer::kIsLight ? 12 : 4;
   static constexpr int kMaxRun = W::kLanes * sizeof(kernel::Accumulator<T>) == 32 ? kMaxWideRun : 3;
 
@@ -64,6 +61,13 @@ class EdgeRows {
     int64_t column;
     int64_t last_column;  // from the first; a row's last pack may have been moved back
   };
+
+  // The processor runs far enough ahead to hide the L3 cache, unless it has long rows to widen.
+  static bool waits_for_rows(int64_t nodes, const Segments& segments) {
+    const int64_t row_bytes = segments.width * int64_t{sizeof(T)};
+    const int64_t cached_bytes = sizeof(T) == 2 && row_bytes >= kCacheLine ? 1 << 19 : 1 << 22;
+    return nodes * row_bytes > cached_bytes || segments.order != nullptr;
+  }
 
   // `run` is a copy, which no store can be thought to change.
   template <int kPacks, class Deliver>
