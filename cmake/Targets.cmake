@@ -27,6 +27,8 @@ function(offgrid_configure_host target)
   offgrid_configure(${target})
   target_link_libraries(${target} PUBLIC offgrid::libtorch)
   target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1> -fPIC)
+  # libtorch is built with it, and at::RecordFunction has another layout without.
+  target_compile_definitions(${target} PRIVATE NDEBUG)
   # Later clangs mangle some of libtorch's templates otherwise than the g++ that built it.
   if(CMAKE_CXX_COMPILER_ID STREQUAL Clang AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 18)
     target_compile_options(${target} PRIVATE -fclang-abi-compat=17)

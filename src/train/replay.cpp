@@ -13,6 +13,11 @@
 #include <ATen/record_function.h>
 #include <c10/util/ScopeExit.h>
 
+#ifndef NDEBUG
+#error \
+    "without NDEBUG, at::RecordFunction has another layout than in libtorch, and writes go unseen"
+#endif
+
 namespace offgrid::train {
 namespace {
 
