@@ -177,7 +177,8 @@ Weather generate_weather() {
   const Tensor peak_time = uniform(-kLifetime, kSteps + kLifetime);
   const Tensor colatitude = uniform(-0.95, 0.95).acos();
   const Tensor longitude = uniform(0, 2 * kPi);
-  const Tensor strength = uniform(6, 14) * uniform(-1, 1).sign();
+  const Tensor sign = uniform(-1, 1).sign();  // apart, since compilers order two draws differently
+  const Tensor strength = uniform(6, 14) * sign;
   const Tensor size = uniform(0.16, 0.28);
   // Westerlies in the middle latitudes and easterlies in the tropics, in radians for each step.
   const Tensor wind = 0.16 * (2 * colatitude).sin().square() - 0.06;
