@@ -145,9 +145,10 @@ void CFConvImpl::reset() {
   const auto [channels, filters, gaussians] = options;
   lin1 = register_module("lin1", dense_layer(channels, filters, /*has_bias=*/false));
   lin2 = register_module("lin2", dense_layer(filters, channels));
+  // Apart, so that a seed gives the same weights under every compiler.
+  const auto outer = dense_layer(filters, filters);
   nn = register_module("nn", torch::nn::Sequential(dense_layer(gaussians, filters),
-                                                   torch::nn::Functional(shifted_softplus),
-                                                   dense_layer(filters, filters)));
+                                                   torch::nn::Functional(shifted_softplus), outer));
 }
 
 Tensor CFConvImpl::forward(const Tensor& x, const ops::Edges& edges, const FilterInputs& filters) {
