@@ -64,6 +64,7 @@ offgrid_example(offgrid_tests
   scatter/rows.cpp
   scatter/semantics_test.cpp
   segment/by_index_test.cpp
+  segment/cpu_lanes_test.cpp
   segment/engine_test.cpp
   segment/index_plan_test.cpp
   segment/rows.cpp

@@ -15,7 +15,8 @@ class KernelLog {
   KernelLog& operator=(const KernelLog&) = delete;
 
   // The distinct kernels since the last call, sorted. A CUDA kernel is its demangled name, followed
-  // by " on a cluster" if it had one. A CPU kernel is its instruction set: "avx2" or "baseline".
+  // by " on a cluster" if it had one. A CPU kernel is its instruction set: "avx512", "avx2" or
+  // "baseline".
   static std::vector<std::string> take();
 
   // For launchers. `record` does nothing unless a log exists.

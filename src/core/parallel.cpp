@@ -61,4 +61,19 @@ bool use_avx2() {
   return is_used;
 }
 
+bool use_avx512() {
+#ifdef __x86_64__
+  static const bool supported =
+      __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+#else
+  const bool supported = false;
+#endif
+  const bool is_used = supported && !portable_kernels();
+  if (is_used && core::KernelLog::exists()) {
+    core::KernelLog::record("avx512");
+  }
+  return is_used;
+}
+
 }  // namespace offgrid::kernel::cpu

@@ -25,6 +25,7 @@ offgrid_family(graph
     cpu/pairs.cpp
     cpu/periodic.cpp
     cpu/rectified.cpp
+    cpu/sum.cpp
   CUDA
     cuda/add_norm.cu
     cuda/attention.cu

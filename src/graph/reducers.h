@@ -20,7 +20,6 @@ struct EdgeReducer {
   static constexpr bool kVectorizes = true;
   static constexpr int kBatch = 6;
   static constexpr int kRowsAhead = 0;
-  static constexpr bool kIsLight = false;
 
   struct Lane {
     const T* x;
@@ -74,7 +73,6 @@ struct WeightedSum : EdgeReducer<T, W> {
   using Base = EdgeReducer<T, W>;
   using Values = typename Base::Values;
   using State = typename Base::Pack;
-  static constexpr bool kIsLight = true;
 
   static OFFGRID_KERNEL_FN State identity() { return Values::splat(0); }
   static OFFGRID_KERNEL_FN State open(const typename Base::Lane& /*lane*/, int64_t /*group*/) {
@@ -103,7 +101,6 @@ struct OwnedSum : WeightedSum<T, W> {
   static constexpr int kBatch = W::kLanes > 4 ? 2 : 3;
   // Otherwise few bytes would be under way during the second loads. Many more overflow the cache.
   static constexpr int kRowsAhead = 3;
-  static constexpr bool kIsLight = false;
 
   struct Row {
     typename Numbers::Pack owners;

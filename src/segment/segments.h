@@ -21,7 +21,6 @@
 //   void complete(Row&, Lane, node, edge)        loads that depend on what `load` brought
 //   void prefetch(Lane, node), prefetch_edge(Lane, edge)
 //   kBatch                                       the rows that a GPU thread has registers for
-//   kIsLight                                     whether an edge costs about one multiply-add
 //   kRowsAhead                                   how far ahead it prefetches, or 0
 //
 // A mapper `M<T, W>{params}` writes each row from something that its group shares:

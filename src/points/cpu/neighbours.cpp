@@ -1,10 +1,11 @@
 // Gathering, grouping and interpolation, and their derivatives. Each kernel first checks the index
 // and turns it into rows of the stack, once for all channels.
 #include <algorithm>
+#include <array>
 #include <span>
-#include <vector>
 
 #include "points/kernels.h"
+#include "segment/cpu/tiles.h"
 #include "spatial/cpu/vec8.h"
 
 namespace offgrid::points {
@@ -16,6 +17,7 @@ using namespace spatial::cpu;
 
 using kernel::Accumulator;
 using kernel::cpu::parallel_for;
+using segment::cpu::Packs;
 using Scalar = kernel::cpu::Simd<1>;
 
 constexpr int64_t kGrainElements = 1 << 15;
@@ -73,7 +75,7 @@ struct Taps {
     typename W::template Pack<A> sum{};
     for_each(slot, [&](int row, A weight) {
       const auto part = W::template load<A>(features + (origin + row * row_stride));
-      sum = kNeighbours > 1 ? sum + weight * part : part;
+      sum = kNeighbours > 1 ? sum + W::splat(weight) * part : part;
     });
     return sum;
   }
@@ -88,9 +90,20 @@ struct Taps {
     }
   }
 
-  static void blend_row(Taps taps, int64_t slot, int channels, const T* features, T* out) {
-    for_channels(channels, true, [&]<class W>(W /*lanes*/, int channel) {
-      W::store(out + channel, taps.template blend<W>(slot, features, channel, channels));
+  // All channels of one slot, whose taps are copied so that they stay in registers.
+  template <class W>
+  void blend_row(int64_t slot, const Packs<W>& packs, int64_t channels, const T* features,
+                 T* out) const {
+    std::array<int, kNeighbours> own_rows;
+    std::array<A, kNeighbours> own_weights;
+#pragma GCC unroll 3
+    for (int neighbour = 0; neighbour < kNeighbours; ++neighbour) {
+      own_rows[neighbour] = rows[slot * kNeighbours + neighbour];
+      own_weights[neighbour] = kNeighbours > 1 ? weights[slot * kNeighbours + neighbour] : A{1};
+    }
+    const Taps own{own_rows.data(), own_weights.data()};
+    packs.for_each([&](int64_t /*pack*/, int64_t channel) {
+      W::store(out + channel, own.template blend<W>(0, features, channel, channels));
     });
   }
 
@@ -123,12 +136,12 @@ class Map {
       });
       return;
     }
+    if (slots == 1) {
+      gather_rows(features, values);
+      return;
+    }
     in_parallel(indices_.items.rows, slots * channels, [&](int64_t item) {
       T* out = values + item * channels * slots;
-      if (slots == 1) {
-        OwnTaps::blend_row(taps_, item, indices_.channels, features, out);
-        return;
-      }
       for (int64_t channel = 0; channel < channels; ++channel) {
         OwnTaps::blend_run(taps_, item * slots, slots, features, channel, channels,
                            out + channel * slots);
@@ -188,6 +201,22 @@ class Map {
           body(i);
         }
       });
+    });
+  }
+
+  void gather_rows(const T* features, T* values) const {
+    constexpr int64_t kRowElements = 16;  // that take as long as a row's taps do
+    const int64_t channels = indices_.channels;
+    segment::cpu::visit_sum_lanes<T>(channels, [&]<class W>(W /*lanes*/) {
+      parallel_for(indices_.items.rows, grain_for(channels + kRowElements),
+                   [&](int64_t begin, int64_t end) {
+                     segment::cpu::compiled_for<W>([=, taps = taps_] {
+                       const auto packs = Packs<W>::whole_row(channels);
+                       for (int64_t item = begin; item < end; ++item) {
+                         taps.blend_row(item, packs, channels, features, values + item * channels);
+                       }
+                     });
+                   });
     });
   }
 

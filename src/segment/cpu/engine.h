@@ -18,14 +18,18 @@ struct Engine {
   // Needs an indptr.
   template <template <class, class> class Reducer, class T, class Params>
   void reduce(const Params& params) const {
-    if (!check_indptr(params.segments, context.faults)) {
-      return;
-    }
     const int64_t widest = std::min(params.segments.width, params.segments.widest_pack);
     visit_lanes<T, Reducer<T, Scalar>::kVectorizes>(widest, [&](auto lanes) {
       using W = decltype(lanes);
-      SortedReduction<T, W, Reducer<T, W>>({params}, context).run();
+      reduce_with<W, RowsOf<T, W, Reducer<T, W>>, Reducer<T, W>>({params});
     });
+  }
+
+  template <class W, class Rows, class Reducer>
+  void reduce_with(const Reducer& reducer) const {
+    if (check_indptr(reducer.params.segments, context.faults)) {
+      SortedReduction<W, Reducer, Rows>(reducer, context).run();
+    }
   }
 
   template <template <class, class> class Mapper, class T, class Params>

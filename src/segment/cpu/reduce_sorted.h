@@ -15,6 +15,10 @@
 namespace offgrid::segment::cpu {
 
 template <class T, class W, class Reducer>
+using RowsOf =
+    std::conditional_t<kFollowsEdges<Reducer>, EdgeRows<T, W, Reducer>, PlainRows<T, W, Reducer>>;
+
+template <class W, class Reducer, class Rows>
 class SortedReduction {
  public:
   SortedReduction(const Reducer& reducer, const kernel::CpuContext& context)
@@ -36,8 +40,6 @@ class SortedReduction {
 
  private:
   using State = typename Reducer::State;
-  using Rows =
-      std::conditional_t<kFollowsEdges<Reducer>, EdgeRows<T, W, Reducer>, PlainRows<T, W, Reducer>>;
 
   void reduce_tile(const Reducer& reducer, int64_t task, const Packs<W>& packs) const {
     const Segments& segments = reducer.params.segments;
@@ -55,7 +57,7 @@ class SortedReduction {
       const int64_t end = std::min(slots[i + 1] - 1, segments.groups);
       if (first < end) {
         rows.reduce({first, end, std::max(segments.indptr[first], tile.first_row), tile.end_row},
-                    [&, to = parts[i]](const Group& group, int64_t pack, const State& state) {
+                    [reducer, to = parts[i]](const Group& group, int64_t pack, const State& state) {
                       if (to == nullptr) {
                         reducer.finish(state, group);
                       } else {

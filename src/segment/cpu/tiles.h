@@ -9,12 +9,14 @@
 #include <type_traits>
 
 #include "core/kernel/cpu/avx2.h"
+#include "core/kernel/cpu/avx512.h"
 #include "segment/segments.h"
 
 namespace offgrid::segment::cpu {
 
 constexpr int kMaxPacks = 64;                // a task's states stay in the L1 cache
 constexpr int64_t kGrainElements = 1 << 15;  // less is not worth waking a thread
+constexpr int64_t kMaxTileItems = 4096;
 constexpr int64_t kCacheLine = 64;
 
 using kernel::cpu::kNeedsAvx2;
@@ -27,17 +29,25 @@ struct WholeRow {
 // Calls visitor(W{}) with the widest lane policy that the processor and `width` allow.
 template <class T, bool kVectorizes, class Visitor>
 void visit_lanes(int64_t width, const Visitor& visitor) {
+  using kernel::cpu::Avx2;
   constexpr int kNarrow = 16 / sizeof(kernel::Comparable<T>);
+  // Without F16C, each conversion of a half takes a dozen instructions. The few processors that
+  // lack it take single lanes.
+  constexpr bool kIsHalf = std::is_same_v<T, kernel::Half>;
   if constexpr (kVectorizes) {
     if (width >= 2 * kNarrow && kernel::cpu::use_avx2()) {
-      visitor(kernel::cpu::Avx2<2 * kNarrow>{});
+      visitor(Avx2<2 * kNarrow>{});
       return;
     }
-    // Without F16C, each conversion of a half takes a dozen instructions. The few processors that
-    // lack it take single lanes.
-    if constexpr (std::is_same_v<T, kernel::Half>) {
+    if constexpr (std::is_same_v<kernel::Comparable<T>, float>) {
+      if (width > 1 && kernel::cpu::use_avx2()) {
+        width >= 4 ? visitor(Avx2<4>{}) : visitor(Avx2<2>{});
+        return;
+      }
+    }
+    if constexpr (kIsHalf) {
       if (kernel::cpu::use_avx2()) {
-        width >= kNarrow ? visitor(kernel::cpu::Avx2<kNarrow>{}) : visitor(kernel::cpu::Avx2<1>{});
+        visitor(Avx2<1>{});
         return;
       }
     } else if (width >= kNarrow) {
@@ -48,21 +58,40 @@ void visit_lanes(int64_t width, const Visitor& visitor) {
   visitor(kernel::cpu::Simd<1>{});
 }
 
-// Runs body(task) for every task, compiled for the instruction set that W needs.
+// The same up to AVX-512, for floating sums whose speed is that of their loads.
+template <class T, class Visitor>
+void visit_sum_lanes(int64_t width, const Visitor& visitor) {
+  if constexpr (std::is_same_v<kernel::Accumulator<T>, float>) {
+    if (width >= kernel::cpu::Avx512::kLanes && kernel::cpu::use_avx512()) {
+      visitor(kernel::cpu::Avx512{});
+      return;
+    }
+  }
+  visit_lanes<T, true>(width, visitor);
+}
+
+// Runs `body`, and all that it calls, in the instruction set that W needs.
+template <class W, class Body>
+void compiled_for(const Body& body) {
+  if constexpr (std::is_same_v<W, kernel::cpu::Avx512>) {
+    kernel::cpu::with_avx512(body);
+  } else if constexpr (kNeedsAvx2<W>) {
+    kernel::cpu::with_avx2(body);
+  } else {
+    kernel::cpu::with_baseline(body);
+  }
+}
+
+// Runs body(task) for every task.
 template <class W, class Body>
 void run_tasks(int64_t tasks, int64_t elements_per_task, const Body& body) {
   const int64_t grain = kernel::ceil_div(kGrainElements, std::max<int64_t>(elements_per_task, 1));
   kernel::cpu::balanced_for(tasks, grain, [&](int64_t begin, int64_t end) {
-    const auto loop = [&] {
+    compiled_for<W>([&] {
       for (int64_t task = begin; task < end; ++task) {
         body(task);
       }
-    };
-    if constexpr (kNeedsAvx2<W>) {
-      kernel::cpu::with_avx2(loop);
-    } else {
-      kernel::cpu::with_baseline(loop);
-    }
+    });
   });
 }
 
@@ -165,7 +194,7 @@ class Tiling {
         blocks_(Packs<W>::blocks(segments.width)),
         tile_items_(std::clamp<int64_t>(
             std::max(kTileElements / segments.width, segments.items() / kEnoughTiles), kLeastItems,
-            4096)),
+            kMaxTileItems)),
         tiles_(kernel::ceil_div(segments.items(), tile_items_)) {}
 
   [[nodiscard]] int64_t tasks() const { return segments_.slices * blocks_ * tiles_; }

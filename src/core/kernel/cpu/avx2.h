@@ -84,7 +84,8 @@ struct Avx2 : Simd<kCount> {
       _mm_storeu_si128(static_cast<__m128i*>(halves),
                        _mm256_cvtps_ph(_mm256_loadu_ps(values), _MM_FROUND_TO_NEAREST_INT));
     } else {
-      const __m128 wide = kCount == 4 ? _mm_loadu_ps(values) : _mm_load_ss(values);
+      const __m128 wide =
+          kCount == 4 ? _mm_loadu_ps(values) : _mm_setr_ps(values[0], values[kCount - 1], 0, 0);
       const int64_t bits = _mm_cvtsi128_si64(_mm_cvtps_ph(wide, _MM_FROUND_TO_NEAREST_INT));
       std::memcpy(halves, &bits, kCount * sizeof(Half));
     }

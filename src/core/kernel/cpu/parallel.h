@@ -6,8 +6,10 @@
 
 #ifdef __x86_64__
 #define OFFGRID_AVX2 [[gnu::target("avx2,fma,f16c")]]
+#define OFFGRID_AVX512 [[gnu::target("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")]]
 #else
 #define OFFGRID_AVX2
+#define OFFGRID_AVX512
 #endif
 
 namespace offgrid::kernel::cpu {
@@ -24,8 +26,11 @@ int thread_count();
 // Whether the processor has AVX2, FMA and F16C, and portable kernels are not being forced.
 bool use_avx2();
 
-// The two wrappers inline all that `body` calls, so one source serves both instruction sets and no
-// AVX2 copy of an inline function can reach the linker.
+// Likewise for AVX-512 F, BW, DQ and VL.
+bool use_avx512();
+
+// The wrappers inline all that `body` calls, so one source serves every instruction set and no
+// AVX copy of an inline function can reach the linker.
 template <class Body>
 [[gnu::flatten, gnu::noinline]] void with_baseline(const Body& body) {
   body();
@@ -36,7 +41,12 @@ OFFGRID_AVX2 [[gnu::flatten, gnu::noinline]] void with_avx2(const Body& body) {
   body();
 }
 
-// Runs `body`, and all that it calls, in the best instruction set.
+template <class Body>
+OFFGRID_AVX512 [[gnu::flatten, gnu::noinline]] void with_avx512(const Body& body) {
+  body();
+}
+
+// Runs `body`, and all that it calls, in AVX2 if it can.
 template <class Body>
 void vectorised(const Body& body) {
   if (use_avx2()) {
