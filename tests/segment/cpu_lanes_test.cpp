@@ -111,6 +111,17 @@ TEST_P(CpuLanes, ReducesNarrowRows) {
   }
 }
 
+// Offsets are compared in blocks, and the rest one by one.
+TEST_P(CpuLanes, FindsAFallingOffsetAnywhere) {
+  const Tensor x = at::ones({200}, dtype());
+  for (int64_t position = 2; position < 100; ++position) {
+    const Tensor indptr = at::arange(0, 200, 2, position % 3 == 0 ? at::kInt : at::kLong);
+    indptr[position] -= 3;
+    EXPECT_TRUE(fails_with([&] { ops::segment_sum_csr(x, indptr); },
+                           {"decreases", c10::str("at position ", position, " ")}));
+  }
+}
+
 // The same columns within wide rows take lanes across the row, and so another kernel.
 TEST_P(CpuLanes, TakesExponentialsOfNarrowRowsAsOfWideOnes) {
   const Tensor index = skewed_index();

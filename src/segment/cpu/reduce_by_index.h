@@ -89,8 +89,11 @@ class IndexedReduction {
         if (packs.count > 1 && !kernel::in_range(group - first, owned)) {
           continue;
         }
-        const auto soon = static_cast<uint64_t>(keys[std::min(row + kRowsAhead, end - 1)]);
-        kernel::prefetch(states + (first + std::min<uint64_t>(soon - first, owned)) * packs.count);
+        if (packs.count > 1) {  // over single packs, the processor itself runs far enough ahead
+          const auto soon = static_cast<uint64_t>(keys[std::min(row + kRowsAhead, end - 1)]);
+          kernel::prefetch(states +
+                           (first + std::min<uint64_t>(soon - first, owned)) * packs.count);
+        }
         const int64_t offset = local.row_offset(slice, row);
         packs.for_each([&](int64_t pack, int64_t column) {
           reducer.add(states[group * packs.count + pack], input.load(offset + column),

@@ -28,7 +28,9 @@ class PlainRows {
     span.for_each(segments, [&](int64_t group, int64_t begin, int64_t end) {
       std::array<State, kMaxPacks> states;
       if (packs_.count == 1 && segments.order != nullptr) {
-        states[0] = reduce_one_pack(begin, end);
+        reduce_in_registers<1>(begin, end, states.data());
+      } else if (W::kLanes < 8 && packs_.count == 2) {
+        reduce_in_registers<2>(begin, end, states.data());
       } else {
         reduce_packs(begin, end, states.data());
       }
@@ -41,17 +43,25 @@ class PlainRows {
 
  private:
   // The loop is so short that the processor itself runs far enough ahead.
-  [[nodiscard]] State reduce_one_pack(int64_t begin, int64_t end) const {
+  template <int kPacks>
+  void reduce_in_registers(int64_t begin, int64_t end, State* states) const {
     const Segments& segments = reducer_->params.segments;
     const auto input = reducer_->input();
-    const int64_t first = segments.row_offset(slice_, 0);
-    State state = Reducer::identity();
+    const int64_t width = kPacks == 1 ? W::kLanes : segments.width;
+    const int64_t origin = segments.row_offset(slice_, 0);
+    State first = Reducer::identity();
+    State last = Reducer::identity();
     for (int64_t row = begin; row < end; ++row) {
       const int64_t position = segments.position(row);
-      reducer_->add(state, input.load(first + position * W::kLanes),
-                    static_cast<uint32_t>(position));
+      const int64_t offset = origin + position * width;
+      reducer_->add(first, input.load(offset), static_cast<uint32_t>(position));
+      if constexpr (kPacks == 2) {
+        reducer_->add(last, input.load(offset + width - W::kLanes),
+                      static_cast<uint32_t>(position));
+      }
     }
-    return state;
+    states[kPacks - 1] = last;
+    states[0] = first;
   }
 
   void reduce_packs(int64_t row, int64_t end, State* states) const {

@@ -249,6 +249,26 @@ class Tiling {
   int64_t tiles_;
 };
 
+// std::is_sorted, in blocks without a branch, which the compiler makes vector comparisons.
+template <class Offset>
+bool never_falls(const Offset* offsets, int64_t count) {
+  constexpr int kBlock = 32;
+  Offset falls = 0;
+  int64_t first = 0;
+  kernel::cpu::vectorised([&] {
+    Offset any = 0;
+    int64_t i = 0;
+    for (; i + kBlock < count; i += kBlock) {
+      for (int j = 0; j < kBlock; ++j) {
+        any |= offsets[i + j + 1] < offsets[i + j] ? 1 : 0;
+      }
+    }
+    falls = any;
+    first = i;
+  });
+  return falls == 0 && std::is_sorted(offsets + first, offsets + count);
+}
+
 // Reports a bad offset, if there is one, and returns false.
 inline bool check_indptr(const Segments& segments, const kernel::FaultSink& faults) {
   std::atomic<bool> valid{true};
@@ -260,7 +280,7 @@ inline bool check_indptr(const Segments& segments, const kernel::FaultSink& faul
     bool is_sorted = false;
     kernel::visit_integer(segments.indptr.is_int64, [&](auto offset) {
       const auto* offsets = static_cast<const decltype(offset)*>(segments.indptr.data);
-      is_sorted = std::is_sorted(offsets + begin, offsets + end);
+      is_sorted = never_falls(offsets + begin, end - begin);
     });
     if (is_sorted && kernel::in_range(segments.indptr[end - 1], segments.rows + 1)) {
       if (fails(begin) || fails(end - 1)) {
