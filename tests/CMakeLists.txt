@@ -125,6 +125,10 @@ set_source_files_properties(support/kernels_run.cpp PROPERTIES SKIP_PRECOMPILE_H
 add_dependencies(offgrid_tests train_graph train_molecules train_points train_sphere train_text)
 
 add_test(NAME offgrid_tests COMMAND offgrid_tests --gtest_brief=1)
+# Where there is AVX-512, the run above leaves AVX2's sums of wide rows out.
+add_test(NAME without_avx512 COMMAND offgrid_tests --gtest_brief=1
+  --gtest_filter=CpuLanes.*:KernelChoice.*)
+set_tests_properties(without_avx512 PROPERTIES ENVIRONMENT ATEN_CPU_CAPABILITY=default)
 add_test(NAME cuda_obstacles COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package/check_cuda_obstacles.sh)
 if(OFFGRID_CUDA)
   add_test(NAME before_hopper

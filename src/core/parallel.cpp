@@ -6,6 +6,7 @@
 #include <vector>
 
 #include <ATen/Parallel.h>
+#include <ATen/Version.h>
 
 #include "offgrid/runtime.h"
 
@@ -62,13 +63,7 @@ bool use_avx2() {
 }
 
 bool use_avx512() {
-#ifdef __x86_64__
-  static const bool supported =
-      __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-#else
-  const bool supported = false;
-#endif
+  static const bool supported = at::get_cpu_capability() == "AVX512";
   const bool is_used = supported && !portable_kernels();
   if (is_used && core::KernelLog::exists()) {
     core::KernelLog::record("avx512");

@@ -1,4 +1,5 @@
 // Every op gives the same results on its slow paths, so only these tests notice a dead fast one.
+#include <ATen/Version.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/utils.h>
 
@@ -23,6 +24,13 @@ TEST(KernelChoice, UsesAvx2UnlessPortable) {
   EXPECT_EQ(kernels_of(sum), Names{has_avx2 ? "avx2" : "baseline"});
 #endif
   EXPECT_EQ(kernels_of([] {}), Names{});
+}
+
+TEST(KernelChoice, SumsEdgesWithAvx512IfLibtorchUsesIt) {
+  const Names kernels = kernels_of(
+      [] { ops::gather_reduce(at::randn({9, 16}), at::randint(9, {2, 50}, at::kLong)); });
+  EXPECT_EQ(static_cast<bool>(has_kernel(kernels, "avx512")),
+            at::get_cpu_capability() == "AVX512" && !portable_kernels());
 }
 
 class CudaKernelChoice : public testing::Test {

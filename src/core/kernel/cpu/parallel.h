@@ -26,7 +26,7 @@ int thread_count();
 // Whether the processor has AVX2, FMA and F16C, and portable kernels are not being forced.
 bool use_avx2();
 
-// Likewise for AVX-512 F, BW, DQ and VL.
+// Likewise for AVX-512 F, BW, DQ and VL, unless ATEN_CPU_CAPABILITY keeps libtorch from them.
 bool use_avx512();
 
 // The wrappers inline all that `body` calls, so one source serves every instruction set and no
