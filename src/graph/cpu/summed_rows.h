@@ -32,7 +32,8 @@ class SummedRows {
   using A = kernel::Accumulator<T>;
   using Values = typename Reducer::Values;
   using Sum = typename Reducer::State;
-  static constexpr int kMaxRun = sizeof(Sum) == 64 ? 16 : sizeof(Sum) == 32 ? 12 : 3;
+  static constexpr int kMaxWideRun = sizeof(Sum) == 64 ? 16 : 12;  // of 32 or 16 registers
+  static constexpr int kMaxRun = sizeof(Sum) >= 32 ? kMaxWideRun : 3;
   static constexpr int64_t kLongGroup = 32;
   using Runs = segment::cpu::PackRuns<T, W, Reducer, kMaxRun>;
   using Run = typename Runs::Run;

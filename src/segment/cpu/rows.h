@@ -49,19 +49,19 @@ class PlainRows {
     const auto input = reducer_->input();
     const int64_t width = kPacks == 1 ? W::kLanes : segments.width;
     const int64_t origin = segments.row_offset(slice_, 0);
-    State first = Reducer::identity();
-    State last = Reducer::identity();
+    std::array<State, kPacks> own;
+    own.front() = own.back() = Reducer::identity();
     for (int64_t row = begin; row < end; ++row) {
       const int64_t position = segments.position(row);
       const int64_t offset = origin + position * width;
-      reducer_->add(first, input.load(offset), static_cast<uint32_t>(position));
+      reducer_->add(own.front(), input.load(offset), static_cast<uint32_t>(position));
       if constexpr (kPacks == 2) {
-        reducer_->add(last, input.load(offset + width - W::kLanes),
+        reducer_->add(own.back(), input.load(offset + width - W::kLanes),
                       static_cast<uint32_t>(position));
       }
     }
-    states[kPacks - 1] = last;
-    states[0] = first;
+    states[0] = own.front();
+    states[kPacks - 1] = own.back();
   }
 
   void reduce_packs(int64_t row, int64_t end, State* states) const {
