@@ -81,6 +81,8 @@ class IndexedReduction {
     const int64_t slice = task / parts_;
     const int64_t begin = task % parts_ * part_rows;
     const int64_t end = std::min(begin + part_rows, local.rows);
+    // Over single packs in the L2 cache, the processor itself runs far enough ahead.
+    const bool prefetches = packs.count > 1 || local.groups * sizeof(State) > (1 << 19);
     // The loop is so short that each test left inside it shows.
     kernel::visit_integer(local.index.is_int64, [&](auto key) {
       const auto* keys = static_cast<const decltype(key)*>(local.index.data);
@@ -89,7 +91,7 @@ class IndexedReduction {
         if (packs.count > 1 && !kernel::in_range(group - first, owned)) {
           continue;
         }
-        if (packs.count > 1) {  // over single packs, the processor itself runs far enough ahead
+        if (prefetches) {
           const auto soon = static_cast<uint64_t>(keys[std::min(row + kRowsAhead, end - 1)]);
           kernel::prefetch(states +
                            (first + std::min<uint64_t>(soon - first, owned)) * packs.count);
