@@ -76,7 +76,7 @@ class SummedRows {
     };
     // Few packs would wait for their own last addition, so their edges alternate between two sums.
     constexpr bool kAlternates = kPacks <= 3;
-    const auto sum_edges = [&](int64_t row, int64_t end, const auto& step) {
+    const auto sum_group = [&](int64_t row, int64_t end, const auto& step) {
       std::array<Sum, kPacks> sums{};
       std::array<Sum, kPacks> others{};
       if (kAlternates && end - row >= kLongGroup) {
@@ -96,7 +96,7 @@ class SummedRows {
     };
     const auto each_group = [&](const auto& step) {
       span.for_each(p.segments, [&](int64_t group, int64_t begin, int64_t end) {
-        const std::array<Sum, kPacks> sums = sum_edges(begin, end, step);
+        const std::array<Sum, kPacks> sums = sum_group(begin, end, step);
         const int64_t offset = p.segments.group_offset(0, group) + run.column;
 #pragma GCC unroll 16
         for (int j = 0; j < kPacks; ++j) {

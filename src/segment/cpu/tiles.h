@@ -253,8 +253,7 @@ class Tiling {
 template <class Offset>
 bool never_falls(const Offset* offsets, int64_t count) {
   constexpr int kBlock = 32;
-  Offset falls = 0;
-  int64_t first = 0;
+  bool is_sorted = false;
   kernel::cpu::vectorised([&] {
     Offset any = 0;
     int64_t i = 0;
@@ -263,10 +262,9 @@ bool never_falls(const Offset* offsets, int64_t count) {
         any |= offsets[i + j + 1] < offsets[i + j] ? 1 : 0;
       }
     }
-    falls = any;
-    first = i;
+    is_sorted = any == 0 && std::is_sorted(offsets + i, offsets + count);
   });
-  return falls == 0 && std::is_sorted(offsets + first, offsets + count);
+  return is_sorted;
 }
 
 // Reports a bad offset, if there is one, and returns false.
