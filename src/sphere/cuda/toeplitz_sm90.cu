@@ -110,10 +110,7 @@ class RunBlock {
         const int step = static_cast<int>(stage) * kStageSteps + pair;
         multiply_pair(slot, pair, step != begin);
         if (pair + 2 == kStageSteps) {
-          __syncwarp();  // one lane frees the stage that all have read
-          if (elect_one()) {
-            shared_.empty[slot].arrive();
-          }
+          shared_.empty[slot].arrive();
         }
         if (step + 2 == end) {
           epilogue(band);
@@ -150,7 +147,7 @@ class RunBlock {
     if (warp_ == 0 && elect_one()) {
       for (int slot = 0; slot < kStages; ++slot) {
         shared_.full[slot].init(1);
-        shared_.empty[slot].init(C::kWarps);
+        shared_.empty[slot].init(C::kWarps * kWarpSize);
       }
       fence_proxy_async();
       for (int stage = 0; stage < kStagesAhead; ++stage) {
