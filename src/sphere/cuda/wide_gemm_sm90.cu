@@ -169,11 +169,6 @@ template <int kN, bool kSumsPoints>
 __device__ __forceinline__ void consume(const WideGemm& p, const char* stages, Ring& ring,
                                         int warp) {
   const int warpgroup = warp / kGroupWarps;
-  const auto arrive = [](Mbarrier& barrier) {
-    if (elect_one()) {
-      barrier.arrive();
-    }
-  };
   uint32_t count = 0;
   for (auto index = static_cast<int>(blockIdx.x); index < p.tiles;
        index += static_cast<int>(gridDim.x)) {
@@ -207,10 +202,10 @@ __device__ __forceinline__ void consume(const WideGemm& p, const char* stages, R
             i > 0);
       }
       wgmma_commit();
-      arrive(ring.turns[1 - warpgroup]);
+      ring.turns[1 - warpgroup].arrive();
       wgmma_wait<0>();
       fence_operands(sums);
-      arrive(ring.empty[count % kStages]);
+      ring.empty[count % kStages].arrive();
 #pragma unroll
       for (int n = 0; n < kN / kMmaN; ++n) {
         acc[n] = acc[n] + sums[n];
@@ -229,9 +224,9 @@ __global__ void __launch_bounds__(kThreads, 1) wide_gemm(const __grid_constant__
     auto& ring = *reinterpret_cast<Ring*>(swizzled_bytes + kStages * stage_bytes(kN));
     if (const int slot = thread_in_block(); slot < kStages) {
       ring.full[slot].init(1);
-      ring.empty[slot].init(kConsumerWarps);
+      ring.empty[slot].init(kConsumerWarps * kWarpSize);
       if (slot < 2) {
-        ring.turns[slot].init(kGroupWarps);
+        ring.turns[slot].init(kGroupWarps * kWarpSize);
       }
       fence_proxy_async();
     }

@@ -71,6 +71,8 @@ class Mbarrier {
                  : "memory");
   }
 
+  // Let each thread arrive for itself. That costs no more than one lane for the warp, and is an
+  // order that racecheck can follow.
   __device__ __forceinline__ void arrive() {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(&state_)) : "memory");
   }

@@ -33,18 +33,12 @@ class Consumer {
       if (warp_ / kGroupWarps * kTileChannels / 2 < shape.channels) {
         multiply(a, kernel::cuda::shared_address(stage), shape.lines);
       }
-      const auto release = [&] {
-        __syncwarp();
-        if (lane_id() == 0) {
-          ring.empty[place.slot].arrive();
-        }
-      };
       if (shape.ends_tile) {
         const StageNote kept = note;
-        release();
+        ring.empty[place.slot].arrive();
         store(kept);
       } else {
-        release();
+        ring.empty[place.slot].arrive();
       }
     }
   }

@@ -23,8 +23,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     extern __shared__ __align__(kernel::cuda::kSwizzleBytes) char swizzled_bytes[];
     auto& ring = *reinterpret_cast<RingState*>(swizzled_bytes + count * Config::kStageBytes);
     if (const int slot = kernel::cuda::thread_in_block(); slot < count) {
-      ring.full[slot].init(kGroupWarps);
-      ring.empty[slot].init(kRoleWarps);
+      ring.full[slot].init(kGroupWarps * kWarpSize);
+      ring.empty[slot].init(kRoleWarps * kWarpSize);
     }
     __syncthreads();
     const int warp = __shfl_sync(kernel::cuda::kWholeWarp, kernel::cuda::warp_id(), 0);

@@ -34,10 +34,7 @@ class Producer {
       }
       advance(2, count);
       store_b(stage, b, lines);
-      __syncwarp();
-      if (lane_id() == 0) {
-        ring.full[slot].arrive();
-      }
+      ring.full[slot].arrive();
     }
     kernel::cuda::cp_async_commit();
     kernel::cuda::cp_async_wait<0>();

@@ -147,8 +147,7 @@ struct RingPlace {
   }
 };
 
-// The producer fills a buffer, and the consumers empty it. Each thread arrives for itself, which
-// costs no more than one for each warp, and is an order that racecheck can follow.
+// The producer fills a buffer, and the consumers empty it.
 struct BufferBarriers {
   Mbarrier full;
   Mbarrier empty;
