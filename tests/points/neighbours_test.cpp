@@ -138,5 +138,26 @@ TEST_P(PointNeighbours, HandlesLargeClouds) {
 
 OFFGRID_ON_EACH_DEVICE(PointNeighbours);
 
+// The CPU checks indices in blocks, and the last few one by one.
+TEST(PointNeighboursOnCpu, NamesABadIndexWhereverItLies) {
+  const Tensor features = at::arange(18, at::kDouble).view({2, 1, 9});
+  for (const auto& [dtype, bad] : {std::pair<at::ScalarType, int64_t>{at::kInt, 9},
+                                   {at::kInt, -2},
+                                   {at::kInt, INT32_MAX},
+                                   {at::kLong, 9},
+                                   {at::kLong, -2},
+                                   {at::kLong, int64_t{1} << 32}}) {
+    const Tensor good = at::randint(-1, 9, {2, 10, 7}, dtype);
+    EXPECT_TRUE(
+        same(ops::group_points(features, good), plain::look_up(features, good).movedim(-1, 1)));
+    for (const int64_t position : {0, 31, 45, 69, 70, 139}) {
+      const Tensor idx = good.clone();
+      idx.view(-1)[position] = bad;
+      EXPECT_TRUE(fails_with([&] { ops::group_points(features, idx); },
+                             {c10::str("index ", bad, " at position ", position, " is outside")}));
+    }
+  }
+}
+
 }  // namespace
 }  // namespace offgrid::test

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <span>
+#include <type_traits>
 
 #include "points/kernels.h"
 #include "segment/cpu/tiles.h"
@@ -26,14 +27,43 @@ int64_t grain_for(int64_t elements_each) {
   return kGrainElements / std::max<int64_t>(elements_each, 1) + 1;
 }
 
+// Resolves entries of one cloud in blocks without a branch, which the compiler makes vector code.
+// Returns how many it did: it leaves a last short block, and stops at one with a bad index.
+template <class Index>
+int64_t resolve_blocks(const Index* __restrict__ given, int64_t count, Span cloud,
+                       int* __restrict__ rows) {
+  using Unsigned = std::make_unsigned_t<Index>;
+  constexpr int kBlock = 32;
+  const auto size = static_cast<Unsigned>(cloud.size());
+  int64_t done = 0;
+  for (; done + kBlock <= count; done += kBlock) {
+    Index is_bad = 0;
+    for (int i = 0; i < kBlock; ++i) {
+      const Index point = given[done + i];
+      is_bad |= static_cast<Unsigned>(point) + 1 > size ? 1 : 0;  // -1 is allowed
+      rows[done + i] =
+          static_cast<int>(static_cast<uint32_t>(point) + (point < 0 ? 0 : cloud.begin));
+    }
+    if (is_bad != 0) {
+      break;
+    }
+  }
+  return done;
+}
+
 void resolve(const NeighbourIndices& indices, int* rows, const kernel::FaultSink& faults) {
   const int64_t per_item = indices.slots * indices.neighbours;
   parallel_for(indices.entries(), kGrainElements, [&](int64_t entry, int64_t end) {
     for (int cloud = indices.items.cloud_of(static_cast<int>(entry / per_item)); entry < end;
          ++cloud) {
       const Span points = indices.points.span(cloud);
-      for (const int64_t last = std::min(end, indices.items.span(cloud).end * per_item);
-           entry < last; ++entry) {
+      const int64_t last = std::clamp(indices.items.span(cloud).end * per_item, entry, end);
+      kernel::visit_integer(indices.index.is_int64, [&]<class Index>(Index /*key*/) {
+        const auto* given = static_cast<const Index*>(indices.index.data);
+        vectorised(
+            [&] { entry += resolve_blocks(given + entry, last - entry, points, rows + entry); });
+      });
+      for (; entry < last; ++entry) {
         rows[entry] = indices.row(entry, points, faults);
       }
     }

@@ -40,10 +40,12 @@ struct CopyRow {
 struct CopyingEngine : cpu::Engine {
   template <template <class, class> class Mapper, class T>
   void map(const GatherParams& params) const {
-    if constexpr (std::is_same_v<Mapper<T, Scalar>, Repeat<T, Scalar>>) {
-      copy<1>(params);
-    } else {
+    if constexpr (!std::is_same_v<Mapper<T, Scalar>, Repeat<T, Scalar>>) {
       cpu::Engine::map<Mapper, T>(params);
+    } else if (params.segments.width == 1) {
+      map_with<Scalar>(Repeat<T, Scalar>{{params}}, sizeof(T));
+    } else {
+      copy<1>(params);
     }
   }
 

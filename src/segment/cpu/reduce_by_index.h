@@ -86,7 +86,14 @@ class IndexedReduction {
     // The loop is so short that each test left inside it shows.
     kernel::visit_integer(local.index.is_int64, [&](auto key) {
       const auto* keys = static_cast<const decltype(key)*>(local.index.data);
-      for (int64_t row = begin; row < end && local.check_group(row, keys[row], faults_); ++row) {
+      int64_t row = begin;
+      if (!prefetches && counts == nullptr) {
+        for (; row < end && kernel::in_range(keys[row], local.groups); ++row) {
+          reducer.add(states[keys[row]], input.load(local.row_offset(slice, row)),
+                      static_cast<uint32_t>(row));
+        }
+      }
+      for (; row < end && local.check_group(row, keys[row], faults_); ++row) {
         const int64_t group = keys[row];
         if (packs.count > 1 && !kernel::in_range(group - first, owned)) {
           continue;
