@@ -87,7 +87,7 @@ class IndexedReduction {
     kernel::visit_integer(local.index.is_int64, [&](auto key) {
       const auto* keys = static_cast<const decltype(key)*>(local.index.data);
       int64_t row = begin;
-      if (!prefetches && counts == nullptr) {
+      if (!prefetches && counts == nullptr) {  // so there is one pack, and one share
         for (; row < end && kernel::in_range(keys[row], local.groups); ++row) {
           reducer.add(states[keys[row]], input.load(local.row_offset(slice, row)),
                       static_cast<uint32_t>(row));
