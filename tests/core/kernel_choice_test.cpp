@@ -160,12 +160,13 @@ TEST_F(CudaKernelChoice, SamplesSmallCloudsInRegistersAndLargeOnesInRounds) {
 }
 
 TEST_F(CudaKernelChoice, SearchesOnlyLargeCloudsInABvh) {
-  const auto balls = [](int64_t points) {
+  const auto balls = [](int64_t points, int64_t centres) {
     const Tensor xyz = values({1, points, 3}).detach();
-    return kernels_of([&] { ops::ball_query(0.1, 16, xyz, xyz); });
+    return kernels_of([&] { ops::ball_query(0.1, 16, xyz, xyz.slice(1, 0, centres)); });
   };
-  EXPECT_FALSE(has_kernel(balls(1000), "fill_bvh"));
-  const Names large = balls(50'000);
+  EXPECT_FALSE(has_kernel(balls(1000, 1000), "fill_bvh"));
+  EXPECT_TRUE(has_kernel(balls(20'000, 50), "fill_bvh"));
+  const Names large = balls(50'000, 50'000);
   EXPECT_TRUE(has_kernel(large, "fill_bvh"));
   EXPECT_TRUE(has_kernel(large, "find_balls"));
 }

@@ -284,7 +284,8 @@ void run(const BallParams& params, const kernel::CudaContext& context) {
   const Search& search = params.search;
   visit_coordinates(search.is_double, [&](auto coordinate) {
     using T = decltype(coordinate);
-    if (tree_pays(search, 32 * kBranchSize)) {
+    // A scan ends early only if all of a warp's balls fill up.
+    if (tree_pays(search, 12 * kBranchSize)) {
       const Bvh<T> bvh = with_trunks(tree_for<T>(search, context), search.points, context);
       const auto for_few =
           bvh.trunks != nullptr ? find_balls<T, true, false> : find_balls<T, false, false>;
