@@ -168,13 +168,16 @@ __global__ void __launch_bounds__(kThreads, 4)
 // kPlainColumn: one column, and no order.
 template <class W, bool kPlainColumn, class Mapper>
 void map_sorted(const Mapper& mapper, const kernel::CudaContext& context) {
-  // Short tiles keep the stores of the blocks in flight close together in memory.
-  constexpr int kMaxTeamItems = W::kLanes > 1 ? 32 : 64;
+  // Short tiles of whole rows keep the stores of the blocks in flight close together in memory.
+  // Rows that go through an order are scattered anyway.
   const Segments& segments = mapper.params.segments;
-  const Grid across = Grid::across(segments.width, kPackingOf<W>);
+  const bool writes_run = W::kLanes > 1 && segments.order == nullptr;
+  const int most_items = writes_run ? 16 : (W::kLanes > 1 ? 32 : 64);
+  const Grid across = writes_run ? Grid::across(segments.width, kPackingOf<W>, kThreads, kThreads)
+                                 : Grid::across(segments.width, kPackingOf<W>);
   const int capacity = segments.order != nullptr ? kMapHalfWords / 3 : kMapHalfWords;
   const Grid grid = across.split(segments.items(), segments.slices, 8,
-                                 std::min(capacity / across.teams, kMaxTeamItems));
+                                 std::min(capacity / across.teams, most_items));
   launch_dependent(map_tiles<Mapper, W::kLanes, kPlainColumn>, grid.blocks(segments.slices),
                    kThreads, context, mapper, with_edges(grid, segments, context), context.faults);
 }
