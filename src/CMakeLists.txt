@@ -1,4 +1,4 @@
-set(families core segment spatial scatter graph points voxels sphere attention transformer)
+set(families core segment spatial norm scatter graph points voxels sphere attention transformer)
 foreach(family IN LISTS families)
   add_subdirectory(${family})
 endforeach()

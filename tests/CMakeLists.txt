@@ -52,6 +52,8 @@ offgrid_example(offgrid_tests
   modules/holes_test.cpp
   modules/modules_test.cpp
   modules/points_test.cpp
+  norm/layer_norm_test.cpp
+  norm/rows.cpp
   points/mlp_test.cpp
   points/plain.cpp
   points/reference_ops.cpp

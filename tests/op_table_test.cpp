@@ -35,6 +35,7 @@ const std::vector<OpRow>& table() {
     std::ranges::move(weather_rows(), std::back_inserter(all));
     std::ranges::move(attention_rows(), std::back_inserter(all));
     std::ranges::move(decoder_attention_rows(), std::back_inserter(all));
+    std::ranges::move(norm_rows(), std::back_inserter(all));
     std::ranges::move(transformer_rows(), std::back_inserter(all));
     return all;
   }();

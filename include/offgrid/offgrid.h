@@ -31,6 +31,7 @@
 #include "offgrid/ops/graph_data.h"
 #include "offgrid/ops/harmonics.h"
 #include "offgrid/ops/indptr.h"
+#include "offgrid/ops/layer_norm.h"
 #include "offgrid/ops/messages.h"
 #include "offgrid/ops/mra.h"
 #include "offgrid/ops/neighbor_list.h"

@@ -9,6 +9,7 @@
 
 #include "offgrid/nn/module_tree.h"
 #include "offgrid/nn/serialized.h"
+#include "offgrid/ops/layer_norm.h"
 
 namespace offgrid::models {
 namespace {
@@ -79,10 +80,10 @@ Tensor run_block(const Module& block, const Level& level, Tensor x, const Tensor
   const auto linear = [&](const char* name, const Tensor& in) {
     return module_at<Linear>(block, name).forward(in);
   };
-  // CUDA's autocast widens this input, but the CPU's would add up gradients in 16 bits.
-  const auto norm = [&](const char* name, const Tensor& in) {
-    auto& layer = module_at<LayerNorm>(block, name);
-    return layer.forward(in.is_cpu() ? in.to(layer.weight.scalar_type()) : in);
+  const auto norm = [&](const char* name, const Tensor& in, const std::optional<Tensor>& residual,
+                        std::optional<at::ScalarType> dtype) {
+    const auto& layer = module_at<LayerNorm>(block, name);
+    return ops::layer_norm(in, layer.weight, layer.bias, layer.options.eps(), residual, dtype);
   };
   const auto add = [&](const Tensor& update) {
     x = drop_rate > 0
@@ -90,13 +91,14 @@ Tensor run_block(const Module& block, const Level& level, Tensor x, const Tensor
                         1 / (1 - drop_rate))
             : x + update;
   };
-  x = x +
-      norm("cpe.2",
-           linear(
-               "cpe.1",
-               module_at<nn::SubMConv>(block, "cpe.0").forward({convolved, level.sites}).features));
-  add(module_at<nn::SerializedAttention>(block, "attn").forward(norm("norm1.0", x), level.patches));
-  add(linear("mlp.0.fc2", at::gelu(linear("mlp.0.fc1", norm("norm2.0", x)))));
+  const Tensor encoding = linear(
+      "cpe.1", module_at<nn::SubMConv>(block, "cpe.0").forward({convolved, level.sites}).features);
+  x = norm("cpe.2", encoding, x, {});
+  // The other two norms go to linear layers, to which autocast would hand them in this dtype.
+  const at::ScalarType dtype = encoding.scalar_type();
+  add(module_at<nn::SerializedAttention>(block, "attn")
+          .forward(norm("norm1.0", x, {}, dtype), level.patches));
+  add(linear("mlp.0.fc2", at::gelu(linear("mlp.0.fc1", norm("norm2.0", x, {}, dtype)))));
   return x;
 }
 

@@ -27,7 +27,6 @@ offgrid_family(graph
     cpu/rectified.cpp
     cpu/sum.cpp
   CUDA
-    cuda/add_norm.cu
     cuda/attention.cu
     cuda/edges.cu
     cuda/filter.cu

@@ -8,11 +8,14 @@
 
 #include "core/checks.h"
 #include "core/launch.h"
+#include "core/operands.h"
 #include "graph/adjacency.h"
 #include "graph/projection.h"
 #include "graph/row_sums.h"
 
 namespace offgrid::graph {
+
+using core::aligned_rows;
 
 // With zeros, until the last axis is a multiple of `step`. Differentiable.
 inline at::Tensor padded_channels(const at::Tensor& tensor, int64_t step = kPackLanes) {
@@ -25,12 +28,6 @@ inline at::Tensor first_channels(const at::Tensor& tensor, int64_t count) {
   return core::fixed_size(tensor, -1) == count
              ? tensor
              : tensor.narrow(-1, 0, count).clone(at::MemoryFormat::Contiguous);
-}
-
-// Dense, and on 16 bytes. Differentiable.
-inline at::Tensor aligned_rows(const at::Tensor& tensor) {
-  const at::Tensor dense = core::dense(tensor);
-  return !dense.defined() || core::vector_aligned({dense}) ? dense : dense.clone();
 }
 
 // Checks an operand of a primitive, and makes it dense and aligned. An absent one is undefined.

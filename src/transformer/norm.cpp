@@ -7,6 +7,7 @@
 
 #include "core/checks.h"
 #include "core/once_differentiable.h"
+#include "core/operands.h"
 #include "core/precision.h"
 #include "transformer/norm_kernels.h"
 
@@ -14,16 +15,10 @@ namespace offgrid::transformer {
 namespace {
 
 using at::Tensor;
+using core::array_of;
 using core::AutogradContext;
 using core::variable_list;
 using OptionalTensor = std::optional<Tensor>;
-
-AnyArray array_of(const Tensor& tensor) {
-  return tensor.defined() && tensor.numel() > 0
-             ? AnyArray{.data = const_cast<void*>(core::input_data(tensor)),
-                        .dtype = core::kernel_dtype(tensor.scalar_type())}
-             : AnyArray{};
-}
 
 // Like `x` if it is wanted, else empty.
 Tensor allocate_if(bool is_wanted, const Tensor& x, at::ScalarType dtype) {

@@ -7,52 +7,12 @@
 
 #include <cmath>
 
+#include "core/kernel/any_array.h"
 #include "transformer/kernels.h"
 
 namespace offgrid::transformer {
 
-// Of float64 if T is, and else of any narrower type. Under autocast the types of one call differ.
-struct AnyArray {
-  void* data;  // or null
-  DType dtype;
-
-  template <class W, class A>
-  [[nodiscard]] OFFGRID_KERNEL_FN typename W::template Pack<A> load(int64_t i) const {
-    if constexpr (std::is_same_v<A, float>) {
-      if (dtype == DType::kBFloat16) {
-        return W::template load<A>(static_cast<const kernel::BFloat16*>(data) + i);
-      }
-      if (dtype == DType::kHalf) {
-        return W::template load<A>(static_cast<const kernel::Half*>(data) + i);
-      }
-    }
-    return W::template load<A>(static_cast<const A*>(data) + i);
-  }
-
-  template <class A>
-  OFFGRID_KERNEL_FN void prefetch(int64_t i) const {
-    const bool is_narrow = dtype == DType::kBFloat16 || dtype == DType::kHalf;
-    kernel::prefetch(static_cast<const char*>(data) + i * (is_narrow ? 2 : sizeof(A)));
-  }
-
-  template <class W, class A>
-  OFFGRID_KERNEL_FN void store(int64_t i, typename W::template Pack<A> values) const {
-    if (data == nullptr) {
-      return;
-    }
-    if constexpr (std::is_same_v<A, float>) {
-      if (dtype == DType::kBFloat16) {
-        W::store(static_cast<kernel::BFloat16*>(data) + i, values);
-        return;
-      }
-      if (dtype == DType::kHalf) {
-        W::store(static_cast<kernel::Half*>(data) + i, values);
-        return;
-      }
-    }
-    W::store(static_cast<A*>(data) + i, values);
-  }
-};
+using kernel::AnyArray;
 
 struct NormForward {
   static constexpr bool kReducesRows = true;

@@ -1,5 +1,5 @@
-// Holds the order of dependencies: core <- segment, spatial <- the families <- modules <- examples.
-// Families never include each other, and io and train know none of them.
+// Holds the order of dependencies: core <- segment, spatial, norm <- the families <- modules <-
+// examples. Families never include each other, and io and train know none of them.
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
@@ -26,6 +26,7 @@ Prefixes allowed_in(const std::string& file) {
       {"src/core/", {"core/", "offgrid/runtime.h"}},
       {"src/segment/", {"core/", "segment/", "offgrid/ops/groups.h", "offgrid/ops/indptr.h"}},
       {"src/spatial/", {"core/", "spatial/"}},
+      {"src/norm/", {"core/", "norm/", "offgrid/ops/layer_norm.h"}},
       {"src/scatter/",
        {"core/", "segment/", "scatter/", "offgrid/ops/groups.h", "offgrid/ops/scatter.h",
         "offgrid/ops/segment.h"}},
@@ -59,8 +60,8 @@ Prefixes allowed_in(const std::string& file) {
         "offgrid/ops/attention.h", "offgrid/ops/mra.h"}},
       {"src/graph/",
        {"core/", "segment/", "spatial/", "graph/", "offgrid/ops/graph.h",
-        "offgrid/ops/graph_data.h", "offgrid/ops/indptr.h", "offgrid/ops/messages.h",
-        "offgrid/ops/neighbor_list.h"}},
+        "offgrid/ops/graph_data.h", "offgrid/ops/indptr.h", "offgrid/ops/layer_norm.h",
+        "offgrid/ops/messages.h", "offgrid/ops/neighbor_list.h"}},
       {"src/dropin/", {"offgrid/ops/"}},
       {"src/train/",
        {"train/", "core/saved.h", "io/device_faults.h", "offgrid/train/", "offgrid/io/"}},

@@ -315,10 +315,10 @@ TEST_F(MessageKernels, NormaliseOtherMlpsInOnePass) {
   for (const MlpCase& shape :
        {MlpCase{8, 2, "relu", true}, {128, 3, "silu", false}, {520, 2, "silu", true}}) {
     expect_accurate(shape.on_edges(), shape.inputs(graph), graph,
-                    {at::kFloat, 1e-5, "add_norm", /*twice=*/true});
+                    {at::kFloat, 1e-5, "layer_norm", /*twice=*/true});
   }
   const MlpCase wide{512, 2, "silu", true};
-  expect_accurate(wide.on_edges(), wide.inputs(graph), graph, {at::kBFloat16, 2e-2, "add_norm"});
+  expect_accurate(wide.on_edges(), wide.inputs(graph), graph, {at::kBFloat16, 2e-2, "layer_norm"});
 }
 
 }  // namespace

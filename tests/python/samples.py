@@ -211,6 +211,7 @@ def decoder_samples():
     yield "neighborhood_attention", (*grid, [3, 2], [1, 2], [1], [True, False])
     yield "rotary", (query, torch.arange(40).unsqueeze(0), 500.0, 4)
     x, other, weight = values(2, 5, 8), values(2, 5, 8), values(11, 8)
+    yield "layer_norm", (x, values(8), values(8), 1e-5, other)
     yield "rms_norm", (x, values(8))
     yield "add_rms_norm", (x, other, values(8))
     yield "swiglu", (x, other)

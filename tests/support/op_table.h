@@ -49,6 +49,7 @@ struct OpRow {
 
 std::vector<OpRow> indptr_rows();
 std::vector<OpRow> scatter_rows();
+std::vector<OpRow> norm_rows();
 std::vector<OpRow> graph_rows();
 std::vector<OpRow> geometry_rows();
 std::vector<OpRow> point_rows();

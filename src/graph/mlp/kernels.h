@@ -52,23 +52,7 @@ struct FusedMlpGradientParams {
       of_vectors;  // [kMaxMlpWarps or the warps of groups with rows, layers + 2, width]; added to
 };
 
-// y = LayerNorm(x) + residual, in whole packs of channels and below float64.
-struct AddNormParams {
-  kernel::DType dtype;
-  int64_t rows;
-  int64_t width;
-  float eps;
-  const void* x;
-  const void* weight;
-  const void* bias;
-  const void* residual;  // may be null
-  void* y;
-  float* means;
-  float* factors;  // 1 / sqrt(variance + eps)
-};
-
 void run(const FusedMlpParams& params, const kernel::CudaContext& context);
 void run(const FusedMlpGradientParams& params, const kernel::CudaContext& context);
-void run(const AddNormParams& params, const kernel::CudaContext& context);
 
 }  // namespace offgrid::graph

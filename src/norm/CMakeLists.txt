@@ -1,0 +1,3 @@
+offgrid_family(norm
+  HOST layer_norm.cpp
+  CUDA cuda/layer_norm.cu)
