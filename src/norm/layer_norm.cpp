@@ -5,9 +5,11 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <tuple>
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/layer_norm.h>
+#include <ATen/ops/native_layer_norm.h>
 #include <ATen/ops/native_layer_norm_backward.h>
 
 #include "core/checks.h"
@@ -53,12 +55,8 @@ struct Saved {
   }
 };
 
-variable_list fused_gradients(Saved saved, const Tensor& grad) {
+variable_list fused_gradients(const Saved& saved, const Tensor& grad) {
   core::Launch launch(kOp, grad.device());
-  // A hook on saved tensors may hand them back in another layout.
-  for (Tensor* tensor : {&saved.x, &saved.weight, &saved.means, &saved.factors}) {
-    *tensor = aligned_rows(*tensor);
-  }
   const NormRows rows = saved.rows();
   const Tensor dy = aligned_rows(grad);
   const Tensor dx = core::allocate(grad.sym_sizes(), saved.x.scalar_type(), grad.device());
@@ -70,14 +68,28 @@ variable_list fused_gradients(Saved saved, const Tensor& grad) {
   return {dx, sums[0], sums[1]};
 }
 
-// These are differentiable.
+// These are differentiable, by a formula that overflows in float16.
 variable_list libtorch_gradients(const Saved& saved, const Tensor& grad,
                                  std::array<bool, 3> wanted) {
-  const at::ScalarType dtype = widest_dtype({grad, saved.x, saved.weight, saved.bias});
+  const at::ScalarType dtype = at::GradMode::is_enabled()
+                                   ? at::kFloat
+                                   : widest_dtype({grad, saved.x, saved.weight, saved.bias});
+  // On many rows, libtorch takes the size of the bias's gradient from the weight's.
+  wanted[1] = wanted[1] || wanted[2];
   const auto [of_x, of_weight, of_bias] = at::native_layer_norm_backward(
       grad.to(dtype).contiguous(), saved.x.to(dtype), {grad.size(-1)}, saved.means, saved.factors,
       saved.weight.to(dtype), saved.bias.to(dtype), wanted);
   return {of_x, of_weight, of_bias};
+}
+
+// A row this wide, in whole vectors, fills libtorch's block, which then wins unless it needs a cast
+// or an addition.
+bool libtorch_is_faster(const Saved& operands, bool adds, at::ScalarType dtype) {
+  constexpr int64_t kWideRow = 1536;
+  const int64_t width = operands.x.size(-1);
+  return width >= kWideRow && width % kernel::kPackLanes == 0 && !adds &&
+         operands.x.scalar_type() == dtype && operands.weight.scalar_type() == dtype &&
+         operands.bias.scalar_type() == dtype;
 }
 
 // Its operands are dense and aligned.
@@ -86,23 +98,34 @@ struct FusedLayerNorm : core::Function<FusedLayerNorm> {
                         const Tensor& bias, const std::optional<Tensor>& residual, double eps,
                         at::ScalarType dtype) {
     core::Launch launch(kOp, x.device());
-    core::Sizes of_rows(x.sym_sizes().begin(), x.sym_sizes().end());
-    of_rows.back() = 1;
-    const Saved saved{x, weight, bias, core::allocate(of_rows, at::kFloat, x.device()),
-                      core::allocate(of_rows, at::kFloat, x.device())};
-    Tensor y = core::allocate(x.sym_sizes(), dtype, x.device());
-    launch.on_cuda(LayerNormParams{saved.rows(), static_cast<float>(eps), array_of(bias),
-                                   array_of(residual.value_or(Tensor())), array_of(y)});
+    Saved saved{.x = x, .weight = weight, .bias = bias};
+    Tensor y;
+    if (libtorch_is_faster(saved, residual.has_value(), dtype)) {
+      const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+      std::tie(y, saved.means, saved.factors) =
+          at::native_layer_norm(x, {x.size(-1)}, weight, bias, eps);
+    } else {
+      core::Sizes of_rows(x.sym_sizes().begin(), x.sym_sizes().end());
+      of_rows.back() = 1;
+      saved.means = core::allocate(of_rows, at::kFloat, x.device());
+      saved.factors = core::allocate(of_rows, at::kFloat, x.device());
+      y = core::allocate(x.sym_sizes(), dtype, x.device());
+      launch.on_cuda(LayerNormParams{saved.rows(), static_cast<float>(eps), array_of(bias),
+                                     array_of(residual.value_or(Tensor())), array_of(y)});
+    }
     context->save_for_backward({x, weight, bias, saved.means, saved.factors});
     context->saved_data["adds"] = residual.has_value();
     return y;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    const variable_list tensors = context->get_saved_variables();
+    // A hook on saved tensors may hand them back in another layout.
+    variable_list tensors = context->get_saved_variables();
+    std::ranges::transform(tensors, tensors.begin(), aligned_rows);
     const Saved saved{tensors[0], tensors[1], tensors[2], tensors[3], tensors[4]};
     variable_list results =
-        at::GradMode::is_enabled() || !fits_gradient_kernel(saved.x.size(-1))
+        at::GradMode::is_enabled() || core::is_traced(grads[0]) ||
+                !fits_gradient_kernel(saved.x.size(-1))
             ? libtorch_gradients(saved, grads[0],
                                  {context->needs_input_grad(0), context->needs_input_grad(1),
                                   context->needs_input_grad(2)})
@@ -117,16 +140,8 @@ struct FusedLayerNorm : core::Function<FusedLayerNorm> {
 bool suits_kernels(at::TensorList operands, at::ScalarType dtype) {
   const Tensor& x = operands[0];
   const auto is_traced = [](const Tensor& one) { return one.defined() && core::is_traced(one); };
-  if (!x.is_cuda() || std::ranges::any_of(operands, is_traced) || x.numel() == 0 ||
-      at::promote_types(dtype, widest_dtype(operands)) == at::kDouble) {
-    return false;
-  }
-  // A row this wide, in whole vectors, fills libtorch's block, which then wins unless it needs a
-  // cast or an addition.
-  constexpr int64_t kWideRow = 1536;
-  return x.size(-1) < kWideRow || x.size(-1) % kernel::kPackLanes != 0 || operands[3].defined() ||
-         std::ranges::any_of(
-             operands.slice(0, 3), [&](const Tensor& one) { return one.scalar_type() != dtype; });
+  return x.is_cuda() && std::ranges::none_of(operands, is_traced) && x.numel() > 0 &&
+         at::promote_types(dtype, widest_dtype(operands)) != at::kDouble;
 }
 
 // libtorch's LayerNorm takes Meta tensors only under Python.

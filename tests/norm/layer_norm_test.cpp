@@ -88,7 +88,7 @@ TEST_P(LayerNorm, SumsItsParametersGradientsOverManyRows) {
 
 TEST_P(LayerNorm, HasTheWidestDtypeByDefault) {
   const train::AutocastGuard autocast(GetParam(), at::kBFloat16);
-  for (const int64_t width : {8, 9}) {
+  for (const int64_t width : {8, 9, 2048}) {
     const Tensors in = operands(3, width, {at::kHalf, at::kHalf, at::kFloat, {}});
     EXPECT_EQ(ops::layer_norm(in[0], in[1], in[2]).scalar_type(), at::kHalf);
     EXPECT_EQ(ops::layer_norm(in[0], in[1], in[2], kEps, in[3]).scalar_type(), at::kFloat);
@@ -102,6 +102,37 @@ TEST_P(LayerNorm, KeepsANanWithinItsRow) {
   const Tensor is_last = (at::arange(70) == 69).unsqueeze(1).expand({70, 24});
   EXPECT_TRUE(y.isnan().cpu().equal(is_last));
   EXPECT_TRUE(gradient(y, in[0]).isnan().cpu().equal(is_last));
+}
+
+TEST_P(LayerNorm, GivesTheBiasForAConstantRow) {
+  for (const int64_t width : {24, 37}) {
+    const Tensors in = operands(1, width, {at::kFloat, at::kFloat, at::kFloat, {}});
+    EXPECT_TRUE(close(ops::layer_norm(at::full({width}, 12345.6F, device()), in[1], in[2]), in[2],
+                      0, 1e-6));
+  }
+}
+
+TEST_P(LayerNorm, TrainsItsBiasAlone) {
+  constexpr int64_t kRows = 70'000;
+  const Tensors in = operands(kRows, 36, {at::kFloat, at::kFloat, at::kFloat, {}});
+  EXPECT_TRUE(same(gradient(ops::layer_norm(in[0].detach(), in[1].detach(), in[2]), in[2]),
+                   at::full({36}, double{kRows})));
+}
+
+TEST_P(LayerNorm, HasASecondDerivativeOnFlatRowsOfFloat16) {
+  for (const int64_t width : {32, 2048}) {
+    const Tensor x = (0.02 * at::randn({4, width})).to(at::kHalf);
+    const Tensor weight = at::randn({width}).to(at::kHalf);
+    const Tensor direction = at::randn({4, width}).to(at::kHalf);
+    const auto curvature = [&](at::ScalarType dtype) {
+      const Tensor leaf = x.to(device(), dtype).detach().requires_grad_();
+      const Tensor scale = weight.to(leaf.options());
+      const Tensor slope = gradient(ops::layer_norm(leaf, scale, scale), leaf, true);
+      return gradient(slope * direction.to(leaf.options()), leaf);
+    };
+    const Tensor exact = curvature(at::kDouble);
+    EXPECT_TRUE(close(curvature(at::kHalf), exact, 0, 2e-3 * exact.abs().max().item<double>()));
+  }
 }
 
 TEST(LayerNormKernels, TakeOnePassEachWay) {

@@ -318,6 +318,15 @@ Problem transformer_problem(Dice& dice) {
           }};
 }
 
+Problem layer_norm_problem(Dice& dice) {
+  const int64_t rows = dice.rows(1, 500);
+  const int64_t width = std::max<int64_t>(dice.width(600), 8);
+  return {
+      .samples = {{rows, width}, {rows, width}},
+      .weights = {{width}, {width}},
+      .run = [](const Tensors& x) { return ops::layer_norm(x[0], 1 + x[2], x[3], 1e-5, x[1]); }};
+}
+
 struct Kind {
   const char* name;
   Problem (*draw)(Dice&);
@@ -328,6 +337,7 @@ constexpr std::array kKinds{Kind{"scatter", scatter_problem},
                             Kind{"graph_attention", graph_attention_problem},
                             Kind{"filter", filter_problem},
                             Kind{"edge_mlp", edge_mlp_problem},
+                            Kind{"layer_norm", layer_norm_problem},
                             Kind{"sparse_conv", sparse_conv_problem},
                             Kind{"voxel_pool", voxel_pool_problem},
                             Kind{"disco", disco_problem},

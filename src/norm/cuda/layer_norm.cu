@@ -59,7 +59,9 @@ __global__ void __launch_bounds__(kThreads)
        column += kLanes << bits) {
     p.residual.prefetch<float>(row * p.width + column);
   }
-  const Pack mean = W::splat(mean_of([](Pack values) { return values; }));
+  // Taken from the first element, the mean of a constant row is exact.
+  const Pack origin = W::splat(Unrolled<1>::load<float>(x).lane[0]);
+  const Pack mean = origin + W::splat(mean_of([&](Pack values) { return values - origin; }));
   const float factor =
       rsqrtf(mean_of([&](Pack values) { return (values - mean) * (values - mean); }) + p.eps);
 #pragma unroll 2
@@ -90,7 +92,7 @@ __device__ __forceinline__ void write_part(const Pack (&sums)[kPacks], int bits,
 #pragma unroll
   for (int i = 0; i < kPacks; ++i) {
     const Pack sum =
-        W::each(sums[i], [&](float own) { return sum_over_bits(own, bits, kWarpBits); });
+        W::each(sums[i], [&](float value) { return sum_over_bits(value, bits, kWarpBits); });
     if (lane_id() < 1 << bits) {
       of_warps[warp_id()][(i << bits) + lane_id()] = sum;
     }

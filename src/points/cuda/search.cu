@@ -284,7 +284,7 @@ void run(const BallParams& params, const kernel::CudaContext& context) {
   const Search& search = params.search;
   visit_coordinates(search.is_double, [&](auto coordinate) {
     using T = decltype(coordinate);
-    // A scan ends early only if all of a warp's balls fill up.
+    // Past this size the tree beats a scan to the end, which any ball that does not fill up needs.
     if (tree_pays(search, 12 * kBranchSize)) {
       const Bvh<T> bvh = with_trunks(tree_for<T>(search, context), search.points, context);
       const auto for_few =

@@ -172,7 +172,8 @@ void map_sorted(const Mapper& mapper, const kernel::CudaContext& context) {
   // Rows that go through an order are scattered anyway.
   const Segments& segments = mapper.params.segments;
   const bool writes_run = W::kLanes > 1 && segments.order == nullptr;
-  const int most_items = writes_run ? 16 : (W::kLanes > 1 ? 32 : 64);
+  constexpr int kMostItems = W::kLanes > 1 ? 32 : 64;
+  const int most_items = writes_run ? kMostItems / 2 : kMostItems;
   const Grid across = writes_run ? Grid::across(segments.width, kPackingOf<W>, kThreads, kThreads)
                                  : Grid::across(segments.width, kPackingOf<W>);
   const int capacity = segments.order != nullptr ? kMapHalfWords / 3 : kMapHalfWords;
