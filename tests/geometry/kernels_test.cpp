@@ -66,7 +66,7 @@ Tensors derivatives_of(const std::function<Tensor(const Tensors&)>& op, Tensors 
   return all;
 }
 
-class MessageKernels : public testing::Test {
+class CudaMessageKernels : public testing::Test {
  protected:
   void SetUp() override { require_device(at::kCUDA); }
 
@@ -106,7 +106,7 @@ class MessageKernels : public testing::Test {
   }
 };
 
-TEST_F(MessageKernels, AttendInOnePass) {
+TEST_F(CudaMessageKernels, AttendInOnePass) {
   for (const TwinGraph& graph : twin_graphs()) {
     for (const auto& [heads, channels] : {std::pair(8, 32), {3, 5}, {1, 256}, {5, 40}}) {
       SCOPED_TRACE(c10::str(heads, " heads of ", channels));
@@ -132,7 +132,7 @@ TEST_F(MessageKernels, AttendInOnePass) {
 }
 
 // A team then takes several rows, for the gradient of `att`.
-TEST_F(MessageKernels, AttendOverManyNodes) {
+TEST_F(CudaMessageKernels, AttendOverManyNodes) {
   constexpr int64_t kNodes = 33'001;
   const auto rows = [] { return at::randn({kNodes, 4, 64}); };
   expect_accurate(
@@ -145,7 +145,7 @@ TEST_F(MessageKernels, AttendOverManyNodes) {
 }
 
 // The layers on one input are then a single node, which also sums the gradients of their biases.
-TEST_F(MessageKernels, ProjectManyNodes) {
+TEST_F(CudaMessageKernels, ProjectManyNodes) {
   constexpr int64_t kNodes = 9001;
   const Tensor list = at::randint(kNodes, {2, 20'000}, at::kLong);
   const Tensor x = at::randn({2, kNodes, 4}, at::kDouble);
@@ -187,7 +187,7 @@ TEST_F(MessageKernels, ProjectManyNodes) {
   check(nn::TransformerConv(nn::TransformerConvOptions(4, 3).bias(false)), false);
 }
 
-TEST_F(MessageKernels, FilterAtAnyWidthAndDepth) {
+TEST_F(CudaMessageKernels, FilterAtAnyWidthAndDepth) {
   for (const TwinGraph& graph : twin_graphs()) {
     for (const auto& [channels, depth] : {std::pair(128, 21), {7, 1}, {72, 67}}) {
       SCOPED_TRACE(c10::str(channels, " channels from ", depth));
@@ -211,7 +211,7 @@ TEST_F(MessageKernels, FilterAtAnyWidthAndDepth) {
 }
 
 // The kernel takes 128 channels at a time. Without a gradient for x, it leaves out its sums.
-TEST_F(MessageKernels, DifferentiateFiltersByThreeOperandsAtOnce) {
+TEST_F(CudaMessageKernels, DifferentiateFiltersByThreeOperandsAtOnce) {
   const BackwardOnThisThread in_order;
   for (const TwinGraph& graph : twin_graphs()) {
     for (const auto& [channels, depth] : {std::pair(136, 24), {7, 1}, {64, 21}}) {
@@ -232,7 +232,7 @@ TEST_F(MessageKernels, DifferentiateFiltersByThreeOperandsAtOnce) {
 }
 
 // The longest table does not fit in shared memory.
-TEST_F(MessageKernels, InterpolateFiltersInTablesOfAnySize) {
+TEST_F(CudaMessageKernels, InterpolateFiltersInTablesOfAnySize) {
   for (const TwinGraph& graph : twin_graphs()) {
     for (const auto& [channels, rows] : {std::pair(128, 790), {5, 6}, {168, 9}, {40, 3000}}) {
       SCOPED_TRACE(c10::str(channels, " channels in ", rows, " rows"));
@@ -271,7 +271,7 @@ struct MlpCase {
   }
 };
 
-TEST_F(MessageKernels, RunAnEdgeMlpInOneKernel) {
+TEST_F(CudaMessageKernels, RunAnEdgeMlpInOneKernel) {
   for (const TwinGraph& graph : twin_graphs()) {
     for (const MlpCase& shape : {MlpCase{128, 3, "silu", true},
                                  {64, 2, "silu", false},
@@ -290,7 +290,7 @@ TEST_F(MessageKernels, RunAnEdgeMlpInOneKernel) {
   }
 }
 
-TEST_F(MessageKernels, RunAnMlpOnMoreRowsThanAChunkUnderAutocast) {
+TEST_F(CudaMessageKernels, RunAnMlpOnMoreRowsThanAChunkUnderAutocast) {
   const MlpCase shape{64, 2, "silu", true};
   const TwinGraph graph = twins_of(at::randint(5000, {2, 130'003}, at::kLong), 5000);
   const auto with_autocast = [](const OnEdges& op) {
@@ -310,7 +310,7 @@ TEST_F(MessageKernels, RunAnMlpOnMoreRowsThanAChunkUnderAutocast) {
                   {at::kFloat, 2e-3, "fused_mlp"});
 }
 
-TEST_F(MessageKernels, NormaliseOtherMlpsInOnePass) {
+TEST_F(CudaMessageKernels, NormaliseOtherMlpsInOnePass) {
   const TwinGraph graph = twin_graphs().back();
   for (const MlpCase& shape :
        {MlpCase{8, 2, "relu", true}, {128, 3, "silu", false}, {520, 2, "silu", true}}) {

@@ -135,7 +135,7 @@ TEST_P(LayerNorm, HasASecondDerivativeOnFlatRowsOfFloat16) {
   }
 }
 
-TEST(LayerNormKernels, TakeOnePassEachWay) {
+TEST(CudaLayerNorm, TakeOnePassEachWay) {
   require_device(at::kCUDA);
   if (IsSkipped() || HasFailure()) {
     return;

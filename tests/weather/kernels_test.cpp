@@ -20,7 +20,7 @@ struct KernelMode {
   bool allows_tf32;
 };
 
-class WeatherKernels : public testing::Test {
+class CudaWeatherKernels : public testing::Test {
  protected:
   void SetUp() override {
     require_device(at::kCUDA);
@@ -140,7 +140,7 @@ class WeatherKernels : public testing::Test {
   }
 };
 
-TEST_F(WeatherKernels, TransformRingsOfEachRadix) {
+TEST_F(CudaWeatherKernels, TransformRingsOfEachRadix) {
   for (const int64_t nlon :
        {2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14, 15, 16, 27, 49, 64, 105, 720, 1440, 4096, 11520}) {
     const Names kernels =
@@ -150,7 +150,7 @@ TEST_F(WeatherKernels, TransformRingsOfEachRadix) {
   }
 }
 
-TEST_F(WeatherKernels, LeaveOtherRingsToLibtorch) {
+TEST_F(CudaWeatherKernels, LeaveOtherRingsToLibtorch) {
   for (const int64_t nlon : {1, 11, 26, 12288}) {
     for (const char* grid : {"legendre-gauss", "driscoll-healy"}) {
       const Names kernels =
@@ -161,7 +161,7 @@ TEST_F(WeatherKernels, LeaveOtherRingsToLibtorch) {
   }
 }
 
-TEST_F(WeatherKernels, FoldSeveralTilesOfLibtorchsSpectra) {
+TEST_F(CudaWeatherKernels, FoldSeveralTilesOfLibtorchsSpectra) {
   for (const auto& [nlat, nlon] : {std::pair(39, 74), {36, 143}}) {
     const Names kernels = expect_transforms(
         ops::HarmonicPlan({nlat, nlon, "legendre-gauss"}, {nlat - 1, nlat - 1}), 35);
@@ -170,21 +170,21 @@ TEST_F(WeatherKernels, FoldSeveralTilesOfLibtorchsSpectra) {
   }
 }
 
-TEST_F(WeatherKernels, TransformSmallGridsOfEachKind) {
+TEST_F(CudaWeatherKernels, TransformSmallGridsOfEachKind) {
   expect_transforms(ops::HarmonicPlan({34, 70, "legendre-gauss"}, {.norm = "schmidt"}), 67);
   expect_transforms(ops::HarmonicPlan({33, 32}, {.csphase = false}), 2, /*is_vector=*/true);
   expect_transforms(ops::HarmonicPlan({36, 36, "driscoll-healy"}), 5, /*is_vector=*/true);
   expect_transforms(ops::HarmonicPlan({2, 4, "legendre-gauss"}, {1}), 1);
 }
 
-TEST_F(WeatherKernels, TransformSeveralTilesOfDegreesRowsAndPlanes) {
+TEST_F(CudaWeatherKernels, TransformSeveralTilesOfDegreesRowsAndPlanes) {
   const Names kernels = expect_transforms(ops::HarmonicPlan({199, 400, "legendre-gauss"}), 3);
   EXPECT_TRUE(has_kernel(kernels, on_best_cores("LegendreProducts<false>")));
   EXPECT_TRUE(has_kernel(kernels, on_best_cores("LegendreProducts<true>")));
   expect_transforms(ops::HarmonicPlan({131, 128}), 161);
 }
 
-TEST_F(WeatherKernels, KeepANaNWithinItsPlane) {
+TEST_F(CudaWeatherKernels, KeepANaNWithinItsPlane) {
   const ops::HarmonicPlan plan({12, 24, "legendre-gauss"});
   const Tensor x = at::randn({11, 12, 24}, at::kCUDA);
   const Tensor clean = ops::inverse_sht(ops::sht(x, plan), plan);
@@ -194,7 +194,7 @@ TEST_F(WeatherKernels, KeepANaNWithinItsPlane) {
   EXPECT_TRUE(spoilt[10].isnan().all().item<bool>());
 }
 
-TEST_F(WeatherKernels, MixSmallGroupsBetweenAnyPlans) {
+TEST_F(CudaWeatherKernels, MixSmallGroupsBetweenAnyPlans) {
   const ops::HarmonicPlan plan({9, 18, "legendre-gauss"});
   const ops::HarmonicPlan schmidt({20, 21, "driscoll-healy"}, {9, 9, "schmidt"});
   EXPECT_FALSE(has_kernel(expect_convolution(plan, plan, {1, 1, 1, 1}), "move_triangle"));
@@ -203,7 +203,7 @@ TEST_F(WeatherKernels, MixSmallGroupsBetweenAnyPlans) {
   EXPECT_TRUE(has_kernel(expect_convolution(schmidt, plan, {2, 1, 17, 33}), "move_triangle"));
 }
 
-TEST_F(WeatherKernels, MixSeveralTilesOfModesAndChannels) {
+TEST_F(CudaWeatherKernels, MixSeveralTilesOfModesAndChannels) {
   const ops::HarmonicPlan plan({30, 60, "legendre-gauss"});
   const Names kernels = expect_convolution(plan, plan, {7, 1, 131, 97});
   for (const char* product : {"MixProduct.0", "MixProduct.1", "MixProduct.2"}) {
@@ -213,7 +213,7 @@ TEST_F(WeatherKernels, MixSeveralTilesOfModesAndChannels) {
   expect_convolution(coarse, coarse, {1, 2, 700, 64});
 }
 
-TEST_F(WeatherKernels, DifferentiateTheMixTwice) {
+TEST_F(CudaWeatherKernels, DifferentiateTheMixTwice) {
   const ops::HarmonicPlan plan({6, 12, "legendre-gauss"});
   expect_accurate(
       [&](const Tensors& in) {
@@ -224,7 +224,7 @@ TEST_F(WeatherKernels, DifferentiateTheMixTwice) {
       {normal({2, 3, 6, 12}), normal({1, 3, 4, 6, 2})}, 2e-6);
 }
 
-TEST_F(WeatherKernels, AttendWithHeadsOfEachDepth) {
+TEST_F(CudaWeatherKernels, AttendWithHeadsOfEachDepth) {
   const ops::SphereGrid grid(11, 20);
   for (const at::ScalarType dtype : {at::kBFloat16, at::kHalf, at::kFloat}) {
     for (const auto& [depth, value_depth] :
@@ -240,7 +240,7 @@ TEST_F(WeatherKernels, AttendWithHeadsOfEachDepth) {
   }
 }
 
-TEST_F(WeatherKernels, AttendBetweenAnyGrids) {
+TEST_F(CudaWeatherKernels, AttendBetweenAnyGrids) {
   for (const at::ScalarType dtype : {at::kBFloat16, at::kFloat}) {
     const std::array<int64_t, 4> sizes{1, 3, 16, 8};
     expect_attention({37, 75}, {37, 75}, 0.3, sizes, dtype);
