@@ -11,6 +11,7 @@ offgrid_family(sphere
     entries.cpp
     grid.cpp
     harmonics/legendre.cpp
+    harmonics/libtorch_fft.cpp
     harmonics/ring_fft.cpp
     harmonics/spectral_conv.cpp
     harmonics/tables.cpp

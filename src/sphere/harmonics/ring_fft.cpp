@@ -6,6 +6,7 @@
 #include <ATen/ATen.h>
 
 #include "sphere/harmonics/cuda_kernels.h"
+#include "sphere/harmonics/libtorch_fft.h"
 
 namespace offgrid::sphere {
 namespace {
@@ -106,7 +107,7 @@ Tensor halves_of_fields(const Harmonics& plan, const LegendreStage& stage, const
   Tensor halves = new_halves(plan, fields.size(0), fields);
   const std::vector<Tensor>& tables = fft_tables(plan, fields.device());
   const Tensor rings =
-      (tables.empty() ? at::view_as_real(at::fft_rfft(fields)) : fields.resolve_neg()).contiguous();
+      (tables.empty() ? at::view_as_real(rfft(fields)) : fields.resolve_neg()).contiguous();
   const FoldParams fold = fold_params(plan, stage, /*synthesises=*/false, rings, halves);
   core::Launch launch(stage.op, fields.device());
   tables.empty() ? launch.on_cuda(fold) : launch.on_cuda(with_fft(fold, tables));
@@ -114,7 +115,7 @@ Tensor halves_of_fields(const Harmonics& plan, const LegendreStage& stage, const
 }
 
 void fields_of_halves(const Harmonics& plan, const LegendreStage& stage, const Tensor& halves,
-                      Tensor fields) {
+                      const Tensor& fields) {
   const std::vector<Tensor>& tables = fft_tables(plan, fields.device());
   core::Launch launch(stage.op, fields.device());
   if (!tables.empty()) {
@@ -122,10 +123,10 @@ void fields_of_halves(const Harmonics& plan, const LegendreStage& stage, const T
         with_fft(fold_params(plan, stage, /*synthesises=*/true, fields, halves), tables));
     return;
   }
-  const int64_t nlon = fields.size(2);
-  const Tensor spectra = fields.new_empty({fields.size(0), fields.size(1), nlon / 2 + 1, 2});
+  const Tensor spectra =
+      fields.new_empty({fields.size(0), fields.size(1), fields.size(2) / 2 + 1, 2});
   launch.on_cuda(fold_params(plan, stage, /*synthesises=*/true, spectra, halves));
-  at::fft_irfft_out(fields, at::view_as_complex(spectra), nlon, -1, "forward");
+  irfft(at::view_as_complex(spectra), fields);
 }
 
 }  // namespace offgrid::sphere

@@ -12,6 +12,6 @@ at::Tensor new_halves(const Harmonics& plan, int64_t planes, const at::Tensor& l
 at::Tensor halves_of_fields(const Harmonics& plan, const LegendreStage& stage,
                             const at::Tensor& fields);
 void fields_of_halves(const Harmonics& plan, const LegendreStage& stage, const at::Tensor& halves,
-                      at::Tensor fields);
+                      const at::Tensor& fields);
 
 }  // namespace offgrid::sphere

@@ -9,6 +9,7 @@
 
 #include "core/checks.h"
 #include "core/precision.h"
+#include "sphere/harmonics/libtorch_fft.h"
 #include "sphere/harmonics/ring_fft.h"
 #include "sphere/harmonics/triangles.h"
 #include "sphere/linear_map.h"
@@ -60,7 +61,7 @@ Tensor over_sine_part(const Tensor& coefficients, double sign) {
 
 // These two write into `out`. The coefficients are complex.
 void analyse(const Harmonics& plan, LegendreStage stage, const Tensor& fields, Tensor out) {
-  const Tensor spectra = takes_triangles(fields) ? Tensor() : at::fft_rfft(fields);
+  const Tensor spectra = takes_triangles(fields) ? Tensor() : rfft(fields);
   const auto sum_into = [&](const Tensor& coefficients) {
     if (spectra.defined()) {
       sum_over_rows(plan, stage, spectra, coefficients);
@@ -95,7 +96,7 @@ void synthesise_by_triangles(const Harmonics& plan, LegendreStage stage, const T
 }
 
 void synthesise(const Harmonics& plan, LegendreStage stage, const Tensor& coefficients,
-                Tensor out) {
+                const Tensor& out) {
   if (takes_triangles(out)) {
     synthesise_by_triangles(plan, stage, coefficients, out);
     return;
@@ -110,7 +111,7 @@ void synthesise(const Harmonics& plan, LegendreStage stage, const Tensor& coeffi
   // cuFFT is free to use the imaginary parts that a real field cannot have.
   const int64_t nlon = out.size(2);
   at::imag(spectra).slice(2, 0, std::nullopt, nlon % 2 == 0 ? nlon / 2 : nlon).zero_();
-  at::fft_irfft_out(out, spectra, nlon, -1, "forward");
+  irfft(spectra, out);
 }
 
 // `x` is float32 or float64, and coefficients have a last axis of 2.
