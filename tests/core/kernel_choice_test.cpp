@@ -208,6 +208,9 @@ TEST_F(CudaKernelChoice, AddsTheGradientsOfFewGatheredPointsDirectly) {
   };
   expect_kernels(group(100), {"gather_channels<.*false>", "scatter_elements"});
   expect_kernels(group(20'000), {"gather_channels<.*true>", "scatter_to_rows", "deliver"});
+  expect_kernels(
+      [] { return ops::group_points(values({1, 7, 20}), indices(16'000, 20).view({1, -1, 16})); },
+      {"scatter_to_rows"});
 }
 
 TEST_F(CudaKernelChoice, FusesThePointMlpUpTo1024Channels) {

@@ -143,12 +143,13 @@ __global__ void __launch_bounds__(kPatchThreads)
 }
 
 // Whether passes over a workspace, or patches that no vector fits, would cost more than they save.
-// So few entries cannot make a long queue at a hub.
+// Atomics on one address wait for each other, so there must be few entries, and few for each point.
 bool goes_by_element(const NeighbourIndices& indices) {
   const int64_t elements = indices.entries() * indices.channels;
   const bool has_vectors =
       !indices.channels_first && indices.aligned && indices.channels % kWide == 0;
   return !has_vectors && elements > 0 && indices.entries() < 1 << 18 &&
+         indices.entries() <= int64_t{128} * indices.points.rows &&
          (elements < 3 << 18 ||
           (elements < 1 << 30 &&
            (indices.channels_first ? 2 : 1) * indices.entries() < indices.points.rows));
