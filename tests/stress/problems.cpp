@@ -302,19 +302,28 @@ Problem neighborhood_problem(Dice& dice) {
           }};
 }
 
-Problem transformer_problem(Dice& dice) {
+Problem rotary_problem(Dice& dice) {
+  const int64_t length = dice.rows(1, 500);
+  const int64_t width = 2 * std::max<int64_t>(dice.width(256), 4);
+  const Tensor positions = at::randint(300, {1, length}, at::kLong);
+  return {.samples = {{length, width}, {length, width}},
+          .weights = {{width}},
+          .run = [=](const Tensors& x) {
+            const auto [normed, sum] = ops::add_rms_norm(x[0], x[1], 1 + x[2]);
+            return ops::rotary(normed.unsqueeze(1), positions.to(x[0].device())).squeeze(1) + sum;
+          }};
+}
+
+Problem loss_problem(Dice& dice) {
   const int64_t length = dice.rows(1, 500);
   const int64_t width = 2 * std::max<int64_t>(dice.width(256), 4);
   const int64_t words = dice.count(2, 300);
   const Tensor targets = at::randint(words, {1, length}, at::kLong);
   return {.samples = {{length, width}, {length, width}},
-          .weights = {{width}, {width, width}, {words, width}},
+          .weights = {{width, width}, {words, width}},
           .run = [=](const Tensors& x) {
-            const Tensor ids = targets.to(x[0].device());
-            const auto [normed, sum] = ops::add_rms_norm(x[0], x[1], 1 + x[2]);
-            const Tensor turned = ops::rotary(normed.unsqueeze(1), ids).squeeze(1);
-            return ops::linear_cross_entropy(ops::swiglu_linear(turned, sum, x[3]), x[4],
-                                             ids.expand({x[0].size(0), -1}));
+            return ops::linear_cross_entropy(ops::swiglu_linear(x[0], x[1], x[2]), x[3],
+                                             targets.to(x[0].device()).expand({x[0].size(0), -1}));
           }};
 }
 
@@ -347,7 +356,8 @@ constexpr std::array kKinds{Kind{"scatter", scatter_problem},
                             Kind{"block_sparse", block_sparse_problem},
                             Kind{"selected", selected_problem},
                             Kind{"neighborhood", neighborhood_problem},
-                            Kind{"transformer", transformer_problem}};
+                            Kind{"rotary", rotary_problem},
+                            Kind{"loss", loss_problem}};
 
 }  // namespace
 
@@ -379,7 +389,9 @@ std::string problem_name(int kind) { return kKinds.at(kind).name; }
 
 Problem draw_problem(int kind, uint64_t seed, Sizes sizes) {
   at::manual_seed(seed);
-  Dice dice(seed * kKinds.size() + kind, sizes);
+  // It does not depend on the number of kinds, so that a new last one leaves the others alone.
+  constexpr uint64_t kSeedStep = 16;
+  Dice dice(seed * kSeedStep + kind, sizes);
   return kKinds.at(kind).draw(dice);
 }
 
@@ -389,9 +401,12 @@ Tensors result_and_gradients(const Problem& problem, const Tensors& inputs) {
     leaves.push_back(input.detach().requires_grad_());
   }
   const Tensor result = problem.run(leaves);
-  // Whole numbers, which every dtype holds.
+  // Whole numbers, which every dtype holds. They have no short period, since a filter would cancel
+  // that and leave little but the rounding.
   const Tensor steps = at::arange(result[0].numel(), result.options().dtype(at::kLong));
-  const Tensor cotangent = (steps * steps % 11 - 4).to(result.dtype()).view(result[0].sizes());
+  const Tensor cotangent = (steps.remainder(1'000'003).square() * 7919 % 1'000'003 % 11 - 5)
+                               .to(result.dtype())
+                               .view(result[0].sizes());
   Tensors all = torch::autograd::grad({result}, leaves, {cotangent.expand_as(result)});
   all.insert(all.begin(), result.detach());
   return all;
