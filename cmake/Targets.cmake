@@ -27,6 +27,9 @@ function(offgrid_configure_host target)
   offgrid_configure(${target})
   target_link_libraries(${target} PUBLIC offgrid::libtorch)
   target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1> -fPIC)
+  # g++ would scan libtorch's declarations for garbage again and again, and free little. This lets
+  # its heap reach 2 GB first.
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:--param=ggc-min-heapsize=2000000>)
   # libtorch is built with it, and at::RecordFunction has another layout without.
   target_compile_definitions(${target} PRIVATE NDEBUG)
   # Later clangs mangle some of libtorch's templates otherwise than the g++ that built it.

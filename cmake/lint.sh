@@ -29,11 +29,11 @@ units() {
 }
 
 # clang precompiles libtorch's headers in g++'s place, which saves a third of the time or more.
-lenient=-Wno-unknown-warning-option
+lenient=(-Wno-unknown-warning-option -Wno-unused-command-line-argument) # for g++'s own options
 header=CMakeFiles/offgrid_header.dir/cmake_pch.hxx.gch
 command=$(ninja -C "$build" -t commands $header | tail -1)
 (cd "$build" && rm -f $header &&
-  eval "clang++-$version ${command#* } -fpch-instantiate-templates $lenient") &
+  eval "clang++-$version ${command#* } -fpch-instantiate-templates ${lenient[*]}") &
 precompiling=$!
 
 status=0
@@ -47,7 +47,7 @@ else
   mapfile -t files < <(printf '%s\n' "${files[@]}" | grep -v '/cuda_')
 fi
 wait $precompiling
-matching '\.cpp$' | units | tidy -p "$build" --extra-arg=$lenient \
+matching '\.cpp$' | units | tidy -p "$build" "${lenient[@]/#/--extra-arg=}" \
   --checks=-bugprone-suspicious-include || status=1
 ((status != 0)) || echo "lint: ${#files[@]} files are clean"
 exit $status
