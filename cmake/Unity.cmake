@@ -1,8 +1,9 @@
 # Unity builds. Loading libtorch's headers and instantiating their templates costs more than most of
 # our files do, so the files of a target are compiled together. Their private names must differ.
 
-# More would make an edit to one file slow to rebuild.
-set(offgrid_files_per_unit 8)
+# More would make an edit to one file slow to rebuild. The linter raises it.
+set(OFFGRID_FILES_PER_UNIT 8 CACHE STRING "The most host files to compile as one")
+mark_as_advanced(OFFGRID_FILES_PER_UNIT)
 
 # Puts a target's sources into units. They share one with the other folders of their target, unless
 # it has the property OFFGRID_UNIT_PER_FOLDER. A file with flags of its own stays alone, and so does
@@ -22,7 +23,7 @@ function(offgrid_group_sources target)
       cmake_path(GET source PARENT_PATH folder)
     endif()
     string(MAKE_C_IDENTIFIER "${folder}_" group)
-    math(EXPR part "(0${count_${group}}) / ${offgrid_files_per_unit}")
+    math(EXPR part "(0${count_${group}}) / ${OFFGRID_FILES_PER_UNIT}")
     math(EXPR count_${group} "0${count_${group}} + 1")
     set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group}${part})
   endforeach()

@@ -126,8 +126,14 @@ set_source_files_properties(support/kernels_run.cpp PROPERTIES SKIP_PRECOMPILE_H
   COMPILE_DEFINITIONS OFFGRID_HOPPER=$<BOOL:${offgrid_builds_hopper}>)
 add_dependencies(offgrid_tests train_graph train_molecules train_points train_sphere train_text)
 
-add_test(NAME offgrid_tests COMMAND offgrid_tests --gtest_brief=1)
-# Where there is AVX-512, the run above leaves AVX2's sums of wide rows out.
+set(OFFGRID_TEST_SHARDS 1 CACHE STRING "Processes among which ctest divides the C++ tests")
+math(EXPR last_shard "${OFFGRID_TEST_SHARDS} - 1")
+foreach(shard RANGE ${last_shard})
+  add_test(NAME offgrid_tests_${shard} COMMAND offgrid_tests --gtest_brief=1)
+  set_tests_properties(offgrid_tests_${shard} PROPERTIES
+    ENVIRONMENT "GTEST_TOTAL_SHARDS=${OFFGRID_TEST_SHARDS};GTEST_SHARD_INDEX=${shard}")
+endforeach()
+# Where there is AVX-512, the runs above leave AVX2's sums of wide rows out.
 add_test(NAME without_avx512 COMMAND offgrid_tests --gtest_brief=1
   --gtest_filter=CpuLanes.*:KernelChoice.*)
 set_tests_properties(without_avx512 PROPERTIES ENVIRONMENT ATEN_CPU_CAPABILITY=default)

@@ -127,9 +127,9 @@ Contest spectral_layer(const SpectralWorkload& size, at::Device device) {
 
 // libtorch has no form of the whole that fits in memory, so a few rows of the result are checked:
 // at both poles, near one, and on the equator.
-class AttentionWorkload {
+class SphereAttentionWorkload {
  public:
-  explicit AttentionWorkload(const Setting& setting)
+  explicit SphereAttentionWorkload(const Setting& setting)
       : size(SpectralWorkload{0, 360, 720, "equiangular", 1}.sized_for(setting)),
         cutoff(3.5 * std::numbers::pi / static_cast<double>(size.nlat - 1)),
         grid(size.nlat, size.nlon),
@@ -174,7 +174,7 @@ class AttentionWorkload {
 };
 
 // `whole`, checked on the rows along `axis` that `reference` gives.
-Contest checked_in_part(Contest whole, const AttentionWorkload& workload, int64_t axis,
+Contest checked_in_part(Contest whole, const SphereAttentionWorkload& workload, int64_t axis,
                         const Computation& reference) {
   Contest part = whole;
   part.ours = [=, ours = whole.ours](const Inputs& in) {
@@ -186,7 +186,7 @@ Contest checked_in_part(Contest whole, const AttentionWorkload& workload, int64_
 }
 
 Contest sphere_attention(int64_t heads, at::ScalarType dtype, const Setting& setting) {
-  const AttentionWorkload workload(setting);
+  const SphereAttentionWorkload workload(setting);
   const ops::NeighborhoodPlanS2 plan(workload.grid, workload.grid, workload.cutoff);
   const auto field = [&] {
     return at::randn({1, workload.size.nlat, workload.size.nlon, heads, setting.off(64)},
@@ -207,7 +207,7 @@ std::optional<at::ScalarType> autocast_dtype(at::Device device) {
 
 Contest sphere_attention_layer(const Setting& setting) {
   constexpr int64_t kHeads = 8;
-  const AttentionWorkload workload(setting);
+  const SphereAttentionWorkload workload(setting);
   const nn::GridShape shape{workload.size.nlat, workload.size.nlon};
   const int64_t channels = kHeads * setting.off(setting.device.is_cpu() ? 16 : 64);
   const nn::NeighborhoodAttentionS2 layer(nn::AttentionS2Options(channels, shape, shape)
