@@ -144,7 +144,8 @@ if(OFFGRID_CUDA)
 endif()
 if(OFFGRID_PYTHON_TESTS)
   add_test(NAME python COMMAND python3 -m pytest -q WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-  set_tests_properties(python PROPERTIES ENVIRONMENT_MODIFICATION
+  # The cost makes the longest test start first, so that no core waits for it at the end.
+  set_tests_properties(python PROPERTIES COST 1000 ENVIRONMENT_MODIFICATION
     "OFFGRID_BUILD=set:${PROJECT_BINARY_DIR};PYTHONPATH=path_list_prepend:${TORCH_INCLUDE_DIR}/../..")
 endif()
 if(OFFGRID_INSTALL AND OFFGRID_EXAMPLES AND PROJECT_IS_TOP_LEVEL)
